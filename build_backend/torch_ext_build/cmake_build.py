@@ -1,0 +1,89 @@
+"""The work behind the hooks for CMake projects: plan, let scikit-build-core build, audit."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+
+from scikit_build_core import build as scikit_build
+from scikit_build_core.errors import CMakeConfigError, CMakeNotFoundError, NinjaNotFoundError
+
+from .cmake_package import write_cmake_package
+from .delivery import audited_wheel, start_build
+from .errors import BuildError
+from .plan import Plan
+from .prerequisites import compiler_variables, pip_install, require_cmake_and_ninja
+from .process import environment
+from .report import build_folder_name
+from .request import Request
+from .settings import ConfigSettings, foreign_settings
+
+
+class CMakeBuild:
+    def __init__(self, config_settings: ConfigSettings | None) -> None:
+        self._request = Request.from_hook(config_settings)
+        self._config = foreign_settings(config_settings)
+
+    def sdist_requirements(self) -> list[str]:
+        return scikit_build.get_requires_for_build_sdist(self._config)
+
+    def sdist(self, directory: str) -> str:
+        return scikit_build.build_sdist(directory, self._config)
+
+    def requirements(self, *, editable: bool) -> list[str]:
+        if editable:
+            tools = scikit_build.get_requires_for_build_editable(self._config)
+        else:
+            tools = scikit_build.get_requires_for_build_wheel(self._config)
+        return [*tools, *self._request.missing_torch()]
+
+    def metadata(self, directory: str, *, editable: bool) -> str:
+        if not hasattr(scikit_build, "prepare_metadata_for_build_wheel"):
+            raise BuildError(
+                "scikit-build-core's `if.failed` overrides are not supported. "
+                "Remove them from pyproject.toml."
+            )
+        # scikit-build-core looks for CMake here already.
+        require_cmake_and_ninja()
+        if editable:
+            return scikit_build.prepare_metadata_for_build_editable(directory, self._config)
+        return scikit_build.prepare_metadata_for_build_wheel(directory, self._config)
+
+    def wheel(self, directory: str, metadata_directory: str | None, *, editable: bool) -> str:
+        project = self._request.project
+        if not (project.root / "CMakeLists.txt").exists() and (project.root / "setup.py").exists():
+            if "source-dir" not in project.table("tool", "scikit-build", "cmake"):
+                raise BuildError(
+                    "this project has a setup.py and no CMakeLists.txt. "
+                    'Set build-backend = "torch_ext_build.setuptools" in pyproject.toml.'
+                )
+        require_cmake_and_ninja()
+        plan = start_build(self._request)
+        hook = scikit_build.build_editable if editable else scikit_build.build_wheel
+        with tempfile.TemporaryDirectory(prefix="torch-ext-build-") as scratch:
+            package = Path(scratch) / "TorchExt"
+            write_cmake_package(package, plan, project.name)
+            config = {**self._config, "cmake.define.TorchExt_DIR": str(package)}
+            try:
+                with environment(self._variables(plan)):
+                    wheel = Path(scratch) / hook(scratch, config, metadata_directory)
+            except CMakeNotFoundError as error:
+                raise BuildError(f"{error}. Run: {pip_install('--upgrade', 'cmake')}") from None
+            except NinjaNotFoundError as error:
+                raise BuildError(f"{error}. Run: {pip_install('--upgrade', 'ninja')}") from None
+            except CMakeConfigError as error:
+                raise BuildError(f"{error}.") from None
+            return audited_wheel(wheel, Path(directory), self._request, plan, editable=editable)
+
+    def _variables(self, plan: Plan) -> dict[str, str]:
+        variables = {"CMAKE_BUILD_PARALLEL_LEVEL": str(plan.jobs.value), **compiler_variables()}
+        kept_folder = (
+            os.environ.get("SKBUILD_BUILD_DIR")
+            or self._config.get("build-dir")
+            or self._config.get("skbuild.build-dir")
+            or self._request.project.table("tool", "scikit-build").get("build-dir")
+        )
+        if isinstance(kept_folder, str) and kept_folder:
+            variables["SKBUILD_BUILD_DIR"] = os.path.join(kept_folder, build_folder_name(plan))
+        return variables

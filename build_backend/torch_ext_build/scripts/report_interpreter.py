@@ -1,0 +1,20 @@
+"""Runs in a candidate interpreter, which may be old and has none of our packages."""
+
+import importlib.util
+import json
+import os
+import sys
+import sysconfig
+
+if __name__ == "__main__":
+    torch = importlib.util.find_spec("torch")
+    # A folder named torch that an uninstall left behind has no origin.
+    origin = torch.origin if torch else None
+    here = os.path.dirname(os.path.realpath(__file__))
+    report = {
+        "executable": sys.executable,
+        "abi": sysconfig.get_config_var("SOABI"),
+        "sys_path": [entry for entry in sys.path if os.path.isdir(entry) and entry != here],
+        "torch_dir": os.path.dirname(origin) if origin else None,
+    }
+    print("\ntorch-ext-build:" + json.dumps(report))
