@@ -10,14 +10,15 @@ from scikit_build_core import build as scikit_build
 from scikit_build_core.errors import CMakeConfigError, CMakeNotFoundError, NinjaNotFoundError
 
 from .cmake_package import write_cmake_package
-from .delivery import audited_wheel, start_build
+from .delivery import deliver, start_build
 from .errors import BuildError
+from .hooks import ConfigSettings
 from .plan import Plan
 from .prerequisites import compiler_variables, pip_install, require_cmake_and_ninja
 from .process import environment
 from .report import build_folder_name
 from .request import Request
-from .settings import ConfigSettings, foreign_settings
+from .settings import foreign_settings
 
 
 class CMakeBuild:
@@ -52,12 +53,13 @@ class CMakeBuild:
 
     def wheel(self, directory: str, metadata_directory: str | None, *, editable: bool) -> str:
         project = self._request.project
-        if not (project.root / "CMakeLists.txt").exists() and (project.root / "setup.py").exists():
-            if "source-dir" not in project.table("tool", "scikit-build", "cmake"):
-                raise BuildError(
-                    "this project has a setup.py and no CMakeLists.txt. "
-                    'Set build-backend = "torch_ext_build.setuptools" in pyproject.toml.'
-                )
+        elsewhere = "source-dir" in project.table("tool", "scikit-build", "cmake")
+        has_cmake = elsewhere or (project.root / "CMakeLists.txt").exists()
+        if not has_cmake and (project.root / "setup.py").exists():
+            raise BuildError(
+                "this project has a setup.py and no CMakeLists.txt. "
+                'Set build-backend = "torch_ext_build.setuptools" in pyproject.toml.'
+            )
         require_cmake_and_ninja()
         plan = start_build(self._request)
         hook = scikit_build.build_editable if editable else scikit_build.build_wheel
@@ -74,7 +76,7 @@ class CMakeBuild:
                 raise BuildError(f"{error}. Run: {pip_install('--upgrade', 'ninja')}") from None
             except CMakeConfigError as error:
                 raise BuildError(f"{error}.") from None
-            return audited_wheel(wheel, Path(directory), self._request, plan, editable=editable)
+            return deliver(wheel, Path(directory), self._request, plan, editable=editable)
 
     def _variables(self, plan: Plan) -> dict[str, str]:
         variables = {"CMAKE_BUILD_PARALLEL_LEVEL": str(plan.jobs.value), **compiler_variables()}

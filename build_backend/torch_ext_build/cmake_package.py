@@ -30,7 +30,7 @@ def _variables(plan: Plan) -> dict[str, _Value | Sequence[_Value]]:
     variables: dict[str, _Value | Sequence[_Value]] = {
         "TorchExt_WITH_CUDA": "TRUE" if cuda else "FALSE",
         "TorchExt_TORCH_VERSION": torch.version.partition("+")[0],
-        "TorchExt_PYTHON": plan.target.interpreter.executable,
+        "TorchExt_SYS_PATH": plan.target.interpreter.sys_path,
         "_TorchExt_WHY_NO_CUDA": (plan.why_no_cuda or "").replace(";", ","),
         "_TorchExt_BUILD_KEY": build_folder_name(plan),
         "_TorchExt_ABI_DEFINITION": plan.abi_definition,
@@ -54,7 +54,6 @@ def _variables(plan: Plan) -> dict[str, _Value | Sequence[_Value]]:
             "_TorchExt_CUDA_ARCHITECTURES": [n for arch in cuda.archs for n in arch.cmake_names],
             "_TorchExt_CUDA_INCLUDE_DIRS": cuda.include_dirs,
             "_TorchExt_CUDART_SHARED": shared_runtime,
-            "_TorchExt_CUDART_STATIC": toolkit.library("libcudart_static.a"),
         }
     return variables
 

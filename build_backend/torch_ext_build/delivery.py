@@ -1,15 +1,23 @@
-"""What both fronts do before and after compiling."""
+"""What CMake and setup.py builds share: checks before compiling, and the audit after linking."""
 
 from __future__ import annotations
 
+import contextlib
 import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from .audit import Auditor, Finding, Verdict, runpath_findings
+from .binaries import wheel_binaries
+from .elf import ElfError, SharedObject
 from .errors import BuildError, say
 from .plan import Plan
 from .prerequisites import python_include_dirs, require_compiler
 from .report import describe
 from .request import Request
+from .target import is_build_environment
 
 
 def start_build(request: Request) -> Plan:
@@ -22,9 +30,44 @@ def start_build(request: Request) -> Plan:
     return plan
 
 
-def audited_wheel(
-    wheel: Path, directory: Path, request: Request, plan: Plan, *, editable: bool
-) -> str:
+def deliver(wheel: Path, directory: Path, request: Request, plan: Plan, *, editable: bool) -> str:
+    """Move a wheel to where the front end expects it, but only if it passes the audit."""
+    with wheel_binaries(wheel) as files:
+        audit_build(files, request, plan, editable=editable)
     directory.mkdir(parents=True, exist_ok=True)
     shutil.move(wheel, directory / wheel.name)
     return wheel.name
+
+
+def audit_build(files: dict[str, Path], request: Request, plan: Plan, *, editable: bool) -> None:
+    findings = {verdict.name: verdict.findings for verdict in Auditor(plan.torch).audit(files)}
+    for name in files.keys() - findings.keys():
+        with contextlib.suppress(ElfError):
+            findings[name] = tuple(runpath_findings(SharedObject(files[name])))
+    own_folders = [request.project.root, plan.torch.root.parent, Path(tempfile.gettempdir())]
+
+    def is_fatal(finding: Finding) -> bool:
+        if finding.cause == "runpath":
+            # A folder such as conda's lib or /opt/mpi/lib is needed where the wheel is built to run.
+            return not editable and any(_is_inside(e, own_folders) for e in finding.details)
+        allowed = finding.cause == "cuda" and request.settings.allow_cuda_mismatch.value
+        return finding.fatal and not allowed
+
+    verdicts = [
+        Verdict(name, tuple(replace(finding, fatal=is_fatal(finding)) for finding in found))
+        for name, found in sorted(findings.items())
+        if found
+    ]
+    text = "\n".join(verdict.describe() for verdict in verdicts)
+    if not all(verdict.fits for verdict in verdicts):
+        raise BuildError(
+            f"the build failed its audit against torch {plan.torch.version}, so no wheel was "
+            f"written. Look for the cause in the project's flags, CXXFLAGS and LDFLAGS.\n{text}"
+        )
+    if files:
+        say(f"the audit against torch {plan.torch.version} passed\n{text}".strip())
+
+
+def _is_inside(entry: str, folders: Sequence[Path]) -> bool:
+    path = Path(entry).resolve()
+    return is_build_environment(path) or any(path.is_relative_to(f.resolve()) for f in folders)

@@ -20,14 +20,19 @@ def pip_install(*requirements: str, python: str | Path = sys.executable) -> str:
     return shlex.join([str(python), "-m", "pip", "install", *requirements])
 
 
-def require_scikit_build_core() -> None:
-    cure = f"Run: {pip_install('scikit-build-core>=1.1')}"
+def release_of(version: str) -> tuple[int, ...]:
+    """The major and minor numbers of a version."""
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+
+
+def require_package(name: str, oldest: str) -> None:
+    cure = f"Run: {pip_install(f'{name}>={oldest}')}"
     try:
-        version = importlib.metadata.version("scikit-build-core")
+        version = importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
-        raise BuildError(f"scikit-build-core is not installed. {cure}") from None
-    if [int(number) for number in re.findall(r"\d+", version)[:2]] < [1, 1]:
-        raise BuildError(f"scikit-build-core {version} is too old. {cure}")
+        raise BuildError(f"{name} is not installed. {cure}") from None
+    if release_of(version) < release_of(oldest):
+        raise BuildError(f"{name} {version} is too old. {cure}")
 
 
 def require_cmake_and_ninja() -> None:

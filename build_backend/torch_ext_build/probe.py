@@ -11,7 +11,9 @@ from .archs import Arch, archs_in
 from .elf import ElfError, SharedObject
 from .errors import BuildError
 from .interpreter import Interpreter, run_script
+from .prerequisites import release_of
 
+PYBIND11_ID_PREFIX = b"__pybind11_internals_v"
 _IMPORT_SECONDS = 300  # a first import from a network file system can take minutes
 _PYBIND11_ID = re.compile(
     r"__pybind11_internals_v\d+(?P<PYBIND11_COMPILER_TYPE>_[a-z]+)"
@@ -49,10 +51,6 @@ class Torch:
         return release_of(self.version)
 
 
-def release_of(version: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
-
-
 def probe_torch(interpreter: Interpreter, root: Path) -> Torch:
     try:
         return import_torch(interpreter, root)
@@ -81,7 +79,7 @@ def read_torch(root: Path, origin: str = "read from its files") -> Torch:
         raise _damaged(root, f"its libraries cannot be read ({error})") from None
     if not checks or "__version__" not in values:
         raise _damaged(root, "its files do not give its version and ABI")
-    pybind11 = _PYBIND11_ID.fullmatch(bindings.text_starting(b"__pybind11_internals_v") or "")
+    pybind11 = _PYBIND11_ID.fullmatch(bindings.text_starting(PYBIND11_ID_PREFIX) or "")
     report = {
         "version": values["__version__"],
         **{name: values.get(name) for name in ("git_version", "cuda", "hip")},

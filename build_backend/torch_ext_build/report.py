@@ -10,11 +10,10 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
+from . import guard
 from .archs import spell
 from .plan import Plan
 
-GUARD = Path(__file__).parent / "guard" / "_torch_guard.py"
-STAMP_NAME = "_torch_stamp.json"
 REBUILD = "pip install --no-cache-dir --force-reinstall --no-deps ."
 # CMake reads these only when it first configures a folder.
 _TOOLCHAIN_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "CUDAFLAGS", "LDFLAGS")
@@ -93,8 +92,8 @@ def write_guard(folder: Path, plan: Plan, project: str, *, has_cuda_code: bool) 
         "rebuild": REBUILD,
     }
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / STAMP_NAME).write_text(json.dumps(stamp, indent=2) + "\n", encoding="utf-8")
-    shutil.copyfile(GUARD, folder / GUARD.name)
+    (folder / guard.STAMP_NAME).write_text(json.dumps(stamp, indent=2) + "\n", encoding="utf-8")
+    shutil.copyfile(guard.__file__, folder / "_torch_guard.py")
 
 
 def build_folder_name(plan: Plan) -> str:

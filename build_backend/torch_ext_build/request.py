@@ -13,12 +13,13 @@ from packaging.requirements import Requirement
 
 from .errors import BuildError
 from .frontend import Frontend, parent_process
+from .hooks import ConfigSettings
 from .plan import Facts, Plan, make_plan, may_use_cuda
 from .prerequisites import cxx_command, pip_install
 from .probe import Torch, installed_version, probe_torch
 from .project import Project, load_project
 from .resources import measure_resources
-from .settings import ConfigSettings, Settings, load_settings
+from .settings import Settings, load_settings
 from .target import Target, find_target, is_isolated, own_interpreter
 from .toolkit import find_toolkit, visible_gpus, wheel_paths, with_host_compiler
 

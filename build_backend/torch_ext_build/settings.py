@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,10 @@ from typing import Any, Generic, Literal, TypeVar
 
 from .archs import Arch, parse_arch, parse_arch_list
 from .errors import BuildError
+from .hooks import ConfigSettings
 from .project import Project
 
 T = TypeVar("T")
-ConfigSettings = Mapping[str, str | list[str]]
 CudaMode = Literal["auto", "on", "off"]
 
 CONFIG_PREFIX = "torch."
@@ -93,6 +94,7 @@ def load_settings(
     config: ConfigSettings | None, environ: Mapping[str, str], project: Project, cwd: Path
 ) -> Settings:
     """Read every source. `cwd` is where the user typed the command."""
+    _reject_missing_prefix(config, project)
     sources = [
         _Source(_table(project), lambda key: f"{key} in [tool.{TABLE}]", project.root),
         _Source(
@@ -119,6 +121,15 @@ def foreign_settings(config: ConfigSettings | None) -> dict[str, str | list[str]
     return {k: v for k, v in (config or {}).items() if not k.startswith(CONFIG_PREFIX)}
 
 
+def _reject_missing_prefix(config: ConfigSettings | None, project: Project) -> None:
+    """setuptools ignores settings that it does not know, so `-C cuda=off` would do nothing."""
+    declared = project.table("tool", "scikit-build", "config-setting")
+    for typed in foreign_settings(config).keys() - declared.keys():
+        key = re.sub(r"^(tool\.)?torch(-ext-build)?[-.]", "", _normal(typed))
+        if key in _PARSERS:
+            raise BuildError(f"unknown setting -C {typed}. Did you mean -C {CONFIG_PREFIX}{key}?")
+
+
 def _table(project: Project) -> Mapping[str, object]:
     for name in project.table("tool"):
         if name != TABLE and difflib.get_close_matches(_normal(name), [TABLE], cutoff=0.85):
@@ -136,7 +147,7 @@ def _normal(key: str) -> str:
 
 def _unquote(text: str) -> str:
     # `docker run --env-file` and some CI systems pass quotes on as part of the value.
-    return text.strip().strip("\"'“”‘’").strip()  # noqa: RUF001
+    return text.strip().strip("\"'\u2018\u2019\u201c\u201d").strip()
 
 
 def _read(source: _Source) -> Iterator[tuple[str, Given[Any]]]:

@@ -13,7 +13,8 @@ from pathlib import Path
 from .archs import Arch, archs_in, merge
 from .errors import BuildError
 from .interpreter import run_script
-from .probe import Torch, release_of
+from .prerequisites import release_of
+from .probe import Torch
 from .process import ask
 from .settings import Given
 
