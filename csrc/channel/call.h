@@ -1,0 +1,102 @@
+#pragma once
+
+#include "channel/channel.h"
+
+namespace shm_tensor {
+
+// Holds a channel's mutex for one public call, and afterwards drops what the channel discarded.
+class Channel::Call {
+ public:
+  // Such a thread must never wait for the GIL, so it drops nothing.
+  static inline thread_local bool on_progress_thread = false;
+
+  explicit Call(Channel& channel) : channel_(channel) {
+    if (channel.in_forked_child()) {
+      throw Error(Fault::kOther,
+                  "a channel cannot be used in a forked child, such as a DataLoader worker. "
+                  "Use it in the process that connected");
+    }
+    lock = channel.mutex_.acquire();
+  }
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  ~Call() {
+    if (on_progress_thread) return;
+    const auto discarded = std::exchange(channel_.link_.discarded, {});
+    lock.unlock();
+  }
+
+  template <typename Action>
+  void unlocked(const Action& action) {
+    struct Relock {
+      Call& call;
+      ~Relock() { call.channel_.mutex_.reacquire(call.lock); }
+    } relock{*this};
+    lock.unlock();
+    action();
+  }
+
+  Lock lock;
+
+ private:
+  Channel& channel_;
+};
+
+// Counts something for as long as it lives.
+class Counted {
+ public:
+  explicit Counted(int& count) : count_(count) { ++count_; }
+  Counted(const Counted&) = delete;
+  Counted& operator=(const Counted&) = delete;
+  ~Counted() { --count_; }
+
+ private:
+  int& count_;
+};
+
+// Works until `done`, spinning and then sleeping when there is nothing to do. False at the
+// deadline, unless the awaited message is `under_way` and still moving.
+template <typename Done, typename Between>
+bool Channel::drive(Call& call, const Deadline& deadline, const bool& under_way, Done done,
+                    Between between) {
+  Clock::time_point now = deadline.start();
+  Clock::time_point checked = now;
+  Spinner spinner(now);
+  while (!done()) {
+    const Clock::time_point before = now;
+    bool idle = false;
+    bool spun = false;
+    {
+      const Counted driving(drivers_);
+      idle = !step();
+      if (done()) break;
+      now = Clock::now();
+      if (deadline.expired(now) && (idle || !under_way)) return false;
+      if (!idle) {
+        spinner = Spinner(now);
+        between();
+        mutex_.let_others_in(call.lock);
+      } else {
+        // While we are awake the peer need not wake anybody.
+        if (link_.transport) link_.transport->arm(Interest::kUrgentFrames);
+        call.unlocked([&] { spun = spinner.pause(now); });
+      }
+    }
+    if (idle && !spun && !done()) {
+      const Counted sleeping(sleepers_);
+      hand_over();
+      if (!done()) changed_.wait_for(call.lock, deadline.slice());
+      now = Clock::now();
+    }
+    if (idle) link_.stats.waited += now - before;
+    if (now - checked >= Deadline::kSlice) {
+      checked = now;
+      hand_over();
+      call.unlocked([&] { deadline.check_interrupt(); });
+    }
+  }
+  return true;
+}
+
+}  // namespace shm_tensor

@@ -1,0 +1,223 @@
+// The calls that a channel offers.
+
+#include "channel/channel.h"
+
+#include "channel/call.h"
+
+namespace shm_tensor {
+namespace {
+
+Error timeout_error(const Deadline& deadline, const std::string& why) {
+  return {Fault::kTimeout, "timed out after " + deadline.text() + ": " + why};
+}
+
+template <typename Action>
+struct Finally {
+  Action action;
+  ~Finally() { action(); }
+};
+template <typename Action>
+Finally(Action) -> Finally<Action>;
+
+}  // namespace
+
+void Channel::start(const std::shared_ptr<Send>& send) {
+  send->descriptor.payload_bytes();  // Throws past the limits.
+  Call call(*this);
+  if (closing_) throw explain(kSending, send->tag, closed_error());
+  sender_.start(send);
+  // Copying here is faster than waking a thread to do it, but beyond one pool's worth the pace is
+  // the peer's.
+  const std::size_t max_steps = pool_bytes_ / link_.transport->chunk_bytes() + 1;
+  for (std::size_t steps = 0; steps < max_steps && !send->done && step(); ++steps) {
+    mutex_.let_others_in(call.lock);
+  }
+  hand_over();
+}
+
+void Channel::start(const std::shared_ptr<Receive>& receive) {
+  const Call call(*this);
+  if (closing_) throw explain(kReceiving, receive->tag, closed_error());
+  receiver_.start(receive);
+  hand_over();
+}
+
+bool Channel::test(const Operation& operation) {
+  const Call call(*this);
+  if (!operation.done) hand_over();
+  return operation.done;
+}
+
+std::shared_ptr<Receive> Channel::try_receive(std::int64_t tag, const Deadline& deadline) {
+  Call call(*this);
+  if (closing_) throw explain(kReceiving, tag, closed_error());
+  if (!receiver_.has_message(tag)) {
+    hand_over();
+    if (!receiver_.has_message(tag)) return nullptr;
+  }
+  auto receive = std::make_shared<Receive>();
+  receive->tag = tag;
+  run(call, receive, deadline, nullptr);
+  return receive;
+}
+
+void Channel::await(Call& call, Send& send, const Deadline& deadline) {
+  if (!drive(call, deadline, send.under_way, [&] { return send.done.load(); }, [] {})) {
+    throw explain(kSending, send.tag, timeout_error(deadline, sender_.why_stalled()));
+  }
+  if (send.error) throw Error(*send.error);
+}
+
+void Channel::await(Call& call, Receive& receive, const Deadline& deadline,
+                    const OnArrival& on_arrival) {
+  const auto report = [&] {
+    if (!on_arrival || !receive.arrival.payload ||
+        receive.descriptor.placement != Placement::kDeviceStaged) {
+      return;
+    }
+    const Descriptor descriptor = receive.descriptor;
+    Arrival arrival = receive.arrival;
+    // Moved, so that it dies before the mutex is taken again.
+    call.unlocked([&] { on_arrival(descriptor, Arrival(std::move(arrival))); });
+  };
+  if (!drive(call, deadline, receive.under_way, [&] { return receive.done.load(); }, report)) {
+    throw explain(kReceiving, receive.tag, timeout_error(deadline, receiver_.why_stalled(receive)));
+  }
+  if (receive.error) throw Error(*receive.error);
+}
+
+void Channel::wait(const std::shared_ptr<Send>& send, const Deadline& deadline) {
+  Call call(*this);
+  const Finally leave{[&] { hand_over(); }};
+  await(call, *send, deadline);
+}
+
+void Channel::wait(const std::shared_ptr<Receive>& receive, const Deadline& deadline,
+                   const OnArrival& on_arrival) {
+  Call call(*this);
+  const Finally leave{[&] { hand_over(); }};
+  await(call, *receive, deadline, on_arrival);
+}
+
+void Channel::run(const std::shared_ptr<Send>& send, const Deadline& deadline) {
+  send->descriptor.payload_bytes();  // Throws past the limits.
+  Call call(*this);
+  if (closing_) throw explain(kSending, send->tag, closed_error());
+  const Finally leave{[&] { hand_over(); }};
+  sender_.start(send);
+  try {
+    await(call, *send, deadline);
+  } catch (const Error& error) {
+    // Once its last frame is posted it cannot be withdrawn, and the caller's memory has been read.
+    // Reporting a timeout then would invite a second send.
+    if (send->done || sender_.cancel(send) || error.fault() != Fault::kTimeout) throw;
+  } catch (...) {
+    sender_.cancel(send);
+    throw;
+  }
+}
+
+void Channel::run(const std::shared_ptr<Receive>& receive, const Deadline& deadline,
+                  const OnArrival& on_arrival) {
+  Call call(*this);
+  if (closing_) throw explain(kReceiving, receive->tag, closed_error());
+  run(call, receive, deadline, on_arrival);
+}
+
+void Channel::run(Call& call, const std::shared_ptr<Receive>& receive, const Deadline& deadline,
+                  const OnArrival& on_arrival) {
+  const Finally leave{[&] {
+    if (!receive->done) receiver_.cancel(receive);
+    hand_over();
+  }};
+  receiver_.start(receive);
+  await(call, *receive, deadline, on_arrival);
+}
+
+Buffer Channel::allocate(std::size_t size) {
+  const Call call(*this);
+  if (closing_) throw closed_error();
+  hand_over();  // Reads the releases that have come.
+  const auto offset = sender_.hold_block(size);
+  return offset ? lease(link_.transport->outbox(), {*offset, size}, false) : nullptr;
+}
+
+Buffer Channel::lease(const Pool& pool, Extent block, bool incoming) {
+  const auto give_back = [self = shared_from_this(), memory = pool.bytes, block,
+                          incoming](std::byte*) {
+    if (self->in_forked_child()) return;
+    const Lock lock = self->mutex_.acquire();
+    if (self->stopping_) return;
+    if (incoming) {
+      self->receiver_.return_view(block);
+    } else {
+      self->sender_.drop_block(block.offset);
+    }
+    if (self->link_.backed_up()) self->hand_over();
+  };
+  return {pool.bytes.get() + block.offset, give_back};
+}
+
+void Channel::close(const Deadline& deadline) {
+  if (in_forked_child()) return;
+  Call call(*this);
+  if (std::exchange(closing_, true)) return;
+  const Finally finish{[&] { shut_down(call); }};
+  receiver_.shut(closed_error());
+  const bool keeps_moving = true;
+  if (!drive(call, deadline, keeps_moving, [&] { return !sender_.busy(); }, [] {})) {
+    throw Error(Fault::kTimeout, "rank " + std::to_string(options().rank) +
+                                     " closed its channel with tensors unsent: " +
+                                     timeout_error(deadline, sender_.why_stalled()).what());
+  }
+  if (ending_) return;
+  // Only a courtesy: without it the peer hears that we died, and still gets every message.
+  const std::uint64_t farewell = link_.post(FrameKind::kClose, true, {}, frames_read_);
+  const Deadline briefly(1);
+  while (!ending_ && link_.transport->delivered() < farewell && !briefly.expired()) {
+    if (!step()) call.unlocked([] { std::this_thread::sleep_for(std::chrono::microseconds(100)); });
+  }
+}
+
+void Channel::shut_down(Call& call) {
+  end(closed_error());
+  stopping_ = true;
+  changed_.notify_all();
+  link_.transport->wake();
+  call.unlocked([&] { progress_thread_.join(); });
+  link_.discard(std::make_shared<std::function<void()>>(std::exchange(attendant_, nullptr)));
+  link_.discard(std::move(link_.transport));
+}
+
+void Channel::set_attendant(std::function<void()> attendant) {
+  const Call call(*this);
+  if (!stopping_) attendant_ = std::move(attendant);
+}
+
+std::optional<Error> Channel::ending() {
+  const Call call(*this);
+  return ending_;
+}
+
+bool Channel::peer_closed() {
+  const Call call(*this);
+  return peer_closed_;
+}
+
+Stats Channel::stats() {
+  const Call call(*this);
+  return link_.stats;
+}
+
+void Channel::count(std::uint64_t Stats::* counter) {
+  const Call call(*this);
+  ++(link_.stats.*counter);
+}
+
+std::pair<Pool, Pool> Channel::outbox_and_inbox() {
+  const Call call(*this);
+  if (stopping_) throw closed_error();
+  return {link_.transport->outbox(), link_.transport->inbox()};
+}
+
+}  // namespace shm_tensor

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <thread>
+
+#include "channel/receiver.h"
+#include "channel/sender.h"
+#include "os/spin.h"
+
+namespace shm_tensor {
+
+// Tagged messages to and from one peer, over any transport. Safe for several threads.
+//
+// Whichever thread is in a call does the work, so a busy channel needs no other thread and no
+// system call. A progress thread sleeps on the transport, and works when nobody else does.
+class Channel : public std::enable_shared_from_this<Channel> {
+ public:
+  // Sees a message's first bytes while the rest is still coming.
+  using OnArrival = std::function<void(const Descriptor&, const Arrival&)>;
+
+  // The result must be closed: the progress thread keeps it alive until then.
+  static std::shared_ptr<Channel> open(std::unique_ptr<Transport> transport,
+                                       const ChannelOptions& options);
+
+  // These do what can be done now, and never wait for the peer.
+  void start(const std::shared_ptr<Send>& send);
+  void start(const std::shared_ptr<Receive>& receive);
+  bool test(const Operation& operation);
+  // Receives a message that is already here, if there is one.
+  std::shared_ptr<Receive> try_receive(std::int64_t tag, const Deadline& deadline);
+
+  // These throw the operation's error. After a timeout it is still pending.
+  void wait(const std::shared_ptr<Send>& send, const Deadline& deadline);
+  void wait(const std::shared_ptr<Receive>& receive, const Deadline& deadline,
+            const OnArrival& on_arrival = nullptr);
+
+  // Start and wait. A timeout or an interrupt withdraws the operation.
+  void run(const std::shared_ptr<Send>& send, const Deadline& deadline);
+  void run(const std::shared_ptr<Receive>& receive, const Deadline& deadline,
+           const OnArrival& on_arrival = nullptr);
+
+  // Memory that is sent without a copy. Empty if the pool has no room just now.
+  Buffer allocate(std::size_t size);
+
+  // Waits for pending sends and tells the peer. Closes even if it throws.
+  void close(const Deadline& deadline);
+
+  // The progress thread calls this when a kUrgentTag message comes and when the peer goes.
+  void set_attendant(std::function<void()> attendant);
+  // Why nothing more will come from the peer.
+  std::optional<Error> ending();
+  bool peer_closed();
+
+  Stats stats();
+  // For copies and misses that happen outside the channel.
+  void count(std::uint64_t Stats::* counter);
+  std::pair<Pool, Pool> outbox_and_inbox();
+  std::size_t pool_bytes() const { return pool_bytes_; }
+  const ChannelOptions& options() const { return link_.options; }
+  bool in_forked_child() const { return fork_guard_.in_child(); }
+  Error explain(const char* doing, std::int64_t tag, const Error& cause) const {
+    return link_.explain(doing, tag, cause);
+  }
+
+ private:
+  class Call;
+  using Lock = std::unique_lock<std::mutex>;
+
+  Channel(std::unique_ptr<Transport> transport, const ChannelOptions& options);
+
+  bool step();
+  bool read_frames();
+  void end(const Error& cause);
+  Interest interest() const;
+  void hand_over();
+  void run_progress_thread();
+  void shut_down(Call& call);
+
+  template <typename Done, typename Between>
+  bool drive(Call& call, const Deadline& deadline, const bool& under_way, Done done,
+             Between between);
+  void await(Call& call, Send& send, const Deadline& deadline);
+  void await(Call& call, Receive& receive, const Deadline& deadline, const OnArrival& on_arrival);
+  void run(Call& call, const std::shared_ptr<Receive>& receive, const Deadline& deadline,
+           const OnArrival& on_arrival);
+  Buffer lease(const Pool& pool, Extent block, bool incoming);
+
+  ForkGuard fork_guard_;
+  FairMutex mutex_;
+  std::condition_variable changed_;
+  Link link_;
+  const std::size_t pool_bytes_;
+  FrameReader reader_;
+  Sender sender_;
+  Receiver receiver_;
+  std::uint64_t frames_read_;
+  std::optional<Error> ending_;
+  bool peer_closed_ = false;
+  std::function<void()> attendant_;
+  int drivers_ = 0;   // Callers that are awake in a wait.
+  int sleepers_ = 0;  // Callers that count on the progress thread.
+  bool closing_ = false;
+  bool stopping_ = false;
+  bool napping_ = false;  // The progress thread will wake by itself in a moment.
+  std::thread progress_thread_;
+};
+
+}  // namespace shm_tensor

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <cstring>
+#include <deque>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "channel/operation.h"
+#include "transport/transport.h"
+#include "wire/checksum.h"
+
+namespace shm_tensor {
+
+struct ChannelOptions {
+  std::int64_t rank = 0;
+  std::int64_t peer = 1;
+  std::uint64_t backlog_bytes = std::uint64_t{4} << 30;
+  bool verify = false;  // Both sides must pass the same.
+};
+
+struct Stats {
+  std::uint64_t messages_sent = 0;
+  std::uint64_t messages_received = 0;
+  std::uint64_t bytes_sent = 0;
+  std::uint64_t bytes_received = 0;
+  std::uint64_t copies = 0;
+  std::uint64_t pool_misses = 0;
+  Clock::duration waited{};
+};
+
+// What a channel's sending and receiving halves share. The channel's mutex guards it.
+class Link {
+ public:
+  Link(std::unique_ptr<Transport> carrier, const ChannelOptions& chosen)
+      : transport(std::move(carrier)), options(chosen), posted_(transport->delivered()) {}
+
+  // Returns the frame's number, to compare with Transport::delivered().
+  std::uint64_t post(const Frame& frame, bool urgent = false) {
+    if (transport && (backed_up() || !transport->post(frame, urgent))) {
+      waiting_.emplace_back(frame, urgent);
+    }
+    return ++posted_;
+  }
+
+  std::uint64_t post(FrameKind kind, bool urgent, Extent data = {}, std::uint64_t count = 0) {
+    Frame frame;
+    frame.kind = kind;
+    frame.data = data;
+    frame.count = count;
+    return post(frame, urgent);
+  }
+
+  bool flush() {
+    const std::size_t before = waiting_.size();
+    while (backed_up() && transport->post(waiting_.front().first, waiting_.front().second)) {
+      waiting_.pop_front();
+    }
+    return waiting_.size() != before;
+  }
+
+  bool backed_up() const { return !waiting_.empty(); }
+  void drop_frames() { waiting_.clear(); }
+
+  // Copies part of a message, unless `to` is null. Returns its checksum if the channel verifies.
+  std::uint64_t move_bytes(std::byte* to, const std::byte* from, std::size_t length,
+                           std::uint64_t position) const {
+    if (options.verify) return checksum(to, from, length, position);
+    if (to != nullptr && length > 0) std::memcpy(to, from, length);
+    return 0;
+  }
+
+  void finish(const std::shared_ptr<Operation>& operation, std::optional<Error> error = {}) {
+    operation->error = std::move(error);
+    discard(std::move(operation->keepalive));
+    discard(operation);
+    operation->done.store(true, std::memory_order_release);
+    finished_any = true;
+  }
+
+  // Dropping a tensor can take the GIL or this channel's mutex, so a caller's thread does it later.
+  void discard(std::shared_ptr<void> thing) {
+    if (thing) discarded.push_back(std::move(thing));
+  }
+
+  std::string peer_name() const { return "rank " + std::to_string(options.peer); }
+
+  // For example "rank 0, sending to rank 1 with tag 3: ...".
+  Error explain(const char* doing, std::int64_t tag, const Error& cause) const {
+    return {cause.fault(), "rank " + std::to_string(options.rank) + ", " + doing + " " +
+                               peer_name() + " with tag " + std::to_string(tag) + ": " +
+                               cause.what()};
+  }
+
+  std::unique_ptr<Transport> transport;  // Empty once the channel is closed.
+  const ChannelOptions options;
+  Stats stats;
+  std::vector<std::shared_ptr<void>> discarded;
+  bool finished_any = false;
+  bool needs_attention = false;
+
+ private:
+  std::deque<std::pair<Frame, bool>> waiting_;
+  std::uint64_t posted_;
+};
+
+constexpr const char* kSending = "sending to";
+constexpr const char* kReceiving = "receiving from";
+constexpr const char* kChecksumMismatch =
+    "the checksum does not match, so the tensor changed on its way. Check that nothing writes to "
+    "a tensor that is being sent or was handed over; otherwise suspect the hardware";
+
+inline Error closed_error() { return {Fault::kOther, "the channel is closed. Connect again"}; }
+
+}  // namespace shm_tensor

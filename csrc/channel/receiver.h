@@ -1,0 +1,104 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include "channel/link.h"
+
+namespace shm_tensor {
+
+// Matches messages with receives by tag, and takes their bytes out of the inbox: as a view while
+// the pool has room to spare, and otherwise by copying as they arrive.
+class Receiver {
+ public:
+  // Wraps a block of the inbox in a Buffer whose end calls return_view().
+  using MakeView = std::function<Buffer(Extent)>;
+
+  Receiver(Link& link, MakeView make_view);
+
+  void start(const std::shared_ptr<Receive>& receive);
+  // Its message, if it has one, goes back for the next receive.
+  void cancel(const std::shared_ptr<Receive>& receive);
+  // Whether a receive would finish without the peer's help. If not, hurries the next message.
+  bool has_message(std::int64_t tag);
+  // Moves up to about one chunk. Returns whether anything changed.
+  bool step();
+
+  void on_begin(const Frame& frame, FrameReader& reader);
+  void on_data(const Frame& frame, const FrameReader& reader);
+  void on_abort();
+  // No more will come. Whole messages can still be received.
+  void end(const Error& cause);
+  // Fails every receive, and throws away what has come and what still does.
+  void shut(const Error& cause);
+
+  void return_view(Extent block);
+
+  // Whether a frame could give the channel work to do before anybody waits.
+  bool expecting() const { return unfinished_ > 0 || (current_ && current_->taker); }
+  bool mid_message() const { return current_ != nullptr; }
+  std::string why_stalled(const Receive& receive) const;
+
+ private:
+  struct Message {
+    std::int64_t tag = 0;
+    Descriptor descriptor;
+    std::size_t size = 0;
+    std::optional<std::uint64_t> block;  // Its offset, if it does not come in pieces.
+    std::list<Extent> pieces;            // Arrived, and not yet copied.
+    std::size_t arrived = 0;
+    std::size_t settled = 0;  // Copied or viewed, and counted in `checksum`.
+    std::uint64_t checksum = 0;
+    std::uint64_t senders_checksum = 0;
+    Buffer buffer;  // Its own memory, or a view of its block.
+    std::shared_ptr<Receive> taker;
+    bool whole = false;
+    bool viewed = false;
+    bool wanted = false;  // Somebody polls for it, so the backlog's limit does not apply.
+    bool in_backlog = false;
+    bool parked = false;
+    bool scheduled = false;
+    bool dropped = false;
+
+    std::size_t backlog_cost() const { return size + 256; }
+  };
+  using MessagePtr = std::shared_ptr<Message>;
+  struct TagQueue {  // At most one of the two holds anything.
+    std::list<MessagePtr> messages;
+    std::list<std::shared_ptr<Receive>> receives;
+  };
+  using Tags = std::unordered_map<std::int64_t, TagQueue>;
+
+  void match(Tags::iterator tag);
+  void finish(const std::shared_ptr<Receive>& receive, const std::optional<Error>& cause = {});
+  void put_back(const MessagePtr& message);
+  void drop(const MessagePtr& message);
+
+  void schedule(const MessagePtr& message);
+  // Returns how many bytes it dealt with.
+  std::size_t advance(const MessagePtr& message);
+  bool find_room(const MessagePtr& message);
+  void leave_backlog(Message& message);
+  void complete(Message& message);
+  void release(std::uint64_t offset) { link_.post(FrameKind::kRelease, false, {offset, 0}); }
+
+  Link& link_;
+  MakeView make_view_;
+  Tags tags_;
+  MessagePtr current_;
+  std::unordered_map<const Receive*, MessagePtr> matched_;
+  std::deque<MessagePtr> runnable_;
+  std::deque<MessagePtr> parked_;  // Waiting for room in the backlog.
+  std::size_t unfinished_ = 0;
+  std::uint64_t viewed_bytes_ = 0;
+  std::uint64_t backlog_ = 0;
+  std::optional<Error> ended_;
+  bool shut_ = false;
+};
+
+}  // namespace shm_tensor

@@ -1,0 +1,192 @@
+#include "channel/sender.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+namespace shm_tensor {
+
+Sender::Sender(Link& link)
+    : link_(link),
+      blocks_({0, link.transport->outbox().pool_bytes}),
+      staging_({link.transport->outbox().pool_bytes, kStagingBytes}) {}
+
+void Sender::start(const std::shared_ptr<Send>& send) {
+  if (ended_) return link_.finish(send, link_.explain(kSending, send->tag, *ended_));
+  queue_.push_back(send);
+}
+
+bool Sender::cancel(const std::shared_ptr<Send>& send) {
+  const auto found = std::find(queue_.begin(), queue_.end(), send);
+  if (found == queue_.end()) return false;
+  if (send->under_way) link_.post(FrameKind::kAbort, true);
+  queue_.erase(found);
+  link_.finish(send, Error(Fault::kOther, "the send was cancelled"));
+  return true;
+}
+
+bool Sender::step() {
+  const std::size_t budget = link_.transport->chunk_bytes();
+  constexpr std::size_t kCostOfAFrame = 4096;
+  std::size_t spent = 0;
+  while (spent < budget && !queue_.empty() && !link_.backed_up() && bring_ready_send_forward()) {
+    const std::size_t moved = advance(*queue_.front());
+    if (moved == 0) break;
+    spent += std::max(moved, kCostOfAFrame);
+  }
+  const std::size_t before = posted_.size();
+  on_delivered(link_.transport->delivered());
+  return spent > 0 || posted_.size() != before;
+}
+
+// A GPU tensor that is still being computed holds up its own tag only.
+bool Sender::bring_ready_send_forward() {
+  const auto ready = [](const Send& send) {
+    return send.under_way || !send.source || send.source->ready();
+  };
+  if (ready(*queue_.front())) return true;
+  std::unordered_set<std::int64_t> blocked;
+  for (auto send = queue_.begin(); send != queue_.end(); ++send) {
+    if (blocked.insert((*send)->tag).second && ready(**send)) {
+      std::rotate(queue_.begin(), send, send + 1);
+      return true;
+    }
+  }
+  return false;
+}
+
+std::optional<std::uint64_t> Sender::lend(Allocator& from, std::size_t length) {
+  const auto offset = from.allocate(length);
+  if (offset) uses_.emplace(*offset, Use{length, false, true});
+  return offset;
+}
+
+void Sender::place(const Send& send) {
+  progress_ = {};
+  progress_.size = send.descriptor.payload_bytes();
+  const std::uint64_t offset =
+      reinterpret_cast<std::uintptr_t>(send.data) -
+      reinterpret_cast<std::uintptr_t>(link_.transport->outbox().bytes.get());
+  const auto use = uses_.find(offset);
+  progress_.handed_over = use != uses_.end() && use->second.held && !use->second.lent &&
+                          use->second.length == progress_.size;
+  if (progress_.handed_over) use->second.lent = true;
+  progress_.block = progress_.handed_over ? offset : lend(blocks_, progress_.size);
+}
+
+// Posts the dimensions that do not fit into the frame that it returns.
+Frame Sender::describe(const Send& send, FrameKind kind) {
+  const Descriptor& descriptor = send.descriptor;
+  Frame frame;
+  frame.kind = FrameKind::kDims;
+  for (const std::int64_t size : descriptor.shape) {
+    if (frame.dim_count == Frame::kInlineDims) {
+      link_.post(frame);
+      frame.dim_count = 0;
+    }
+    frame.dims[frame.dim_count++] = size;
+  }
+  frame.kind = kind;
+  frame.tag = send.tag;
+  frame.placement = descriptor.placement;
+  frame.dtype = descriptor.dtype;
+  frame.item_bytes = descriptor.item_bytes;
+  return frame;
+}
+
+std::size_t Sender::advance(Send& send) {
+  if (!send.under_way) place(send);
+  const Transport& transport = *link_.transport;
+  const bool at_once = progress_.handed_over && transport.shares_memory() && !link_.options.verify;
+  const std::size_t left = progress_.size - progress_.sent;
+  const std::size_t length = at_once ? left : std::min(left, transport.chunk_bytes());
+  const auto offset = progress_.block ? *progress_.block + progress_.sent : lend(staging_, length);
+  if (!offset) return 0;
+  const Extent chunk{*offset, length};
+  fill(send, chunk);
+
+  Frame frame;
+  frame.kind = FrameKind::kData;
+  if (!send.under_way && progress_.block) frame = describe(send, FrameKind::kBeginBlock);
+  if (!send.under_way && !progress_.block) link_.post(describe(send, FrameKind::kBeginPieces));
+  send.under_way = true;
+  frame.data = chunk;
+  frame.checksum = progress_.checksum;
+  // A piece must be taken out for the next to fit, whether or not anybody waits for the message.
+  const std::uint64_t number = link_.post(frame, !progress_.block || send.tag == kUrgentTag);
+
+  progress_.sent += length;
+  if (progress_.sent == progress_.size) {
+    if (send.tag >= 0) {
+      ++link_.stats.messages_sent;
+      link_.stats.bytes_sent += send.descriptor.tensor_bytes();
+      const bool ticket = send.descriptor.placement == Placement::kDeviceTicket;
+      link_.stats.copies += progress_.handed_over || ticket ? 0 : 1;
+    }
+    posted_.push_back({number, std::move(queue_.front())});
+    queue_.pop_front();
+  }
+  return footprint(length);
+}
+
+void Sender::fill(Send& send, const Extent& chunk) {
+  std::byte* const place = link_.transport->outbox().bytes.get() + chunk.offset;
+  if (send.source) send.source->read(place, progress_.sent, chunk.length);
+  const bool in_place = send.source || progress_.handed_over;
+  progress_.checksum +=
+      link_.move_bytes(in_place ? nullptr : place, in_place ? place : send.data + progress_.sent,
+                       chunk.length, progress_.sent);
+}
+
+void Sender::on_release(std::uint64_t offset) {
+  const auto use = uses_.find(offset);
+  if (use == uses_.end() || !use->second.lent) throw_malformed("a release of what was not lent");
+  if (offset >= link_.transport->outbox().pool_bytes) peer_backlog_.reset();
+  use->second.lent = false;
+  free_if_unused(use);
+}
+
+void Sender::on_delivered(std::uint64_t frames) {
+  for (; !posted_.empty() && posted_.front().last_frame <= frames; posted_.pop_front()) {
+    link_.finish(posted_.front().send);
+  }
+}
+
+void Sender::end(const Error& cause) {
+  if (!ended_) ended_ = cause;
+  for (const Posted& posted : std::exchange(posted_, {})) start(posted.send);
+  for (const auto& send : std::exchange(queue_, {})) start(send);
+}
+
+std::optional<std::uint64_t> Sender::hold_block(std::size_t size) {
+  const auto offset = blocks_.allocate(size);
+  if (offset) uses_.emplace(*offset, Use{size, true, false});
+  return offset;
+}
+
+void Sender::drop_block(std::uint64_t offset) {
+  const auto use = uses_.find(offset);
+  use->second.held = false;
+  free_if_unused(use);
+}
+
+void Sender::free_if_unused(std::unordered_map<std::uint64_t, Use>::iterator use) {
+  if (use->second.held || use->second.lent) return;
+  const bool staged = use->first >= link_.transport->outbox().pool_bytes;
+  (staged ? staging_ : blocks_).release({use->first, use->second.length});
+  uses_.erase(use);
+}
+
+std::string Sender::why_stalled() const {
+  if (peer_backlog_) {
+    return link_.peer_name() + "'s backlog of " + bytes_text(*peer_backlog_) +
+           " is full of messages that it has not asked for. Receive them there, or give it a "
+           "larger backlog_bytes";
+  }
+  if (must_poll() && !queue_.front()->under_way && !queue_.front()->source->ready()) {
+    return "the GPU has not finished computing the tensor. Look for a stuck kernel or collective";
+  }
+  return link_.peer_name() +
+         " takes no data. Check whether it is stopped or cut off, or pass a longer timeout";
+}
+
+}  // namespace shm_tensor

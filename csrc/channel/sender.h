@@ -1,0 +1,79 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include "channel/link.h"
+#include "transport/allocator.h"
+
+namespace shm_tensor {
+
+// Writes messages into the outbox, one after the other, and keeps track of who has which part of
+// it. A message takes one block if there is room, and goes through the staging area if not.
+class Sender {
+ public:
+  explicit Sender(Link& link);
+
+  void start(const std::shared_ptr<Send>& send);
+  // Afterwards the send is done, or is sure never to be delivered. False if it is too late.
+  bool cancel(const std::shared_ptr<Send>& send);
+  // Moves up to about one chunk. Returns whether anything changed.
+  bool step();
+
+  void on_release(std::uint64_t offset);
+  void on_backlog_full(std::uint64_t limit) { peer_backlog_ = limit; }
+  void on_delivered(std::uint64_t frames);
+  // Fails what is pending and whatever is started later.
+  void end(const Error& cause);
+
+  // A block for the caller to fill. Sending all of it needs no copy.
+  std::optional<std::uint64_t> hold_block(std::size_t size);
+  void drop_block(std::uint64_t offset);
+
+  bool busy() const { return !queue_.empty() || !posted_.empty(); }
+  // Nothing announces that a Source has become ready, so somebody must keep asking.
+  bool must_poll() const { return !queue_.empty() && queue_.front()->source != nullptr; }
+  std::string why_stalled() const;
+
+ private:
+  struct Use {
+    std::size_t length;
+    bool held;  // By a tensor from empty().
+    bool lent;  // To the peer.
+  };
+  struct Progress {
+    std::size_t size = 0;
+    std::size_t sent = 0;
+    std::uint64_t checksum = 0;
+    std::optional<std::uint64_t> block;
+    bool handed_over = false;
+  };
+  struct Posted {
+    std::uint64_t last_frame;
+    std::shared_ptr<Send> send;
+  };
+
+  bool bring_ready_send_forward();
+  std::optional<std::uint64_t> lend(Allocator& from, std::size_t length);
+  void place(const Send& send);
+  Frame describe(const Send& send, FrameKind kind);
+  // Returns how many bytes it dealt with: 0 if it must wait.
+  std::size_t advance(Send& send);
+  void fill(Send& send, const Extent& chunk);
+  void free_if_unused(std::unordered_map<std::uint64_t, Use>::iterator use);
+
+  Link& link_;
+  Allocator blocks_;
+  Allocator staging_;
+  std::unordered_map<std::uint64_t, Use> uses_;
+  std::deque<std::shared_ptr<Send>> queue_;
+  Progress progress_;  // Of the queue's front, once that is under way.
+  std::deque<Posted> posted_;
+  std::optional<std::uint64_t> peer_backlog_;
+  std::optional<Error> ended_;
+};
+
+}  // namespace shm_tensor

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <string>
+
+namespace shm_tensor {
+
+using Clock = std::chrono::steady_clock;
+
+// When a wait gives up, and how it notices Ctrl-C before then.
+class Deadline {
+ public:
+  using InterruptCheck = void (*)();  // Throws to end the wait.
+  static constexpr auto kSlice = std::chrono::milliseconds(50);
+
+  explicit Deadline(double seconds, InterruptCheck check = nullptr)
+      : seconds_(seconds), start_(Clock::now()), check_(check) {
+    constexpr double kCentury = 3.2e9;  // Longer would overflow the clock.
+    end_ = start_ + std::chrono::duration_cast<Clock::duration>(
+                        std::chrono::duration<double>(std::min(seconds, kCentury)));
+  }
+
+  Clock::time_point start() const { return start_; }
+  bool expired(Clock::time_point now = Clock::now()) const { return now >= end_; }
+
+  // The longest that a waiter may sleep before it looks at the deadline and for Ctrl-C again.
+  Clock::duration slice() const {
+    return std::clamp<Clock::duration>(end_ - Clock::now(), Clock::duration::zero(), kSlice);
+  }
+
+  void check_interrupt() const {
+    if (check_ != nullptr) check_();
+  }
+
+  std::string text() const {
+    char text[32];
+    std::snprintf(text, sizeof text, "%g s", seconds_);
+    return text;
+  }
+
+ private:
+  double seconds_;
+  Clock::time_point start_;
+  Clock::time_point end_;
+  InterruptCheck check_;
+};
+
+}  // namespace shm_tensor

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cerrno>
+#include <cstdint>
+#include <cstdio>
+#include <stdexcept>
+#include <string>
+#include <system_error>
+
+namespace shm_tensor {
+
+// The values cross the wire in a Verdict.
+enum class Fault : std::uint8_t {
+  kOther = 1,
+  kPeerLost,
+  kTimeout,
+  kIntegrity,
+  kUnavailable,  // This transport cannot work here, but another may.
+  kInvalid,      // The caller's mistake.
+};
+
+class Error : public std::runtime_error {
+ public:
+  Error(Fault fault, const std::string& what) : std::runtime_error(what), fault_(fault) {}
+  Fault fault() const { return fault_; }
+
+ private:
+  Fault fault_;
+};
+
+inline std::string errno_text(int code) { return std::generic_category().message(code); }
+
+[[noreturn]] inline void throw_errno(const std::string& action, int code = errno,
+                                     Fault fault = Fault::kOther) {
+  if (code == EMFILE || code == ENFILE) {
+    throw Error(Fault::kOther,
+                "cannot " + action + ": too many open files. Raise the limit with `ulimit -n`");
+  }
+  throw Error(fault, "cannot " + action + ": " + errno_text(code));
+}
+
+inline std::string bytes_text(std::uint64_t bytes) {
+  constexpr std::uint64_t kMiB = 1 << 20;
+  if (bytes < kMiB) return std::to_string(bytes) + " bytes";
+  return std::to_string((bytes + kMiB - 1) / kMiB) + " MiB";
+}
+
+}  // namespace shm_tensor

@@ -1,0 +1,111 @@
+#include "os/settings.h"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <netinet/in.h>
+
+#include <cstdlib>
+#include <memory>
+#include <tuple>
+
+#include "os/error.h"
+
+namespace shm_tensor {
+namespace {
+
+std::string trimmed(const std::string& text) {
+  constexpr const char* kLitter = " \t\r\n\"'";
+  const auto first = text.find_first_not_of(kLitter);
+  if (first == std::string::npos) return "";
+  return text.substr(first, text.find_last_not_of(kLitter) - first + 1);
+}
+
+bool take_prefix(std::string& text, char prefix) {
+  if (text.empty() || text.front() != prefix) return false;
+  text.erase(0, 1);
+  return true;
+}
+
+// Empty for what is not an IP address, or not one that another host could use.
+std::string numeric_ip(const sockaddr* address) {
+  if (address == nullptr) return "";
+  const bool v6 = address->sa_family == AF_INET6;
+  if (!v6 && address->sa_family != AF_INET) return "";
+  if (v6 && IN6_IS_ADDR_LINKLOCAL(&reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr)) {
+    return "";
+  }
+  char text[NI_MAXHOST]{};
+  ::getnameinfo(address, v6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in), text, sizeof text,
+                nullptr, 0, NI_NUMERICHOST);
+  return text;
+}
+
+}  // namespace
+
+std::string read_setting(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value == nullptr ? "" : trimmed(value);
+}
+
+std::optional<int> read_number_setting(const char* variable, int lowest, int highest) {
+  const std::string text = read_setting(variable);
+  if (text.empty()) return std::nullopt;
+  char* end = nullptr;
+  const long number = std::strtol(text.c_str(), &end, 0);  // Base 0, as NCCL reads them.
+  if (*end != '\0' || number < lowest || number > highest) {
+    throw Error(Fault::kInvalid, std::string(variable) + "=" + text + " is not a number from " +
+                                     std::to_string(lowest) + " to " + std::to_string(highest));
+  }
+  return static_cast<int>(number);
+}
+
+NameFilter::NameFilter(std::string list) {
+  exclude_ = take_prefix(list, '^');
+  exact_ = take_prefix(list, '=');
+  for (std::size_t at = 0; at < list.size();) {
+    const std::size_t comma = std::min(list.find(',', at), list.size());
+    const std::string entry = trimmed(list.substr(at, comma - at));
+    const std::size_t colon = entry.find(':');
+    if (!entry.empty()) {
+      entries_.push_back(
+          {entry.substr(0, colon), colon == std::string::npos ? "" : entry.substr(colon + 1)});
+    }
+    at = comma + 1;
+  }
+}
+
+bool NameFilter::admits(const std::string& name, int port) const {
+  if (entries_.empty()) return true;
+  return exclude_ != std::any_of(entries_.begin(), entries_.end(), [&](const Entry& entry) {
+           return (exact_ ? name == entry.name : name.rfind(entry.name, 0) == 0) &&
+                  (entry.port.empty() || port == 0 || entry.port == std::to_string(port));
+         });
+}
+
+std::string choose_local_ip(const std::string& preferred) {
+  const std::string list = read_setting("NCCL_SOCKET_IFNAME");
+  const NameFilter allowed(list);
+  const NameFilter routable("^docker,virbr,br-,cni,flannel");
+  ifaddrs* first = nullptr;
+  if (::getifaddrs(&first) != 0) throw_errno("list the network interfaces");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, ::freeifaddrs);
+
+  std::string best;
+  std::tuple<bool, bool, bool, bool> best_merit;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    const std::string ip = numeric_ip(entry->ifa_addr);
+    if (ip.empty() || (entry->ifa_flags & IFF_UP) == 0 || !allowed.admits(entry->ifa_name))
+      continue;
+    const std::tuple merit{(entry->ifa_flags & IFF_LOOPBACK) == 0, ip == preferred,
+                           routable.admits(entry->ifa_name), entry->ifa_addr->sa_family == AF_INET};
+    if (best.empty() || merit > best_merit) std::tie(best, best_merit) = std::tie(ip, merit);
+  }
+  if (best.empty()) {
+    throw Error(Fault::kUnavailable, "no network interface with an address is up" +
+                                         (list.empty() ? "" : " in NCCL_SOCKET_IFNAME=" + list));
+  }
+  return best;
+}
+
+}  // namespace shm_tensor

@@ -1,0 +1,87 @@
+#include "transport/rdma/adapter.h"
+
+#include <algorithm>
+#include <climits>
+#include <cstdlib>
+#include <fstream>
+
+#include "os/error.h"
+
+namespace shm_tensor::rdma {
+namespace {
+
+using verbs::ibv;
+
+// Ends with a null entry. Empty itself when the kernel has no RDMA support.
+std::unique_ptr<ibv_device*, void (*)(ibv_device**)> device_list() {
+  return {ibv().get_device_list(nullptr), ibv().free_device_list};
+}
+
+std::string real_path(const std::string& path) {
+  char resolved[PATH_MAX];
+  return ::realpath(path.c_str(), resolved) != nullptr ? resolved : "";
+}
+
+std::vector<Gid> list_gids(ibv_context& context, int port, int table_size) {
+  const std::string types = std::string(context.device->ibdev_path) + "/ports/" +
+                            std::to_string(port) + "/gid_attrs/types/";
+  std::vector<Gid> gids;
+  for (int index = 0; index < std::min(table_size, 256); ++index) {
+    ibv_gid raw{};
+    if (ibv().query_gid(&context, static_cast<std::uint8_t>(port), index, &raw) != 0) continue;
+    Gid gid{index};
+    std::copy_n(raw.raw, gid.bytes.size(), gid.bytes.begin());
+    // An unused entry is zero, or has only the default prefix.
+    if (raw.global.interface_id == 0) continue;
+    std::string type;
+    std::getline(std::ifstream(types + std::to_string(index)), type);
+    gid.roce_v2 = type == "RoCE v2";
+    gids.push_back(gid);
+  }
+  return gids;
+}
+
+}  // namespace
+
+std::vector<Port> list_ports() {
+  std::vector<Port> ports;
+  const auto devices = device_list();
+  for (ibv_device** device = devices.get(); device != nullptr && *device != nullptr; ++device) {
+    // A container sees every adapter in sysfs, but can open only those passed in.
+    const Owned<ibv_context> context(ibv().open_device(*device), ibv().close_device);
+    if (!context && errno == EMFILE) throw_errno("open an RDMA adapter");
+    ibv_device_attr adapter{};
+    if (!context || ibv().query_device(context.get(), &adapter) != 0) continue;
+    for (int number = 1; number <= adapter.phys_port_cnt; ++number) {
+      ibv_port_attr state{};
+      if (ibv().query_port(context.get(), static_cast<std::uint8_t>(number),
+                           reinterpret_cast<_compat_ibv_port_attr*>(&state)) != 0) {
+        continue;
+      }
+      ports.push_back({(*device)->name, number, state.state == IBV_PORT_ACTIVE,
+                       state.link_layer == IBV_LINK_LAYER_ETHERNET, state.lid,
+                       static_cast<std::uint8_t>(state.active_mtu),
+                       real_path(std::string((*device)->ibdev_path) + "/device"),
+                       list_gids(*context, number, state.gid_tbl_len)});
+    }
+  }
+  return ports;
+}
+
+Owned<ibv_context> open_adapter(const std::string& name) {
+  const auto devices = device_list();
+  errno = ENODEV;
+  for (ibv_device** device = devices.get(); device != nullptr && *device != nullptr; ++device) {
+    if (name != (*device)->name) continue;
+    Owned<ibv_context> context(ibv().open_device(*device), ibv().close_device);
+    if (context) return context;
+  }
+  throw_errno("open " + name, errno, Fault::kUnavailable);
+}
+
+std::string pci_path(std::string address) {
+  for (char& c : address) c = static_cast<char>(std::tolower(c));
+  return address.empty() ? "" : real_path("/sys/bus/pci/devices/" + address);
+}
+
+}  // namespace shm_tensor::rdma

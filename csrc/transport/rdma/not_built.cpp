@@ -1,0 +1,20 @@
+// Takes the place of the RDMA transport in a build without the verbs headers.
+
+#include "os/error.h"
+#include "transport/rdma/rdma.h"
+
+namespace shm_tensor {
+
+std::string describe_rdma_port(const RdmaHints&) {
+  throw Error(Fault::kUnavailable,
+              "shm-tensor was built without the verbs headers. Install libibverbs-dev (Debian, "
+              "Ubuntu) or rdma-core-devel (RHEL), and build it again");
+}
+
+std::unique_ptr<Transport> connect_rdma(Socket, std::size_t, const RdmaHints& hints,
+                                        const Deadline&) {
+  describe_rdma_port(hints);
+  return nullptr;
+}
+
+}  // namespace shm_tensor

@@ -1,0 +1,138 @@
+#include "transport/rdma/queue_pair.h"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+
+#include "os/deadline.h"
+
+namespace shm_tensor::rdma {
+namespace {
+
+using verbs::ibv;
+
+template <typename Resource>
+Owned<Resource> own(Resource* made, int (*destroy)(Resource*), const char* action) {
+  if (made == nullptr) throw_errno(action, errno, Fault::kUnavailable);
+  return {made, destroy};
+}
+
+ibv_qp* create_qp(ibv_pd* domain, ibv_cq* cq, std::uint32_t sends, std::uint32_t receives) {
+  ibv_qp_init_attr wanted{};
+  wanted.send_cq = cq;
+  wanted.recv_cq = cq;
+  wanted.qp_type = IBV_QPT_RC;
+  wanted.cap = {sends, receives, 1, 1, 0};
+  return ibv().create_qp(domain, &wanted);
+}
+
+}  // namespace
+
+QueuePair::QueuePair(const Choice& choice, const Settings& settings, std::uint32_t sends,
+                     std::uint32_t receives)
+    : choice_(choice),
+      settings_(settings),
+      // So that late packets of an earlier connection with the same numbers do not fit in.
+      first_packet_(static_cast<std::uint32_t>(Clock::now().time_since_epoch().count()) & 0xffffff),
+      context_(open_adapter(choice.port.adapter)),
+      domain_(own(ibv().alloc_pd(context_.get()), ibv().dealloc_pd, "create a protection domain")),
+      events_(own(ibv().create_comp_channel(context_.get()), ibv().destroy_comp_channel,
+                  "create a completion channel")),
+      // A failure completes every request at once, and an overrun would kill the queue.
+      cq_(own(ibv().create_cq(context_.get(), static_cast<int>(sends + receives), nullptr,
+                              events_.get(), 0),
+              ibv().destroy_cq, "create a completion queue (see `ulimit -l`)")),
+      qp_(own(create_qp(domain_.get(), cq_.get(), sends, receives), ibv().destroy_qp,
+              "create a reliable-connection queue pair (AWS EFA has none)")) {
+  if (::fcntl(events_->fd, F_SETFL, O_NONBLOCK) != 0) throw_errno("set up a completion channel");
+  ibv_qp_attr attributes{};
+  attributes.qp_state = IBV_QPS_INIT;
+  attributes.port_num = static_cast<std::uint8_t>(choice.port.number);
+  attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
+  modify(attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, "set up a queue pair");
+}
+
+const ibv_mr& QueuePair::register_memory(std::byte* bytes, std::size_t size, int access,
+                                         std::size_t total) {
+  ibv_mr* region = ibv().reg_mr(domain_.get(), bytes, size, access);
+  if (region != nullptr) return *memory_.emplace_back(region, ibv().dereg_mr);
+  const int code = errno;
+  rlimit limit{};
+  if ((code == ENOMEM || code == EPERM) && ::getrlimit(RLIMIT_MEMLOCK, &limit) == 0 &&
+      limit.rlim_cur != RLIM_INFINITY) {
+    throw Error(Fault::kUnavailable,
+                "each RDMA channel locks " + bytes_text(total) + " of memory, but the memlock " +
+                    "limit is " + bytes_text(limit.rlim_cur) +
+                    ". Raise it (`ulimit -l unlimited`, or `docker run --ulimit memlock=-1`), or "
+                    "pass a smaller pool_bytes");
+  }
+  throw_errno("register " + bytes_text(size) + " with " + choice_.port.adapter, code,
+              Fault::kUnavailable);
+}
+
+QueuePairTerms QueuePair::terms(const ibv_mr& target) const {
+  return {reinterpret_cast<std::uintptr_t>(target.addr),
+          target.rkey,
+          qp_->qp_num,
+          first_packet_,
+          choice_.port.lid,
+          choice_.port.mtu,
+          choice_.port.is_ethernet,
+          choice_.gid.bytes};
+}
+
+void QueuePair::connect(const QueuePairTerms& peer) {
+  if ((peer.is_ethernet != 0) != choice_.port.is_ethernet) {
+    throw Error(Fault::kUnavailable,
+                "one rank chose an InfiniBand port and the other RoCE. Set NCCL_IB_HCA");
+  }
+  ibv_qp_attr receiving{};
+  receiving.qp_state = IBV_QPS_RTR;
+  receiving.path_mtu = static_cast<ibv_mtu>(std::min(peer.mtu, choice_.port.mtu));
+  receiving.dest_qp_num = peer.queue_pair;
+  receiving.rq_psn = peer.first_packet;
+  receiving.max_dest_rd_atomic = 1;
+  receiving.min_rnr_timer = 12;  // 0.64 ms; the default, 0, means 655 ms.
+  ibv_ah_attr& path = receiving.ah_attr;
+  path.port_num = static_cast<std::uint8_t>(choice_.port.number);
+  path.sl = static_cast<std::uint8_t>(settings_.service_level);
+  path.dlid = peer.lid;
+  if (choice_.port.is_ethernet) {
+    path.is_global = 1;
+    std::copy(peer.gid.begin(), peer.gid.end(), path.grh.dgid.raw);
+    path.grh.sgid_index = static_cast<std::uint8_t>(choice_.gid.index);
+    path.grh.hop_limit = 255;
+    path.grh.traffic_class = static_cast<std::uint8_t>(settings_.traffic_class);
+  }
+  modify(receiving,
+         IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
+             IBV_QP_MIN_RNR_TIMER,
+         "reach the peer's adapter (see NCCL_IB_HCA and NCCL_IB_GID_INDEX)");
+
+  ibv_qp_attr sending{};
+  sending.qp_state = IBV_QPS_RTS;
+  sending.timeout = static_cast<std::uint8_t>(settings_.timeout);
+  sending.retry_cnt = 6;  // With 7, Soft-RoCE never gives up.
+  sending.rnr_retry = 7;
+  sending.sq_psn = first_packet_;
+  sending.max_rd_atomic = 1;
+  modify(sending,
+         IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
+             IBV_QP_MAX_QP_RD_ATOMIC,
+         "start a queue pair");
+}
+
+void QueuePair::modify(ibv_qp_attr& attributes, int mask, const char* action) {
+  if (const int code = ibv().modify_qp(qp_.get(), &attributes, mask | IBV_QP_STATE); code != 0) {
+    throw_errno(action + (" on " + choice_.text()), code, Fault::kUnavailable);
+  }
+}
+
+void QueuePair::acknowledge_events() {
+  ibv_cq* cq = nullptr;
+  void* context = nullptr;
+  while (ibv().get_cq_event(events_.get(), &cq, &context) == 0) ibv().ack_cq_events(cq, 1);
+}
+
+}  // namespace shm_tensor::rdma

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "os/deadline.h"
+#include "os/region.h"
+#include "wire/frame.h"
+
+namespace shm_tensor {
+
+// One direction's memory: `pool_bytes` for whole messages, then the staging area.
+struct Pool {
+  Buffer bytes;
+  std::size_t pool_bytes = 0;
+
+  std::size_t size() const { return pool_bytes + kStagingBytes; }
+};
+
+// What should end a sleep.
+enum class Interest : std::uint32_t { kUrgentFrames = 1, kEverything = 2 };
+
+// Carries frames in order, and makes what was written to our outbox appear at the same offset in
+// the peer's inbox. It knows nothing of messages. One thread at a time calls it, except that
+// sleep() and wake() may overlap anything.
+class Transport {
+ public:
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  const Pool& outbox() const { return outbox_; }
+  const Pool& inbox() const { return inbox_; }
+
+  // Whether our outbox is the peer's inbox, so that a payload of any size moves in no time.
+  virtual bool shares_memory() const { return false; }
+  // How much to write before telling the peer, so that its work overlaps ours.
+  virtual std::size_t chunk_bytes() const = 0;
+
+  // Sends the frame after its payload. False if the peer must read some first.
+  virtual bool post(const Frame& frame, bool urgent) = 0;
+  virtual bool poll(Frame& frame) = 0;
+  // How many posted frames would reach the peer even if this process died now.
+  virtual std::uint64_t delivered() const = 0;
+  // Why the peer is gone. Whatever it delivered can still be polled.
+  virtual std::optional<std::string> loss() const = 0;
+
+  // Asks for one wake-up. What happened before the call wakes nobody, so poll afterwards.
+  virtual void arm(Interest interest) = 0;
+  // Ends on what was armed, on wake(), when the peer is lost, or for no reason.
+  virtual void sleep(Clock::duration limit) = 0;
+  virtual void wake() = 0;
+
+ protected:
+  Pool outbox_;
+  Pool inbox_;
+};
+
+constexpr const char* kPeerDied = "its process ended without closing the channel";
+
+}  // namespace shm_tensor

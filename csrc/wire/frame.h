@@ -1,0 +1,120 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace shm_tensor {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "records cross the wire as they are");
+
+// Covers everything in wire/, the shared ring's layout and the rendezvous keys.
+constexpr std::uint32_t kProtocolVersion = 1;
+
+constexpr std::size_t kAlignment = 64;
+constexpr std::size_t kMaxDims = 64;
+constexpr std::uint64_t kMaxMessageBytes = std::uint64_t{1} << 40;
+constexpr std::uint64_t kMaxPoolBytes = std::uint64_t{1} << 40;
+// Follows each pool. Nobody can hold on to any of it, so pieces always find a way through.
+constexpr std::size_t kStagingBytes = 4 << 20;
+
+// Users' tags are not negative. A message with this one is seen to without anybody waiting for it.
+constexpr std::int64_t kUrgentTag = -1;
+
+struct Extent {
+  std::uint64_t offset = 0;
+  std::uint64_t length = 0;
+
+  bool within(std::uint64_t begin, std::uint64_t end) const {
+    return offset >= begin && offset <= end && length <= end - offset;
+  }
+};
+
+// The pool space that `length` bytes take. Never none, so every message is under flow control.
+constexpr std::uint64_t footprint(std::uint64_t length) {
+  return length == 0 ? kAlignment : (length + kAlignment - 1) / kAlignment * kAlignment;
+}
+
+enum class Placement : std::uint8_t {
+  kHost,
+  kDeviceStaged,  // A GPU tensor whose bytes are the payload.
+  kDeviceTicket,  // A GPU tensor that lies in the sender's device pool. The payload is a Ticket.
+};
+
+struct Descriptor {
+  std::uint8_t dtype = 0;  // c10::ScalarType, whose values torch keeps stable.
+  std::uint8_t item_bytes = 1;
+  Placement placement = Placement::kHost;
+  std::vector<std::int64_t> shape;
+
+  // Throws kInvalid past the limits above.
+  std::uint64_t tensor_bytes() const;
+  std::uint64_t payload_bytes() const;
+  bool same_tensor_type(const Descriptor& other) const {
+    return dtype == other.dtype && item_bytes == other.item_bytes && shape == other.shape;
+  }
+};
+
+enum class FrameKind : std::uint8_t {
+  kDims = 1,     // Leading dimensions that do not fit into the next kBegin frame.
+  kBeginBlock,   // A message that fills one block; `data` is the part written so far.
+  kBeginPieces,  // A message that comes through the staging area.
+  kData,         // The next part of the current message.
+  kAbort,        // The current message is withdrawn.
+  kRelease,      // The block or piece at `data.offset` is the sender's again.
+  kBacklogFull,  // The receiver holds back pieces; `count` is its limit in bytes.
+  kClose,        // `count` frames were read, and no more will be.
+  kProbe,        // Only in the handshake.
+};
+
+struct Frame {
+  static constexpr std::size_t kInlineDims = 8;
+
+  FrameKind kind{};
+  Placement placement{};
+  std::uint8_t dtype = 0;
+  std::uint8_t item_bytes = 0;
+  std::uint32_t dim_count = 0;
+  std::int64_t tag = 0;
+  Extent data;
+  std::uint64_t checksum = 0;  // Of the message up to the end of `data`.
+  std::uint64_t count = 0;
+  std::int64_t dims[kInlineDims]{};
+
+  // The bytes of the sender's pool that must reach the receiver before this frame does.
+  Extent payload() const { return kind == FrameKind::kRelease ? Extent{} : data; }
+};
+static_assert(sizeof(Frame) == 112);
+
+[[noreturn]] void throw_malformed(const std::string& what);
+
+// Checks the frames from a peer against each other and against its pool, before anything acts on
+// them. Whatever is wrong throws kIntegrity.
+class FrameReader {
+ public:
+  explicit FrameReader(std::uint64_t pool_bytes) : pool_bytes_(pool_bytes) {}
+
+  void check(const Frame& frame);
+  // After a kBegin frame.
+  Descriptor take_descriptor() { return std::move(descriptor_); }
+  std::uint64_t payload_bytes() const { return total_; }
+  // After a kBegin or kData frame: whether the message has more to come.
+  bool in_message() const { return in_message_; }
+
+ private:
+  void append_dims(const Frame& frame);
+  void begin(const Frame& frame);
+  void extend(const Extent& data);
+
+  std::uint64_t pool_bytes_;
+  std::vector<std::int64_t> dims_;
+  Descriptor descriptor_;
+  bool in_message_ = false;
+  bool in_pieces_ = false;
+  std::uint64_t block_offset_ = 0;
+  std::uint64_t total_ = 0;
+  std::uint64_t arrived_ = 0;
+};
+
+}  // namespace shm_tensor

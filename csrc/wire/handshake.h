@@ -1,0 +1,72 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "os/error.h"
+#include "wire/record.h"
+
+namespace shm_tensor {
+
+using Secret = std::array<std::uint8_t, 32>;
+
+// The first thing that each side says. It proves that the speaker has read the store.
+struct Greeting {
+  static constexpr std::uint32_t kMagic = 0x544d4853;  // "SHMT"
+
+  std::uint32_t magic = kMagic;
+  std::uint32_t version = kProtocolVersion;
+  Secret secret{};  // The listening side's going in, the dialling side's coming back.
+
+  void validate() const {
+    if (magic != kMagic || version != kProtocolVersion) throw_malformed("another protocol");
+  }
+
+  // Takes the same time wherever the difference is.
+  bool proves(const Secret& expected) const {
+    unsigned difference = 0;
+    for (std::size_t i = 0; i < secret.size(); ++i) difference |= secret[i] ^ expected[i];
+    return difference == 0;
+  }
+};
+
+// How a step of the handshake went, so that both sides go on or both give up.
+struct Verdict {
+  std::uint8_t fault = 0;  // A Fault, or 0 for success.
+  Text<511> reason;
+
+  void validate() const {
+    if (fault > static_cast<std::uint8_t>(Fault::kInvalid)) throw_malformed("an unknown verdict");
+  }
+};
+
+struct PoolTerms {
+  std::uint64_t pool_bytes = 0;
+
+  void validate() const {
+    if (pool_bytes == 0 || pool_bytes > kMaxPoolBytes || pool_bytes % kAlignment != 0) {
+      throw_malformed("an impossible pool size");
+    }
+  }
+};
+
+// What one end of a reliable connection must know of the other.
+struct QueuePairTerms {
+  std::uint64_t address = 0;  // Of the frame ring, which the inbox follows.
+  std::uint32_t rkey = 0;
+  std::uint32_t queue_pair = 0;
+  std::uint32_t first_packet = 0;
+  std::uint16_t lid = 0;
+  std::uint8_t mtu = 0;  // An ibv_mtu.
+  std::uint8_t is_ethernet = 0;
+  std::array<std::uint8_t, 16> gid{};
+
+  void validate() const {
+    constexpr std::uint32_t kLimit = 1 << 24;
+    if (queue_pair >= kLimit || first_packet >= kLimit || mtu < 1 || mtu > 5 || is_ethernet > 1) {
+      throw_malformed("impossible queue-pair details");
+    }
+  }
+};
+
+}  // namespace shm_tensor
