@@ -1,0 +1,163 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "binding/endpoint.h"
+#include "os/settings.h"
+#include "transport/control.h"
+#include "transport/rdma/rdma.h"
+#include "transport/relay/relay.h"
+#include "transport/shm/shm.h"
+
+// The steps of a handshake, for the rendezvous to call on its own thread.
+namespace shm_tensor::binding {
+
+struct Terms {
+  ChannelOptions options;
+  std::size_t pool_bytes;
+  double timeout;
+};
+
+// Closed by hand, because a traceback can keep the Python object alive for long.
+struct ListenerHandle {
+  std::optional<Listener> listener;
+
+  Listener& get() {
+    if (!listener) throw closed_error();
+    return *listener;
+  }
+};
+
+inline Secrets to_secrets(const std::string& ours, const std::string& theirs) {
+  Secrets secrets{};
+  if (ours.size() != sizeof(Secret) || theirs.size() != sizeof(Secret)) {
+    throw_malformed("a secret of the wrong size");
+  }
+  std::memcpy(secrets.ours.data(), ours.data(), sizeof(Secret));
+  std::memcpy(secrets.theirs.data(), theirs.data(), sizeof(Secret));
+  return secrets;
+}
+
+inline RdmaHints to_hints(int gpu, const std::string& ip) {
+  return {gpu < 0 ? "" : cuda::pci_address(cuda::load_driver(), gpu), ip};
+}
+
+template <typename Connect>
+std::shared_ptr<Endpoint> open_endpoint(const Terms& terms, const Connect& connect) {
+  const WithoutGil unlocked;
+  std::unique_ptr<Transport> transport = connect();
+  const bool is_local = transport->shares_memory();
+  return std::make_shared<Endpoint>(Channel::open(std::move(transport), terms.options),
+                                    terms.timeout, is_local);
+}
+
+inline void bind_sockets(py::module_& module) {
+  using Unlocked = py::call_guard<WithoutGil>;
+  py::class_<Secrets>(module, "Secrets", py::module_local()).def(py::init(&to_secrets));
+
+  py::class_<Socket>(module, "Socket", py::module_local())
+      .def(py::init<>())
+      .def_static(
+          "call",
+          [](const std::string& host, std::uint16_t port, const Secrets& secrets, double seconds) {
+            return call_listener({host, port}, secrets, Deadline(seconds));
+          },
+          Unlocked())
+      .def(
+          "await_admission",
+          [](const Socket& socket, const Secrets& secrets, double seconds) {
+            await_admission(socket, secrets, Deadline(seconds));
+          },
+          Unlocked())
+      .def("close", [](Socket& socket) { socket = Socket(); });
+
+  py::class_<ListenerHandle>(module, "Listener", py::module_local())
+      .def(py::init([](const std::string& where, bool is_ip) {
+        return ListenerHandle{
+            Listener(is_ip ? ServerSocket::on_ip(where) : ServerSocket::on_abstract_name(where))};
+      }))
+      .def("port", [](ListenerHandle& handle) { return handle.get().address().port; })
+      .def(
+          "admit",
+          [](ListenerHandle& handle, const Secrets& secrets, double seconds) {
+            return handle.get().admit(secrets, Deadline(seconds));
+          },
+          Unlocked())
+      .def("close", [](ListenerHandle& handle) { handle.listener.reset(); });
+
+  module.def("choose_local_ip", &choose_local_ip);
+}
+
+inline void bind_transports(py::module_& module) {
+  py::class_<Terms>(module, "Terms", py::module_local())
+      .def(py::init([](std::int64_t rank, std::int64_t peer, std::size_t pool_bytes,
+                       std::uint64_t backlog_bytes, bool verify, double timeout) {
+        return Terms{{rank, peer, backlog_bytes, verify}, pool_bytes, timeout};
+      }));
+
+  module.def("open_shm", [](Socket& socket, const Terms& terms, double seconds) {
+    return open_endpoint(
+        terms, [&] { return connect_shm(std::move(socket), terms.pool_bytes, Deadline(seconds)); });
+  });
+  module.def(
+      "describe_rdma_port",
+      [](int gpu, const std::string& ip) { return describe_rdma_port(to_hints(gpu, ip)); },
+      py::call_guard<WithoutGil>());
+  module.def("open_rdma", [](Socket& socket, const Terms& terms, int gpu, const std::string& ip,
+                             double seconds) {
+    return open_endpoint(terms, [&] {
+      return connect_rdma(std::move(socket), terms.pool_bytes, to_hints(gpu, ip),
+                          Deadline(seconds));
+    });
+  });
+}
+
+// Batches and payloads are byte tensors, which is what torch.distributed carries.
+inline void bind_relay(py::module_& module) {
+  static constexpr auto batch_in = [](py::handle bytes) -> Batch& {
+    const at::Tensor& tensor = to_tensor(bytes, "batch");
+    if (tensor.nbytes() != sizeof(Batch)) throw py::value_error("not a batch");
+    auto& batch = *static_cast<Batch*>(tensor.mutable_data_ptr());
+    batch.validate();
+    return batch;
+  };
+  module.attr("BATCH_BYTES") = sizeof(Batch);
+  py::class_<Relay, std::shared_ptr<Relay>>(module, "Relay", py::module_local())
+      .def(py::init([](std::size_t pool_bytes, std::size_t peer_pool_bytes, Socket& socket) {
+        PoolTerms{peer_pool_bytes}.validate();
+        const WithoutGil unlocked;
+        return std::make_shared<Relay>(pool_bytes, peer_pool_bytes, std::move(socket));
+      }))
+      .def("open",
+           [](Relay& relay, const Terms& terms) {
+             return open_endpoint(terms, [&] { return relay.transport(); });
+           })
+      .def("take",
+           [](Relay& relay, py::handle bytes) {
+             Batch& batch = batch_in(bytes);
+             const WithoutGil unlocked;
+             return relay.take(batch, Deadline(1));
+           })
+      .def("payloads",
+           [](const Relay& relay, py::handle bytes, bool incoming) {
+             const Pool& pool = incoming ? relay.inbox() : relay.outbox();
+             py::list views;
+             for (const Extent& part : batch_in(bytes).payloads(pool.size())) {
+               views.append(
+                   to_python(wrap(buffer_at(pool.bytes, part.offset),
+                                  describe(at::kByte, static_cast<std::int64_t>(part.length)))));
+             }
+             return views;
+           })
+      .def("finish",
+           [](Relay& relay, py::handle bytes, bool incoming) {
+             const Batch& batch = batch_in(bytes);
+             incoming ? relay.put(batch) : relay.sent(batch);
+             return batch.is_last != 0;
+           })
+      .def("lose", &Relay::lose);
+}
+
+}  // namespace shm_tensor::binding

@@ -1,0 +1,91 @@
+// The one translation unit that parses torch's headers.
+
+#include <pybind11/stl.h>
+
+#include "binding/connecting.h"
+#include "binding/work.h"
+
+namespace shm_tensor::binding {
+namespace {
+
+void bind_channel(py::module_& module) {
+  const auto no_timeout = py::arg("timeout") = py::none();
+  py::class_<SendWork>(module, "SendWork", py::module_local())
+      .def("wait", &SendWork::wait, no_timeout)
+      .def("is_completed", &SendWork::is_completed);
+  py::class_<ReceiveWork>(module, "ReceiveWork", py::module_local())
+      .def("wait", &ReceiveWork::wait, no_timeout)
+      .def("is_completed", &ReceiveWork::is_completed);
+
+  using Self = const std::shared_ptr<Endpoint>&;
+  py::class_<Endpoint, std::shared_ptr<Endpoint>>(module, "Endpoint", py::module_local())
+      .def("send", [](Self self, py::handle t, py::handle tag) { SendWork(self, t, tag).run(); })
+      .def("isend",
+           [](Self self, py::handle t, py::handle tag) {
+             SendWork work(self, t, tag);
+             work.start();
+             return work;
+           })
+      .def("recv", [](Self self, py::handle tag, py::handle out,
+                      py::handle timeout) { return ReceiveWork(self, tag, out).run(timeout); })
+      .def("irecv",
+           [](Self self, py::handle tag, py::handle out) {
+             ReceiveWork work(self, tag, out);
+             work.start();
+             return work;
+           })
+      .def("try_recv", &ReceiveWork::try_receive)
+      .def("empty", &Endpoint::empty)
+      .def("stats", &Endpoint::stats)
+      .def("cuda_route", &Endpoint::cuda_route)
+      .def("close", [](Self self, double seconds) { self->close(interruptible(seconds)); });
+
+  module.def("check_tensor", [](py::handle t) { describe(to_tensor(t, "t")).tensor_bytes(); });
+  module.def("check_destination", [](py::handle out) { to_destination(out); });
+  module.def("to_tag", &to_tag);
+  module.def("to_seconds", &to_seconds);
+  module.attr("LAST_CHANCE_SECONDS") = Endpoint::kLastChanceSeconds;
+}
+
+// The two checksums on their own, to test and time them.
+void bind_checksums(py::module_& module) {
+  module.def("checksum", [](py::handle t) {
+    const at::Tensor tensor = to_tensor(t, "t").cpu().contiguous();
+    return checksum(nullptr, static_cast<const std::byte*>(tensor.const_data_ptr()),
+                    tensor.nbytes(), 0);
+  });
+#ifdef SHM_TENSOR_WITH_CUDA
+  module.def("launch_copy_checksum", [](std::uint64_t to, std::uint64_t from, std::size_t size,
+                                        std::uint64_t sum, py::handle stream) {
+    return launch_copy_checksum(to, from, size, sum, PyLong_AsVoidPtr(stream.ptr()));
+  });
+#endif
+}
+
+void bind(py::module_& module) {
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      if (thrown) std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      raise_in_python(error);
+    }
+  });
+  module.attr("PROTOCOL_VERSION") = kProtocolVersion;
+  module.attr("MAX_POOL_BYTES") = kMaxPoolBytes;
+#ifdef SHM_TENSOR_WITH_RDMA
+  module.attr("WITH_RDMA") = true;
+#else
+  module.attr("WITH_RDMA") = false;
+#endif
+  bind_channel(module);
+  bind_checksums(module);
+  bind_sockets(module);
+  bind_transports(module);
+  bind_relay(module);
+}
+
+}  // namespace
+}  // namespace shm_tensor::binding
+
+PYBIND11_MODULE(_C, module) { shm_tensor::binding::bind(module); }

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <string>
+
+#include "os/deadline.h"
+#include "os/error.h"
+
+// The GIL, exceptions and plain arguments.
+namespace shm_tensor::binding {
+
+namespace py = pybind11;
+
+// Python ends a daemon thread that asks for the GIL during shutdown by unwinding it, which aborts
+// the process if a destructor is on the stack. Such a thread is left asleep instead.
+template <typename Take>
+void take_gil_or_sleep(const Take& take) noexcept {
+  try {
+    take();
+  } catch (...) {
+    while (true) ::pause();
+  }
+}
+
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    take_gil_or_sleep([this] { PyEval_RestoreThread(state_); });
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
+class WithGil {
+ public:
+  WithGil() {
+    take_gil_or_sleep([this] { state_ = PyGILState_Ensure(); });
+  }
+  WithGil(const WithGil&) = delete;
+  WithGil& operator=(const WithGil&) = delete;
+  ~WithGil() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_{};
+};
+
+inline void run_signal_handlers() {
+  const WithGil gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+inline Deadline interruptible(double seconds) { return Deadline(seconds, run_signal_handlers); }
+
+inline void raise_in_python(const Error& error) {
+  if (error.fault() == Fault::kInvalid) return PyErr_SetString(PyExc_ValueError, error.what());
+  const char* name = "ShmTensorError";
+  if (error.fault() == Fault::kPeerLost) name = "PeerLost";
+  if (error.fault() == Fault::kTimeout) name = "Timeout";
+  if (error.fault() == Fault::kIntegrity) name = "IntegrityError";
+  if (error.fault() == Fault::kUnavailable) name = "Unavailable";
+  const py::object type = py::module_::import("shm_tensor.errors").attr(name);
+  PyErr_SetString(type.ptr(), error.what());
+}
+
+inline std::string type_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+
+inline std::int64_t to_tag(py::handle tag) {
+  if (PyIndex_Check(tag.ptr()) == 0) {
+    throw py::type_error("tag must be an integer, not " + type_name(tag));
+  }
+  const std::int64_t value = PyLong_AsLongLong(tag.ptr());
+  if (value >= 0) return value;
+  PyErr_Clear();
+  throw py::value_error("tag must be from 0 to 2**63 - 1, not " +
+                        py::repr(tag).cast<std::string>());
+}
+
+// `timeout` is None, seconds or a timedelta.
+inline double to_seconds(py::handle timeout, double fallback) {
+  if (timeout.is_none()) return fallback;
+  const bool timedelta = !PyNumber_Check(timeout.ptr()) && py::hasattr(timeout, "total_seconds");
+  const double seconds =
+      timedelta ? timeout.attr("total_seconds")().cast<double>() : PyFloat_AsDouble(timeout.ptr());
+  if (seconds >= 0 && std::isfinite(seconds)) return seconds;
+  PyErr_Clear();
+  throw py::value_error("timeout must be a finite number of seconds, 0 or more, not " +
+                        py::repr(timeout).cast<std::string>());
+}
+
+}  // namespace shm_tensor::binding

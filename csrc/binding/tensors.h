@@ -1,0 +1,111 @@
+#pragma once
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/Tensor.h>
+#include <c10/core/CPUAllocator.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <string>
+
+#include "binding/python.h"
+#include "os/region.h"
+#include "wire/frame.h"
+
+// Between torch's tensors and the core's bytes.
+namespace shm_tensor::binding {
+
+// Our copies move data, and are no part of the caller's autograd graph.
+using NoAutograd = at::AutoDispatchBelowADInplaceOrView;
+
+inline const char* why_unsendable(const at::Tensor& tensor) {
+  if (tensor.is_nested()) return "a nested tensor. Use its parts, from unbind()";
+  if (tensor.is_quantized()) return "a quantized tensor. Use dequantize(), or int_repr()";
+  if (tensor.is_meta()) return "a meta tensor, which has no data";
+  if (tensor.is_mkldnn()) return "an MKL-DNN tensor. Use to_dense()";
+  if (tensor.layout() != at::kStrided) return "a sparse tensor. Use to_dense(), or its parts";
+  if (!tensor.is_cpu() && !tensor.is_cuda()) return "neither on the CPU nor on CUDA. Use cpu()";
+  if (tensor.key_set().has(c10::DispatchKey::Python) || !tensor.has_storage()) {
+    return "a wrapper without data of its own. Use the plain tensor inside, such as to_local()";
+  }
+  if (tensor.numel() > 0 &&
+      (tensor.storage().nbytes() == 0 || tensor.storage().data() == nullptr)) {
+    return "a tensor whose storage has been freed";
+  }
+  return nullptr;
+}
+
+inline const at::Tensor& to_tensor(py::handle object, const char* name) {
+  if (!THPVariable_Check(object.ptr())) {
+    throw py::type_error(std::string(name) + " must be a tensor, not " + type_name(object));
+  }
+  const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
+  if (const char* why = why_unsendable(tensor))
+    throw py::type_error(name + (" is " + std::string(why)));
+  return tensor;
+}
+
+inline const at::Tensor& to_destination(py::handle object) {
+  const at::Tensor& out = to_tensor(object, "out");
+  for (std::int64_t dim = 0; dim < out.dim() && out.numel() > 0; ++dim) {
+    if (out.size(dim) > 1 && out.stride(dim) == 0) {
+      throw py::value_error("out is an expanded tensor, whose elements share memory. Use clone()");
+    }
+  }
+  return out;
+}
+
+inline py::object to_python(const at::Tensor& tensor) {
+  auto object = py::reinterpret_steal<py::object>(THPVariable_Wrap(tensor));
+  if (!object) throw py::error_already_set();
+  return object;
+}
+
+// Whether its memory is its values, in order.
+inline bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+inline Descriptor describe(at::ScalarType dtype, at::IntArrayRef shape) {
+  return {static_cast<std::uint8_t>(dtype), static_cast<std::uint8_t>(c10::elementSize(dtype)),
+          Placement::kHost, shape.vec()};
+}
+
+inline Descriptor describe(const at::Tensor& tensor) {
+  return describe(tensor.scalar_type(), tensor.sizes());
+}
+
+inline at::ScalarType dtype_of(const Descriptor& descriptor) {
+  const auto dtype = static_cast<at::ScalarType>(descriptor.dtype);
+  if (descriptor.dtype >= static_cast<int>(at::ScalarType::Undefined) || c10::isQIntType(dtype) ||
+      c10::elementSize(dtype) != descriptor.item_bytes) {
+    throw_malformed("the peer sent a dtype that this torch does not have (number " +
+                    std::to_string(descriptor.dtype) + "). Run the same torch on both ranks");
+  }
+  return dtype;
+}
+
+// For example "BFloat16[2, 3]".
+inline std::string type_text(const Descriptor& descriptor) {
+  return c10::str(c10::toString(dtype_of(descriptor)), at::IntArrayRef(descriptor.shape));
+}
+
+// A tensor whose storage keeps `bytes` alive.
+inline at::Tensor wrap(Buffer bytes, const Descriptor& descriptor, at::Device device = at::kCPU) {
+  const at::ScalarType dtype = dtype_of(descriptor);
+  const std::size_t size = descriptor.tensor_bytes();
+  void* const data = bytes.get();
+  c10::DataPtr owner(
+      data, new Buffer(std::move(bytes)), [](void* buffer) { delete static_cast<Buffer*>(buffer); },
+      device);
+  // With an allocator, resize_() moves the tensor to ordinary memory instead of failing.
+  c10::Storage storage(c10::Storage::use_byte_size_t(), size, std::move(owner),
+                       device.is_cpu() ? c10::GetCPUAllocator() : c10::GetAllocator(device.type()),
+                       true);
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::computeDispatchKey(dtype, at::kStrided, device),
+      c10::scalarTypeToTypeMeta(dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(descriptor.shape);
+  return tensor;
+}
+
+}  // namespace shm_tensor::binding

@@ -1,0 +1,17 @@
+"""What isend and irecv return."""
+
+from datetime import timedelta
+from typing import Protocol, TypeVar, runtime_checkable
+
+_Result_co = TypeVar("_Result_co", covariant=True)
+
+
+@runtime_checkable
+class Work(Protocol[_Result_co]):
+    """A transfer that goes on whether or not anybody waits for it."""
+
+    def wait(self, timeout: float | timedelta | None = None) -> _Result_co:
+        """Returns the received tensor, or None for a send. After a Timeout it is still pending."""
+
+    def is_completed(self) -> bool:
+        """Whether wait() would return, or raise, at once."""

@@ -1,0 +1,215 @@
+"""Tagged tensors to and from one other rank."""
+
+import atexit
+import contextlib
+import operator
+import sys
+import weakref
+from collections.abc import Sequence
+from datetime import timedelta
+from types import TracebackType
+
+import torch
+import torch.distributed as dist
+
+from . import _C
+from ._connecting import Connecting
+from ._options import DEFAULT_BACKLOG_BYTES, DEFAULT_POOL_BYTES, DEFAULT_TIMEOUT, Options
+from ._work import Work
+from .errors import ShmTensorError
+from .rendezvous import Meeting
+
+_open_ends: "weakref.WeakSet[Connecting]" = weakref.WeakSet()
+
+
+class TransportInfo(str):
+    """A transport's name, with why it was chosen."""
+
+    reasons: dict[str, str]
+    """Why each other transport is not used."""
+    cuda: str | None
+    """None before the first CUDA tensor; then "ipc", or "staged: " and why."""
+
+    def __repr__(self) -> str:
+        notes = [f"not {name}: {why}" for name, why in self.reasons.items()]
+        notes += [f"CUDA tensors: {self.cuda}"] if self.cuda else []
+        return f"<{self} ({'; '.join(notes)})>"
+
+
+class Channel:
+    """One end of a connection between two ranks. Get one from connect(). Threads may share it."""
+
+    def __init__(self, store: dist.Store, options: Options) -> None:
+        self._timeout = options.timeout
+        self._connecting = Connecting(Meeting(store, options))
+        self._end: Connecting | _C.Endpoint = self._connecting
+        _open_ends.add(self._connecting)
+        try:
+            self._connecting.wait_unless_peer_is_busy()
+        except BaseException:
+            self._connecting.close(0)
+            raise
+        this = weakref.ref(self)
+
+        def go_native(_: object) -> None:
+            with contextlib.suppress(Exception):
+                if (channel := this()) is not None:
+                    channel._end = channel._connecting.connection().endpoint
+
+        self._connecting.result.add_done_callback(go_native)
+
+    def send(self, t: torch.Tensor, tag: int = 0) -> None:
+        """Sends `t`, which may then be overwritten. After a Timeout it has not been sent."""
+        self._end.send(t, tag)
+
+    def isend(self, t: torch.Tensor, tag: int = 0) -> Work[None]:
+        """Starts a send, without waiting for the peer. Do not write to `t` before wait()."""
+        return self._end.isend(t, tag)
+
+    def recv(
+        self,
+        tag: int = 0,
+        *,
+        out: torch.Tensor | None = None,
+        timeout: float | timedelta | None = None,
+    ) -> torch.Tensor:
+        """Returns the next tensor with this tag, in `out` if that is given."""
+        return self._end.recv(tag, out, timeout)
+
+    def irecv(
+        self,
+        tag: int = 0,
+        *,
+        out: torch.Tensor | None = None,
+        timeout: float | timedelta | None = None,
+    ) -> Work[torch.Tensor]:
+        """Starts a receive. `timeout` is for a wait() that is given none."""
+        if timeout is None:
+            return self._end.irecv(tag, out)
+        seconds = _C.to_seconds(timeout, self._timeout)
+        return _WorkWithTimeout(self._end.irecv(tag, out), seconds)
+
+    def try_recv(self, tag: int = 0) -> torch.Tensor | None:
+        """Returns the next tensor with this tag if all of it is here, and otherwise None."""
+        return self._end.try_recv(tag)
+
+    def empty(
+        self,
+        shape: int | Sequence[int],
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> torch.Tensor:
+        """A tensor in the pool. Sending it hands it over with no copy: do not touch it again.
+
+        While the pool is full this gives an ordinary tensor, and counts a miss in stats().
+        """
+        sizes = shape if isinstance(shape, Sequence) else (shape,)
+        like = torch.empty(0, dtype=dtype, device=device)
+        return self._end.empty([operator.index(size) for size in sizes], like)
+
+    @property
+    def transport(self) -> TransportInfo:
+        """ "shm", "rdma" or "distributed", with `reasons` and `cuda`."""
+        connection = self._connecting.connection()
+        info = TransportInfo(connection.transport)
+        info.reasons = dict(connection.reasons)
+        info.cuda = connection.endpoint.cuda_route()
+        return info
+
+    def stats(self) -> dict[str, float]:
+        """This end's messages, bytes, copies, pool misses and seconds waited."""
+        return self._end.stats()
+
+    def close(self) -> None:
+        """Finishes pending sends and frees the channel. Received tensors stay valid."""
+        self._connecting.close(self._timeout)
+
+    def __enter__(self) -> "Channel":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            return self.close()
+        # Neither hold up the error with a long flush, nor replace it with another.
+        with contextlib.suppress(ShmTensorError):
+            self._connecting.close(0.1 if kind is KeyboardInterrupt else min(self._timeout, 1.0))
+        return None
+
+
+class _WorkWithTimeout:
+    def __init__(self, work: Work[torch.Tensor], seconds: float) -> None:
+        self._work = work
+        self._seconds = seconds
+
+    def wait(self, timeout: float | timedelta | None = None) -> torch.Tensor:
+        return self._work.wait(self._seconds if timeout is None else timeout)
+
+    def is_completed(self) -> bool:
+        return self._work.is_completed()
+
+
+def resolve_store(store: dist.Store | None, rank: int | None, peer: int) -> tuple[dist.Store, int]:
+    """Fills in what is missing from the default process group."""
+    if store is not None and rank is not None:
+        return store, rank
+    if not dist.is_initialized():
+        raise ShmTensorError(
+            "there is no default process group to find the peer through. Call "
+            "torch.distributed.init_process_group() first, or pass both store= and rank="
+        )
+    if store is None:
+        store = dist.distributed_c10d._get_default_store()
+        if rank is None and isinstance(peer, int) and peer >= dist.get_world_size():
+            raise ValueError(f"there is no rank {peer} in a world of {dist.get_world_size()}")
+    return store, dist.get_rank() if rank is None else rank
+
+
+def connect(
+    peer: int,
+    *,
+    name: str = "default",
+    store: dist.Store | None = None,
+    rank: int | None = None,
+    transport: str = "auto",
+    timeout: float | timedelta = DEFAULT_TIMEOUT,
+    pool_bytes: int = DEFAULT_POOL_BYTES,
+    backlog_bytes: int = DEFAULT_BACKLOG_BYTES,
+    verify: bool = False,
+) -> Channel:
+    """Opens a channel to the global rank `peer`, which must call this too.
+
+    Args:
+        name: Tells apart several channels between the same two ranks.
+        store, rank: Default to those of the default process group.
+        transport: "auto", "shm", "rdma" or "distributed". A named one never falls back.
+        timeout: Seconds allowed for connecting, and for each later wait.
+        pool_bytes: Memory reserved for what this rank sends.
+        backlog_bytes: How much that it has not asked for this rank keeps beyond the pool.
+        verify: Checks a checksum of every message, both ways, if either rank asks.
+    """
+    store, rank = resolve_store(store, rank, peer)
+    options = Options.checked(
+        rank,
+        peer,
+        name=name,
+        transport=transport,
+        timeout=timeout,
+        pool_bytes=pool_bytes,
+        backlog_bytes=backlog_bytes,
+        verify=verify,
+    )
+    return Channel(store, options)
+
+
+@atexit.register
+def _close_open_channels() -> None:
+    for end in list(_open_ends):
+        try:
+            end.close(_C.LAST_CHANCE_SECONDS)
+        except ShmTensorError as error:
+            print(f"shm_tensor: {error}", file=sys.stderr)

@@ -1,0 +1,59 @@
+"""The shm-tensor command. Each subcommand imports torch only once it runs."""
+
+import argparse
+import importlib
+import re
+import sys
+from collections.abc import Sequence
+
+from ..errors import ShmTensorError
+
+_TRANSPORTS = ("auto", "shm", "rdma", "distributed")
+_NEED_THE_EXTENSION = ("info", "selftest", "bench")
+
+
+def _sizes(text: str) -> list[int]:
+    sizes = []
+    for word in filter(None, re.split(r"[,;\s]+", re.sub(r"(?<=\d)\s+(?=[a-zA-Z])", "", text))):
+        match = re.fullmatch(r"(\d+)(?:([kmg])i?)?b?", word.lower())
+        if match is None or int(match[1]) == 0:
+            raise argparse.ArgumentTypeError(f"{word!r} is not a size such as 4096, 4KiB or 16MiB")
+        sizes.append(int(match[1]) << 10 * " kmg".index(match[2] or " "))
+    if not sizes:
+        raise argparse.ArgumentTypeError("give at least one size, such as 16MiB")
+    return sizes
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="shm-tensor", description="Check and time shm-tensor.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    info = add("info", "show what this build was made for")
+    selftest = add("selftest", "start two ranks, send all kinds of tensors and check every byte")
+    bench = add("bench", "time transfers between two ranks, beside gloo and a plain copy")
+    for command in (selftest, bench):
+        command.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+        command.add_argument("--transport", choices=_TRANSPORTS, default="auto")
+    bench.add_argument("--sizes", type=_sizes, default="4KiB,1MiB,16MiB,64MiB", metavar="LIST")
+    bench.add_argument("--quick", action="store_true", help="fewer rounds")
+    for command in (info, bench):
+        command.add_argument("--json", action="store_true", help="print JSON instead")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        if arguments.command in _NEED_THE_EXTENSION:
+            importlib.import_module("shm_tensor._torch_guard")
+        module = importlib.import_module(f"{__name__}.{arguments.command.replace('-', '_')}")
+        status: int = module.run(arguments)
+    except (ImportError, ShmTensorError) as error:
+        print(f"shm-tensor: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status

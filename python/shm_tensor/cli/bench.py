@@ -1,0 +1,158 @@
+"""shm-tensor bench"""
+
+import argparse
+import json
+import os
+import statistics
+import threading
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._options import DEFAULT_POOL_BYTES
+from ..channel import Channel, connect
+from .bench_methods import Step, isend_host_seconds, kernel_share_of_copy, round_trips
+from .ranks import STEP_SECONDS, Rank, run_on_two_ranks
+
+_HEADINGS = {
+    "recv": "recv()",
+    "recv_out": "recv(out=)",
+    "pool": "pool tensor",
+    "verify": "verify",
+    "copy": "copy_",
+    "queue": "mp.Queue",
+}
+
+
+def _meet(rank: Rank, value: float = 0) -> float:
+    """Waits for the peer, and returns the leading rank's value."""
+    ours, theirs = torch.tensor([float(value)]), torch.zeros(1)
+    work = dist.isend(ours, rank.peer)
+    dist.recv(theirs, rank.peer)
+    assert work is not None
+    work.wait()
+    return float(ours if rank.leads else theirs)
+
+
+def _time(step: Step, count: int) -> list[float]:
+    samples = []
+    for _ in range(count):
+        began = time.perf_counter()
+        step()
+        samples.append(time.perf_counter() - began)
+    return samples
+
+
+def _one_way_seconds(rank: Rank, step: Step, seconds: float, *, alone: bool) -> list[float]:
+    runs = rank.leads or not alone
+    estimate = min(_time(step, 4)) if runs else 1.0
+    count = int(_meet(rank, min(max(seconds / estimate, 3), 20_000)))
+    samples = _time(step, count) if runs else [0.0]
+    _meet(rank)
+    return [sample / 2 for sample in samples]
+
+
+def _idle_core_percent(rank: Rank, channel: Channel, seconds: float) -> float:
+    """What the leading rank uses while it waits in recv() for a silent peer."""
+    began, used = time.perf_counter(), time.process_time()
+    if rank.leads:
+        channel.recv()
+    else:
+        time.sleep(seconds)
+        channel.send(torch.empty(0))
+    return 100 * (time.process_time() - used) / (time.perf_counter() - began)
+
+
+def _nccl_group(rank: Rank) -> dist.ProcessGroup | None:
+    if rank.device.type != "cuda" or torch.cuda.device_count() < 2 or not dist.is_nccl_available():
+        return None
+    pair = sorted((dist.get_rank(), rank.peer))
+    group: dist.ProcessGroup = dist.new_group(pair, backend="nccl", use_local_synchronization=True)
+    return group
+
+
+def _measure(rank: Rank, plain: Channel, verified: Channel) -> dict[str, Any]:
+    from tqdm import tqdm  # Here, so that nothing else needs it.
+
+    tqdm.set_lock(threading.RLock())  # Its own is a named semaphore, which a killed rank leaks.
+
+    sizes, quick = rank.arguments.sizes, rank.arguments.quick
+    rounds, nccl = 2 if quick else 7, _nccl_group(rank)
+    rows = []
+    bar = tqdm(total=len(sizes) * rounds, leave=False, disable=None if rank.leads else True)
+    for size in sizes:
+        bar.set_description(_size_text(size))
+        steps = round_trips(rank, size, plain, verified, nccl)
+        samples: dict[str, list[float]] = {name: [] for name in steps}
+        for _ in range(rounds):  # Interleaved, so that a noisy moment falls on all alike.
+            for name, step in steps.items():
+                samples[name] += _one_way_seconds(rank, step, 0.04, alone=name == "copy")
+            bar.update()
+        times = {name: 1e6 * statistics.median(values) for name, values in samples.items()}
+        rows.append({"bytes": size, "one_way_us": times})
+    bar.close()
+
+    results: dict[str, Any] = {"rows": rows}
+    if rank.device.type == "cuda":
+        results["isend_host_us"] = 1e6 * statistics.median(isend_host_seconds(rank, plain))
+        results["kernel_share_of_copy"] = kernel_share_of_copy(rank.device) if rank.leads else None
+        _meet(rank)
+    results["idle_core_percent"] = _idle_core_percent(rank, plain, 0.5 if quick else 2)
+    return results
+
+
+def _size_text(size: int) -> str:
+    for shift, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size % (1 << shift) == 0:
+            return f"{size >> shift} {unit}"
+    return f"{size} B"
+
+
+def _print_table(report: dict[str, Any]) -> None:
+    route = f", CUDA {report['cuda_route']}" if report["cuda_route"] else ""
+    print(
+        f"One-way time in microseconds: {report['device']} tensors over {report['transport']}"
+        f"{route}, torch {report['torch']}, {report['cores']} cores"
+    )
+    names = list(report["rows"][0]["one_way_us"])
+    headings = ["size", *(_HEADINGS.get(name, name) for name in names), "gloo / recv"]
+    print("".join(f"{heading:>12}" for heading in headings))
+    for row in report["rows"]:
+        times = row["one_way_us"]
+        cells = [_size_text(row["bytes"]), *(f"{times[name]:,.1f}" for name in names)]
+        print("".join(f"{cell:>12}" for cell in (*cells, f"{times['gloo'] / times['recv']:.1f}x")))
+    print(f"A rank that waits for a silent peer uses {report['idle_core_percent']:.2f}% of a core.")
+    if "isend_host_us" in report:
+        print(f"isend of 16 MiB costs the host {report['isend_host_us']:.1f} microseconds.")
+    if share := report.get("kernel_share_of_copy"):
+        print(f"The checksum kernel reaches {share:.0%} of a device copy's bandwidth at 256 MiB.")
+
+
+def _bench(rank: Rank) -> None:
+    arguments = rank.arguments
+    options = {
+        "transport": arguments.transport,
+        "timeout": STEP_SECONDS,
+        "pool_bytes": max(DEFAULT_POOL_BYTES, 2 * max(arguments.sizes)),
+    }
+    with (
+        connect(rank.peer, name="bench", **options) as plain,
+        connect(rank.peer, name="bench-verified", verify=True, **options) as verified,
+    ):
+        report = _measure(rank, plain, verified) | {
+            "device": arguments.device,
+            "transport": str(plain.transport),
+            "cuda_route": plain.transport.cuda,
+            "torch": torch.__version__,
+            "cores": len(os.sched_getaffinity(0)),
+        }
+    if rank.leads and arguments.json:
+        print(json.dumps(report, indent=2))
+    elif rank.leads:
+        _print_table(report)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return run_on_two_ranks(_bench, arguments)

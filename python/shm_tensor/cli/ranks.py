@@ -1,0 +1,109 @@
+"""Runs a function on two ranks: two that it starts, or two of torchrun's."""
+
+import argparse
+import multiprocessing.connection
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+from ..errors import ShmTensorError
+
+STEP_SECONDS = 120
+_RUN_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Rank:
+    leads: bool
+    peer: int
+    device: torch.device
+    arguments: argparse.Namespace
+    queues: Sequence[Any] = ()  # To the peer and from it, if we started both on GPUs.
+
+
+def under_torchrun() -> bool:
+    # Not RANK, which some schedulers set for every shell in the job.
+    return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
+def _select_device(kind: str, index: int) -> torch.device:
+    if kind == "cpu":
+        return torch.device("cpu")
+    torch.cuda.set_device(index % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _child(
+    body: Callable[[Rank], None],
+    arguments: argparse.Namespace,
+    rank: int,
+    store_file: str,
+    queues: Sequence[Any],
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends us.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)
+    store, limit = dist.FileStore(store_file, 2), timedelta(seconds=STEP_SECONDS)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=limit)
+    try:
+        body(Rank(rank == 0, 1 - rank, _select_device(arguments.device, rank), arguments, queues))
+    except (ShmTensorError, ValueError) as error:
+        sys.exit(f"shm-tensor: {error}")
+    dist.destroy_process_group()
+
+
+def _start_two(body: Callable[[Rank], None], arguments: argparse.Namespace) -> int:
+    context = mp.get_context("spawn")
+    queues = [context.Queue() for _ in range(2)] if arguments.device == "cuda" else []
+    with tempfile.TemporaryDirectory() as folder:
+        store_file = os.path.join(folder, "store")
+        ranks = [
+            context.Process(
+                target=_child, args=(body, arguments, rank, store_file, queues[:: 1 - 2 * rank])
+            )
+            for rank in range(2)
+        ]
+        deadline = time.monotonic() + _RUN_SECONDS
+        try:
+            for process in ranks:
+                process.start()
+            while running := [process.sentinel for process in ranks if process.exitcode is None]:
+                if any(process.exitcode for process in ranks):
+                    break
+                if not multiprocessing.connection.wait(running, deadline - time.monotonic()):
+                    raise ShmTensorError(f"the two ranks did not finish in {_RUN_SECONDS} s")
+            codes = [process.exitcode or 0 for process in ranks]
+        finally:
+            for process in ranks:
+                if process.is_alive():
+                    process.kill()
+                    process.join(5)
+    if min(codes) < 0:
+        raise ShmTensorError(f"a rank was ended by {signal.Signals(-min(codes)).name}")
+    return int(any(codes))
+
+
+def run_on_two_ranks(body: Callable[[Rank], None], arguments: argparse.Namespace) -> int:
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        raise ShmTensorError(f"--device cuda needs a GPU, and torch {torch.__version__} finds none")
+    if not under_torchrun():
+        return _start_two(body, arguments)
+    dist.init_process_group("gloo", timeout=timedelta(seconds=_RUN_SECONDS))
+    # The first and the last, so that with several nodes they are on different ones.
+    rank, last = dist.get_rank(), dist.get_world_size() - 1
+    if rank in (0, last):
+        device = _select_device(arguments.device, int(os.environ["LOCAL_RANK"]))
+        body(Rank(rank == 0, last - rank, device, arguments))
+    dist.barrier()
+    dist.destroy_process_group()
+    return 0
