@@ -34,12 +34,16 @@ def _parser() -> argparse.ArgumentParser:
     info = add("info", "show what this build was made for")
     selftest = add("selftest", "start two ranks, send all kinds of tensors and check every byte")
     bench = add("bench", "time transfers between two ranks, beside gloo and a plain copy")
+    doctor = add("doctor", "check the build, GPUs, transports, launch and Megatron, with remedies")
+    export = add("check-export", "compare an exported safetensors checkpoint with its source")
+    for name in ("source", "export"):
+        export.add_argument(name, metavar=name.upper(), help="a folder, an index or a single file")
     for command in (selftest, bench):
         command.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
         command.add_argument("--transport", choices=_TRANSPORTS, default="auto")
     bench.add_argument("--sizes", type=_sizes, default="4KiB,1MiB,16MiB,64MiB", metavar="LIST")
     bench.add_argument("--quick", action="store_true", help="fewer rounds")
-    for command in (info, bench):
+    for command in (info, bench, doctor, export):
         command.add_argument("--json", action="store_true", help="print JSON instead")
     return parser
 
