@@ -1,0 +1,43 @@
+"""Releases of megatron-core, each in a cached folder of its own."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+NEWEST = "0.16.1"
+
+
+def megatron_path(version: str) -> Path:
+    """The folder to put on PYTHONPATH for that megatron-core."""
+    return installed(f"megatron-core=={version}")
+
+
+def installed(requirement: str) -> Path:
+    """A folder with just that package, installed on first use."""
+    # The wheels hold compiled modules, so each Python gets its own copy.
+    name = f"{requirement.replace('==', '-')}-{sys.implementation.cache_tag}"
+    folder = _cache() / "packages" / name
+    if folder.is_dir():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # Moved into place only when whole, so an interrupted install is never taken for a good one.
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+        target = Path(scratch, name)
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        subprocess.run(
+            [*pip, "--no-deps", "--target", target, requirement], check=True, timeout=500
+        )
+        try:
+            target.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # Otherwise another test run got there first.
+                raise
+    return folder
+
+
+def _cache() -> Path:
+    if chosen := os.environ.get("SHM_TENSOR_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "shm-tensor"
