@@ -64,6 +64,12 @@ def _as_asked(
             f"{asked.source} asks for {spell(beyond)}, which this nvcc cannot compile for. "
             f"Remove it from the list or use another toolkit. {valid}"
         )
+    families = {arch.plain for arch in kept if arch.suffix == "f"}
+    if both := [arch.plain for arch in kept if not arch.suffix and arch.plain in families]:
+        raise BuildError(
+            f"{asked.source} asks for {both[0]} and {both[0]}f, which nvcc cannot combine. "
+            "Keep one of them."
+        )
     return ArchChoice(merge(kept), asked.source, tuple(notices))
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from scikit_build_core import build as scikit_build
@@ -47,9 +49,10 @@ class CMakeBuild:
             )
         # scikit-build-core looks for CMake here already.
         require_cmake_and_ninja()
-        if editable:
-            return scikit_build.prepare_metadata_for_build_editable(directory, self._config)
-        return scikit_build.prepare_metadata_for_build_wheel(directory, self._config)
+        with _tool_errors_as_messages():
+            if editable:
+                return scikit_build.prepare_metadata_for_build_editable(directory, self._config)
+            return scikit_build.prepare_metadata_for_build_wheel(directory, self._config)
 
     def wheel(self, directory: str, metadata_directory: str | None, *, editable: bool) -> str:
         project = self._request.project
@@ -67,15 +70,8 @@ class CMakeBuild:
             package = Path(scratch) / "TorchExt"
             write_cmake_package(package, plan, project.name)
             config = {**self._config, "cmake.define.TorchExt_DIR": str(package)}
-            try:
-                with environment(self._variables(plan)):
-                    wheel = Path(scratch) / hook(scratch, config, metadata_directory)
-            except CMakeNotFoundError as error:
-                raise BuildError(f"{error}. Run: {pip_install('--upgrade', 'cmake')}") from None
-            except NinjaNotFoundError as error:
-                raise BuildError(f"{error}. Run: {pip_install('--upgrade', 'ninja')}") from None
-            except CMakeConfigError as error:
-                raise BuildError(f"{error}.") from None
+            with environment(self._variables(plan)), _tool_errors_as_messages():
+                wheel = Path(scratch) / hook(scratch, config, metadata_directory)
             return deliver(wheel, Path(directory), self._request, plan, editable=editable)
 
     def _variables(self, plan: Plan) -> dict[str, str]:
@@ -89,3 +85,15 @@ class CMakeBuild:
         if isinstance(kept_folder, str) and kept_folder:
             variables["SKBUILD_BUILD_DIR"] = os.path.join(kept_folder, build_folder_name(plan))
         return variables
+
+
+@contextlib.contextmanager
+def _tool_errors_as_messages() -> Iterator[None]:
+    try:
+        yield
+    except CMakeNotFoundError as error:
+        raise BuildError(f"{error}. Run: {pip_install('--upgrade', 'cmake')}") from None
+    except NinjaNotFoundError as error:
+        raise BuildError(f"{error}. Run: {pip_install('--upgrade', 'ninja')}") from None
+    except CMakeConfigError as error:
+        raise BuildError(f"{error}. Correct it in [tool.scikit-build].") from None

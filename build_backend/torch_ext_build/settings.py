@@ -88,6 +88,7 @@ class _Source:
     values: Mapping[str, object]
     spell: Callable[[str], str]
     folder: Path  # what relative paths start from
+    repeats: bool = True  # a list means that the key was given several times
 
 
 def load_settings(
@@ -96,7 +97,9 @@ def load_settings(
     """Read every source. `cwd` is where the user typed the command."""
     _reject_missing_prefix(config, project)
     sources = [
-        _Source(_table(project), lambda key: f"{key} in [tool.{TABLE}]", project.root),
+        _Source(
+            _table(project), lambda key: f"{key} in [tool.{TABLE}]", project.root, repeats=False
+        ),
         _Source(
             _with_prefix(environ, ENV_PREFIX),
             lambda key: ENV_PREFIX + key.upper().replace("-", "_"),
@@ -175,7 +178,7 @@ def _is_path(text: str, folder: Path) -> bool:
 def _as_text(key: str, value: object, source: _Source) -> str:
     if isinstance(value, list) and key == "archs":
         return " ".join(map(str, value))
-    if isinstance(value, list) and value:
+    if isinstance(value, list) and value and source.repeats:
         value = value[-1]  # a repeated -C: the last one wins
     if not isinstance(value, str | int | float):
         raise BuildError(f"{source.spell(key)} is {value!r}. Give it a single value.")

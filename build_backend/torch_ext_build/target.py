@@ -146,7 +146,7 @@ def _activated(frontend: Frontend, *, certain: bool) -> Iterator[Candidate]:
             )
             if not (certain and base):
                 reason = f"the activated environment, {variable}"
-                yield Candidate(_python_at(frontend.cwd / folder), reason, certain)
+                yield Candidate(frontend.cwd / folder / "bin" / "python", reason, certain)
 
 
 def _uv_candidates(uv: Frontend) -> Iterator[Candidate]:

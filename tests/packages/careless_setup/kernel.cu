@@ -1,0 +1,1 @@
+__global__ void careless_kernel(float* x) { *x += 1; }
