@@ -46,10 +46,14 @@ def audit_build(files: dict[str, Path], request: Request, plan: Plan, *, editabl
             findings[name] = tuple(runpath_findings(SharedObject(files[name])))
     own_folders = [request.project.root, plan.torch.root.parent, Path(tempfile.gettempdir())]
 
+    # conda's compilers add this one, and the environment may lie inside the project.
+    own_lib = str(plan.target.interpreter.executable.parent.parent / "lib")
+
     def is_fatal(finding: Finding) -> bool:
         if finding.cause == "runpath":
-            # A folder such as conda's lib or /opt/mpi/lib is needed where the wheel is built to run.
-            return not editable and any(_is_inside(e, own_folders) for e in finding.details)
+            # A local build may well need a folder such as /opt/mpi/lib.
+            entries = (entry for entry in finding.details if entry != own_lib)
+            return not editable and any(_is_inside(entry, own_folders) for entry in entries)
         allowed = finding.cause == "cuda" and request.settings.allow_cuda_mismatch.value
         return finding.fatal and not allowed
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
-from .project import torch_requirements_among
+_PIP = re.compile(r"(-m)?pip[\d.]*(\.pyz)?|__pip-runner__\.py")
+_UV_PROJECT_COMMANDS = ("sync", "run", "add", "remove")
+_UV_COMMANDS = ("pip", "build", "tool", *_UV_PROJECT_COMMANDS)
 
 
 @dataclass(frozen=True)
@@ -26,22 +26,28 @@ class Frontend:
 
     @property
     def is_pip(self) -> bool:
-        names = (Path(word).name for word in self.argv[:5])
-        return not self.is_uv and any(
-            re.fullmatch(r"(-m|__)?pip[-\d.].*|(-m)?pip", n) for n in names
-        )
+        return not self.is_uv and any(_PIP.fullmatch(Path(word).name) for word in self.argv[:5])
+
+    @property
+    def uv_command(self) -> str | None:
+        commands = (word for word in self.argv[1:] if word in _UV_COMMANDS)
+        return next(commands, None) if self.is_uv else None
+
+    @property
+    def uv_project(self) -> Path | None:
+        """Where uv starts to look for the project, if the command is one that syncs a project."""
+        if self.uv_command not in _UV_PROJECT_COMMANDS:
+            return None
+        return self.cwd / (self.option("--project") or self.environ.get("UV_PROJECT", ""))
+
+    @property
+    def installs(self) -> bool:
+        return (self.is_pip or self.uv_command == "pip") and "install" in self.argv
 
     @property
     def installs_dependencies(self) -> bool:
         no_deps = {"--no-deps", "--no-dependencies"} & set(self.argv)
-        installs = (self.is_pip or self.is_uv) and "install" in self.argv
-        return installs and not no_deps and "PIP_NO_DEPS" not in self.environ
-
-    @property
-    def torch_requirements(self) -> list[Requirement]:
-        """What the command line itself asks of torch, as in `pip install torch==2.8.0 .`."""
-        installs = (self.is_pip or self.is_uv) and "install" in self.argv
-        return torch_requirements_among(self.argv) if installs else []
+        return self.installs and not no_deps and "PIP_NO_DEPS" not in self.environ
 
     @property
     def interpreter(self) -> Path | None:
@@ -57,15 +63,19 @@ class Frontend:
         found = shutil.which(program, path=os.pathsep.join(str(self.cwd / f) for f in folders))
         return Path(found) if found else None
 
-    def option(self, long: str, short: str | None = None) -> str | None:
-        for word, following in zip(self.argv, (*self.argv[1:], None), strict=False):
-            if word in (long, short):
-                return following
-            if word.startswith(f"{long}="):
-                return word.partition("=")[2]
-            if short and word.startswith(short):
-                return word.removeprefix(short).removeprefix("=")
-        return None
+    def option(self, *names: str) -> str | None:
+        return next(option_values(self.argv, *names), None)
+
+
+def option_values(words: Sequence[str], *names: str) -> Iterator[str]:
+    """Values given as `--long X`, `--long=X`, `-s X` or `-sX`."""
+    for index, word in enumerate(words):
+        if word in names:
+            yield from words[index + 1 : index + 2]
+        elif word.partition("=")[0] in names:
+            yield word.partition("=")[2]
+        elif word[:2] in names:
+            yield word[2:]
 
 
 def this_process() -> Frontend:

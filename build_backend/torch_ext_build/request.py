@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from .errors import BuildError
 from .frontend import Frontend, parent_process
 from .hooks import ConfigSettings
+from .pins import locked_torch, requested_torch
 from .plan import Facts, Plan, make_plan, may_use_cuda
 from .prerequisites import cxx_command, pip_install
 from .probe import Torch, installed_version, probe_torch
@@ -51,18 +52,25 @@ class Request:
 
     @property
     def torch_requirements(self) -> list[Requirement]:
-        return [*self.project.torch_requirements, *self.frontend.torch_requirements]
+        return [*self.project.torch_requirements, *requested_torch(self.frontend)]
+
+    @cached_property
+    def _targets_torch(self) -> Path | None:
+        """The target's torch, unless `uv sync` is about to replace it with the locked one."""
+        root, locked = self.target.interpreter.torch_dir, locked_torch(self.frontend)
+        if root and locked and not self.settings.python and is_isolated():
+            return root if (installed_version(root) or "").partition("+")[0] == locked else None
+        return root
 
     def missing_torch(self) -> list[str]:
         """What the front end must install for the build: nothing, if the target has torch."""
-        if self.target.interpreter.torch_dir or self.settings.python:
+        if self._targets_torch or self.settings.python:
             return []
         return list(dict.fromkeys(map(str, self.torch_requirements))) or ["torch"]
 
     def locate_torch(self) -> tuple[Target, Path]:
         """The target's torch, else the one that the front end installed for the build."""
-        target = self.target
-        theirs = target.interpreter.torch_dir
+        target, theirs = self.target, self._targets_torch
         builder = own_interpreter() if is_isolated() else None
         ours = builder.torch_dir if builder else None
         if theirs:
@@ -75,7 +83,7 @@ class Request:
             return target, theirs
         python = target.interpreter.executable
         if builder and ours and not self.settings.python:
-            reason = f"the build environment, as {python} has no torch yet"
+            reason = f"the build environment, as {python} has yet to get this torch"
             return Target(builder, reason, target.notices), ours
         wanted = [str(requirement) for requirement in self.torch_requirements] or ["torch"]
         raise BuildError(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from .hooks import Build, ConfigSettings, Hooks
 from .prerequisites import require_package
 
@@ -20,6 +22,8 @@ __all__ = [
 def _start(config_settings: ConfigSettings | None) -> Build:
     # Imported late, so that a missing dependency gives a message and not a traceback.
     require_package("packaging", "23.2")
+    if sys.version_info < (3, 11):
+        require_package("tomli", "1.2.2")
     from .setup_build import SetupBuild
 
     return SetupBuild(config_settings)

@@ -151,16 +151,13 @@ def _activated(frontend: Frontend, *, certain: bool) -> Iterator[Candidate]:
 
 def _uv_candidates(uv: Frontend) -> Iterator[Candidate]:
     """Follow uv's own order. Its working directory already reflects --directory."""
-    commands = ("pip", "build", "sync", "run", "add", "remove", "tool")
-    command = next((word for word in uv.argv[1:] if word in commands), "tool")
-    if command == "tool":
+    if uv.uv_command in (None, "tool"):
         return
-    if command not in ("pip", "build") and "--active" not in uv.argv:
-        start = uv.cwd / (uv.option("--project") or uv.environ.get("UV_PROJECT", ""))
+    if uv.uv_project and "--active" not in uv.argv:
         name = uv.environ.get("UV_PROJECT_ENVIRONMENT") or ".venv"
-        yield from _venvs_above(start, name, "the environment of uv's project", certain=True)
+        yield from _venvs_above(uv.uv_project, name, "the uv project's environment", certain=True)
         return
-    certain = command != "build"
+    certain = uv.uv_command != "build"
     request = uv.option("--python", "-p") or uv.environ.get("UV_PYTHON")
     if request:
         python = uv.cwd / request if os.path.isdir(uv.cwd / request) else uv.which(request)

@@ -13,7 +13,9 @@ CUDA_13 = "75 80 86 87 88 89 90 100 110 103 120 121"
 
 _DECLARATION = """
 #include <string>
-namespace c10::detail { void torchCheckFail(const char*, const char*, unsigned, const std::string&); }
+namespace c10::detail {
+void torchCheckFail(const char*, const char*, unsigned, const std::string&);
+}
 """
 _DEFINITION = """
 void c10::detail::torchCheckFail(const char*, const char*, unsigned, const std::string&) {}

@@ -12,6 +12,7 @@ from backend.support import cli
 from torch_ext_build.errors import BuildError
 from torch_ext_build.frontend import Frontend
 from torch_ext_build.interpreter import inspect_interpreter
+from torch_ext_build.pins import requested_torch
 from torch_ext_build.probe import import_torch, read_torch
 from torch_ext_build.process import ask
 from torch_ext_build.request import Request
@@ -100,6 +101,17 @@ def test_the_front_ends_own_rules_give_the_first_candidate(argv, environ, first)
     candidate = next(candidates(frontend, build_environment, build_environment / "bin/python"))
     assert str(candidate.python).startswith(first)
     assert candidate.certain
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_pin_is_found_in_nested_requirement_files(tmp_path, encoding):
+    (tmp_path / "all.txt").write_text(
+        "# torch==1\ntorchvision\n-r all.txt\n-c pins.txt  # shared\n"
+    )
+    pins = "torch==2.8.0 \\\r\n  --hash=sha256:00\r\ntorch==2.2.0; sys_platform == 'darwin'\r\n"
+    (tmp_path / "pins.txt").write_bytes(pins.encode(encoding))
+    frontend = Frontend(("pip", "install", "-rall.txt", "-r", "gone.txt", "."), {}, tmp_path)
+    assert [str(pin) for pin in requested_torch(frontend)] == ["torch==2.8.0"]
 
 
 def test_the_toolkit_root_comes_from_nvcc_and_not_from_its_wrappers_folder(

@@ -58,6 +58,13 @@ def test_pip_finds_a_torch_on_the_users_own_pythonpath(venv, torches, project, o
     assert venv.stamp("plain_module")["torch"]["version"] == "2.5.1"
 
 
+def test_pip_finds_a_torch_in_the_user_site(venv, torches, project, offline, tmp_path):
+    edit(venv.root / "pyvenv.cfg", "site-packages = false", "site-packages = true")
+    torches.install(tmp_path / "user" / venv.site.relative_to(venv.root), "2.5.1")
+    venv.pip("install", project, env={**offline, "PYTHONUSERBASE": tmp_path / "user"})
+    assert venv.stamp("plain_module")["torch"]["version"] == "2.5.1"
+
+
 @pytest.mark.parametrize(("also", "expected"), [([], "2.9.0"), (["torch==2.7.0"], "2.7.0")])
 def test_a_venv_without_torch_gets_a_build_for_the_torch_that_pip_installs(
     venv, decoy, project, index_with_torch, also, expected
@@ -107,8 +114,8 @@ def test_uv_builds_for_a_venv_above_the_working_directory(torches, project, offl
     assert venv.execute(REPORT).stdout.split()[0] == "2.5.1"
 
 
-def test_a_first_uv_sync_builds_for_the_locked_torch_with_match_runtime(
-    venv, decoy, project, index_with_torch, wheelhouse, tmp_path
+def test_uv_sync_builds_for_the_locked_torch_and_not_for_the_one_it_replaces(
+    decoy, torches, project, index_with_torch, tmp_path
 ):
     application = tmp_path / "application"
     shutil.move(project, application / "extension")
@@ -117,16 +124,7 @@ def test_a_first_uv_sync_builds_for_the_locked_torch_with_match_runtime(
         'dependencies = ["plain-module", "torch==2.7.0"]\n'
         '[tool.uv.sources]\nplain-module = { path = "extension" }\n'
     )
-    # match-runtime works with an index only, and not with find-links.
-    (tmp_path / "index/torch").mkdir()
-    wheel = "torch-2.7.0-py3-none-any.whl"
-    links = (f'<a href="../{name}">{name}</a>' for name in (wheel, wheel.replace("2.7", "2.9")))
-    (tmp_path / "index/torch/index.html").write_text("".join(links))
-    index_with_torch["UV_CONFIG_FILE"].write_text(
-        f'offline = true\nfind-links = ["{wheelhouse.folder}"]\n'
-        f'index = [{{ url = "{tmp_path}/index", default = true }}]\n'
-        "[extra-build-dependencies]\n"
-        'plain-module = [{ requirement = "torch", match-runtime = true }]\n'
-    )
-    run(UV, "sync", "-p", venv.python, env=activated(decoy, index_with_torch), cwd=application)
-    assert Venv(application / ".venv").execute(REPORT).stdout.split()[0] == "2.7.0"
+    venv = Venv.create(application / ".venv")
+    torches.install(venv.site, "2.5.1")
+    run(UV, "sync", env=activated(decoy, index_with_torch), cwd=application)
+    assert venv.execute(REPORT).stdout.split()[0] == "2.7.0"

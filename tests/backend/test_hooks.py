@@ -1,5 +1,6 @@
 """The hooks for CMake projects, called directly, with real compilers and a stand-in torch."""
 
+import importlib.metadata
 import shutil
 import sys
 import tarfile
@@ -127,6 +128,18 @@ def test_an_editable_install_can_configure_again_after_the_backend_is_gone(
     assert report.stdout.endswith("42\n")
 
 
+def test_a_wheel_for_pythons_stable_abi_holds_a_module_for_it(
+    call, venv, torches, project, tmp_path
+):
+    torches.install(venv.site)
+    append(project / "module.cpp", "static_assert(Py_LIMITED_API == 0x030A0000);")
+    assert "-cp310-abi3-" in call("build_wheel", {"wheel.py-api": "cp310"}).stdout
+    install_built(tmp_path, venv)
+    assert venv.execute("from plain_module import _C; print(_C.__file__)").stdout.endswith(
+        "_C.abi3.so\n"
+    )
+
+
 def test_torchs_pybind11_comes_before_one_on_the_compilers_path(call, venv, torches, tmp_path):
     torches.install(venv.site)
     conda = tmp_path / "conda" / "include"
@@ -154,9 +167,8 @@ def test_a_module_without_torch_uses_pypis_pybind11_and_gets_no_guard(
     install_built(tmp_path, venv)
     module = only(venv.site / "a/b", "*")
     assert "libc10" not in run("readelf", "-d", module).stdout
-    code = f"import ctypes, pybind11; print(ctypes.CDLL({str(module)!r}).major(), pybind11.__version__)"
-    built, installed = venv.execute(code).stdout.split()
-    assert built == installed.split(".")[0]
+    built = venv.execute(f"import ctypes; print(ctypes.CDLL({str(module)!r}).major())").stdout
+    assert built.strip() == importlib.metadata.version("pybind11").split(".")[0]
 
 
 @pytest.mark.parametrize(
@@ -164,7 +176,7 @@ def test_a_module_without_torch_uses_pypis_pybind11_and_gets_no_guard(
     [
         ("target_compile_options(_C PRIVATE -include missing.h)", "missing.h"),
         (
-            "target_compile_options(_C PRIVATE -U_GLIBCXX_USE_CXX11_ABI -D_GLIBCXX_USE_CXX11_ABI=0)",
+            "target_compile_options(_C PRIVATE -D_GLIBCXX_USE_CXX11_ABI=0)",
             "abi: it was compiled with _GLIBCXX_USE_CXX11_ABI=0 and torch 2.8.0 with 1",
         ),
         (

@@ -27,6 +27,11 @@ function(torch_add_extension name)
     INSTALL_RPATH_USE_LINK_PATH OFF)
   set_property(TARGET ${name} APPEND PROPERTY INSTALL_RPATH "$ORIGIN")
   target_compile_definitions(${name} PRIVATE TORCH_EXTENSION_NAME=${name})
+  if(SKBUILD_SABI_VERSION MATCHES "^3\\.([0-9]+)$")  # wheel.py-api asks for Python's stable ABI
+    math(EXPR version "0x03000000 + (${CMAKE_MATCH_1} << 16)" OUTPUT_FORMAT HEXADECIMAL)
+    target_compile_definitions(${name} PRIVATE Py_LIMITED_API=${version})
+    set_target_properties(${name} PROPERTIES SUFFIX ".${SKBUILD_SOABI}.so")
+  endif()
   install(TARGETS ${name} LIBRARY DESTINATION "${arg_DESTINATION}")
 
   if(arg_NO_TORCH)
