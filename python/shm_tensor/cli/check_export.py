@@ -1,0 +1,75 @@
+"""shm-tensor check-export: does an exported checkpoint hold every weight of its source?"""
+
+import argparse
+import json
+from collections import Counter
+from dataclasses import asdict
+
+from ..errors import ShmTensorError
+from ._export_findings import Finding, compare, is_derived
+from ._safetensors_headers import Checkpoint, read_checkpoint
+
+_FAILURES_LAST = ("note", "warning", "failure")
+_NOTES_SHOWN_PER_KIND = 3
+
+
+def run(arguments: argparse.Namespace) -> int:
+    source = _read_source(arguments.source)
+    export = read_checkpoint(arguments.export)
+    findings = sorted(
+        compare(source, export), key=lambda f: (_FAILURES_LAST.index(f.level), f.kind, f.name)
+    )
+    failures = Counter(finding.kind for finding in findings if finding.level == "failure")
+    if arguments.json:
+        report = {
+            "ok": not failures,
+            "source_tensors": len(source.tensors),
+            "export_tensors": len(export.tensors),
+            "findings": [asdict(finding) for finding in findings],
+        }
+        print(json.dumps(report, indent=2))
+    else:
+        _print_findings(findings)
+        print(_verdict(failures, source, export))
+    return 1 if failures else 0
+
+
+def _read_source(location: str) -> Checkpoint:
+    """A weight that the source lacks could not be missed in the export, so it must be whole."""
+    source = read_checkpoint(location)
+    flaws = [f"{file}: {why}" for file, (kind, why) in source.damage.items() if kind != "no-index"]
+    flaws += [
+        f"its index places {name} in {file}, which does not provide it"
+        for name, file in source.dangling().items()
+        if not is_derived(name, None)
+    ]
+    if flaws or not source.tensors:
+        raise ShmTensorError(
+            f"the source {location} is not a whole checkpoint "
+            f"({flaws[0] if flaws else 'it has no tensors'}). Give the original safetensors "
+            "checkpoint first, and download it again if it is damaged"
+        )
+    return source
+
+
+def _print_findings(findings: list[Finding]) -> None:
+    notes = Counter(finding.kind for finding in findings if finding.level == "note")
+    seen: Counter[str] = Counter()
+    for finding in findings:
+        label = f"{finding.level:8}{finding.kind:11}"
+        seen[label] += 1
+        if finding.level != "note" or seen[label] <= _NOTES_SHOWN_PER_KIND:
+            print(f"{label}{finding.name}: {finding.detail}")
+        elif seen[label] == notes[finding.kind]:
+            print(f"{label}and {seen[label] - _NOTES_SHOWN_PER_KIND} more, which --json lists")
+
+
+def _verdict(failures: Counter[str], source: Checkpoint, export: Checkpoint) -> str:
+    counts = f"{len(source.tensors)} tensors in the source, {len(export.tensors)} in the export"
+    if not failures:
+        return f"The export has every weight ({counts}). Values were not compared."
+    summary = ", ".join(f"{count} {kind}" for kind, count in failures.items())
+    return (
+        f"The export is not whole: {summary} ({counts}). Keep the checkpoint it was made from, "
+        "and export or copy it again."
+    )

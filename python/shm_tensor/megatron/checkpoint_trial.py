@@ -1,0 +1,48 @@
+"""Saves and loads a tiny distributed checkpoint with the installed megatron-core."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from ..errors import ShmTensorError
+
+
+def try_checkpoint() -> None:
+    """Raises what a real save or load would. For a process that has no process group yet."""
+    from megatron.core import dist_checkpointing
+    from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
+
+    def state(weight: torch.Tensor, extra: object) -> dict[str, Any]:
+        return {
+            "weight": ShardedTensor.from_rank_offsets("weight", weight),
+            "extra": ShardedObject("extra", extra, (1,), (0,)),
+        }
+
+    weight, extra = torch.arange(1.0, 9.0), {"step": 7}
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with tempfile.TemporaryDirectory(prefix="shm-tensor-") as folder, _off_the_gpu():
+            dist_checkpointing.save(state(weight, extra), folder, ("torch_dist", 1))
+            loaded = dist_checkpointing.load(state(torch.zeros_like(weight), None), folder)
+    finally:
+        dist.destroy_process_group()
+    if not torch.equal(loaded["weight"], weight) or loaded["extra"] != extra:
+        raise ShmTensorError(
+            f"a checkpoint came back changed, as {loaded}. Install a megatron-core that was "
+            "released after this torch"
+        )
+
+
+@contextlib.contextmanager
+def _off_the_gpu() -> Iterator[None]:
+    """Megatron calls these even for CPU tensors. A GPU may be absent, or full with a real job."""
+    with (
+        mock.patch("torch.cuda.synchronize"),
+        mock.patch("torch.cuda.current_device", return_value="cpu"),
+    ):
+        yield
