@@ -141,14 +141,15 @@ class Auditor:
             yield Finding(found[0], f"{built}: {found[1]}. Rebuild it for this torch.")
 
     def _pybind11_findings(self, binary: SharedObject) -> list[Finding]:
-        if "libtorch_python.so" not in binary.needed:
+        distributed = any("4c10d" in symbol for symbol in binary.symbols.required)
+        if not (distributed or "libtorch_python.so" in binary.needed):
             return []
         ours = binary.text_starting(PYBIND11_ID_PREFIX)
         if ours is None or ours == self._torch_pybind11:
             return []
         message = (
             "its pybind11 is not torch's, so tensors can cross its binding but objects such as "
-            "ProcessGroup cannot. If they must, rebuild it with torch's copy."
+            "ProcessGroup cannot. If they must, rebuild it with the one that torch has."
         )
         details = (f"its own: {ours}", f"torch's: {self._torch_pybind11}")
         return [Finding("pybind11", message, details, fatal=False)]

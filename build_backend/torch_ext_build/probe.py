@@ -32,6 +32,8 @@ class Torch:
     hip: str | None
     archs: tuple[Arch, ...]
     pybind11_macros: dict[str, str]
+    # conda's torch bundles no pybind11, and uses the one in the environment's include folder.
+    shared_pybind11: Path | None = None
     origin: str = field(default="imported", compare=False)
 
     @property
@@ -40,7 +42,8 @@ class Torch:
 
     @property
     def include_dirs(self) -> list[Path]:
-        return [self.root / "include", self.root / "include/torch/csrc/api/include"]
+        own = [self.root / "include", self.root / "include/torch/csrc/api/include"]
+        return [*own, self.shared_pybind11] if self.shared_pybind11 else own
 
     @property
     def cuda_major(self) -> int | None:
@@ -103,6 +106,7 @@ def _version_file(root: Path) -> dict[str, str]:
 def _facts(root: Path, report: dict[str, Any], origin: str) -> Torch:
     config = _text(root / "share/cmake/Torch/TorchConfig.cmake")
     standard = re.search(r"CXX_STANDARD\s+(\d+)", config)
+    headers = (root / "include/ATen").resolve().parent
     return Torch(
         root=root,
         version=report["version"],
@@ -112,9 +116,17 @@ def _facts(root: Path, report: dict[str, Any], origin: str) -> Torch:
         cuda=report["cuda"],
         hip=report["hip"],
         archs=archs_in(report["archs"]) if report["cuda"] else (),
-        pybind11_macros={name: value for name, value in report["pybind11"].items() if value},
+        pybind11_macros=_needed_macros(report["pybind11"]),
+        shared_pybind11=None if (root / "include/pybind11").is_dir() else headers,
         origin=origin,
     )
+
+
+def _needed_macros(reported: dict[str, str | None]) -> dict[str, str]:
+    """pybind11 3 needs none, and a torch built with it reports values that would break it."""
+    if not (reported.get("PYBIND11_BUILD_ABI") or "").startswith("_cxxabi"):
+        return {}
+    return {name: value for name, value in reported.items() if value}
 
 
 def _usual_standard(version: str) -> int:

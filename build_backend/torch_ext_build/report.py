@@ -21,11 +21,13 @@ _TOOLCHAIN_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "CUDAFLAGS", "LDFLAGS
 
 def describe(plan: Plan) -> str:
     torch, cuda = plan.torch, plan.cuda
+    shared = torch.shared_pybind11
+    pybind11 = f"from {shared} (this torch bundles none)" if shared else "torch's own copy"
     rows = [
         ("python", f"{plan.target.interpreter.executable} ({plan.target.reason})"),
         ("torch", f"{torch.version} in {torch.root} ({torch.origin})"),
         ("C++", f"-std=c++{torch.cxx_standard} -D{plan.abi_definition} (as torch was built)"),
-        ("pybind11", " ".join(["torch's own copy", *plan.pybind11_definitions])),
+        ("pybind11", " ".join([pybind11, *plan.pybind11_definitions])),
     ]
     if cuda:
         toolkit = cuda.toolkit

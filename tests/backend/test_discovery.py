@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from backend.standins import write_driver, write_script, write_toolkit
-from backend.support import cli
+from backend.support import cli, edit
 from torch_ext_build.errors import BuildError
 from torch_ext_build.frontend import Frontend
 from torch_ext_build.interpreter import inspect_interpreter
@@ -43,6 +43,16 @@ def test_a_torch_that_cannot_be_imported_is_read_from_its_files(plan, venv, torc
     assert "libcudnn.so.9" in from_files.pop("origin")
     assert from_files == imported
     assert imported["cxx11_abi"] is bool(abi)
+
+
+def test_condas_torch_uses_its_environments_pybind11_and_no_macros(venv, torches):
+    root = torches.install(venv.site)
+    (root / "include").rename(venv.root / "headers")
+    (root / "include").mkdir()
+    (root / "include/ATen").symlink_to(venv.root / "headers/ATen")
+    edit(root / "_C.py", "_cxxabi1011", "_libstdcpp_gxx_abi_1xxx_use_cxx11_abi_1")
+    torch = import_torch(inspect_interpreter(venv.python, {}), root)
+    assert (torch.include_dirs[-1], torch.pybind11_macros) == (venv.root / "headers", {})
 
 
 def test_a_broken_or_old_torch_is_one_message(venv, torches):
