@@ -1,0 +1,231 @@
+"""check-export on small checkpoints that the safetensors library wrote."""
+
+import json
+import os
+import sys
+
+import pytest
+import torch
+from safetensors.torch import save_file, save_model
+
+from shm_tensor.cli import main
+
+INDEX = "model.safetensors.index.json"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+QUERY, BUFFER = "model.layers.0.q_proj.weight", "model.layers.0.rotary_emb.inv_freq"
+FIRST, SECOND = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
+
+
+def weights(*without):
+    shapes = {EMBEDDING: (8, 4), BUFFER: (2,), QUERY: (4, 4), HEAD: (8, 4)}
+    return {name: torch.ones(shape) for name, shape in shapes.items() if name not in without}
+
+
+def single(folder, tensors, config=None):
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors")
+    if config is not None:
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def sharded(folder, tensors, indexed=None):
+    folder.mkdir()
+    places = {name: FIRST if name == EMBEDDING else SECOND for name in indexed or tensors}
+    for file in (FIRST, SECOND):
+        save_file(
+            {n: t for n, t in tensors.items() if places.get(n, SECOND) == file}, folder / file
+        )
+    (folder / INDEX).write_text(json.dumps({"weight_map": places}))
+    return folder
+
+
+@pytest.fixture
+def source(tmp_path):
+    return sharded(tmp_path / "source", weights())
+
+
+@pytest.fixture
+def export(tmp_path):
+    return tmp_path / "my export"
+
+
+@pytest.fixture
+def check(capsys):
+    def check(source, export):
+        status = main(["check-export", str(source), str(export), "--json"])
+        report = json.loads(capsys.readouterr().out)
+        assert report["ok"] == (status == 0)
+        return status, {(f["level"], f["kind"], f["name"]) for f in report["findings"]}
+
+    return check
+
+
+@pytest.fixture
+def refusal(capsys):
+    def refusal(source, export):
+        assert main(["check-export", str(source), str(export)]) == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    return refusal
+
+
+def test_a_folder_an_index_and_a_file_are_all_read(check, source, export):
+    single(export, weights())
+    assert check(source, export) == (0, set())
+    assert check(export / "model.safetensors", source / INDEX) == (0, set())
+
+
+def test_a_missing_weight_fails_and_the_text_names_it(source, export, capsys):
+    assert main(["check-export", str(source), str(single(export, weights(QUERY)))]) == 1
+    finding, verdict = capsys.readouterr().out.splitlines()
+    assert finding == f"failure missing    {QUERY}: F32 [4, 4] in {SECOND} of the source"
+    assert verdict.startswith("The export is not whole: 1 missing (4 tensors in the source, 3 in")
+
+
+def test_a_reshaped_weight_fails(check, source, export):
+    single(export, weights() | {QUERY: torch.ones(2, 8)})
+    assert check(source, export) == (1, {("failure", "reshaped", QUERY)})
+
+
+def test_differences_that_lose_no_weight_pass(check, source, export):
+    changed = {QUERY: torch.ones(4, 4, dtype=torch.bfloat16), "scale": torch.ones(())}
+    assert check(source, single(export, weights(BUFFER) | changed)) == (
+        0,
+        {("note", "derived", BUFFER), ("note", "dtype", QUERY), ("warning", "unexpected", "scale")},
+    )
+
+
+def test_a_causal_mask_is_derived_and_a_learned_bias_is_not(check, tmp_path, export):
+    biases = {"h.0.attn.bias": torch.ones(1, 1, 4, 4), "h.1.attn.bias": torch.ones(4)}
+    assert check(single(tmp_path / "gpt", weights() | biases), single(export, weights())) == (
+        1,
+        {("note", "derived", "h.0.attn.bias"), ("failure", "missing", "h.1.attn.bias")},
+    )
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_tied"),
+    [
+        ({"tie_word_embeddings": True}, {"tie_word_embeddings": True}, True),
+        ({"model_type": "gpt2"}, None, True),
+        ({"tie_word_embeddings": False}, {"tie_word_embeddings": True}, False),
+        ({"tie_word_embeddings": True}, {"tie_word_embeddings": False}, False),
+        (None, {"text_config": {"tie_word_embeddings": False}}, False),
+        (None, None, False),
+    ],
+)
+def test_the_configs_decide_whether_an_absent_head_is_tied(check, tmp_path, before, after, is_tied):
+    result = check(
+        single(tmp_path / "a", weights(), before), single(tmp_path / "b", weights(HEAD), after)
+    )
+    tied, lost = (0, {("note", "tied", HEAD)}), (1, {("failure", "missing", HEAD)})
+    assert result == (tied if is_tied else lost)
+
+
+def test_tied_weights_that_are_both_absent_fail(check, source, export):
+    single(export, weights(HEAD, EMBEDDING), {"tie_word_embeddings": True})
+    assert check(source, export) == (1, {("failure", "missing", n) for n in (HEAD, EMBEDDING)})
+
+
+def test_a_tie_that_safetensors_recorded_is_noted(check, tmp_path):
+    model = torch.nn.Sequential(*[torch.nn.Linear(2, 2, bias=False)] * 2)
+    save_model(model, str(tmp_path / "tied.safetensors"))
+    source = single(tmp_path / "a", {name: t.clone() for name, t in model.state_dict().items()})
+    assert check(source, tmp_path / "tied.safetensors") == (0, {("note", "tied", "1.weight")})
+
+
+def test_the_base_models_prefix_may_come_or_go_but_no_other(check, tmp_path):
+    bare, full, wrapped = (
+        single(tmp_path / f"{prefix}x", {f"{prefix}wpe.weight": torch.ones(2)})
+        for prefix in ("", "transformer.", "module.")
+    )
+    assert check(bare, full) == check(full, bare) == (0, {("note", "prefix", "transformer.")})
+    assert check(bare, wrapped)[0] == 1
+
+
+def test_a_shard_that_was_held_back_for_a_buffer_fails_with_its_real_weights(check, source, export):
+    (sharded(export, weights()) / SECOND).unlink()
+    assert check(source, export) == (
+        1,
+        {("failure", "absent", SECOND), ("note", "derived", BUFFER), ("note", "dangling", BUFFER)}
+        | {("failure", kind, name) for kind in ("missing", "dangling") for name in (QUERY, HEAD)},
+    )
+
+
+def test_an_export_with_no_tensors_on_disk_fails(check, source, export):
+    export.mkdir()
+    status, findings = check(source, export)
+    assert status == 1
+    assert {("failure", "empty", str(export)), ("failure", "missing", QUERY)} <= findings
+
+
+def test_the_index_is_compared_with_the_shards(check, source, export):
+    sharded(export, weights(), indexed=[*weights(QUERY), "ghost"])
+    assert check(source, export) == (
+        1,
+        {("failure", "dangling", "ghost"), ("warning", "unindexed", QUERY)},
+    )
+
+
+def test_shards_without_their_index_fail(check, source, export):
+    (sharded(export, weights()) / INDEX).unlink()
+    assert check(source, export) == (1, {("failure", "no-index", INDEX)})
+
+
+@pytest.mark.parametrize("kept", [0, 5, 20, -1])
+def test_a_shard_cut_anywhere_is_called_truncated(check, source, export, kept):
+    shard = sharded(export, weights()) / FIRST
+    os.truncate(shard, kept % shard.stat().st_size)
+    status, findings = check(source, export)
+    assert status == 1
+    assert {("failure", "truncated", FIRST), ("failure", "missing", EMBEDDING)} <= findings
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"version 1\noid sha256:0\n", "git lfs pull"), (b"PK\3\4" * 9, "is not safetensors")],
+)
+def test_a_file_of_another_kind_is_named(refusal, source, content, message):
+    (source / FIRST).write_bytes(content)
+    assert message in refusal(source, source)
+
+
+def test_no_weight_is_loaded(check, tmp_path):
+    size = 1 << 40  # Sparse, so it takes no room; reading it would outlast the test.
+    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    huge = tmp_path / "huge.safetensors"
+    huge.write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(huge, 8 + len(header) + size)
+    try:
+        assert check(huge, huge) == (0, set())
+    finally:
+        huge.unlink()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_index_saved_on_windows_is_read(check, source, export, encoding):
+    index = sharded(export, weights()) / INDEX
+    index.write_text(index.read_text() + "\r\n", encoding=encoding)
+    assert check(source, export) == (0, set())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("{", "not valid JSON"), ("[]", "JSON object"), ('{"weight_map": {"a": 1}}', "weight_map")],
+)
+def test_a_broken_index_gets_one_line(refusal, source, export, text, message):
+    (sharded(export, weights()) / INDEX).write_text(text)
+    assert message in refusal(source, export)
+
+
+def test_a_wrong_path_or_a_damaged_source_gets_one_line(refusal, source, export):
+    assert f"cannot read {export}: No such file" in refusal(source, export)
+    (source / FIRST).unlink()
+    assert "is not a whole checkpoint" in refusal(source, single(export, weights()))
+
+
+def test_the_extra_is_named_when_safetensors_is_absent(refusal, source, monkeypatch):
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    assert 'pip install ".[export]"' in refusal(source, source)
