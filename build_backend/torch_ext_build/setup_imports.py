@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 from .interpreter import Interpreter
 
@@ -39,8 +40,12 @@ class _TargetFinder:
         return importlib.metadata.MetadataPathFinder().find_distributions(search)
 
 
-def borrow_packages(target: Interpreter) -> None:
+def import_targets_torch(target: Interpreter) -> None:
     """torch comes from the target. Anything else does only if the build environment lacks it."""
+    folders = [str(folder) for folder in target.sys_path]
     if target.torch_dir is not None:
         sys.meta_path.insert(0, _TargetFinder([str(target.torch_dir.parent)], _TORCH_PACKAGES))
-    sys.meta_path.append(_TargetFinder([str(folder) for folder in target.sys_path]))
+    sys.meta_path.append(_TargetFinder(folders))
+    # torch searches sys.path for NVIDIA's libraries when they are not installed beside it.
+    with mock.patch.object(sys, "path", [*sys.path, *folders]):
+        importlib.import_module("torch")

@@ -24,7 +24,7 @@ from .process import environment
 from .report import build_folder_name, write_guard
 from .request import COMPILER_CACHES, Request
 from .setup_flags import apply_plan, has_cuda_sources, links_torch, without_fixed_rpaths
-from .setup_imports import borrow_packages
+from .setup_imports import import_targets_torch
 
 
 class _CudaIsOffError(BuildError, OSError):
@@ -78,8 +78,8 @@ class SetupRun:
 
     def _import_helpers(self) -> Any:
         importlib.import_module("setuptools")  # the build's own, before the target's is in reach
-        borrow_packages(self.plan.target.interpreter)
         try:
+            import_targets_torch(self.plan.target.interpreter)
             return importlib.import_module("torch.utils.cpp_extension")
         except (ImportError, OSError, ValueError) as error:
             raise BuildError(

@@ -52,7 +52,8 @@ def test_the_setuptools_example_takes_the_backend_from_a_git_url(
     venv = new_venv(torch, python)
     row("`pip install` of the setuptools example, the backend from a git URL", venv)
     backend = f"torch-ext-build @ git+{ROOT.as_uri()}#subdirectory=build_backend"
-    venv.pip("install", copy_project(EXAMPLES / "setuptools_extension", tmp_path / "p", backend))
+    source = copy_project(EXAMPLES / "setuptools_extension", tmp_path / "p", backend)
+    venv.pip("install", "--no-deps", source)
     venv.execute(USE_CLIPPED)
 
 

@@ -10,6 +10,8 @@ from matrix.binaries import gpu_code_in
 from matrix.environments import CPU_TORCH, CUDA_13_TORCH, NEWEST, UV
 
 ARCHS = {"TORCH_CUDA_ARCH_LIST": "8.0 9.0a+PTX"}
+# A site's pip constraints may cap torch, and pip would then replace the newest one.
+KEEP_NEWEST = ("--no-deps", "tqdm")
 
 
 def selftest(venv):
@@ -26,7 +28,7 @@ def selftest(venv):
 def test_pip_install(row, new_venv, checkout, torch, python):
     venv = new_venv(torch, python)
     row("`pip install .`", venv)
-    venv.pip("install", ".", cwd=checkout)
+    venv.pip("install", ".", *KEEP_NEWEST * (torch == NEWEST), cwd=checkout)
     selftest(venv)
     assert not list(venv.site.glob("torch*")), "torch was downloaded, or the backend installed"
     module = only(venv.site, "shm_tensor/_C*.so")
@@ -45,7 +47,7 @@ def test_pip_install_without_isolation_on_the_oldest_tools(row, new_venv, checko
 def test_pip_install_with_venv_isolation(row, new_venv, checkout):
     venv = new_venv(NEWEST, "3.13")
     row("`pip install --use-feature=venv-isolation .`", venv)
-    venv.pip("install", "--use-feature=venv-isolation", ".", cwd=checkout)
+    venv.pip("install", "--use-feature=venv-isolation", ".", *KEEP_NEWEST, cwd=checkout)
     selftest(venv)
 
 
