@@ -14,10 +14,11 @@ VARIABLES = (
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"),
     *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_USE_AGENT_STORE"),
     *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
-    *("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
+    *("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES", "SLURM_STEP_ID"),
     *("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     *("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
 )
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,12 @@ def _disagreements(claims: list[Claim]) -> list[tuple[Claim, Claim]]:
 
 def _remedy(first: Claim, other: Claim, alternative: str) -> str:
     if other.source in VARIABLES:
-        return f"Unset {other.source} or set it from {first.source} in each task, {alternative}"
-    return f"Leave the argument out, {alternative}"
+        remedy = f"Unset {other.source} or set it from {first.source} in each task, {alternative}"
+    else:
+        remedy = f"Leave the argument out, {alternative}"
+    if first.source.startswith("SLURM_"):
+        return f"{remedy}. If each task starts several ranks itself, unset SLURM_PROCID in it"
+    return remedy
 
 
 def read_launch(
@@ -80,9 +85,11 @@ def read_launch(
         if task := _number(environ, "OMPI_COMM_WORLD_RANK"):
             tasks = _number(environ, "OMPI_COMM_WORLD_SIZE")
             nodes = _spread(tasks, _number(environ, "OMPI_COMM_WORLD_LOCAL_SIZE"))
-        elif task := _number(environ, "SLURM_PROCID"):
-            tasks = _number(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
-            count = _number(environ, "SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES")
+        elif not _is_slurm_shell(environ) and (task := _number(environ, "SLURM_PROCID")):
+            tasks = _slurm_count(environ, "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS")
+            count = _slurm_count(
+                environ, "SLURM_JOB_NUM_NODES", "SLURM_NNODES", "SLURM_STEP_NUM_NODES"
+            )
             nodes = str(count) if count and count.value > 1 else None
     if not _torchrun_store_is_here(environ):
         nodes = nodes or _spread(own_size, per_node)
@@ -90,17 +97,26 @@ def read_launch(
     return Launch(list(filter(None, ranks)), list(filter(None, (tasks, own_size, size))), nodes)
 
 
-def _number(environ: Mapping[str, str], *names: str) -> Claim | None:
-    """From the first of these variables that is set."""
-    for name in names:
-        if text := environ.get(name, "").strip():
-            try:
-                return Claim(name, int(text))
-            except ValueError:
-                raise ShmTensorError(
-                    f"{name}={text!r} is not a whole number. Correct it where it is exported"
-                ) from None
-    return None
+def _is_slurm_shell(environ: Mapping[str, str]) -> bool:
+    """The shell of sbatch or salloc has the job's task count, though srun has started no task."""
+    step = _number(environ, "SLURM_STEP_ID")
+    return step.value >= _FIRST_SPECIAL_STEP if step else "SLURM_TASK_PID" in environ
+
+
+def _slurm_count(environ: Mapping[str, str], *names: str) -> Claim | None:
+    """The last name's count is the step's own. The first is the better known, if they agree."""
+    counts = list(filter(None, (_number(environ, name) for name in names)))
+    return next((count for count in counts if count.value == counts[-1].value), None)
+
+
+def _number(environ: Mapping[str, str], name: str) -> Claim | None:
+    text = environ.get(name, "").strip()
+    try:
+        return Claim(name, int(text)) if text else None
+    except ValueError:
+        raise ShmTensorError(
+            f"{name}={text!r} is not a whole number. Correct it where it is exported"
+        ) from None
 
 
 def _spread(size: Claim | None, per_node: Claim | None) -> str | None:

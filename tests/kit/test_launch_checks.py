@@ -117,6 +117,8 @@ def test_variables_that_cannot_work_are_listed_and_refused(launch, environment, 
     [
         "",
         "SLURM_PROCID=0 SLURM_NTASKS=1",
+        f"{LOCAL} RANK=0 WORLD_SIZE=1 SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_TASK_PID=9",
+        f"{LOCAL} RANK=0 WORLD_SIZE=1 SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=4294967290",
         f"{LOCAL} RANK=1\r WORLD_SIZE=02 LOCAL_WORLD_SIZE=2 SLURM_PROCID=",
         f"{REMOTE} RANK=9 WORLD_SIZE=16 LOCAL_WORLD_SIZE=8 TORCHELASTIC_RUN_ID=none "
         "SLURM_PROCID=1 SLURM_NTASKS=2 SLURM_NNODES=2",
@@ -125,7 +127,17 @@ def test_variables_that_cannot_work_are_listed_and_refused(launch, environment, 
         "SLURM_STEP_NUM_NODES=1 SLURM_JOB_NUM_NODES=2",
         "RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 MASTER_ADDR=fd00::1 MASTER_PORT=29500",
     ],
-    ids=["none", "shell", "loose", "srun-torchrun", "mpirun-in-slurm", "small-step", "ipv6"],
+    ids=[
+        "none",
+        "one-task",
+        "sbatch",
+        "salloc",
+        "loose",
+        "srun-torchrun",
+        "mpirun",
+        "step",
+        "ipv6",
+    ],
 )
 def test_usual_launches_have_no_problem(environment):
     assert launch_problems(variables(environment)) == []

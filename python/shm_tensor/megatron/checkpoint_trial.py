@@ -2,7 +2,6 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -26,7 +25,7 @@ def try_checkpoint() -> None:
     weight, extra = torch.arange(1.0, 9.0), {"step": 7}
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        with tempfile.TemporaryDirectory(prefix="shm-tensor-") as folder, _off_the_gpu():
+        with tempfile.TemporaryDirectory(prefix="shm-tensor-") as folder, _without_need_of_a_gpu():
             dist_checkpointing.save(state(weight, extra), folder, ("torch_dist", 1))
             loaded = dist_checkpointing.load(state(torch.zeros_like(weight), None), folder)
     finally:
@@ -38,11 +37,8 @@ def try_checkpoint() -> None:
         )
 
 
-@contextlib.contextmanager
-def _off_the_gpu() -> Iterator[None]:
-    """Megatron calls these even for CPU tensors. A GPU may be absent, or full with a real job."""
-    with (
-        mock.patch("torch.cuda.synchronize"),
-        mock.patch("torch.cuda.current_device", return_value="cpu"),
-    ):
-        yield
+def _without_need_of_a_gpu() -> contextlib.AbstractContextManager[object]:
+    if torch.cuda.is_available():
+        return contextlib.nullcontext()
+    # Megatron calls these even for CPU tensors.
+    return mock.patch.multiple(torch.cuda, synchronize=lambda: None, current_device=lambda: "cpu")
