@@ -6,6 +6,7 @@ import sys
 import time
 from collections import Counter
 from datetime import timedelta
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -62,7 +63,7 @@ class RollCall:
         names, count = (f"shm_tensor/roll_call/{self._world_size}/{key}" for key in ("names", "n"))
         absence = "not all ranks have arrived. Look for the cause in rank 0's log"
         try:
-            store.append(names, f"{self._rank} ")
+            cast(Any, store).append(names, f"{self._rank} ")  # torch's stubs lack this method.
             store.add(count, 1)
             while True:
                 is_due = self._is_report_due()

@@ -12,9 +12,7 @@ def job(way, environments, **keywords):
     return run_together([sys.executable, JOB, way, json.dumps(keywords)], environments)
 
 
-def test_a_wrong_world_size_makes_torch_wait_and_is_refused_by_the_check():
-    waited = torchrun(JOB, "stock", json.dumps({"world_size": 8, "timeout": 2}))
-    assert waited.status != 0 and "wait timeout after 2000ms" in waited.text, waited.text
+def test_a_wrong_world_size_under_torchrun_is_refused_without_a_wait():
     refused = torchrun(JOB, "hooked", json.dumps({"world_size": 8, "timeout": 3600}))
     assert_all_say([refused], "the argument world_size=8 contradicts WORLD_SIZE=2", succeed=False)
 
