@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds, repairs and tests a shm-tensor wheel on a machine with no GPU. Run it in the checkout.
+# Builds and repairs a shm-tensor wheel on a machine with no GPU. Run it in the checkout.
 # `python` must have torch, and auditwheel and patchelf must be on PATH.
 set -euo pipefail
 
@@ -11,17 +11,8 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 # With cuda=on, a missing toolkit fails the job instead of giving a CPU wheel.
-python -m pip wheel . --no-deps --wheel-dir "$work/raw" --config-settings torch.cuda=on
+python -m pip wheel . --no-deps --wheel-dir "$work" --config-settings torch.cuda=on
 
 # torch loads these itself. A second copy inside the wheel would break it.
-auditwheel repair "$work"/raw/*.whl --wheel-dir "$work/repaired" \
+auditwheel repair "$work"/*.whl --wheel-dir "$out" \
   --exclude 'libtorch*.so' --exclude 'libc10*.so' --exclude 'libcudart.so.*'
-
-torch=$(python -c 'import importlib.metadata as m; print(m.version("torch"))')
-python -m venv "$work/clean"
-"$work/clean/bin/pip" install --no-compile "torch==$torch" "$work"/repaired/*.whl ./build_backend
-"$work/clean/bin/torch-ext-build" check "$work"/repaired/*.whl
-(cd "$work" && clean/bin/shm-tensor selftest)
-
-mkdir -p "$out"
-cp "$work"/repaired/*.whl "$out"

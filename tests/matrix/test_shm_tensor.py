@@ -106,7 +106,7 @@ def test_the_container_recipe_is_reproducible_and_holds_the_architectures_asked_
     row, new_venv, checkout, cuda_13, tmp_path
 ):
     venv = new_venv(CUDA_13_TORCH)
-    row("`build_wheel.sh` for `8.0 9.0a+PTX`: exactly that code, and no driver needed", venv)
+    row("The CI recipe for `8.0 9.0a+PTX`: exactly that code; selftest with no driver", venv)
     row("Two builds in two folders, with no compiler cache: identical wheels", venv)
     path = os.pathsep.join([str(venv.python.parent), str(TOOLS), os.environ["PATH"]])
     env = {
@@ -124,6 +124,7 @@ def test_the_container_recipe_is_reproducible_and_holds_the_architectures_asked_
     )
     with zipfile.ZipFile(first) as wheel:
         assert not [name for name in wheel.namelist() if ".libs/lib" in name]
+    run("examples/containers/test_wheel.sh", first, cwd=checkout, env=env)
     venv.pip("install", first)
     module = only(venv.site, "shm_tensor/_C*.so")
     assert gpu_code_in(module) == {"sm_80", "sm_90a", "compute_90a"}

@@ -7,6 +7,10 @@ if(TorchExt_WITH_CUDA)
     # CMake's test of the compiler needs only one architecture.
     list(GET _TorchExt_CUDA_ARCHITECTURES 0 CMAKE_CUDA_ARCHITECTURES)
     string(REGEX REPLACE "[af]-" "-" CMAKE_CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+    # The nvcc of NVIDIA's wheels looks for its runtime in lib64, but the wheels put it in lib.
+    if(NOT EXISTS "${_TorchExt_CUDA_ROOT}/lib64")
+      set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} \"-L${_TorchExt_CUDA_ROOT}/lib\"")
+    endif()
     enable_language(CUDA)
   endif()
   set(CMAKE_CUDA_ARCHITECTURES "${_TorchExt_CUDA_ARCHITECTURES}")
