@@ -40,8 +40,8 @@ class Endpoint {
       const at::Device device = gpu != nullptr ? gpu->device : at::kCPU;
       const at::Tensor packed = allocate(send->descriptor, size, device);
       const WithoutGil unlocked;
-      const NoAutograd untracked;
-      tensor = packed.copy_(tensor);
+      copy_values(packed, tensor);
+      tensor = packed;
       channel->count(&Stats::copies);
     }
     // The storage, not the tensor: Megatron swaps a tensor's .data right after isend.

@@ -65,6 +65,16 @@ inline bool is_plain(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
 }
 
+inline void copy_values(const at::Tensor& to, const at::Tensor& from) {
+  const NoAutograd untracked;
+  // Torch has no copy for its placeholder dtypes, such as uint4. They all take one byte.
+  if (from.element_size() == 1 && !from.is_neg() && !to.is_neg()) {
+    to.view(at::kByte).copy_(from.view(at::kByte));
+  } else {
+    to.copy_(from);
+  }
+}
+
 inline Descriptor describe(at::ScalarType dtype, at::IntArrayRef shape) {
   return {static_cast<std::uint8_t>(dtype), static_cast<std::uint8_t>(c10::elementSize(dtype)),
           Placement::kHost, shape.vec()};

@@ -162,8 +162,7 @@ class ReceiveWork {
       result_ = to_python(tensor);
     } else if (tensor.defined() && !tensor.is_same(out_)) {
       const WithoutGil unlocked;
-      const NoAutograd untracked;
-      out_.copy_(tensor);
+      copy_values(out_, tensor);
       endpoint_->channel->count(&Stats::copies);
     }
     delivered_ = true;

@@ -123,7 +123,7 @@ void Receiver::complete(Message& message) {
     ++link_.stats.messages_received;
     link_.stats.bytes_received += message.descriptor.tensor_bytes();
     const bool ticket = message.descriptor.placement == Placement::kDeviceTicket;
-    link_.stats.copies += message.viewed || ticket ? 0 : 1;
+    link_.stats.copies += message.viewed || ticket || message.size == 0 ? 0 : 1;
   }
   finish(taker);
 }

@@ -120,7 +120,7 @@ std::size_t Sender::advance(Send& send) {
       ++link_.stats.messages_sent;
       link_.stats.bytes_sent += send.descriptor.tensor_bytes();
       const bool ticket = send.descriptor.placement == Placement::kDeviceTicket;
-      link_.stats.copies += progress_.handed_over || ticket ? 0 : 1;
+      link_.stats.copies += progress_.handed_over || ticket || progress_.size == 0 ? 0 : 1;
     }
     posted_.push_back({number, std::move(queue_.front())});
     queue_.pop_front();

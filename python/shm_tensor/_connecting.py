@@ -23,6 +23,7 @@ from .errors import ShmTensorError, Timeout
 from .rendezvous import Meeting
 
 _T = TypeVar("_T")
+_GRACE_SECONDS = 2
 _COUNTS = ("messages_sent", "messages_received", "bytes_sent", "bytes_received", "copies")
 
 # Two handshakes under one name would overwrite each other's keys, so they take turns.
@@ -34,6 +35,7 @@ class Connecting:
     def __init__(self, meeting: Meeting) -> None:
         self._options = meeting.options
         self._pid = os.getpid()
+        self._deadline = time.monotonic() + meeting.seconds_left()
         self._cancel: Callable[[], None] = meeting.cancel
         self._lock = threading.Lock()
         self._queue: list[_QueuedWork[Any]] = []
@@ -74,13 +76,17 @@ class Connecting:
             self._may_return.set()
 
     def wait_unless_peer_is_busy(self) -> None:
-        # The handshake has the same deadline, and the better message. This one is for a store
-        # that has stopped answering.
-        if not self._may_return.wait(self._options.timeout + 2):
+        if self._options.in_background:
+            return
+        if not self._may_return.wait(self._options.timeout + _GRACE_SECONDS) or self.result.done():
+            self.wait_for_handshake()
+
+    def wait_for_handshake(self) -> None:
+        """Raises its error. It has a deadline of its own, unless the store has hung."""
+        self._thread.join(max(self._deadline + _GRACE_SECONDS - time.monotonic(), 0.1))
+        if not self.result.done():
             raise self._timeout(self._options.timeout, "the store does not answer")
-        if self.result.done():
-            self.result.result()
-            self._thread.join(1)
+        self.result.result()
 
     def connection(self, timeout: float | timedelta | None = None) -> Connection:
         if self.result.done():

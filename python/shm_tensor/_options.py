@@ -37,7 +37,8 @@ class Options:
     pool_bytes: int
     backlog_bytes: int
     verify: bool
-    ip: str | None  # Where to listen for an RDMA peer, instead of choosing.
+    ip: str | None  # Our address for other hosts, instead of choosing one.
+    in_background: bool  # The caller does not wait for the handshake at all.
 
     @classmethod
     def checked(
@@ -52,6 +53,7 @@ class Options:
         backlog_bytes: int = DEFAULT_BACKLOG_BYTES,
         verify: bool = False,
         ip: str | None = None,
+        in_background: bool = False,
     ) -> "Options":
         rank, peer = whole_number("rank", rank), whole_number("peer", peer)
         if rank == peer:
@@ -74,6 +76,7 @@ class Options:
             whole_number("backlog_bytes", backlog_bytes),
             bool(verify),
             ip,
+            in_background,
         )
 
     def describe(self) -> str:

@@ -5,7 +5,7 @@ import sys
 
 
 def started_as_command() -> bool:
-    argv = getattr(sys, "argv", None) or [""]
+    argv = sys.argv or [""]
     if argv[0] == "-m":  # What it is while Python imports the package of `python -m`.
         return sys.orig_argv[-len(argv)].endswith("shm_tensor")
     return os.path.basename(argv[0]) == "shm-tensor"

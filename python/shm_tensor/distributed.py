@@ -6,8 +6,10 @@ where a timeout breaks the connection and nothing interrupts a wait.
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -45,75 +47,94 @@ class _MeetingStore(dist.Store):
             self.get(key)
 
 
-class _Carrier:
-    def __init__(self, meeting: Meeting, relay: _C.Relay) -> None:
-        self._relay = relay
-        self._other = int(meeting.options.rank < meeting.options.peer)
-        self._store = _MeetingStore(meeting)
-        limit = timedelta(seconds=max(meeting.seconds_left(), 0.01))
-        try:
-            self._group = dist.ProcessGroupGloo(self._store, 1 - self._other, 2, limit)
-            self._probe(limit)
-        except ShmTensorError:
-            raise
-        except RuntimeError as error:
-            meeting.check_peer()
-            if meeting.seconds_left() == 0:
-                raise Timeout(f"timed out connecting through gloo: {_first_line(error)}") from None
-            raise Unavailable(
-                f"gloo cannot connect ({_first_line(error)}). Set GLOO_SOCKET_IFNAME to an "
-                "interface that reaches the peer"
-            ) from None
-        self._threads: list[threading.Thread] = []
+def _gloo_pair(store: dist.Store, rank: int, limit: timedelta, ip: str | None) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    if ip is None:
+        return gloo(store, rank, 2, limit)
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=ip)], limit
+    return gloo(store, rank, 2, options)
 
-    def _probe(self, limit: timedelta) -> None:
-        pattern = torch.arange(1024, device="cpu")
-        echo = torch.zeros_like(pattern)
-        sending = self._group.send([pattern], self._other, _DATA_TAG)
-        self._group.recv([echo], self._other, _DATA_TAG).wait(limit)
+
+def _connect_gloo(meeting: Meeting, other: int) -> Any:
+    """Returns the group, once a known pattern has crossed it both ways."""
+    store = _MeetingStore(meeting)
+    limit = timedelta(seconds=max(meeting.seconds_left(), 0.01))
+    pattern = torch.arange(1024, device="cpu")
+    echo = torch.zeros_like(pattern)
+    try:
+        group = _gloo_pair(store, 1 - other, limit, meeting.options.ip)
+        sending = group.send([pattern], other, _DATA_TAG)
+        group.recv([echo], other, _DATA_TAG).wait(limit)
         sending.wait(limit)
-        if not torch.equal(pattern, echo):
-            raise Unavailable("a test message arrived damaged")
+    except ShmTensorError:
+        raise
+    except RuntimeError as error:
+        time.sleep(0.05)  # A dying process closes its sockets one by one.
+        meeting.check_peer()
+        if meeting.seconds_left() == 0:
+            raise Timeout(f"timed out connecting through gloo: {_first_line(error)}") from None
+        raise Unavailable(
+            f"gloo cannot connect ({_first_line(error)}). Set GLOO_SOCKET_IFNAME to an "
+            "interface that reaches the peer"
+        ) from None
+    if not torch.equal(pattern, echo):
+        raise Unavailable("a test message arrived damaged")
+    return group
 
-    def start(self) -> None:
-        for incoming in (True, False):
-            thread = threading.Thread(
-                target=self._carry, args=(incoming,), name="shm_tensor gloo", daemon=True
+
+def _carry(relay: _C.Relay, group: Any, other: int, incoming: bool) -> None:
+    batch = torch.zeros(_C.BATCH_BYTES, dtype=torch.uint8, device="cpu")
+    move = group.recv if incoming else group.send
+    try:
+        while True:
+            if not incoming and not relay.take(batch):
+                continue
+            works = [move([batch], other, _DATA_TAG)]
+            if incoming:
+                works.pop().wait(_WHOLE_RUN)
+            works += [move([part], other, _DATA_TAG) for part in relay.payloads(batch, incoming)]
+            for work in works:
+                work.wait(_WHOLE_RUN)
+            if relay.finish(batch, incoming):
+                return
+    except RuntimeError as error:
+        relay.lose(f"its process, host or link is down ({_first_line(error)})")
+
+
+class _Carriers:
+    def __init__(self, relay: _C.Relay, group: Any, other: int) -> None:
+        self._group = group
+        self._other = other
+        self._threads = [
+            threading.Thread(
+                target=_carry, args=(relay, group, other, incoming), name="shm_tensor", daemon=True
             )
+            for incoming in (True, False)
+        ]
+        for thread in self._threads:
             thread.start()
-            self._threads.append(thread)
-
-    def _carry(self, incoming: bool) -> None:
-        batch = torch.zeros(_C.BATCH_BYTES, dtype=torch.uint8, device="cpu")
-        move = self._group.recv if incoming else self._group.send
-        try:
-            while True:
-                if not incoming and not self._relay.take(batch):
-                    continue
-                works = [move([batch], self._other, _DATA_TAG)]
-                if incoming:
-                    works.pop().wait(_WHOLE_RUN)
-                for payload in self._relay.payloads(batch, incoming):
-                    works.append(move([payload], self._other, _DATA_TAG))
-                for work in works:
-                    work.wait(_WHOLE_RUN)
-                if self._relay.finish(batch, incoming):
-                    return
-        except RuntimeError as error:
-            self._relay.lose(f"its process, host or link is down ({_first_line(error)})")
 
     def stop(self) -> None:
         """Waits briefly for the peer's goodbye, and then breaks the connection."""
-        others = [thread for thread in self._threads if thread is not threading.current_thread()]
-        for thread in others:
-            thread.join(_GOODBYE_SECONDS)
-        if any(thread.is_alive() for thread in others):
-            # A timeout fails all that is pending. Gloo offers no other way to do it.
-            with contextlib.suppress(RuntimeError):
-                nothing = torch.zeros(1, device="cpu")
-                self._group.recv([nothing], self._other, _ABORT_TAG).wait(timedelta(milliseconds=1))
-            for thread in others:
-                thread.join(_GOODBYE_SECONDS)
+        group, self._group = self._group, None
+        if group is None:
+            return
+        try:
+            self._join()
+        finally:
+            if any(thread.is_alive() for thread in self._threads):
+                # A timeout fails all that is pending. Gloo offers no other way to do it.
+                with contextlib.suppress(RuntimeError):
+                    nothing = torch.zeros(1, device="cpu")
+                    group.recv([nothing], self._other, _ABORT_TAG).wait(timedelta(milliseconds=1))
+                self._join()
+
+    def _join(self) -> None:
+        deadline = time.monotonic() + _GOODBYE_SECONDS
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))
 
 
 def open_distributed(
@@ -122,8 +143,8 @@ def open_distributed(
     """Returns the endpoint, and what to call once it is closed."""
     if not dist.is_gloo_available():
         raise Unavailable("this torch was built without gloo")
+    other = int(meeting.options.rank < meeting.options.peer)
     relay = _C.Relay(meeting.ours.pool_bytes, meeting.peer_hello.pool_bytes, watch)
-    carrier = _Carrier(meeting, relay)
+    group = _connect_gloo(meeting, other)
     endpoint = relay.open(terms)
-    carrier.start()
-    return endpoint, carrier.stop
+    return endpoint, _Carriers(relay, group, other).stop

@@ -5,6 +5,7 @@ So what an earlier attempt left in the store, even a killed one, cannot pair wit
 """
 
 import contextlib
+import errno
 import json
 import os
 import secrets
@@ -39,6 +40,9 @@ class Hello:
     pool_bytes: int
     verify: bool
 
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
+
     @property
     def socket_name(self) -> str:
         return f"shm_tensor.{self.nonce}"
@@ -60,6 +64,10 @@ def _store_errors() -> Iterator[None]:
     except ShmTensorError:
         raise
     except RuntimeError as error:
+        if os.strerror(errno.EMFILE) in str(error):
+            raise ShmTensorError(
+                "cannot use the store: too many open files. Raise the limit with `ulimit -n`"
+            ) from None
         raise PeerLost(
             f"the store does not answer ({str(error).splitlines()[0]}). The process that "
             "hosts it, usually rank 0 or torchrun, has probably ended"
@@ -93,6 +101,8 @@ class Meeting:
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
         self._store = store
+        if options.in_background:
+            self._use_own_connection()
         self.identity = (self._space, self._pair, options.rank)
 
     def cancel(self) -> None:
@@ -104,9 +114,9 @@ class Meeting:
     def meet(self, on_detour: Callable[[], None]) -> Hello:
         """Waits for the peer. Calls `on_detour` once if the peer is itself waiting for another."""
         rank, peer = self.options.rank, self.options.peer
-        greeting = json.dumps(asdict(self.ours)).encode()
+        greeting = self.ours.encode()
         self.put(f"{self._pair}/hello/{rank}", greeting)
-        self._set_waiting(True)
+        self._set_waiting(not self.options.in_background)
         dead_since: dict[str, float] = {}
 
         def look() -> Hello | None:
@@ -218,6 +228,8 @@ class Meeting:
             return None
         fields = json.loads(text)
         if fields["version"] != self.ours.version:
+            # So that it learns why. Every version keeps these two fields and keys.
+            self.put(f"{fields['nonce']}/echo", self.ours.encode())
             raise ShmTensorError(
                 f"the peer speaks protocol {fields['version']} and this rank protocol "
                 f"{self.ours.version}. Install the same shm-tensor on both"
@@ -227,7 +239,7 @@ class Meeting:
     def _forget(self, hello: Hello) -> None:
         key = f"{self._space}{self._pair}/hello/{self.options.peer}"
         with _store_errors():
-            self._store.compare_set(key, json.dumps(asdict(hello)), "")
+            self._store.compare_set(key, hello.encode().decode(), "")
 
     def _set_waiting(self, is_waiting: bool) -> None:
         if is_waiting != self._is_waiting:

@@ -1,0 +1,72 @@
+"""shm-tensor doctor. It imports the extension only after the guard has accepted it."""
+
+import argparse
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+
+from . import environment
+from .findings import Finding, failure, warning
+
+# With the interpreter's start and end, within 30 s.
+_SECONDS = 26.0
+_Check = Callable[[], Iterable[Finding]]
+
+
+def _run_side_by_side(checks: dict[str, _Check], deadline: float) -> tuple[list[Finding], bool]:
+    """Returns the findings, and whether every check has ended."""
+    found: dict[str, list[Finding]] = {name: [] for name in checks}
+
+    def run_one(name: str) -> None:
+        try:
+            for finding in checks[name]():
+                found[name].append(finding)
+        except Exception as error:
+            found[name].append(failure(name, repr(error), "Report this output as a bug"))
+
+    threads = {name: threading.Thread(target=run_one, args=(name,), daemon=True) for name in checks}
+    for thread in threads.values():
+        thread.start()
+    for thread in threads.values():
+        thread.join(max(deadline - time.monotonic(), 0))
+    late = [name for name, thread in threads.items() if thread.is_alive()]
+    for name in late:
+        found[name].append(warning(name, "the check did not finish in time", "Run doctor again"))
+    return [finding for name in checks for finding in found[name]], not late
+
+
+def _examine(deadline: float) -> tuple[list[Finding], bool]:
+    # First, because its process takes longest.
+    checkpoint = environment.start_checkpoint_trial(deadline - 1)
+    build = environment.check_build()
+    checks: dict[str, _Check] = {"memlock": environment.check_memlock}
+    if "torch" in sys.modules:
+        checks["launch"] = environment.check_launch
+    if build.status == "ok":
+        from . import transfers
+
+        checks |= transfers.checks(deadline - 1)
+    findings, all_ended = _run_side_by_side(checks | {"checkpoint": checkpoint}, deadline)
+    return [build, *findings], all_ended
+
+
+def run(arguments: argparse.Namespace) -> int:
+    findings, all_ended = _examine(time.monotonic() + _SECONDS)
+    status = int(any(finding.status == "failure" for finding in findings))
+    rank = os.environ.get("RANK") if "TORCHELASTIC_RUN_ID" in os.environ else None
+    if arguments.json:
+        checks = [asdict(finding) for finding in findings]
+        report = {"ok": status == 0, "rank": rank and int(rank), "checks": checks}
+        text = json.dumps(report, indent=None if rank else 2)
+    else:
+        text = "\n".join(f"[rank {rank}] " * bool(rank) + finding.line() for finding in findings)
+    # One write, so that ranks do not interleave.
+    sys.stdout.write(text + "\n")
+    sys.stdout.flush()
+    if not all_ended:
+        os._exit(status)  # A check that is stuck in a driver would hold up the exit too.
+    return status

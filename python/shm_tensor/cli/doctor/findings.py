@@ -1,0 +1,33 @@
+"""One line of the report."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: str
+    detail: str
+    remedy: str | None = None
+
+    def line(self) -> str:
+        remedy = f"  Remedy: {self.remedy}" if self.remedy else ""
+        return f"{self.status:<8}{self.check:<14}{self.detail}{remedy}"
+
+
+def _printable(text: str) -> str:
+    """On one line, and without the password that a rebuild command's URL may hold."""
+    return re.sub(r"(?<=://)[^/@\s]+@", "****@", " ".join(text.split()))
+
+
+def ok(check: str, detail: str) -> Finding:
+    return Finding(check, "ok", _printable(detail))
+
+
+def warning(check: str, detail: str, remedy: str) -> Finding:
+    return Finding(check, "warning", _printable(detail), _printable(remedy))
+
+
+def failure(check: str, detail: str, remedy: str) -> Finding:
+    return Finding(check, "failure", _printable(detail), _printable(remedy))
