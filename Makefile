@@ -1,0 +1,111 @@
+# Everything that takes long to download lives in CACHE, outside the tree. See docs/development.md.
+PYTHON ?= python3
+CACHE := $(or $(SHM_TENSOR_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shm-tensor)
+DEV := $(CACHE)/dev/bin
+INSTALLED := build/venv/bin
+CPP_FILES = $(shell find csrc tests/native tests/rdma benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+CMAKE = PATH="$(DEV):$$PATH" cmake
+# Older sanitizer runtimes cannot cope with the address randomisation of newer kernels.
+SANITIZED := setarch -R
+FUZZ_SECONDS ?= 600
+
+.PHONY: demo test test-backend test-package test-native test-rdma test-old-abi test-matrix lint \
+	test-cuda-build \
+	lint-python lint-cpp format fuzz bench-rdma dev install guest build/plain build/asan build/tsan
+
+demo:
+	test -x "$(CACHE)/demo/bin/pip" || $(PYTHON) -m venv "$(CACHE)/demo"
+	"$(CACHE)/demo/bin/pip" install --quiet torch==2.13.0 numpy
+	"$(CACHE)/demo/bin/pip" install .
+	"$(CACHE)/demo/bin/shm-tensor" selftest
+	"$(CACHE)/demo/bin/shm-tensor" bench --quick --sizes 4KiB,1MiB,16MiB
+
+dev:
+	@cmp -s requirements-dev.txt "$(CACHE)/dev/installed.txt" || { \
+		$(PYTHON) -m venv "$(CACHE)/dev" && "$(DEV)/pip" install --quiet -r requirements-dev.txt && \
+		cp requirements-dev.txt "$(CACHE)/dev/installed.txt"; }
+
+# layer BASE VENV: a venv that sees BASE's packages, so that BASE never holds a stale shm-tensor.
+site = "$(1)/bin/python" -c 'import site; print(site.getsitepackages()[0])'
+layer = "$(1)/bin/python" -m venv --without-pip $(2) && \
+	$(call site,$(1)) > "$$($(call site,$(2)))/base.pth"
+pip_install = PATH="$(DEV):$$PATH" $(1)/bin/python -m pip install --quiet --no-build-isolation \
+	--no-deps -C build-dir=$(1)/cmake -C cmake.define.SHM_TENSOR_WERROR=ON \
+	-C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON .
+
+install: dev
+	@$(call layer,$(CACHE)/dev,build/venv)
+	$(call pip_install,build/venv)
+
+test: test-package test-backend
+
+test-package: install
+	$(INSTALLED)/python -m pytest --ignore tests/backend $(ARGS)
+
+test-backend: dev
+	"$(DEV)/python" -m pytest tests/backend $(ARGS)
+
+test-matrix: dev
+	"$(DEV)/python" -m pytest tests/matrix $(ARGS)
+
+# with_torch VERSION: builds for that torch in build/torch-VERSION.
+with_torch = "$(DEV)/python" -c 'import sys; sys.path[:0] = ["tests", "build_backend"]; \
+		from matrix.environments import with_torch; with_torch("$(1)")' && \
+	$(call layer,$(CACHE)/torch-$(1),build/torch-$(1)) && $(call pip_install,build/torch-$(1))
+
+test-old-abi: dev
+	$(call with_torch,2.4.0)
+	build/torch-2.4.0/bin/shm-tensor selftest
+	build/torch-2.4.0/bin/python -m pip install --quiet pytest pytest-timeout
+	build/torch-2.4.0/bin/python -m pytest tests/training/test_process_group.py tests/channel/test_connecting.py
+
+test-cuda-build: dev
+	export TORCH_EXT_BUILD_CUDA=on TORCH_CUDA_ARCH_LIST="8.0 9.0a" && $(call with_torch,2.14.1)
+	test "sm_80 sm_90a" = "$$("$(CACHE)"/torch-2.14.1/lib/*/site-packages/triton/backends/nvidia/bin/cuobjdump \
+		--list-elf --list-ptx build/torch-2.14.1/cmake/_C.*.so | grep -o 'sm_[0-9a-z]*' | sort | xargs)"
+	build/torch-2.14.1/bin/shm-tensor selftest
+
+build/plain: OPTIONS = -DCMAKE_CXX_FLAGS=-O2 -DSHM_TENSOR_RDMA=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+build/asan: OPTIONS = -DCMAKE_CXX_COMPILER=clang++ -DSANITIZE=address,undefined -DFUZZ=ON
+build/tsan: OPTIONS = -DCMAKE_CXX_COMPILER=clang++ -DSANITIZE=thread
+build/plain build/asan build/tsan: dev
+	$(CMAKE) -S tests/native -B $@ -G Ninja --log-level=WARNING $(OPTIONS)
+	$(CMAKE) --build $@
+
+test-native: build/plain build/asan build/tsan
+	build/plain/native_tests
+	$(SANITIZED) build/asan/native_tests
+	$(SANITIZED) build/tsan/native_tests
+	$(MAKE) fuzz FUZZ_SECONDS=5
+
+fuzz: build/asan
+	mkdir -p build/corpus
+	ASAN_OPTIONS=allocator_may_return_null=1:max_allocation_size_mb=64 $(SANITIZED) \
+		build/asan/fuzz_wire -seed=1 -max_total_time=$(FUZZ_SECONDS) -len_control=0 -max_len=2000 \
+		-use_value_profile=1 -verbosity=0 -print_final_stats=1 -artifact_prefix=build/ build/corpus
+
+guest:
+	tests/rdma/prepare "$(CACHE)/rdma-guest"
+
+test-rdma: guest build/plain install
+	tests/rdma/run build/plain "$(CACHE)/rdma-guest" "$(CURDIR)/$(INSTALLED)/python"
+
+bench-rdma: guest build/plain
+	LIMIT=900 tests/rdma/guest "$(CACHE)/rdma-guest" benchmarks/rdma_stream build/plain/rdma_stream
+
+lint: lint-python lint-cpp
+
+lint-python: dev
+	"$(DEV)/ruff" check .
+	"$(DEV)/ruff" format --check .
+	"$(DEV)/mypy"
+
+lint-cpp: install build/plain
+	"$(DEV)/clang-format" --dry-run --Werror $(CPP_FILES)
+	"$(DEV)/clang-tidy" --quiet --config-file=.clang-tidy -p build/venv/cmake csrc/binding/module.cpp
+	"$(DEV)/clang-tidy" --quiet --config-file=.clang-tidy -p build/plain \
+		$$(find build/plain -name 'unity_*.cxx') tests/rdma/*.cpp benchmarks/*.cpp
+
+format: dev
+	"$(DEV)/ruff" format .
+	"$(DEV)/clang-format" -i $(CPP_FILES)

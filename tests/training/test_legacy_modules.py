@@ -1,0 +1,302 @@
+"""MegatronApp's two modules, called as MegatronApp calls them."""
+
+import inspect
+import os
+import random
+import time
+
+import numpy
+import pytest
+import shm_tensor_new_rdma as plain
+import shm_tensor_new_rdma_pre_alloc as pre_alloc
+import torch
+import torch.distributed as dist
+
+import shm_tensor
+from support.ranks import KILLED, die, run_ranks
+from support.tensors import DEVICES, assert_identical, noise
+
+both = pytest.mark.parametrize("module", [plain, pre_alloc], ids=["plain", "pre_alloc"])
+SHARED = "numel rank total_num_microbatches num_model_chunks pipeline_parallel_size node_ips"
+COMMON = {
+    "init_forward_rdma": "numel rank next_rank prev_rank pipeline_rank",
+    "init_backward_rdma": "numel rank next_rank prev_rank pipeline_rank",
+    "put_forward_tensor": "k tensor",
+    "put_backward_tensor": "k tensor",
+    "get_forward_tensor": "k",
+    "get_backward_tensor": "k",
+    "join_threads": "",
+}
+SIGNATURES = {
+    plain: COMMON
+    | {
+        "init_shared_memory": f"{SHARED} num_gpus",
+        "clean_rdma": "",
+        "thread_pool": "num_model_chunks pipeline_parallel_size total_num_microbatches "
+        "is_last_stage is_first_stage forward_next_rank backward_next_rank cur_rank "
+        "total_num_microbatches_to_send_forward total_num_microbatches_to_recv_forward "
+        "total_num_microbatches_to_send_backward total_num_microbatches_to_recv_backward "
+        "tensor_shape forward_only",
+    },
+    pre_alloc: COMMON
+    | {
+        "init_shared_memory": f"{SHARED} prev_rank next_rank is_pipeline_last_stage "
+        "is_pipeline_first_stage workload num_gpus",
+        "check_send_finish": "forward_only",
+    },
+}
+
+
+class Caller:
+    """One stage of MegatronApp."""
+
+    def __init__(self, module, rank, numel=8, microbatches=2, chunks=1, node_ips=None):
+        if not dist.is_initialized():
+            rank.init_process_group()
+        self.module, self.stage, self.stages = module, rank.number, rank.world
+        self.numel, self.microbatches, self.chunks = numpy.int64(numel), microbatches, chunks
+        self.total = microbatches * chunks
+        self.first, self.last = self.stage == 0, self.stage == self.stages - 1
+        self.next, self.prev = (self.stage + 1) % self.stages, (self.stage - 1) % self.stages
+        extra = (self.prev, self.next, self.last, self.first, 4) if module is pre_alloc else ()
+        module.init_shared_memory(
+            self.numel, self.stage, self.total, chunks, self.stages, node_ips, *extra, 8
+        )
+        module.init_forward_rdma(self.numel, self.stage, self.next, self.prev, self.stage)
+        module.init_backward_rdma(self.numel, self.stage, self.next, self.prev, self.stage)
+
+    def begin(self, forward_only=True):
+        at_last, at_first = (
+            self.total - self.microbatches * end for end in (self.last, self.first)
+        )
+        if self.module is plain:
+            plain.thread_pool(
+                *(self.chunks, self.stages, self.total, self.last, self.first),
+                *(self.next, self.prev, self.stage, at_last, at_first, at_first, at_last),
+                *(self.numel, forward_only),
+            )
+
+    def end(self, forward_only=True):
+        if self.module is plain:
+            return plain.join_threads()
+        while not pre_alloc.check_send_finish(forward_only):
+            time.sleep(0.001)
+        return None
+
+    def shut_down(self):
+        (plain.clean_rdma if self.module is plain else pre_alloc.join_threads)()
+
+    def wait_for(self, k):
+        while (tensor := self.module.get_forward_tensor(k)) is None:
+            time.sleep(0.001)
+        return tensor
+
+
+def send_across(module, make, numel, **options):
+    """Stage 0 puts each of make()'s tensors, and stage 1 must get it."""
+
+    def body(rank):
+        tensors = make()
+        caller = Caller(module, rank, numel, len(tensors), **options)
+        caller.begin()
+        for k, tensor in enumerate(tensors):
+            if caller.first:
+                module.put_forward_tensor(k=k, tensor=tensor)
+                tensor.data = torch.empty(1, dtype=tensor.dtype, device=tensor.device)
+        for k, tensor in reversed(list(enumerate(tensors))):
+            if caller.last:
+                got = caller.wait_for(k)
+                assert got.is_leaf and got._base is None
+                assert got.requires_grad == (got.is_floating_point() or got.is_complex())
+                assert_identical(got, tensor.reshape(-1))
+        caller.end()
+        caller.shut_down()
+
+    run_ranks(body)
+
+
+@both
+def test_the_functions_and_their_arguments_are_exactly_the_originals(module):
+    public = {n: f for n, f in vars(module).items() if callable(f) and not n.startswith("_")}
+    found = {name: " ".join(inspect.signature(f).parameters) for name, f in public.items()}
+    assert found == SIGNATURES[module]
+
+
+def run_iteration(caller, iteration, forward_only):
+    """Each tensor counts the chunks that it has passed, so a wrong slot shows."""
+    module, group = caller.module, caller.stages * caller.chunks
+    ways = [(module.get_forward_tensor, module.put_forward_tensor, caller.stage, 0.0)]
+    if not forward_only:
+        place = caller.stages - 1 - caller.stage
+        ways.append((module.get_backward_tensor, module.put_backward_tensor, place, 0.5))
+    tasks = [(way, k) for way in ways for k in range(caller.total)]
+    todo, order = set(tasks), random.Random(caller.stage)
+    caller.begin(forward_only)
+    while todo:
+        for task in order.sample(tasks, len(tasks)):  # Also those that it has had already.
+            (get, put, place, mark), k = task
+            chunk, microbatch = (
+                k % group // caller.stages,
+                k // group * caller.stages + k % caller.stages,
+            )
+            depth = chunk * caller.stages + place
+            expected = torch.tensor([iteration, microbatch, depth, mark])
+            tensor = get(k)
+            if depth == 0 and task in todo:
+                assert tensor is None
+                tensor = expected
+            if tensor is not None:
+                assert torch.equal(tensor, expected)
+                todo.remove(task)
+                if depth < group - 1:
+                    put(k, tensor + torch.tensor([0, 0, 1, 0]))
+        time.sleep(0.02 if caller.last else 0.001)  # So that a neighbour gets an iteration ahead.
+    caller.end(forward_only)
+
+
+@both
+@pytest.mark.parametrize(("stages", "chunks"), [(2, 1), (2, 3), (4, 1), (4, 2)])
+def test_slots_follow_the_rules_through_training_and_evaluation(module, stages, chunks):
+    def body(rank):
+        caller = Caller(module, rank, 4, 2 * stages, chunks, ["127.0.0.1"] * stages)
+        for iteration, forward_only in enumerate([False, True, True, False]):
+            run_iteration(caller, iteration, forward_only)
+        caller.shut_down()
+
+    run_ranks(body, stages)
+
+
+@both
+@pytest.mark.parametrize("device", DEVICES)
+class TestDefectsOfTheOriginals:
+    def test_tensors_between_ranks_of_one_host_are_not_corrupted(self, module, device):
+        send_across(module, lambda: [noise(999, dtype=torch.float16, device=device)], 999)
+
+    def test_bf16_and_other_dtypes_come_back_right(self, module, device):
+        dtypes = (torch.bfloat16, torch.float32, torch.float64, torch.int64, torch.bool)
+        send_across(module, lambda: [noise(99, dtype=d, device=device) for d in dtypes], 99)
+
+    def test_2048_by_768_elements_do_not_abort(self, module, device):
+        send_across(
+            module, lambda: [noise(2048, 768, dtype=torch.float32, device=device)], 2048 * 768
+        )
+
+    def test_queued_microbatches_are_not_spliced(self, module, device):
+        def make():
+            return [noise(300_000, seed=k, dtype=torch.float64, device=device) for k in range(12)]
+
+        send_across(module, make, 300_000)
+
+    def test_non_contiguous_tensors_do_not_abort(self, module, device):
+        send_across(module, lambda: [noise(8, 6, dtype=torch.float16, device=device).t()[::2]], 24)
+
+
+@both
+def test_a_wrong_size_or_k_raises_instead_of_overrunning_or_hanging(module):
+    def body(rank):
+        caller = Caller(module, rank, numel=8, microbatches=2)
+        put = module.put_forward_tensor if caller.first else module.put_backward_tensor
+        wrapping = module.put_backward_tensor if caller.first else module.put_forward_tensor
+        put(0, torch.ones(8))
+        for reason, call in [
+            ("9 elements, but numel is 8", lambda: put(1, torch.ones(9))),
+            ("7 elements, but numel is 8", lambda: put(1, torch.ones(7))),
+            ("k must be from 0 to 1, not 2", lambda: put(2, torch.ones(8))),
+            ("k must be from 0 to 1, not -1", lambda: module.get_forward_tensor(-1)),
+            ("k must be from 0 to 1, not 2", lambda: module.get_backward_tensor(2)),
+            ("put already", lambda: put(0, torch.ones(8))),
+            ("final chunk", lambda: wrapping(0, torch.ones(8))),
+        ]:
+            with pytest.raises(ValueError, match=reason):
+                call()
+        rank.meet()
+
+    run_ranks(body)
+
+
+@both
+def test_calls_before_init_and_impossible_settings_raise(module):
+    def body(rank):
+        for call in (
+            lambda: module.get_forward_tensor(0),
+            lambda: module.init_forward_rdma(8, 0, 1, 1, 0),
+        ):
+            with pytest.raises(shm_tensor.ShmTensorError, match="Call init_shared_memory"):
+                call()
+        rank.init_process_group()
+        rank.number, rank.world = 1, 2
+        for reason, options in [
+            ("one address for each global rank", {"node_ips": ["127.0.0.1"]}),
+            ("not an IP address", {"node_ips": "127.0.0.1, node2"}),
+            ("multiple of", {"microbatches": 3, "chunks": 2}),
+        ]:
+            with pytest.raises(ValueError, match=reason):
+                Caller(module, rank, **options)
+
+    run_ranks(body, 1)
+
+
+@both
+def test_polling_ends_when_the_neighbour_dies(module):
+    def body(rank):
+        caller = Caller(module, rank)
+        rank.meet()
+        if caller.first:
+            die()
+        with pytest.raises(shm_tensor.PeerLost, match="rank 0 is gone"):
+            caller.wait_for(0)
+
+    assert run_ranks(body, may_die=[0]) == [KILLED, None]
+
+
+def test_join_threads_has_a_deadline_and_keeps_what_was_not_yet_got():
+    def body(rank):
+        caller = Caller(plain, rank)
+        caller.begin()
+        if caller.first:
+            plain.put_forward_tensor(0, torch.ones(8))
+        plain._JOIN_SECONDS = 0.3
+        with pytest.raises(shm_tensor.Timeout, match="join_threads timed out"):
+            caller.end()
+        plain._JOIN_SECONDS = 30
+        rank.meet()
+        if caller.first:
+            plain.put_forward_tensor(1, torch.zeros(8))
+        caller.end()
+        return caller.first or [plain.get_forward_tensor(k).sum().item() for k in range(2)]
+
+    assert run_ranks(body) == [True, [8, 0]]
+
+
+def test_check_send_finish_is_true_once_and_the_pool_follows_numel():
+    def body(rank):
+        caller = Caller(pre_alloc, rank, numel=1024)
+        (channel,) = pre_alloc._state._pipeline.channels.values()
+        with pytest.raises(ValueError, match="pool of 16384 bytes"):
+            channel.empty(1 << 20)
+        answers = []
+        for k in range(2 * caller.first):
+            answers.append(pre_alloc.check_send_finish(True))
+            pre_alloc.put_forward_tensor(k, torch.ones(1024))
+        answers += [pre_alloc.check_send_finish(True) for _ in range(2)]
+        rank.meet()
+        return answers
+
+    assert run_ranks(body)[0] == [False, False, True, False]
+
+
+@both
+def test_a_late_neighbour_a_restart_and_a_swept_dev_shm_do_no_harm(module):
+    def body(rank):
+        rank.init_process_group()
+        files = set(os.listdir("/dev/shm"))
+        for attempt in range(2):
+            time.sleep(0.3 * (rank.number == attempt))
+            caller = Caller(module, rank, numel=4)
+            # The caller deletes these, and anybody could have read or collided with them.
+            made = set(os.listdir("/dev/shm")) - files
+            assert not [name for name in made if name.startswith(("forward_", "backward_"))]
+            run_iteration(caller, attempt, forward_only=False)
+            caller.shut_down()
+
+    run_ranks(body)

@@ -1,0 +1,80 @@
+import json
+import os
+import re
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+import shm_tensor
+from support.commands import ROOT, python, torchrun
+from support.megatron_versions import NEWEST, megatron_path
+
+EXAMPLE = ROOT / "examples" / "megatron_gpt"
+MICROBATCHES = 8
+
+
+@pytest.mark.parametrize("version", ["0.12.3", NEWEST])
+def test_every_schedule_gives_the_loss_and_gradients_of_one_unsplit_model(version, tmp_path):
+    path = os.pathsep.join(map(str, [megatron_path(version), EXAMPLE, ROOT / "tests"]))
+    script, output = Path(__file__).with_name("megatron_scenarios.py"), tmp_path / "results.json"
+    python(script, output, PYTHONPATH=path, seconds=560)
+    results = json.loads(output.read_text())
+
+    assert [len(ranks[0]) for ranks in results.values()] == [12, 12, 2, 2]
+    for layout, ranks in results.items():
+        stages = int(layout[0])
+        pipelines = len(ranks) // stages
+        for scenario in ranks[0]:
+            reports = [rank[scenario] for rank in ranks]
+            where = f"{layout}: {scenario}: {reports}"
+            trains = "forward only" not in scenario
+            assert sum(report["losses"] for report in reports) == MICROBATCHES * pipelines, where
+            for report in reports:
+                assert report["losses_equal"] and not report["wrong_gradients"], where
+                assert (report["gradients"] > 0) == trains, where
+            hops = stages * (2 if "interleaved" in scenario else 1) - 1
+            per_hop = MICROBATCHES * (1 + trains) * (1 + ("variable" in scenario))
+            assert sum(report["sent"] for report in reports) == hops * per_hop * pipelines, where
+
+
+def test_the_launcher_trains_the_unedited_example_and_logs_the_hop():
+    launch = ["-m", "shm_tensor.megatron", EXAMPLE / "train.py"]
+    result = torchrun(2, *launch, PYTHONPATH=str(megatron_path(NEWEST)))
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
+    assert len(losses) == 5 and losses[-1] < losses[0] / 4
+    assert re.findall("shm_tensor: .*", result.stderr) == [
+        "shm_tensor: pipeline hop 0 <-> 1 uses shm"
+    ]
+
+
+def test_the_launcher_passes_arguments_on_and_checks_the_scripts_own_init(tmp_path):
+    script = tmp_path / "my script.py"
+    script.write_text(
+        "import sys, torch\nprint(__name__, sys.argv[1:], flush=True)\n"
+        "torch.distributed.init_process_group('gloo', world_size=8, rank=0)\n"
+    )
+    launch = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    launch["PYTHONPATH"] = str(megatron_path(NEWEST))
+    result = python("-m", "shm_tensor.megatron", script, "--help", "a b", check=False, **launch)
+    assert "__main__ ['--help', 'a b']" in result.stdout
+    assert result.returncode == 1 and "WORLD_SIZE=2" in result.stderr
+
+
+def test_an_unknown_signature_is_refused_by_name_and_nothing_is_replaced(monkeypatch):
+    module = types.ModuleType("p2p_communication")
+    module._p2p_ops = module._batched_p2p_ops = original = shm_tensor.megatron.p2p._p2p_ops
+    module._communicate_shapes = lambda tensor_send_next, novelty: None
+    monkeypatch.setitem(sys.modules, shm_tensor.megatron.p2p._MODULE, module)
+    with pytest.raises(shm_tensor.ShmTensorError, match=r"_communicate_shapes .*novelty"):
+        shm_tensor.megatron.enable()
+    assert module._batched_p2p_ops is original
+
+
+def test_a_missing_megatron_and_a_bad_option_are_explained(monkeypatch):
+    monkeypatch.setitem(sys.modules, "megatron", None)
+    with pytest.raises(shm_tensor.ShmTensorError, match="Install megatron-core"):
+        shm_tensor.megatron.enable()
+    with pytest.raises(ValueError, match="transport must be"):
+        shm_tensor.megatron.enable(transport="nccl")
