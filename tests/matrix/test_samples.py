@@ -62,7 +62,7 @@ def test_the_cmake_example_holds_exactly_the_architectures_asked_for(
 ):
     venv = new_venv(CUDA_13_TORCH)
     row("The CMake example for `8.0 9.0a+PTX 10.0f`, with CMake 3.25, in an odd folder", venv)
-    venv.pip("install", "cmake==3.25.*", "scikit-build-core==1.1.0")
+    venv.pip("install", "cmake==3.25.0", "scikit-build-core==1.1.0")
     source = copy_project(EXAMPLES / "cmake_extension", tmp_path / "my données")
     env = {"TORCH_CUDA_ARCH_LIST": '"sm_80, 9.0a+ptx;100f-real"'}
     install(source, venv, CUDA_ON, "--no-isolation", env=env)

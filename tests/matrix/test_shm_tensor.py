@@ -38,7 +38,7 @@ def test_pip_install(row, new_venv, checkout, torch, python):
 def test_pip_install_without_isolation_on_the_oldest_tools(row, new_venv, checkout):
     venv = new_venv("2.8.0")
     row("`pip install --no-build-isolation .` (scikit-build-core 1.1.0, CMake 3.25)", venv)
-    venv.pip("install", "scikit-build-core==1.1.0", "cmake==3.25.*")
+    venv.pip("install", "scikit-build-core==1.1.0", "cmake==3.25.0")
     log = venv.pip("install", "-v", "--no-build-isolation", ".", cwd=checkout)
     assert "scikit-build-core 1.1.0 using CMake 3.25" in log.text
     selftest(venv)

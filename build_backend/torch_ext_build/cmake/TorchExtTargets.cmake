@@ -28,7 +28,12 @@ foreach(_TorchExt_name IN LISTS _TorchExt_libraries)
 endforeach()
 
 if(TorchExt_WITH_CUDA)
-  target_compile_features(TorchExt::abi INTERFACE cuda_std_${_TorchExt_CXX_STANDARD})
+  if("cuda_std_${_TorchExt_CXX_STANDARD}" IN_LIST CMAKE_CUDA_COMPILE_FEATURES)
+    target_compile_features(TorchExt::abi INTERFACE cuda_std_${_TorchExt_CXX_STANDARD})
+  else()  # CMake before 3.25.2 does not know that nvcc has C++20
+    target_compile_options(TorchExt::abi INTERFACE
+      "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++${_TorchExt_CXX_STANDARD}>")
+  endif()
   target_include_directories(TorchExt::torch INTERFACE ${_TorchExt_CUDA_INCLUDE_DIRS})
   # torch's headers call constexpr host functions in device code, and bring their own half types.
   target_compile_options(TorchExt::torch INTERFACE

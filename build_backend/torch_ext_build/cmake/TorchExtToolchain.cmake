@@ -17,6 +17,10 @@ if(TorchExt_WITH_CUDA)
   set(CUDAToolkit_ROOT "${_TorchExt_CUDA_ROOT}")
 endif()
 
+# Without a base folder, ccache misses every source that is generated in a temporary build folder.
+if(_TorchExt_COMPILER_CACHE MATCHES "/ccache$" AND NOT DEFINED ENV{CCACHE_BASEDIR})
+  list(PREPEND _TorchExt_COMPILER_CACHE env "CCACHE_BASEDIR=${CMAKE_BINARY_DIR}")
+endif()
 foreach(_TorchExt_language C CXX CUDA)
   if(_TorchExt_COMPILER_CACHE AND NOT DEFINED CMAKE_${_TorchExt_language}_COMPILER_LAUNCHER)
     set(CMAKE_${_TorchExt_language}_COMPILER_LAUNCHER "${_TorchExt_COMPILER_CACHE}")
