@@ -62,7 +62,7 @@ test-old-abi: dev
 test-cuda-build: dev
 	export TORCH_EXT_BUILD_CUDA=on TORCH_CUDA_ARCH_LIST="8.0 9.0a" && $(call with_torch,2.14.1)
 	test "sm_80 sm_90a" = "$$("$(CACHE)"/torch-2.14.1/lib/*/site-packages/triton/backends/nvidia/bin/cuobjdump \
-		--list-elf --list-ptx build/torch-2.14.1/cmake/_C.*.so | grep -o 'sm_[0-9a-z]*' | sort | xargs)"
+		--list-elf --list-ptx build/torch-2.14.1/lib/*/site-packages/shm_tensor/_C.*.so | grep -o 'sm_[0-9a-z]*' | sort | xargs)"
 	build/torch-2.14.1/bin/shm-tensor selftest
 
 build/plain: OPTIONS = -DCMAKE_CXX_FLAGS=-O2 -DSHM_TENSOR_RDMA=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
@@ -82,7 +82,8 @@ fuzz: build/asan
 	mkdir -p build/corpus
 	ASAN_OPTIONS=allocator_may_return_null=1:max_allocation_size_mb=64 $(SANITIZED) \
 		build/asan/fuzz_wire -seed=1 -max_total_time=$(FUZZ_SECONDS) -len_control=0 -max_len=2000 \
-		-use_value_profile=1 -verbosity=0 -print_final_stats=1 -artifact_prefix=build/ build/corpus
+		-use_value_profile=1 -artifact_prefix=build/ build/corpus 2>build/fuzz.log \
+		&& tail -1 build/fuzz.log || { tail -60 build/fuzz.log; false; }
 
 guest:
 	tests/rdma/prepare "$(CACHE)/rdma-guest"
@@ -102,7 +103,8 @@ lint-python: dev
 
 lint-cpp: install build/plain
 	"$(DEV)/clang-format" --dry-run --Werror $(CPP_FILES)
-	"$(DEV)/clang-tidy" --quiet --config-file=.clang-tidy -p build/venv/cmake csrc/binding/module.cpp
+	"$(DEV)/clang-tidy" --quiet --config-file=.clang-tidy -p $$(ls -dt build/venv/cmake/*/ | head -1) \
+		csrc/binding/module.cpp
 	"$(DEV)/clang-tidy" --quiet --config-file=.clang-tidy -p build/plain \
 		$$(find build/plain -name 'unity_*.cxx') tests/rdma/*.cpp benchmarks/*.cpp
 

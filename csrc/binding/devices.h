@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/ops/empty.h>
+#include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <memory>
@@ -38,6 +39,27 @@ inline void record_use(const at::Tensor& tensor) {
   const c10::impl::VirtualGuardImpl backend(at::kCUDA);
   backend.recordDataPtrOnStream(tensor.storage().data_ptr(), backend.getStream(tensor.device()));
 }
+
+// The stream on which a transfer was started. wait() may be called on another.
+class StartingStream {
+ public:
+  StartingStream() = default;
+  explicit StartingStream(at::Device device) {
+    if (device.is_cuda()) stream_ = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device);
+  }
+
+  void make_current_stream_follow() const {
+    if (!stream_) return;
+    const c10::Stream current = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(stream_->device());
+    if (current == *stream_) return;
+    c10::Event event(at::kCUDA);
+    event.record(*stream_);
+    event.block(current);
+  }
+
+ private:
+  std::optional<c10::Stream> stream_;
+};
 
 // A channel's DeviceLink, on the first GPU that it is used with. Other GPUs' tensors go by that
 // one.

@@ -9,7 +9,9 @@ namespace shm_tensor::binding {
 class SendWork {
  public:
   SendWork(std::shared_ptr<Endpoint> endpoint, py::handle tensor, py::handle tag)
-      : endpoint_(std::move(endpoint)), send_(endpoint_->prepare_send(tensor, tag)) {}
+      : endpoint_(std::move(endpoint)),
+        send_(endpoint_->prepare_send(tensor, tag)),
+        stream_(THPVariable_Unpack(tensor.ptr()).device()) {}
 
   void start() const {
     const WithoutGil unlocked;
@@ -25,6 +27,7 @@ class SendWork {
     const Deadline deadline = interruptible(to_seconds(timeout, endpoint_->timeout));
     const WithoutGil unlocked;
     endpoint_->channel->wait(send_, deadline);
+    stream_.make_current_stream_follow();
   }
 
   bool is_completed() const {
@@ -35,6 +38,7 @@ class SendWork {
  private:
   std::shared_ptr<Endpoint> endpoint_;
   std::shared_ptr<Send> send_;
+  StartingStream stream_;
 };
 
 class ReceiveWork {
@@ -46,6 +50,7 @@ class ReceiveWork {
     result_ = py::reinterpret_borrow<py::object>(out);
     // An alias, which keeps this storage whatever happens to the caller's tensor meanwhile.
     out_ = to_destination(out).tensor_data();
+    stream_ = StartingStream(out_.device());
     receive_->expected = describe(out_);
     if (out_.is_cpu() && is_plain(out_)) {
       receive_->out = static_cast<std::byte*>(out_.mutable_data_ptr());
@@ -89,6 +94,7 @@ class ReceiveWork {
     const Deadline deadline = interruptible(to_seconds(timeout, endpoint_->timeout));
     if (delivered_) return result_;
     if (waiting_) throw Error(Fault::kOther, "another thread is already waiting for this Work");
+    stream_.make_current_stream_follow();
     waiting_ = true;
     const std::unique_ptr<bool, void (*)(bool*)> done(&waiting_, [](bool* flag) { *flag = false; });
     try {
@@ -175,6 +181,7 @@ class ReceiveWork {
   std::shared_ptr<Endpoint> endpoint_;
   std::shared_ptr<Receive> receive_;
   at::Tensor out_;
+  StartingStream stream_;
   py::object result_;
   bool waiting_ = false;
   bool delivered_ = false;

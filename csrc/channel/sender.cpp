@@ -43,6 +43,7 @@ bool Sender::bring_ready_send_forward() {
   const auto ready = [](const Send& send) {
     return send.under_way || !send.source || send.source->ready();
   };
+  sources_are_late_ = false;
   if (ready(*queue_.front())) return true;
   std::unordered_set<std::int64_t> blocked;
   for (auto send = queue_.begin(); send != queue_.end(); ++send) {
@@ -51,6 +52,7 @@ bool Sender::bring_ready_send_forward() {
       return true;
     }
   }
+  sources_are_late_ = true;
   return false;
 }
 
@@ -182,7 +184,7 @@ std::string Sender::why_stalled() const {
            " is full of messages that it has not asked for. Receive them there, or give it a "
            "larger backlog_bytes";
   }
-  if (must_poll() && !queue_.front()->under_way && !queue_.front()->source->ready()) {
+  if (must_poll()) {
     return "the GPU has not finished computing the tensor. Look for a stuck kernel or collective";
   }
   return link_.peer_name() +

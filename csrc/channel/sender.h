@@ -35,7 +35,7 @@ class Sender {
 
   bool busy() const { return !queue_.empty() || !posted_.empty(); }
   // Nothing announces that a Source has become ready, so somebody must keep asking.
-  bool must_poll() const { return !queue_.empty() && queue_.front()->source != nullptr; }
+  bool must_poll() const { return !queue_.empty() && sources_are_late_; }
   std::string why_stalled() const;
 
  private:
@@ -71,6 +71,7 @@ class Sender {
   std::unordered_map<std::uint64_t, Use> uses_;
   std::deque<std::shared_ptr<Send>> queue_;
   Progress progress_;  // Of the queue's front, once that is under way.
+  bool sources_are_late_ = false;
   std::deque<Posted> posted_;
   std::optional<std::uint64_t> peer_backlog_;
   std::optional<Error> ended_;

@@ -23,7 +23,8 @@ def run_on_cpu() -> None:
     zeros = torch.zeros
 
     def zeros_on_cpu(*args: Any, **kwargs: Any) -> torch.Tensor:
-        return zeros(*args, **kwargs | {"device": "cpu"})
+        kwargs["device"] = "cpu"
+        return zeros(*args, **kwargs)
 
     patches: list[tuple[Any, str, Any]] = [
         (torch, "zeros", zeros_on_cpu),

@@ -23,6 +23,7 @@ from .errors import ShmTensorError, Timeout
 from .rendezvous import Meeting
 
 _T = TypeVar("_T")
+_Start = Callable[[_C.Endpoint], Work[_T]]
 _GRACE_SECONDS = 2
 _COUNTS = ("messages_sent", "messages_received", "bytes_sent", "bytes_received", "copies")
 
@@ -116,22 +117,14 @@ class Connecting:
     def isend(self, t: torch.Tensor, tag: int, /) -> Work[None]:
         _C.check_tensor(t)
         tag, alias = _C.to_tag(tag), t.detach()
-        stream = torch.cuda.current_stream(t.device) if t.is_cuda else None
-
-        def start(endpoint: _C.Endpoint) -> Work[None]:
-            if stream is None:
-                return endpoint.isend(alias, tag)
-            with torch.cuda.stream(stream):
-                return endpoint.isend(alias, tag)
-
         self._has_queued_sends |= not self.result.done()
-        return self._start_or_queue(start)
+        return self._start_or_queue(lambda endpoint: endpoint.isend(alias, tag), t)
 
     def irecv(self, tag: int, out: torch.Tensor | None, /) -> Work[torch.Tensor]:
         if out is not None:
             _C.check_destination(out)
         tag = _C.to_tag(tag)
-        return self._start_or_queue(lambda endpoint: endpoint.irecv(tag, out))
+        return self._start_or_queue(lambda endpoint: endpoint.irecv(tag, out), out)
 
     def try_recv(self, tag: int, /) -> torch.Tensor | None:
         if self.result.done():
@@ -170,12 +163,12 @@ class Connecting:
         if not was_closed and self._has_queued_sends:
             raise self._timeout(seconds, "it never connected, and tensors are unsent")
 
-    def _start_or_queue(self, start: Callable[[_C.Endpoint], Work[_T]]) -> Work[_T]:
+    def _start_or_queue(self, start: _Start[_T], t: torch.Tensor | None) -> Work[_T]:
         self._check_usable()
         with self._lock:
             if self.result.done():
                 return start(self.connection().endpoint)
-            work = _QueuedWork(self, start)
+            work = _QueuedWork(self, start, t)
             self._queue.append(work)
             return work
 
@@ -193,13 +186,17 @@ class Connecting:
 
 
 class _QueuedWork(Generic[_T]):
-    def __init__(self, owner: Connecting, start: Callable[[_C.Endpoint], Work[_T]]) -> None:
+    def __init__(self, owner: Connecting, start: _Start[_T], t: torch.Tensor | None) -> None:
+        self._stream = torch.cuda.current_stream(t.device) if t is not None and t.is_cuda else None
         self._owner = owner
         self._starters = [start]  # Emptied, so as not to keep the tensor.
         self._started: concurrent.futures.Future[Work[_T]] = concurrent.futures.Future()
 
     def start(self, endpoint: _C.Endpoint) -> None:
         try:
+            if self._stream is not None:
+                # Not restored: going back to this thread's GPU 0 would open a context there.
+                torch.cuda.set_stream(self._stream)
             self._started.set_result(self._starters.pop()(endpoint))
         except Exception as error:
             self._started.set_exception(error)

@@ -117,7 +117,7 @@ class Handshake:
         except Unavailable as error:
             if self._meeting.ours.transport == self._meeting.peer_hello.transport == "auto":
                 warnings.warn(
-                    f"{self._options.describe()}: both have RDMA adapters, but {error}. "
+                    f"{self._options.describe()}: both have RDMA adapters, but cannot use them: {error}. "
                     "Falling back to torch.distributed, which is slower",
                     stacklevel=1,
                 )

@@ -76,7 +76,7 @@ class ShmTensorGroup(dist.ProcessGroup):
     def __init__(
         self, store: dist.Store, ranks: Sequence[int], rank: int, timeout: timedelta
     ) -> None:
-        super().__init__(rank, len(ranks))  # type: ignore[call-overload]
+        super().__init__(rank, len(ranks))  # type: ignore[call-arg]
         self._channel_store = store
         self._ranks = ranks
         self._limit = timeout

@@ -27,6 +27,17 @@ inline void sleep_ms(double ms) {
   std::this_thread::sleep_for(std::chrono::duration<double, std::milli>(ms));
 }
 
+// What `action` throws. If it throws nothing, the fault is none of the real ones.
+template <typename Action>
+Error failure_of(const Action& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    return error;
+  }
+  return {Fault{}, "nothing was thrown"};
+}
+
 struct Setup {
   std::size_t pool_bytes = 2 * kMiB;
   std::uint64_t backlog_bytes = 64 * kMiB;
@@ -96,11 +107,7 @@ class End {
   End(End&&) = default;
   End& operator=(End&&) = default;
   ~End() {
-    try {
-      if (channel) channel->close(Deadline(0));
-    } catch (
-        const Error&) {  // NOLINT(bugprone-empty-catch): unsent messages are the test's affair.
-    }
+    if (channel) failure_of([&] { channel->close(Deadline(0)); });
   }
 
   Channel* operator->() const { return channel.get(); }
@@ -206,17 +213,6 @@ class Child {
  private:
   pid_t pid_;
 };
-
-// What `action` throws. If it throws nothing, the fault is none of the real ones.
-template <typename Action>
-Error failure_of(const Action& action) {
-  try {
-    action();
-  } catch (const Error& error) {
-    return error;
-  }
-  return {Fault{}, "nothing was thrown"};
-}
 
 inline bool mentions(const Error& error, const char* text) {
   return std::strstr(error.what(), text) != nullptr;

@@ -192,7 +192,8 @@ int exchange_at_random(const End& end, std::int64_t tag, int rounds, unsigned se
     Bytes out(size);
     for (const Deadline deadline = patiently(); !deadline.expired();) {
       const auto receive = receiving(tag, habits() % 2 == 0 ? &out : nullptr);
-      const Error error = failure_of([&] { end->run(receive, Deadline(habits() % 2 * 60.0)); });
+      const Error error =
+          failure_of([&] { end->run(receive, Deadline(habits() % 2 == 0 ? 0 : 60)); });
       if (error.fault() == Fault::kTimeout) continue;
       if (receive->arrival.payload) out = bytes_of(*receive);
       held[habits() % held.size()] = receive;
@@ -205,11 +206,11 @@ int exchange_at_random(const End& end, std::int64_t tag, int rounds, unsigned se
 
 TEST_CASE("several threads share a channel") {
   const Pair pair({2 * kMiB, 256 * kMiB, true});
-  std::vector<std::future<int>> threads;
-  for (unsigned seed = 0; seed < 6; ++seed) {
-    threads.push_back(std::async(std::launch::async, exchange_at_random,
-                                 std::cref(seed % 2 == 0 ? pair.a : pair.b), seed / 2,
-                                 over_rdma() ? 60 : 400, seed));
+  std::vector<std::future<int>> threads(6);
+  for (unsigned seed = 0; seed < threads.size(); ++seed) {
+    threads[seed] = std::async(std::launch::async, exchange_at_random,
+                               std::cref(seed % 2 == 0 ? pair.a : pair.b), seed / 2,
+                               over_rdma() ? 60 : 400, seed);
   }
   for (auto& thread : threads) CHECK(thread.get() == 0);
 }

@@ -55,7 +55,7 @@ TEST_CASE("a killed sender's whole messages arrive, a partial one does not, and 
       ++received;
     };
     for (unsigned early = random() % 6; early > 0; --early) receive_next();
-    sleep_ms(random() % 100 / (over_rdma() ? 1.0 : 20.0));
+    sleep_ms(static_cast<double>(random() % 100) / (over_rdma() ? 1.0 : 20.0));
     child.kill();
     const Error error = failure_of([&] {
       while (true) receive_next();

@@ -43,6 +43,7 @@ int main(int count, char** arguments) try {
         throw Error(Fault::kIntegrity, "a message was lost, repeated or damaged");
       }
       if (receives && done == kBeforeCut &&
+          // NOLINTNEXTLINE(bugprone-command-processor): a constant, inside the guest.
           std::system("tc qdisc add dev eth0 root netem loss 100%") != 0) {
         throw Error(Fault::kOther, "tc could not cut the link");
       }

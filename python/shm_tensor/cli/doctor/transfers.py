@@ -126,8 +126,8 @@ def _check_neighbours(deadline: float) -> Iterator[Finding]:
         }
     for peer, trial in sorted(trials.items()):
         check = f"rank {peer}"
-        if (error := trial.exception()) is not None:
-            yield failure(check, str(error), remedy)
+        if (problem := trial.exception()) is not None:
+            yield failure(check, str(problem), remedy)
         elif (transport := trial.result()) == "distributed":
             yield warning(check, f"reached by {transport!r}", "For more speed, make RDMA work")
         else:
