@@ -173,7 +173,7 @@ void Channel::close(const Deadline& deadline) {
   if (ending_) return;
   // Only a courtesy: without it the peer hears that we died, and still gets every message.
   const std::uint64_t farewell = link_.post(FrameKind::kClose, true, {}, frames_read_);
-  const Deadline briefly(1);
+  const Deadline briefly(std::clamp(deadline.seconds(), 0.05, 1.0));
   while (!ending_ && link_.transport->delivered() < farewell && !briefly.expired()) {
     if (!step()) call.unlocked([] { std::this_thread::sleep_for(std::chrono::microseconds(100)); });
   }

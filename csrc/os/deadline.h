@@ -22,6 +22,7 @@ class Deadline {
                         std::chrono::duration<double>(std::min(seconds, kCentury)));
   }
 
+  double seconds() const { return seconds_; }
   Clock::time_point start() const { return start_; }
   bool expired(Clock::time_point now = Clock::now()) const { return now >= end_; }
 

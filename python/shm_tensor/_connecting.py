@@ -155,8 +155,10 @@ class Connecting:
             connection = self.result.result()
             try:
                 connection.endpoint.close(seconds)
-            finally:
-                connection.finish()
+            except BaseException:
+                connection.finish(0)
+                raise
+            connection.finish(seconds)
             return
         if self._thread is not threading.current_thread():
             self._thread.join(0.1)

@@ -22,7 +22,7 @@ class Connection:
     endpoint: _C.Endpoint
     transport: str
     reasons: dict[str, str]  # Against each transport that was passed over.
-    finish: Callable[[], None] = lambda: None  # To call after closing the endpoint.
+    finish: Callable[[float], None]  # To call after closing the endpoint, with a deadline.
 
 
 def route_to_master() -> str:
@@ -87,7 +87,7 @@ class Handshake:
         raise ShmTensorError(f"no transport works. {failures}.{remedy}")
 
     def _connected(
-        self, name: str, endpoint: _C.Endpoint, finish: Callable[[], None] = lambda: None
+        self, name: str, endpoint: _C.Endpoint, finish: Callable[[float], None] = lambda _: None
     ) -> Connection:
         was_named = {self._meeting.ours.transport, self._meeting.peer_hello.transport} != {"auto"}
         untried = f"{name} was asked for" if was_named else f"{name} works and is faster"
@@ -117,8 +117,8 @@ class Handshake:
         except Unavailable as error:
             if self._meeting.ours.transport == self._meeting.peer_hello.transport == "auto":
                 warnings.warn(
-                    f"{self._options.describe()}: both have RDMA adapters, but cannot use them: {error}. "
-                    "Falling back to torch.distributed, which is slower",
+                    f"{self._options.describe()}: both have RDMA adapters, but cannot use them: "
+                    f"{error}. Falling back to torch.distributed, which is slower",
                     stacklevel=1,
                 )
             raise

@@ -115,23 +115,23 @@ class _Carriers:
         for thread in self._threads:
             thread.start()
 
-    def stop(self) -> None:
+    def stop(self, seconds: float) -> None:
         """Waits briefly for the peer's goodbye, and then breaks the connection."""
         group, self._group = self._group, None
         if group is None:
             return
         try:
-            self._join()
+            self._join(min(seconds, _GOODBYE_SECONDS))
         finally:
             if any(thread.is_alive() for thread in self._threads):
                 # A timeout fails all that is pending. Gloo offers no other way to do it.
                 with contextlib.suppress(RuntimeError):
                     nothing = torch.zeros(1, device="cpu")
                     group.recv([nothing], self._other, _ABORT_TAG).wait(timedelta(milliseconds=1))
-                self._join()
+                self._join(_GOODBYE_SECONDS)
 
-    def _join(self) -> None:
-        deadline = time.monotonic() + _GOODBYE_SECONDS
+    def _join(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(max(deadline - time.monotonic(), 0))
@@ -139,7 +139,7 @@ class _Carriers:
 
 def open_distributed(
     meeting: Meeting, terms: _C.Terms, watch: _C.Socket
-) -> tuple[_C.Endpoint, Callable[[], None]]:
+) -> tuple[_C.Endpoint, Callable[[float], None]]:
     """Returns the endpoint, and what to call once it is closed."""
     if not dist.is_gloo_available():
         raise Unavailable("this torch was built without gloo")

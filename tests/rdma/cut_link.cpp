@@ -32,6 +32,7 @@ End connect_guests(bool receives, const std::string& port_file) {
 
 int main(int count, char** arguments) try {
   if (count != 3) throw Error(Fault::kInvalid, "usage: cut_link receiver|sender PORT_FILE");
+  ::setenv("TEST_TRANSPORT", "rdma", 1);
   const bool receives = std::string(arguments[1]) == "receiver";
   const End end = connect_guests(receives, arguments[2]);
   int done = 0;

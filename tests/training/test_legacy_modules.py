@@ -3,6 +3,7 @@
 import inspect
 import os
 import random
+import socket
 import time
 
 import numpy
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 import shm_tensor
 from support.ranks import KILLED, die, run_ranks
-from support.tensors import DEVICES, assert_identical, noise
+from support.tensors import DEVICES, HAS_GPU, assert_identical, noise
 
 both = pytest.mark.parametrize("module", [plain, pre_alloc], ids=["plain", "pre_alloc"])
 SHARED = "numel rank total_num_microbatches num_model_chunks pipeline_parallel_size node_ips"
@@ -300,3 +301,69 @@ def test_a_late_neighbour_a_restart_and_a_swept_dev_shm_do_no_harm(module):
             caller.shut_down()
 
     run_ranks(body)
+
+
+@both
+def test_cpu_tensors_are_accepted_and_join_threads_does_not_hang(module):
+    send_across(module, lambda: [torch.arange(6.0)], 6)
+
+
+@both
+def test_a_slow_receiver_is_not_fatal_and_shutdown_flushes_without_sleeping(module):
+    def body(rank):
+        caller = Caller(module, rank, numel=100_000, microbatches=40)
+        if caller.first:
+            for k in range(40):
+                module.put_forward_tensor(k, noise(100_000, seed=k, dtype=torch.float32))
+            time.sleep = lambda _: pytest.fail("shutdown slept")
+            caller.shut_down()
+        rank.meet()
+        for k in range(40 * caller.last):
+            assert_identical(caller.wait_for(k), noise(100_000, seed=k, dtype=torch.float32))
+
+    run_ranks(body)
+
+
+@both
+def test_a_second_job_on_the_host_does_not_collide(module):
+    def body(rank):
+        job, rank.number = divmod(rank.number, 2)
+        rank.world, rank.store = 2, dist.PrefixStore(f"job {job}", rank.store)
+        caller = Caller(module, rank, numel=4)
+        run_iteration(caller, job, forward_only=False)
+        caller.shut_down()
+
+    run_ranks(body, 4)
+
+
+@both
+def test_the_listener_does_not_accept_just_anyone(module):
+    def body(rank):
+        strangers, listener = [], shm_tensor._C.Listener
+
+        def listen_and_intrude(name, is_ip):
+            opened = listener(name, is_ip)
+            strangers.append(socket.socket(socket.AF_UNIX))
+            strangers[-1].connect("\0" + name)
+            strangers[-1].sendall(b"SHMT\1\0\0\0" + bytes(32))
+            return opened
+
+        shm_tensor._C.Listener = listen_and_intrude
+        caller = Caller(module, rank, numel=4)
+        run_iteration(caller, 0, forward_only=False)
+        caller.shut_down()
+        return strangers[0].recv(1) if caller.first else None
+
+    assert run_ranks(body)[0] == b""
+
+
+@both
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_the_copy_is_ordered_after_the_producing_stream(module):
+    def make():
+        torch.cuda.set_stream(torch.cuda.Stream())
+        tensor = torch.zeros(1000, device="cuda")
+        torch.cuda._sleep(10**9)
+        return [tensor.add_(1)]
+
+    send_across(module, make, 1000)

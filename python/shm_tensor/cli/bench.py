@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import statistics
-import threading
+import sys
 import time
 from typing import Any
 
@@ -73,26 +73,27 @@ def _nccl_group(rank: Rank) -> dist.ProcessGroup | None:
     return group
 
 
+def _show_progress(rank: Rank, done: float | None, label: str = "") -> None:
+    """Not tqdm, so that installing needs nothing but torch."""
+    if rank.leads and sys.stderr.isatty():
+        bar = "" if done is None else f"[{'#' * round(30 * done):<30}] {done:4.0%}  {label}"
+        print(f"\r\x1b[K{bar}", end="", file=sys.stderr, flush=True)
+
+
 def _measure(rank: Rank, plain: Channel, verified: Channel) -> dict[str, Any]:
-    from tqdm import tqdm  # Here, so that nothing else needs it.
-
-    tqdm.set_lock(threading.RLock())  # Its own is a named semaphore, which a killed rank leaks.
-
     sizes, quick = rank.arguments.sizes, rank.arguments.quick
     rounds, nccl = 2 if quick else 7, _nccl_group(rank)
     rows = []
-    bar = tqdm(total=len(sizes) * rounds, leave=False, disable=None if rank.leads else True)
-    for size in sizes:
-        bar.set_description(_size_text(size))
+    for index, size in enumerate(sizes):
         steps = round_trips(rank, size, plain, verified, nccl)
         samples: dict[str, list[float]] = {name: [] for name in steps}
-        for _ in range(rounds):  # Interleaved, so that a noisy moment falls on all alike.
+        for turn in range(rounds):  # Interleaved, so that a noisy moment falls on all alike.
+            _show_progress(rank, (index + turn / rounds) / len(sizes), _size_text(size))
             for name, step in steps.items():
                 samples[name] += _one_way_seconds(rank, step, 0.04, alone=name == "copy")
-            bar.update()
         times = {name: 1e6 * statistics.median(values) for name, values in samples.items()}
         rows.append({"bytes": size, "one_way_us": times})
-    bar.close()
+    _show_progress(rank, None)
 
     results: dict[str, Any] = {"rows": rows}
     if rank.device.type == "cuda":
