@@ -9,7 +9,9 @@ if(TorchExt_WITH_CUDA)
     string(REGEX REPLACE "[af]-" "-" CMAKE_CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
     # The nvcc of NVIDIA's wheels looks for its runtime in lib64, but the wheels put it in lib.
     if(NOT EXISTS "${_TorchExt_CUDA_ROOT}/lib64")
-      set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} \"-L${_TorchExt_CUDA_ROOT}/lib\"")
+      string(JOIN ":" _TorchExt_path "${_TorchExt_CUDA_ROOT}/lib" $ENV{LIBRARY_PATH})
+      set(ENV{LIBRARY_PATH} "${_TorchExt_path}")
+      add_link_options("-L${_TorchExt_CUDA_ROOT}/lib")  # link_directories() drops it as implied
     endif()
     enable_language(CUDA)
   endif()
