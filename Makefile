@@ -8,6 +8,8 @@ CMAKE = PATH="$(DEV):$$PATH" cmake
 # Older sanitizer runtimes cannot cope with the address randomisation of newer kernels.
 SANITIZED := setarch -R
 FUZZ_SECONDS ?= 600
+# Ninja cannot use an older make's job server, and complains.
+unexport MAKEFLAGS
 
 .PHONY: demo test test-backend test-package test-native test-rdma test-old-abi test-matrix lint \
 	test-cuda-build \

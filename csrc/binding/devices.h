@@ -36,6 +36,8 @@ inline at::Tensor allocate_tensor(const Descriptor& descriptor, at::Device devic
 
 // Keeps torch's allocator from reusing the storage before the current stream is done with it.
 inline void record_use(const at::Tensor& tensor) {
+  // The cudaMallocAsync allocator asserts on memory that is not its own.
+  if (tensor.storage().data_ptr().get_deleter() == drop_buffer) return;
   const c10::impl::VirtualGuardImpl backend(at::kCUDA);
   backend.recordDataPtrOnStream(tensor.storage().data_ptr(), backend.getStream(tensor.device()));
 }

@@ -105,9 +105,9 @@ class Endpoint {
     const std::shared_ptr<DeviceLink> link = device_ ? device_->link : nullptr;
     const WithoutGil unlocked;
     try {
-      if (link) link->close(deadline);
+      if (link) link->close(deadline, deadline.seconds() > kLastChanceSeconds);
     } catch (...) {
-      channel->close(Deadline(0));
+      channel->abort();
       throw;
     }
     channel->close(deadline);

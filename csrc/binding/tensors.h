@@ -99,18 +99,19 @@ inline std::string type_text(const Descriptor& descriptor) {
   return c10::str(c10::toString(dtype_of(descriptor)), at::IntArrayRef(descriptor.shape));
 }
 
+inline void drop_buffer(void* buffer) { delete static_cast<Buffer*>(buffer); }
+
 // A tensor whose storage keeps `bytes` alive.
 inline at::Tensor wrap(Buffer bytes, const Descriptor& descriptor, at::Device device = at::kCPU) {
   const at::ScalarType dtype = dtype_of(descriptor);
   const std::size_t size = descriptor.tensor_bytes();
   void* const data = bytes.get();
-  c10::DataPtr owner(
-      data, new Buffer(std::move(bytes)), [](void* buffer) { delete static_cast<Buffer*>(buffer); },
-      device);
-  // With an allocator, resize_() moves the tensor to ordinary memory instead of failing.
-  c10::Storage storage(c10::Storage::use_byte_size_t(), size, std::move(owner),
-                       device.is_cpu() ? c10::GetCPUAllocator() : c10::GetAllocator(device.type()),
-                       true);
+  c10::DataPtr owner(data, new Buffer(std::move(bytes)), drop_buffer, device);
+  // With an allocator, resize_() moves the tensor to ordinary memory. Older torch has none for
+  // CUDA.
+  c10::Allocator* const allocator = device.is_cpu() ? c10::GetCPUAllocator() : nullptr;
+  c10::Storage storage(c10::Storage::use_byte_size_t(), size, std::move(owner), allocator,
+                       allocator != nullptr);
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::computeDispatchKey(dtype, at::kStrided, device),
       c10::scalarTypeToTypeMeta(dtype));

@@ -82,7 +82,11 @@ class ReceiveWork {
       if (!endpoint_->channel->test(*receive_)) return false;
     }
     // "Completed" promises that `out` is filled.
-    if (!receive_->error && !waiting_ && !delivered_) wait(py::none());
+    try {
+      if (!receive_->error && !waiting_ && !delivered_) wait(py::none());
+    } catch (const Error&) {
+      if (!receive_->error) throw;
+    }
     return delivered_ || receive_->error.has_value();
   }
 
@@ -92,9 +96,9 @@ class ReceiveWork {
 
   py::object finish(py::handle timeout, bool start) {
     const Deadline deadline = interruptible(to_seconds(timeout, endpoint_->timeout));
+    stream_.make_current_stream_follow();
     if (delivered_) return result_;
     if (waiting_) throw Error(Fault::kOther, "another thread is already waiting for this Work");
-    stream_.make_current_stream_follow();
     waiting_ = true;
     const std::unique_ptr<bool, void (*)(bool*)> done(&waiting_, [](bool* flag) { *flag = false; });
     try {
@@ -113,7 +117,13 @@ class ReceiveWork {
                                        ", and the message is " + type_text(receive_->descriptor) +
                                        ". The message is still there to be received");
     }
-    return deliver();
+    try {
+      return deliver();
+    } catch (const Error& error) {
+      // Its block may have gone back to the sender, so a second try could read another tensor.
+      if (error.fault() != Fault::kTimeout) receive_->error = error;
+      throw;
+    }
   }
 
   // Where a GPU tensor is first put. Null if this rank wants it on the CPU or has no GPU.
@@ -171,6 +181,8 @@ class ReceiveWork {
       copy_values(out_, tensor);
       endpoint_->channel->count(&Stats::copies);
     }
+    if (tensor.defined())
+      stream_ = StartingStream(out_.defined() ? out_.device() : tensor.device());
     delivered_ = true;
     receive_->arrival = {};
     upload_ = {};

@@ -179,6 +179,13 @@ void Channel::close(const Deadline& deadline) {
   }
 }
 
+void Channel::abort() {
+  Call call(*this);
+  if (std::exchange(closing_, true)) return;
+  receiver_.shut(closed_error());
+  shut_down(call);
+}
+
 void Channel::shut_down(Call& call) {
   end(closed_error());
   stopping_ = true;
@@ -199,9 +206,9 @@ std::optional<Error> Channel::ending() {
   return ending_;
 }
 
-bool Channel::peer_closed() {
+bool Channel::peer_died() {
   const Call call(*this);
-  return peer_closed_;
+  return peer_died_;
 }
 
 Stats Channel::stats() {

@@ -46,12 +46,14 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   // Waits for pending sends and tells the peer. Closes even if it throws.
   void close(const Deadline& deadline);
+  // Closes at once. To the peer it is as if we had died.
+  void abort();
 
   // The progress thread calls this when a kUrgentTag message comes and when the peer goes.
   void set_attendant(std::function<void()> attendant);
   // Why nothing more will come from the peer.
   std::optional<Error> ending();
-  bool peer_closed();
+  bool peer_died();
 
   Stats stats();
   // For copies and misses that happen outside the channel.
@@ -97,7 +99,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   Receiver receiver_;
   std::uint64_t frames_read_;
   std::optional<Error> ending_;
-  bool peer_closed_ = false;
+  bool peer_died_ = false;
   std::function<void()> attendant_;
   int drivers_ = 0;   // Callers that are awake in a wait.
   int sleepers_ = 0;  // Callers that count on the progress thread.

@@ -8,16 +8,19 @@ constexpr double kControlSeconds = 10;
 // Reads a GPU tensor chunk by chunk, once the work before its send has finished.
 class DeviceSource final : public Source {
  public:
-  DeviceSource(cuda::GpuPtr gpu, cuda::Pointer data, std::shared_ptr<const cuda::Event> ready)
-      : gpu_(std::move(gpu)), data_(data), ready_(std::move(ready)) {}
+  DeviceSource(cuda::GpuPtr gpu, std::weak_ptr<const cuda::Staging> staging, cuda::Pointer data,
+               std::shared_ptr<const cuda::Event> ready)
+      : gpu_(std::move(gpu)), staging_(std::move(staging)), data_(data), ready_(std::move(ready)) {}
 
   bool ready() override { return ready_->reached(); }
   void read(std::byte* to, std::size_t offset, std::size_t length) override {
-    if (length > 0) gpu_->read(to, data_ + offset, length);
+    const auto staging = staging_.lock();
+    if (length > 0) gpu_->read(staging ? staging->pinned(to) : to, data_ + offset, length);
   }
 
  private:
   cuda::GpuPtr gpu_;
+  std::weak_ptr<const cuda::Staging> staging_;
   cuda::Pointer data_;
   std::shared_ptr<const cuda::Event> ready_;
 };
@@ -44,6 +47,13 @@ struct TicketSource final : Source {
   }
   Ticket ticket;
 };
+
+void keep_until_exit(std::shared_ptr<void> thing) {
+  static std::mutex mutex;
+  static auto* const kept = new std::vector<std::shared_ptr<void>>;
+  const std::lock_guard lock(mutex);
+  if (thing) kept->push_back(std::move(thing));
+}
 
 }  // namespace
 
@@ -114,7 +124,7 @@ void DeviceLink::read_answer() {
 }
 
 void DeviceLink::answer_offer() {
-  if (answered_) return;
+  if (answered_ || closed_) return;
   const auto offer = hear<DeviceOffer>(kDeviceOfferTag);
   if (!offer) return;
   answered_ = true;
@@ -144,14 +154,14 @@ void DeviceLink::collect_returns() {
 
 cuda::Staging& DeviceLink::staging() {
   if (closed_) throw closed_error();
-  if (!staging_) staging_ = std::make_unique<cuda::Staging>(gpu_, channel_->outbox_and_inbox());
+  if (!staging_) staging_ = std::make_shared<cuda::Staging>(gpu_, channel_->outbox_and_inbox());
   return *staging_;
 }
 
 void DeviceLink::stage(Send& send, cuda::Pointer data, std::shared_ptr<const cuda::Event> ready) {
   staging();
   send.descriptor.placement = Placement::kDeviceStaged;
-  send.source = std::make_unique<DeviceSource>(gpu_, data, std::move(ready));
+  send.source = std::make_unique<DeviceSource>(gpu_, staging_, data, std::move(ready));
 }
 
 void DeviceLink::prepare(const std::shared_ptr<Send>& send, cuda::Pointer data,
@@ -268,7 +278,7 @@ void DeviceLink::attend() {
       peer_is_leaving_ = true;
       tell(kDeviceFarewellAckTag, Ticket{});
     }
-    if (closed_ || !channel_->ending() || channel_->peer_closed()) return;
+    if (!channel_->peer_died()) return;
     if (own_) own_->on_peer_death();
     if (peers_) peers_->on_peer_death();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
@@ -296,30 +306,40 @@ void DeviceLink::rescue_loans(const Deadline& deadline) {
   for (const auto& send : sends) channel_->run(send, deadline);
 }
 
-void DeviceLink::close(const Deadline& deadline) {
-  if (channel_->in_forked_child()) return;
+void DeviceLink::close(const Deadline& deadline, bool free_memory) {
+  if (channel_->in_forked_child() || closing_.exchange(true)) return;
   try {
     rescue_loans(deadline);
   } catch (const Error& error) {
     if (error.fault() == Fault::kTimeout) throw;  // Any other way, there is nobody to send to.
   }
   std::unique_lock lock(mutex_);
-  if (std::exchange(closed_, true)) return;
+  closed_ = true;
   give_up_ipc("the channel is closed");
-  const auto own = std::move(own_);
-  const auto peers = std::move(peers_);
   lock.unlock();
 
-  const bool peer_died = channel_->ending() && !channel_->peer_closed();
-  if (own && peer_died) own->on_peer_death();
-  if (peers && peer_died) peers->on_peer_death();
-  if (own) own->drain(deadline);
-  if (peers) peers->drain(deadline);
+  if (channel_->peer_died()) attend();
+  // A peer that has closed has waited for its own reads, and has destroyed their events.
+  bool idle =
+      (!own_ || own_->drain(deadline, !channel_->ending())) && (!peers_ || peers_->drain(deadline));
   lock.lock();
-  if (staging_ && !staging_->release_uploaded(deadline)) {
-    // The GPU is still to read that memory, so it must stay mapped.
-    [[maybe_unused]] const cuda::Staging* leaked = staging_.release();
+  idle = idle && (!staging_ || staging_->release_uploaded(deadline));
+  if (!idle) {
+    throw Error(Fault::kTimeout,
+                "rank " + std::to_string(channel_->options().rank) +
+                    " closed its channel while a GPU still had copies queued, after " +
+                    deadline.text() + ". Look for a stuck kernel or collective");
   }
+  if (!free_memory) return;
+  own_.reset();
+  peers_.reset();
+  staging_.reset();
+}
+
+DeviceLink::~DeviceLink() {
+  keep_until_exit(own_);
+  keep_until_exit(peers_);
+  keep_until_exit(staging_);
 }
 
 }  // namespace shm_tensor

@@ -43,8 +43,10 @@ class DeviceLink : public std::enable_shared_from_this<DeviceLink> {
 
   // "ipc", or "staged: " and why.
   std::string route();
-  // Call it before closing the channel.
-  void close(const Deadline& deadline);
+  // Call it before closing the channel, and abort that if this throws. Freeing waits for the whole
+  // GPU with no deadline, so a caller in a hurry leaves the memory to the end of the process.
+  void close(const Deadline& deadline, bool free_memory);
+  ~DeviceLink();
 
  private:
   enum class Ipc : std::uint8_t { kUntried, kOffered, kWorking, kFailed };
@@ -80,7 +82,8 @@ class DeviceLink : public std::enable_shared_from_this<DeviceLink> {
   std::shared_ptr<cuda::PeerPool> peers_;
   bool answered_ = false;
   bool peer_is_leaving_ = false;
-  std::unique_ptr<cuda::Staging> staging_;
+  std::shared_ptr<cuda::Staging> staging_;
+  std::atomic<bool> closing_{false};
   bool closed_ = false;
 };
 

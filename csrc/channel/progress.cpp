@@ -82,7 +82,6 @@ bool Channel::read_frames() {
         sender_.on_backlog_full(frame.count);
         break;
       case FrameKind::kClose:
-        peer_closed_ = true;
         sender_.on_delivered(frame.count);
         end({Fault::kPeerLost, link_.peer_name() + " has closed the channel. Check that each "
                                                    "send has its receive, or connect again"});
@@ -92,6 +91,7 @@ bool Channel::read_frames() {
     }
   }
   if (!loss || ending_ || count == kMaxFrames) return count > 0;
+  peer_died_ = true;
   sender_.on_delivered(link_.transport->delivered());
   end({Fault::kPeerLost,
        link_.peer_name() + " is gone: " + *loss + ". Look for the cause in that rank's log"});

@@ -40,13 +40,17 @@ void reserve(const Fd& fd, std::size_t size) {
   }
 }
 
+Buffer own_mapping(void* address, std::size_t size) {
+  return {static_cast<std::byte*>(address), [size](std::byte* bytes) { ::munmap(bytes, size); }};
+}
+
 Buffer map_shared(const Fd& fd, std::size_t size) {
   void* address =
       ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd.get(), 0);
   if (address == MAP_FAILED) {
     throw_errno("map a pool of " + bytes_text(size) + " (try a smaller pool_bytes)");
   }
-  return {static_cast<std::byte*>(address), [size](std::byte* bytes) { ::munmap(bytes, size); }};
+  return own_mapping(address, size);
 }
 
 }  // namespace
@@ -70,6 +74,11 @@ Buffer map_region(const Fd& fd, std::size_t size) {
     throw Error(Fault::kIntegrity, "the peer's pool is not sealed memory of the agreed size");
   }
   return map_shared(fd, size);
+}
+
+Buffer map_again(const Buffer& bytes, std::size_t size) {
+  void* address = ::mremap(bytes.get(), 0, size, MREMAP_MAYMOVE);
+  return address == MAP_FAILED ? nullptr : own_mapping(address, size);
 }
 
 Buffer allocate_heap(std::size_t size) {

@@ -27,6 +27,9 @@ Region create_region(std::size_t size);
 // Maps a peer's region, after checking that it has this size and can never shrink.
 Buffer map_region(const Fd& fd, std::size_t size);
 
+// The same shared pages at a second address. `bytes` is page-aligned. Empty if that fails.
+Buffer map_again(const Buffer& bytes, std::size_t size);
+
 // Private memory, aligned as torch aligns tensors. Empty if there is none to be had.
 Buffer allocate_heap(std::size_t size);
 

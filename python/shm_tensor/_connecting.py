@@ -189,7 +189,11 @@ class Connecting:
 
 class _QueuedWork(Generic[_T]):
     def __init__(self, owner: Connecting, start: _Start[_T], t: torch.Tensor | None) -> None:
-        self._stream = torch.cuda.current_stream(t.device) if t is not None and t.is_cuda else None
+        self._stream = None
+        if t is not None and t.is_cuda:
+            # Behind what is queued now, and not behind what the caller queues while we connect.
+            self._stream = torch.cuda.Stream(t.device)
+            self._stream.wait_stream(torch.cuda.current_stream(t.device))
         self._owner = owner
         self._starters = [start]  # Emptied, so as not to keep the tensor.
         self._started: concurrent.futures.Future[Work[_T]] = concurrent.futures.Future()

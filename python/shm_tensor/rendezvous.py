@@ -36,6 +36,7 @@ class Hello:
     nonce: str
     secret: str
     network: str
+    written: float  # Seconds since its host booted.
     transport: str
     pool_bytes: int
     verify: bool
@@ -55,6 +56,14 @@ def _network_id() -> str:
         return f"{boot}/{os.readlink('/proc/self/ns/net')}"
     except OSError:
         return secrets.token_hex(16)
+
+
+def _process_start() -> float:
+    try:
+        ticks = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19]
+    except OSError:
+        return 0.0
+    return int(ticks) / os.sysconf("SC_CLK_TCK")
 
 
 @contextlib.contextmanager
@@ -84,6 +93,7 @@ class Meeting:
             secrets.token_hex(16),
             secrets.token_hex(32),
             _network_id(),
+            time.clock_gettime(time.CLOCK_BOOTTIME),
             options.transport,
             options.pool_bytes,
             options.verify,
@@ -122,19 +132,17 @@ class Meeting:
         def look() -> Hello | None:
             hello = self._read_hello(f"{self._pair}/hello/{peer}")
             hello = hello or self._read_hello(f"{self.ours.nonce}/echo")
+            if self._is_waiting and self.get(f"waiting/{peer}") not in (b"", self._pair.encode()):
+                self._set_waiting(False)
+                self._use_own_connection()
+                on_detour()
             if hello is None:
-                if self._is_waiting and self.get(f"waiting/{peer}") not in (
-                    b"",
-                    self._pair.encode(),
-                ):
-                    self._set_waiting(False)
-                    self._use_own_connection()
-                    on_detour()
                 return None
             self.put(f"{hello.nonce}/echo", greeting)
             if self._read_hello(f"{self.ours.nonce}/echo") == hello:
                 return hello
-            if self._is_dead(hello):
+            # A greeting older than this process is left from before a restart of the job.
+            if hello.written >= _process_start() and self._is_dead(hello):
                 since = dead_since.setdefault(hello.nonce, time.monotonic())
                 if time.monotonic() - since > _RESTART_GRACE_SECONDS:
                     self._forget(hello)

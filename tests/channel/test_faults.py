@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import shm_tensor
@@ -54,6 +55,7 @@ def kill_round(on_ranks, seed):
     greeted = threading.Event()
 
     def be_victim(rank):
+        rank.meet()
         threading.Thread(target=strike, args=(rank,)).start()
         if phase == "connect":
             put = shm_tensor.rendezvous.Meeting.put
@@ -68,6 +70,7 @@ def kill_round(on_ranks, seed):
                 shared[1] = index + 1
 
     def survive(rank):
+        rank.meet()
         count = 0
         with pytest.raises(shm_tensor.PeerLost), rank.connect() as channel:
             for count in range(10**6):
@@ -99,6 +102,8 @@ def test_a_restarted_peer_can_connect_again(on_ranks):
             rank.hear("lost")
             rank.number = 1
             return rank.connect().recv().item()
+        rank.world = 2
+        rank.meet()
         if rank.number == 1:
             threading.Timer(0.2, die).start()
             threading.Timer(0.1, rank.tell, ["dying"]).start()
@@ -112,6 +117,29 @@ def test_a_restarted_peer_can_connect_again(on_ranks):
             return channel.send(torch.tensor(5))
 
     assert on_ranks(body, world=3, may_die=[1]) == [None, KILLED, 5]
+
+
+@pytest.mark.parametrize("across_hosts", [False, True])
+def test_a_job_that_restarts_on_the_same_store_ignores_what_its_killed_ranks_left(
+    tmp_path, across_hosts
+):
+    def ring(rank, first_life):
+        rank.store = dist.FileStore(str(tmp_path / "lasting store"), -1)
+        if across_hosts:
+            shm_tensor.rendezvous._network_id = lambda: str(rank.number)
+        after, before = (rank.number + 1) % 3, (rank.number - 1) % 3
+        if first_life:
+            threading.Timer(0.5, die).start()
+            rank.connect(before)
+            time.sleep(30)
+        time.sleep(rank.number)
+        with rank.connect(after) as forward, rank.connect(before) as backward:
+            forward.isend(torch.tensor(rank.number))
+            return backward.recv().item()
+
+    run_ranks(lambda rank: ring(rank, True), 3, may_die=[0, 1, 2])
+    time.sleep(0.05)  # A process's start is known only to a tick.
+    assert run_ranks(lambda rank: ring(rank, False), 3) == [2, 0, 1]
 
 
 def test_a_stopped_peer_gives_timeouts_and_the_channel_carries_on(on_ranks):

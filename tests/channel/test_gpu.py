@@ -103,8 +103,10 @@ def test_a_tensor_may_be_received_into_the_other_kind_of_device(exchange):
 
 
 @needs_cuda_code
-def test_a_peer_killed_before_its_gpu_has_sent_leaves_no_stream_stuck():
+@pytest.mark.parametrize("queues", ["8", "1"])
+def test_a_peer_killed_before_its_gpu_has_sent_leaves_no_stream_stuck(queues):
     def body(rank):
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = queues  # Megatron sets 1.
         channel = rank.connect()
         shake_hands(channel)
         if rank.number == 0:

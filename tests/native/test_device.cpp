@@ -23,7 +23,7 @@ struct GpuRank {
                               why_no_ipc)),
         stream(stand_in->new_stream()) {}
   ~GpuRank() {
-    failure_of([&] { link->close(Deadline(5)); });
+    failure_of([&] { link->close(Deadline(5), true); });
     failure_of([&] { end->close(Deadline(5)); });
   }
 
@@ -228,13 +228,28 @@ TEST_CASE("tensors can be received after their sender has closed and freed its p
   gpus.shake_hands();
   for (int i = 0; i < 3; ++i) gpus.a.send(pattern(9000, i));
   const std::size_t allocations = gpus.gpu.allocations.size();
-  gpus.a.link->close(patiently());
+  gpus.a.link->close(patiently(), true);
   gpus.pair.a->close(patiently());
   CHECK(gpus.gpu.allocations.size() == allocations - 1);
   for (int i = 0; i < 3; ++i) {
     Bytes got(9000);
     gpus.b.recv(got);
     CHECK(same(got, pattern(9000, i)));
+  }
+}
+
+TEST_CASE("a sender that gives up closing behind a stuck kernel leaves no stream waiting") {
+  Gpus gpus;
+  gpus.shake_hands();
+  const Bytes tensor = pattern(100, 1);
+  Bytes got(100);
+  gpus.gpu.block(gpus.a.stream);
+  gpus.a.send(tensor);
+  gpus.b.recv(got);
+  CHECK(failure_of([&] { gpus.a.link->close(Deadline(0.2), true); }).fault() == Fault::kTimeout);
+  gpus.pair.a->abort();
+  for (const Deadline deadline(10); !gpus.gpu.idle(gpus.b.stream); sleep_ms(1)) {
+    REQUIRE(!deadline.expired());
   }
 }
 

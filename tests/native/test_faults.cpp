@@ -132,12 +132,13 @@ TEST_CASE("closed channels leave no descriptor, thread or mapping") {
   const auto census = [] {
     return std::array{entries_in("/proc/self/fd"), entries_in("/proc/self/task"), pools_mapped()};
   };
-  const auto use_one = [] {
+  const std::size_t pools = pools_mapped();
+  const auto use_one = [&] {
     const Pair pair;
     pair.a.send(pattern(100, 1));
     pair.a.send(pattern(100, 2));
     pair.b.recv();
-    CHECK(pools_mapped() == 4);
+    CHECK(pools_mapped() == pools + 4);
   };
   use_one();     // Libraries open things once.
   sleep_ms(50);  // A joined thread stays listed for a moment.
@@ -145,7 +146,7 @@ TEST_CASE("closed channels leave no descriptor, thread or mapping") {
   for (int i = 0; i < 3; ++i) use_one();
   sleep_ms(50);
   CHECK(census() == before);
-  CHECK(pools_mapped() == 0);
+  CHECK(pools_mapped() == pools);
 }
 
 TEST_SUITE_END();

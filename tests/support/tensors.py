@@ -24,9 +24,9 @@ def noise(*shape, seed=0, dtype=torch.uint8, device="cpu"):
 
 
 def _bytes_of(tensor):
-    plain = tensor.detach().cpu().resolve_conj().resolve_neg()
+    plain = tensor.detach().resolve_conj().resolve_neg()
     plain = plain.view(torch.uint8) if plain.itemsize == 1 else plain  # Some have no clone().
-    return plain.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
+    return plain.cpu().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
 
 
 def assert_identical(got, sent):

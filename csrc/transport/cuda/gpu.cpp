@@ -162,6 +162,11 @@ std::vector<Event> open_slot_events(const GpuPtr& gpu, const SlotHandles& peers)
   return events;
 }
 
+bool await_all(const std::vector<Event>& events, const Deadline& deadline) {
+  return std::all_of(events.begin(), events.end(),
+                     [&](const Event& event) { return event.await(deadline); });
+}
+
 void release_waiters(const Gpu& gpu, const std::vector<Event>& peers) {
   for (const Event& event : peers) {
     if (!event.reached()) event.record(gpu.own_stream());
@@ -182,7 +187,7 @@ DeviceMemory::DeviceMemory(GpuPtr gpu, const IpcHandle& peers)
 }
 
 DeviceMemory::~DeviceMemory() {
-  if (abandoned_ || gpu_->in_forked_child()) return;
+  if (gpu_->in_forked_child()) return;
   const Gpu::Use use(*gpu_);
   (imported_ ? gpu_->driver.cuIpcCloseMemHandle : gpu_->driver.cuMemFree_v2)(base_);
 }

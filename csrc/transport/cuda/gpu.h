@@ -92,7 +92,9 @@ class Event {
 // One event for each slot of a device pool.
 std::vector<Event> make_slot_events(const GpuPtr& gpu, SlotHandles& shared);
 std::vector<Event> open_slot_events(const GpuPtr& gpu, const SlotHandles& peers);
-// Records, in a dead peer's place, the events that it never reached, to free whoever waits on them.
+bool await_all(const std::vector<Event>& events, const Deadline& deadline);
+// Records, in a dead peer's place, the events that it never reached. That frees whoever waits on
+// them if an IPC event is a counter in shared memory, which CUDA does not promise.
 void release_waiters(const Gpu& gpu, const std::vector<Event>& peers);
 
 class DeviceMemory {
@@ -105,14 +107,11 @@ class DeviceMemory {
 
   Pointer at(std::uint64_t offset) const { return base_ + offset; }
   IpcHandle share() const;
-  // Leaves it to the end of the process, for when a GPU may still be using it.
-  void abandon() { abandoned_ = true; }
 
  private:
   GpuPtr gpu_;
   Pointer base_ = 0;
   bool imported_;
-  bool abandoned_ = false;
 };
 
 }  // namespace shm_tensor::cuda

@@ -156,12 +156,8 @@ void OwnPool::on_peer_death() {
   release_waiters(*gpu_, read_);
 }
 
-void OwnPool::drain(const Deadline& deadline) {
-  for (const std::vector<Event>* events : {&written_, &read_}) {
-    for (const Event& event : *events) {
-      if (!event.await(deadline)) return memory_.abandon();
-    }
-  }
+bool OwnPool::drain(const Deadline& deadline, bool peer_too) const {
+  return await_all(written_, deadline) && (!peer_too || await_all(read_, deadline));
 }
 
 }  // namespace shm_tensor::cuda

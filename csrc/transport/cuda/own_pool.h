@@ -42,8 +42,8 @@ class OwnPool : public std::enable_shared_from_this<OwnPool> {
   const Event& written(const Ticket& ticket) const { return written_[ticket.slot]; }
 
   void on_peer_death();
-  // Waits until neither GPU uses the pool. If that takes too long the memory is never freed.
-  void drain(const Deadline& deadline);
+  // Waits for the copies that are queued on the pool. False at the deadline.
+  bool drain(const Deadline& deadline, bool peer_too) const;
 
  private:
   struct Block {

@@ -52,12 +52,4 @@ bool PeerPool::checksums_agree(const Ticket& ticket) const {
   return ours == theirs;
 }
 
-void PeerPool::drain(const Deadline& deadline) {
-  for (const Event& event : read_) {
-    if (event.await(deadline)) continue;
-    sums_.abandon();
-    return memory_.abandon();
-  }
-}
-
 }  // namespace shm_tensor::cuda

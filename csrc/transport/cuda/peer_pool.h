@@ -21,8 +21,8 @@ class PeerPool {
   bool checksums_agree(const Ticket& ticket) const;
 
   void on_peer_death() const { release_waiters(*gpu_, written_); }
-  // Waits for the queued copies. If that takes too long the pool is never unmapped.
-  void drain(const Deadline& deadline);
+  // Waits for the queued copies. False at the deadline.
+  bool drain(const Deadline& deadline) const { return await_all(read_, deadline); }
 
  private:
   GpuPtr gpu_;

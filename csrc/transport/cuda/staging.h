@@ -16,10 +16,13 @@ class Staging {
   Staging(GpuPtr gpu, const std::pair<Pool, Pool>& pools) : gpu_(std::move(gpu)) {
     const Gpu::Use use(*gpu_);
     for (const Pool& pool : {pools.first, pools.second}) {
+      // A second mapping. Were received CPU tensors pinned, .to(non_blocking=True) would read them
+      // after their block had gone back to the sender.
+      const Buffer alias = map_again(pool.bytes, pool.size());
       // Without pinning the copies still work, through the driver's own buffers.
-      if (gpu_->driver.cuMemHostRegister_v2(pool.bytes.get(), pool.size(), kHostRegisterPortable) ==
-          kSuccess) {
-        pinned_.push_back(pool.bytes);
+      if (alias && gpu_->driver.cuMemHostRegister_v2(alias.get(), pool.size(),
+                                                     kHostRegisterPortable) == kSuccess) {
+        pinned_.emplace_back(pool, alias);
       }
     }
   }
@@ -29,13 +32,24 @@ class Staging {
   ~Staging() {
     if (gpu_->in_forked_child()) return;
     const Gpu::Use use(*gpu_);
-    for (const Buffer& bytes : pinned_) gpu_->driver.cuMemHostUnregister(bytes.get());
+    for (const auto& [pool, alias] : pinned_) gpu_->driver.cuMemHostUnregister(alias.get());
+  }
+
+  // Where the GPU should see these host bytes.
+  std::byte* pinned(std::byte* bytes) const {
+    for (const auto& [pool, alias] : pinned_) {
+      const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(bytes) -
+                                    reinterpret_cast<std::uintptr_t>(pool.bytes.get());
+      if (offset < pool.size()) return alias.get() + offset;
+    }
+    return bytes;
   }
 
   void upload(Pointer to, const Buffer& from, std::size_t size, Stream stream) {
     Event copied(gpu_, false);
     const Gpu::Use use(*gpu_);
-    gpu_->check(gpu_->driver.cuMemcpyHtoDAsync_v2(to, from.get(), size, stream), "copy to the GPU");
+    gpu_->check(gpu_->driver.cuMemcpyHtoDAsync_v2(to, pinned(from.get()), size, stream),
+                "copy to the GPU");
     copied.record(stream);
     uploads_.emplace_back(std::move(copied), from);
   }
@@ -48,7 +62,7 @@ class Staging {
 
  private:
   GpuPtr gpu_;
-  std::vector<Buffer> pinned_;
+  std::vector<std::pair<Pool, Buffer>> pinned_;
   std::deque<std::pair<Event, Buffer>> uploads_;
 };
 
