@@ -17,15 +17,15 @@ MICROBATCHES = 8
 ROUNDS = 15
 
 
-class Scale(torch.nn.Module):
+class Shift(torch.nn.Module):
     """About the least that a stage can compute."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.factor = torch.nn.Parameter(torch.ones(()))
+        self.offset = torch.nn.Parameter(torch.ones(()))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x * self.factor
+        return x + self.offset
 
 
 def perceptron() -> torch.nn.Module:
@@ -36,7 +36,7 @@ def perceptron() -> torch.nn.Module:
 
 # Each with the shape of one microbatch.
 MODELS: dict[str, tuple[Callable[[], torch.nn.Module], tuple[int, int]]] = {
-    "transfer-heavy": (Scale, (1024, 1024)),
+    "transfer-heavy": (Shift, (1024, 1024)),
     "compute-heavy": (perceptron, (256, 512)),
 }
 

@@ -4,6 +4,7 @@ set(SHM_TENSOR_RDMA AUTO CACHE STRING "Build the RDMA transport: AUTO, ON or OFF
 option(SHM_TENSOR_WERROR "Treat warnings as errors" OFF)
 
 add_library(shm_tensor_core STATIC
+  os/copy.cpp
   os/fd.cpp
   os/memory_limit.cpp
   os/region.cpp

@@ -7,7 +7,6 @@ import torch
 
 import shm_tensor
 from shm_tensor.cli import main
-from shm_tensor.cli.doctor.transfers import runs_on
 from support.commands import python, torchrun
 from support.megatron_versions import megatron_path
 from support.tensors import DEVICES
@@ -96,20 +95,3 @@ def test_doctor_works_when_the_guard_refuses_the_import(tmp_path):
     first = result.stdout.splitlines()[0]
     assert result.returncode == 1 and first.startswith("failure build") and "2.1.0" in first
     assert "ok      launch" in result.stdout
-
-
-@pytest.mark.parametrize(
-    ("gpu", "archs", "expected"),
-    [
-        ((8, 6), ["8.0"], True),
-        ((8, 0), ["8.6", "9.0+PTX"], False),
-        ((10, 0), ["8.0", "9.0"], False),
-        ((10, 0), ["9.0+PTX"], True),
-        ((10, 0), ["9.0a+PTX"], False),
-        ((10, 3), ["10.0a"], False),
-        ((10, 3), ["10.0f"], True),
-        ((12, 0), ["10.0f+PTX"], False),
-    ],
-)
-def test_a_gpu_is_held_against_the_built_architectures(gpu, archs, expected):
-    assert runs_on(gpu, archs) is expected

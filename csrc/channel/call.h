@@ -77,7 +77,7 @@ bool Channel::drive(Call& call, const Deadline& deadline, const bool& under_way,
         spinner = Spinner(now);
         between();
         mutex_.let_others_in(call.lock);
-      } else {
+      } else if (spins_) {
         // While we are awake the peer need not wake anybody.
         if (link_.transport) link_.transport->arm(Interest::kUrgentFrames);
         call.unlocked([&] { spun = spinner.pause(now); });

@@ -131,6 +131,7 @@ void Channel::run(Call& call, const std::shared_ptr<Receive>& receive, const Dea
     hand_over();
   }};
   receiver_.start(receive);
+  receiver_.ask_for_pieces(*receive);
   await(call, *receive, deadline, on_arrival);
 }
 

@@ -94,6 +94,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::condition_variable changed_;
   Link link_;
   const std::size_t pool_bytes_;
+  const bool spins_;
   FrameReader reader_;
   Sender sender_;
   Receiver receiver_;

@@ -64,10 +64,11 @@ class Link {
   void drop_frames() { waiting_.clear(); }
 
   // Copies part of a message, unless `to` is null. Returns its checksum if the channel verifies.
-  std::uint64_t move_bytes(std::byte* to, const std::byte* from, std::size_t length,
-                           std::uint64_t position) const {
-    if (options.verify) return checksum(to, from, length, position);
-    if (to != nullptr && length > 0) std::memcpy(to, from, length);
+  std::uint64_t move_bytes(std::byte* to, const std::byte* from, Extent part,
+                           std::size_t whole_size) const {
+    const Stores stores = stores_for(to, whole_size);
+    if (options.verify) return checksum(to, from, part.length, part.offset, stores);
+    if (to != nullptr) copy_bytes(to, from, part.length, stores);
     return 0;
   }
 

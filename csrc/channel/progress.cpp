@@ -23,6 +23,7 @@ std::shared_ptr<Channel> Channel::open(std::unique_ptr<Transport> transport,
 Channel::Channel(std::unique_ptr<Transport> transport, const ChannelOptions& options)
     : link_(std::move(transport), options),
       pool_bytes_(link_.transport->outbox().pool_bytes),
+      spins_(link_.transport->worth_spinning()),
       reader_(link_.transport->inbox().pool_bytes),
       sender_(link_),
       receiver_(link_,
@@ -80,6 +81,9 @@ bool Channel::read_frames() {
         break;
       case FrameKind::kBacklogFull:
         sender_.on_backlog_full(frame.count);
+        break;
+      case FrameKind::kWaiting:
+        sender_.on_waiting(frame.tag, frame.count);
         break;
       case FrameKind::kClose:
         sender_.on_delivered(frame.count);
@@ -152,7 +156,7 @@ void Channel::run_progress_thread() {
       }
       // In the middle of a message the next chunk is only microseconds away.
       bool spun = false;
-      if (sender_.busy() || (receiver_.mid_message() && receiver_.expecting())) {
+      if (spins_ && (sender_.busy() || (receiver_.mid_message() && receiver_.expecting()))) {
         call.unlocked([&] { spun = spinner.pause(Clock::now()); });
       }
       if (spun || stopping_ || link_.needs_attention) continue;

@@ -22,6 +22,8 @@ class Receiver {
   Receiver(Link& link, MakeView make_view);
 
   void start(const std::shared_ptr<Receive>& receive);
+  // For a receive whose caller stays to do the copying.
+  void ask_for_pieces(const Receive& receive);
   // Its message, if it has one, goes back for the next receive.
   void cancel(const std::shared_ptr<Receive>& receive);
   // Whether a receive would finish without the peer's help. If not, hurries the next message.
@@ -94,6 +96,7 @@ class Receiver {
   std::unordered_map<const Receive*, MessagePtr> matched_;
   std::deque<MessagePtr> runnable_;
   std::deque<MessagePtr> parked_;  // Waiting for room in the backlog.
+  std::uint64_t begun_ = 0;
   std::size_t unfinished_ = 0;
   std::uint64_t viewed_bytes_ = 0;
   std::uint64_t backlog_ = 0;

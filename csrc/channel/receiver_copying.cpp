@@ -11,6 +11,19 @@ void Receiver::schedule(const MessagePtr& message) {
   if (!std::exchange(message->scheduled, true)) runnable_.push_back(message);
 }
 
+// Pieces go from cache to cache, where a large block would go out to memory and come back.
+void Receiver::ask_for_pieces(const Receive& receive) {
+  if (receive.out == nullptr || receive.under_way || receive.done ||
+      !link_.transport->shares_memory() || receive.expected->tensor_bytes() < kBeyondCache) {
+    return;
+  }
+  Frame frame;
+  frame.kind = FrameKind::kWaiting;
+  frame.tag = receive.tag;
+  frame.count = begun_;
+  link_.post(frame);
+}
+
 bool Receiver::step() {
   constexpr std::size_t kCostOfAMessage = 4096;
   std::size_t spent = 0;
@@ -41,7 +54,8 @@ std::size_t Receiver::advance(const MessagePtr& pointer) {
   if (!message.viewed) {
     to = (message.buffer ? message.buffer.get() : message.taker->out) + message.settled;
   }
-  message.checksum += link_.move_bytes(to, inbox + chunk.offset, chunk.length, message.settled);
+  message.checksum +=
+      link_.move_bytes(to, inbox + chunk.offset, {message.settled, chunk.length}, message.size);
   message.settled += chunk.length;
   if (!message.pieces.empty()) {
     release(chunk.offset);

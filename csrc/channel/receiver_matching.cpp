@@ -87,6 +87,7 @@ bool Receiver::has_message(std::int64_t tag) {
 }
 
 void Receiver::on_begin(const Frame& frame, FrameReader& reader) {
+  ++begun_;
   current_ = std::make_shared<Message>();
   current_->tag = frame.tag;
   current_->descriptor = reader.take_descriptor();

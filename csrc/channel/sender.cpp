@@ -71,8 +71,12 @@ void Sender::place(const Send& send) {
   const auto use = uses_.find(offset);
   progress_.handed_over = use != uses_.end() && use->second.held && !use->second.lent &&
                           use->second.length == progress_.size;
-  if (progress_.handed_over) use->second.lent = true;
-  progress_.block = progress_.handed_over ? offset : lend(blocks_, progress_.size);
+  if (progress_.handed_over) {
+    use->second.lent = true;
+    progress_.block = offset;
+  } else if (awaited_ != std::pair(send.tag, begun_)) {
+    progress_.block = lend(blocks_, progress_.size);
+  }
 }
 
 // Posts the dimensions that do not fit into the frame that it returns.
@@ -100,7 +104,10 @@ std::size_t Sender::advance(Send& send) {
   const Transport& transport = *link_.transport;
   const bool at_once = progress_.handed_over && transport.shares_memory() && !link_.options.verify;
   const std::size_t left = progress_.size - progress_.sent;
-  const std::size_t length = at_once ? left : std::min(left, transport.chunk_bytes());
+  // Several pieces must fit into the staging area, for the two copies to overlap.
+  const std::size_t limit =
+      std::min(transport.chunk_bytes(), progress_.block ? left : kStagingBytes / 4);
+  const std::size_t length = at_once ? left : std::min(left, limit);
   const auto offset = progress_.block ? *progress_.block + progress_.sent : lend(staging_, length);
   if (!offset) return 0;
   const Extent chunk{*offset, length};
@@ -110,7 +117,7 @@ std::size_t Sender::advance(Send& send) {
   frame.kind = FrameKind::kData;
   if (!send.under_way && progress_.block) frame = describe(send, FrameKind::kBeginBlock);
   if (!send.under_way && !progress_.block) link_.post(describe(send, FrameKind::kBeginPieces));
-  send.under_way = true;
+  if (!std::exchange(send.under_way, true)) ++begun_;
   frame.data = chunk;
   frame.checksum = progress_.checksum;
   // A piece must be taken out for the next to fit, whether or not anybody waits for the message.
@@ -134,9 +141,10 @@ void Sender::fill(Send& send, const Extent& chunk) {
   std::byte* const place = link_.transport->outbox().bytes.get() + chunk.offset;
   if (send.source) send.source->read(place, progress_.sent, chunk.length);
   const bool in_place = send.source || progress_.handed_over;
-  progress_.checksum +=
-      link_.move_bytes(in_place ? nullptr : place, in_place ? place : send.data + progress_.sent,
-                       chunk.length, progress_.sent);
+  // The staging area is small, and is meant to stay in the cache.
+  progress_.checksum += link_.move_bytes(
+      in_place ? nullptr : place, in_place ? place : send.data + progress_.sent,
+      {progress_.sent, chunk.length}, progress_.block ? progress_.size : chunk.length);
 }
 
 void Sender::on_release(std::uint64_t offset) {

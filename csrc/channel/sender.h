@@ -25,6 +25,7 @@ class Sender {
 
   void on_release(std::uint64_t offset);
   void on_backlog_full(std::uint64_t limit) { peer_backlog_ = limit; }
+  void on_waiting(std::int64_t tag, std::uint64_t begun) { awaited_ = {tag, begun}; }
   void on_delivered(std::uint64_t frames);
   // Fails what is pending and whatever is started later.
   void end(const Error& cause);
@@ -73,6 +74,8 @@ class Sender {
   Progress progress_;  // Of the queue's front, once that is under way.
   bool sources_are_late_ = false;
   std::deque<Posted> posted_;
+  std::uint64_t begun_ = 0;
+  std::optional<std::pair<std::int64_t, std::uint64_t>> awaited_;  // A tag, and `begun_` then.
   std::optional<std::uint64_t> peer_backlog_;
   std::optional<Error> ended_;
 };

@@ -37,6 +37,8 @@ class Transport {
 
   // Whether our outbox is the peer's inbox, so that a payload of any size moves in no time.
   virtual bool shares_memory() const { return false; }
+  // False if frames come by way of other threads, which need the core more than a waiter does.
+  virtual bool worth_spinning() const { return true; }
   // How much to write before telling the peer, so that its work overlaps ours.
   virtual std::size_t chunk_bytes() const = 0;
 

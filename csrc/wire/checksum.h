@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "os/copy.h"
+
 #ifdef __CUDACC__
 #define SHM_TENSOR_HOST_DEVICE __host__ __device__
 #else
@@ -23,12 +25,10 @@ SHM_TENSOR_HOST_DEVICE inline std::uint64_t checksum_term(std::uint64_t word, st
   return (keyed & 0xffffffff) * (keyed >> 32) + (word << 32 | word >> 32);
 }
 
-enum class Simd : std::uint8_t { kNone, kAvx2, kAvx512 };
-Simd best_simd();
-
 // The terms of `size` bytes that stand at `position`, a multiple of 8, in their message.
 // Copies them to `copy` on the way, unless that is null.
 std::uint64_t checksum(std::byte* copy, const std::byte* data, std::size_t size,
-                       std::uint64_t position, Simd simd = best_simd());
+                       std::uint64_t position, Stores stores = Stores::kCached,
+                       Simd simd = best_simd());
 
 }  // namespace shm_tensor

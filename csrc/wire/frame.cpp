@@ -49,6 +49,7 @@ void FrameReader::check(const Frame& frame) {
       return;
     case FrameKind::kRelease:
     case FrameKind::kBacklogFull:
+    case FrameKind::kWaiting:
     case FrameKind::kClose:
       return;
     default:

@@ -65,7 +65,8 @@ enum class FrameKind : std::uint8_t {
   kRelease,      // The block or piece at `data.offset` is the sender's again.
   kBacklogFull,  // The receiver holds back pieces; `count` is its limit in bytes.
   kClose,        // `count` frames were read, and no more will be.
-  kProbe,        // Only in the handshake.
+  kWaiting,  // A caller waits to copy the next message out, if it has `tag`; `count` were begun.
+  kProbe,    // Only in the handshake.
 };
 
 struct Frame {

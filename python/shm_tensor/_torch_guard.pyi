@@ -1,1 +1,3 @@
 # The build writes this module. Importing it checks the running torch against the stamp.
+
+def check_device(device: object = None) -> None: ...

@@ -9,7 +9,7 @@ namespace shm_tensor::testing {
 namespace {
 
 std::uint64_t sum_of(const Bytes& bytes) {
-  return checksum(nullptr, bytes.data(), bytes.size(), 0, Simd::kNone);
+  return checksum(nullptr, bytes.data(), bytes.size(), 0, Stores::kCached, Simd::kNone);
 }
 
 }  // namespace
@@ -26,10 +26,18 @@ TEST_CASE("every vector width, any split and the GPU's code give one sum, and an
         if (simd > best_simd()) continue;
         Bytes copy(size);
         const std::size_t split = size / 24 * 8;
-        CHECK(checksum(copy.data(), data, split, 0, simd) +
-                  checksum(copy.data() + split, data + split, size - split, split, simd) ==
+        CHECK(checksum(copy.data(), data, split, 0, Stores::kCached, simd) +
+                  checksum(copy.data() + split, data + split, size - split, split, Stores::kCached,
+                           simd) ==
               sum_of(expected));
         CHECK(same(copy, expected));
+
+        const Buffer aligned = allocate_heap(size);
+        CHECK(checksum(aligned.get(), data, size, 0, Stores::kPastCache, simd) == sum_of(expected));
+        CHECK(std::memcmp(aligned.get(), data, size) == 0);
+        std::memset(aligned.get(), 0, size);
+        copy_bytes(aligned.get(), data, size, Stores::kPastCache);
+        CHECK(std::memcmp(aligned.get(), data, size) == 0);
       }
 
       Bytes copy(size);

@@ -30,6 +30,21 @@ TEST_CASE("messages of every size arrive whole, as a buffer and in out") {
   }
 }
 
+TEST_CASE(
+    "a large message for a caller that is already waiting arrives, even if it gave up first") {
+  const Pair pair({10 * kMiB, 64 * kMiB, true});
+  Bytes out(9 * kMiB);
+  for (const int seed : {1, 2}) {
+    CHECK(failure_of([&] { pair.b->run(receiving(0, &out), Deadline(0.01)); }).fault() ==
+          Fault::kTimeout);
+    pair.a.send(pattern(10, seed), seed - 1);  // Once with its tag, and once with another.
+    pair.a.isend(pattern(out.size(), seed));
+    CHECK(same(pair.b.recv(seed - 1), pattern(10, seed)));
+    pair.b->run(receiving(0, &out), patiently());
+    CHECK(same(out, pattern(out.size(), seed)));
+  }
+}
+
 TEST_CASE("a shape of 64 dimensions travels, and one of 65 is refused") {
   const Pair pair;
   const auto send = sending(pattern(6, 1));

@@ -15,7 +15,9 @@ class Relay::End final : public Transport {
     relay_->posted_.notify_all();
   }
 
-  std::size_t chunk_bytes() const override { return 1 << 20; }
+  bool worth_spinning() const override { return false; }
+  // Each batch costs a round trip and several threads' wake-ups, far more than overlap gains.
+  std::size_t chunk_bytes() const override { return 16 << 20; }
 
   // Never refuses: each frame stands for pool space, so the pools bound the queue.
   bool post(const Frame& frame, bool) override {

@@ -1,11 +1,13 @@
 """shm-tensor bench"""
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,15 +56,25 @@ def _one_way_seconds(rank: Rank, step: Step, seconds: float, *, alone: bool) -> 
     return [sample / 2 for sample in samples]
 
 
+def _channel_cpu_seconds() -> float:
+    """Of this thread and the channels' own. Gloo's threads wake up by themselves."""
+    seconds = time.thread_time()
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            if (task / "comm").read_text() == "shm_tensor\n":
+                seconds += int((task / "schedstat").read_text().split()[0]) / 1e9
+    return seconds
+
+
 def _idle_core_percent(rank: Rank, channel: Channel, seconds: float) -> float:
     """What the leading rank uses while it waits in recv() for a silent peer."""
-    began, used = time.perf_counter(), time.process_time()
+    began, used = time.perf_counter(), _channel_cpu_seconds()
     if rank.leads:
         channel.recv()
     else:
         time.sleep(seconds)
         channel.send(torch.empty(0))
-    return 100 * (time.process_time() - used) / (time.perf_counter() - began)
+    return 100 * (_channel_cpu_seconds() - used) / (time.perf_counter() - began)
 
 
 def _nccl_group(rank: Rank) -> dist.ProcessGroup | None:

@@ -4,13 +4,14 @@ import functools
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from ... import _torch_guard
 from ..._options import TRANSPORTS
 from ..._stamp import read_stamp
 from ...channel import TransportInfo, connect
@@ -26,20 +27,6 @@ _REMEDIES = {
 }
 
 
-def runs_on(capability: tuple[int, int], archs: Sequence[str]) -> bool:
-    for arch in archs:
-        major, minor, suffix = re.findall(r"(\d+)\.(\d+)([af]?)", arch)[0]
-        built = (int(major), int(minor))
-        if suffix == "a":
-            fits = capability == built
-        else:
-            same_family = capability[0] == built[0]
-            fits = capability >= built and (same_family or (arch.endswith("+PTX") and not suffix))
-        if fits:
-            return True
-    return False
-
-
 def _check_gpus(deadline: float) -> Iterator[Finding]:
     if not torch.cuda.is_available():
         yield ok("gpu", f"torch {torch.__version__} sees none; CPU tensors work")
@@ -49,14 +36,14 @@ def _check_gpus(deadline: float) -> Iterator[Finding]:
         detail = f"CUDA tensors go through host memory: {cuda['reason']}"
         yield warning("gpu", detail, f"Install a toolkit that matches torch, then: {rebuild}")
     gpus = range(torch.cuda.device_count() * cuda["enabled"])
-    for name, (major, minor) in sorted(
-        {(torch.cuda.get_device_name(gpu), torch.cuda.get_device_capability(gpu)) for gpu in gpus}
-    ):
-        detail = f"{name} is {major}.{minor}, and the build has {' '.join(cuda['archs'])}"
-        if runs_on((major, minor), cuda["archs"]):
-            yield ok("gpu", detail)
+    for name, gpu in {torch.cuda.get_device_name(gpu): gpu for gpu in gpus}.items():
+        try:
+            _torch_guard.check_device(gpu)
+        except RuntimeError as error:
+            detail, _, remedy = str(error).partition(". ")
+            yield failure("gpu", detail, remedy)
         else:
-            yield failure("gpu", detail, f"TORCH_CUDA_ARCH_LIST={major}.{minor} {rebuild}")
+            yield ok("gpu", f"{name} suits the built architectures, {' '.join(cuda['archs'])}")
     if os.environ.get("LOCAL_RANK", "0") == "0":
         yield _try_cuda(deadline)
 

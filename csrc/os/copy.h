@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace shm_tensor {
+
+// Vector code is chosen at run time, so that one wheel suits every processor.
+enum class Simd : std::uint8_t { kNone, kAvx2, kAvx512 };
+Simd best_simd();
+
+// Stores that go past the cache save reading the destination first. That pays for more data than
+// the cache would keep anyway, which memcpy cannot know when it is given one chunk.
+enum class Stores : std::uint8_t { kCached, kPastCache };
+
+constexpr std::size_t kBeyondCache = 8 << 20;
+
+inline Stores stores_for(const std::byte* to, std::size_t whole_size) {
+  const bool aligned = reinterpret_cast<std::uintptr_t>(to) % 64 == 0;
+  return aligned && whole_size >= kBeyondCache ? Stores::kPastCache : Stores::kCached;
+}
+
+void copy_bytes(std::byte* to, const std::byte* from, std::size_t size, Stores stores);
+
+}  // namespace shm_tensor
