@@ -30,6 +30,7 @@ def run_on_cpu() -> None:
         (torch, "zeros", zeros_on_cpu),
         (torch.cuda, "current_device", lambda: "cpu"),
         (torch.cuda, "synchronize", lambda *_: None),
+        (torch.cuda, "is_current_stream_capturing", lambda: False),
         (torch.Tensor, "cuda", lambda tensor, *_, **__: tensor),
         (CudaRNGStatesTracker, "fork", lambda *_: contextlib.nullcontext()),
     ]

@@ -4,6 +4,7 @@ Matching, flow control and timeouts stay in the native channel. They could not b
 where a timeout breaks the connection and nothing interrupts a wait.
 """
 
+import concurrent.futures
 import contextlib
 import threading
 import time
@@ -21,6 +22,7 @@ from .rendezvous import Meeting
 _DATA_TAG, _ABORT_TAG = 0, 1
 # The carriers may idle for a whole run. It is the channel's callers that have deadlines.
 _WHOLE_RUN = timedelta(days=3650)
+_CONNECT_SECONDS = 60.0
 _GOODBYE_SECONDS = 1.0
 
 
@@ -56,14 +58,16 @@ def _gloo_pair(store: dist.Store, rank: int, limit: timedelta, ip: str | None) -
     return gloo(store, rank, 2, options)
 
 
-def _connect_gloo(meeting: Meeting, other: int) -> Any:
+def _connect_gloo(meeting: Meeting, other: int, connected: threading.Event) -> Any:
     """Returns the group, once a known pattern has crossed it both ways."""
     store = _MeetingStore(meeting)
-    limit = timedelta(seconds=max(meeting.seconds_left(), 0.01))
+    limit = timedelta(seconds=min(max(meeting.seconds_left(), 0.01), _CONNECT_SECONDS))
     pattern = torch.arange(1024, device="cpu")
     echo = torch.zeros_like(pattern)
     try:
         group = _gloo_pair(store, 1 - other, limit, meeting.options.ip)
+        # From here gloo itself notices a death, and a peer that leaves has merely finished first.
+        connected.set()
         sending = group.send([pattern], other, _DATA_TAG)
         group.recv([echo], other, _DATA_TAG).wait(limit)
         sending.wait(limit)
@@ -81,6 +85,22 @@ def _connect_gloo(meeting: Meeting, other: int) -> Any:
     if not torch.equal(pattern, echo):
         raise Unavailable("a test message arrived damaged")
     return group
+
+
+def _connect_gloo_unless_peer_dies(meeting: Meeting, other: int) -> Any:
+    """Gloo would wait out its timeout for a dead peer's call, so it waits on another thread."""
+    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    connected = threading.Event()
+
+    def connect() -> None:
+        try:
+            outcome.set_result(_connect_gloo(meeting, other, connected))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=connect, name="shm_tensor connect", daemon=True).start()
+    meeting.wait_for(lambda: connected.wait(0.05) or outcome.done() or None)
+    return outcome.result(3 * _CONNECT_SECONDS)
 
 
 def _carry(relay: _C.Relay, group: Any, other: int, incoming: bool) -> None:
@@ -145,6 +165,6 @@ def open_distributed(
         raise Unavailable("this torch was built without gloo")
     other = int(meeting.options.rank < meeting.options.peer)
     relay = _C.Relay(meeting.ours.pool_bytes, meeting.peer_hello.pool_bytes, watch)
-    group = _connect_gloo(meeting, other)
+    group = _connect_gloo_unless_peer_dies(meeting, other)
     endpoint = relay.open(terms)
     return endpoint, _Carriers(relay, group, other).stop

@@ -6,7 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-NEWEST = "0.16.1"
+# Releases after 0.16 need Python 3.12.
+NEWEST = "0.21.0" if sys.version_info >= (3, 12) else "0.16.1"
 
 
 def megatron_path(version: str) -> Path:

@@ -165,7 +165,7 @@ def _replacements(module: ModuleType) -> list[tuple[Any, str, Callable[..., Any]
         found = f"takes {_parameters(theirs)}" if callable(theirs) else "does not exist"
         raise ShmTensorError(
             f"this Megatron is not supported: {name} in {_MODULE} {found}, and shm_tensor "
-            f"replaces one that takes {_parameters(model)}. Use megatron-core 0.12 to 0.16"
+            f"replaces one that takes {_parameters(model)}. Use megatron-core 0.12 to 0.21"
         )
     return [(holder, name, ours) for holder, name, ours, _ in plan]
 
