@@ -95,3 +95,11 @@ def test_doctor_works_when_the_guard_refuses_the_import(tmp_path):
     first = result.stdout.splitlines()[0]
     assert result.returncode == 1 and first.startswith("failure build") and "2.1.0" in first
     assert "ok      launch" in result.stdout
+
+
+def test_a_package_with_a_like_name_is_not_taken_for_the_command(tmp_path):
+    package = tmp_path / "train_shm_tensor"
+    package.mkdir()
+    (package / "__init__.py").write_text("from shm_tensor import connect\n")
+    (package / "__main__.py").write_text("print('ran')\n")
+    assert python("-m", package.name, cwd=tmp_path).stdout == "ran\n"

@@ -2,7 +2,6 @@
 
 #include <cerrno>
 #include <cstdint>
-#include <cstdio>
 #include <stdexcept>
 #include <string>
 #include <system_error>

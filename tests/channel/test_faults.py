@@ -72,7 +72,8 @@ def kill_round(on_ranks, seed):
     def survive(rank):
         rank.meet()
         count = 0
-        with pytest.raises(shm_tensor.PeerLost), rank.connect() as channel:
+        with pytest.raises(shm_tensor.PeerLost):
+            channel = rank.connect()
             for count in range(10**6):
                 if phase == "receive":
                     channel.send(message(count))
