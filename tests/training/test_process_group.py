@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -118,7 +119,16 @@ def train(rank, backend, schedule_name):
 def test_torch_pipelining_trains_to_the_same_weights_as_on_gloo(schedule):
     def body(rank):
         rank.init_process_group()
-        reference, _ = train(rank, "gloo", schedule)
+        # Torch 2.4's 1F1B drops its sends' Work, and gloo then hangs. Only gloo gets this help.
+        batch, kept = dist.batch_isend_irecv, []
+
+        def keeping(operations):
+            works = batch(operations)
+            kept.extend(works)
+            return works
+
+        with mock.patch.object(dist, "batch_isend_irecv", keeping):
+            reference, _ = train(rank, "gloo", schedule)
         weights, group = train(rank, "shm_tensor", schedule)
         assert torch.equal(weights, reference)
         assert messages_sent(group) >= 3 * 4
