@@ -77,8 +77,9 @@ class Pipeline:
     ) -> None:
         if error is None:
             self.close()
-        for channel in self._peers.channels.values():
-            channel.__exit__(kind, error, traceback)
+        else:
+            for channel in self._peers.channels.values():
+                channel.__exit__(kind, error, traceback)
 
     def _source(self, direction: Direction, microbatch: int) -> tuple[Channel, int]:
         return self._channel(direction, sending=False), _tag(direction, microbatch)

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import functools
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from backend.support import TOOLS, Venv, run
+from support.megatron_versions import cache_folder
 
 BUILD_TOOLS = ("pip", "setuptools", "ninja", "cmake", "pybind11", "scikit-build-core", "numpy")
 CPU_TORCH = "2.13.0"
 CUDA_13_TORCH = "2.14.1"
 NEWEST = "newest"
 UV = TOOLS / "uv"
-
-
-def cache_folder() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("SHM_TENSOR_CACHE") or cache / "shm-tensor")
 
 
 def find_python(version: str) -> Path:

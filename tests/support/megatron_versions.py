@@ -19,7 +19,7 @@ def installed(requirement: str) -> Path:
     """A folder with just that package, installed on first use."""
     # The wheels hold compiled modules, so each Python gets its own copy.
     name = f"{requirement.replace('==', '-')}-{sys.implementation.cache_tag}"
-    folder = _cache() / "packages" / name
+    folder = cache_folder() / "packages" / name
     if folder.is_dir():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -38,7 +38,7 @@ def installed(requirement: str) -> Path:
     return folder
 
 
-def _cache() -> Path:
+def cache_folder() -> Path:
     if chosen := os.environ.get("SHM_TENSOR_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "shm-tensor"
