@@ -367,3 +367,16 @@ def test_the_copy_is_ordered_after_the_producing_stream(module):
         return [tensor.add_(1)]
 
     send_across(module, make, 1000)
+
+
+def test_node_ips_is_the_address_that_the_fallback_transport_uses():
+    def body(rank):
+        rank.init_process_group()
+        os.environ["GLOO_SOCKET_IFNAME"] = "nosuch0"  # Fatal, unless node_ips takes its place.
+        configure = plain._state.configure
+        plain._state.configure = lambda *args: configure(*args, transport="distributed")
+        caller = Caller(plain, rank, numel=4, node_ips=["127.0.0.1", "127.0.0.2"])
+        run_iteration(caller, 0, forward_only=False)
+        caller.shut_down()
+
+    run_ranks(body)
