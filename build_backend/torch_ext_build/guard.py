@@ -1,6 +1,7 @@
-"""Importing this module imports torch and checks that it is the one the package was built for.
+"""Checks that the running torch is the one that the package was built for.
 
-torch-ext-build copies this file into wheels as `_torch_guard.py`, so it needs nothing but torch.
+torch-ext-build copies this file into wheels as `_torch_guard.py`, and ends the copy with a call
+of `_check_torch`. So it needs nothing but the standard library and torch.
 Put `from . import _torch_guard` before the import of any compiled module.
 """
 
@@ -145,7 +146,3 @@ def _check_torch() -> None:
     # Starting CUDA at import would break fork, so the GPUs are looked at when torch starts it.
     if stamp["cuda"]["enabled"] and (when_cuda_starts := getattr(torch.cuda, "_lazy_call", None)):
         when_cuda_starts(_warn_about_gpus)
-
-
-if __name__ != "torch_ext_build.guard":  # the audit borrows misfit(), and must not load torch
-    _check_torch()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import shutil
 import sysconfig
 from pathlib import Path
 from typing import Any
@@ -95,7 +94,8 @@ def write_guard(folder: Path, plan: Plan, project: str, *, has_cuda_code: bool) 
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / guard.STAMP_NAME).write_text(json.dumps(stamp, indent=2) + "\n", encoding="utf-8")
-    shutil.copyfile(guard.__file__, folder / "_torch_guard.py")
+    source = Path(guard.__file__).read_bytes()
+    (folder / "_torch_guard.py").write_bytes(source + b"\n\n_check_torch()\n")
 
 
 def build_folder_name(plan: Plan) -> str:
