@@ -33,7 +33,8 @@ def test_the_package_imports_neither_megatron_nor_the_backend_and_the_backend_no
     path = f"{ROOT / 'build_backend'}:{tmp_path}"
     script = (
         "import sys, torch_ext_build, torch_ext_build.cli; assert 'torch' not in sys.modules;"
-        "del sys.modules['torch_ext_build']; import shm_tensor;"
+        "[sys.modules.pop(name) for name in list(sys.modules) if 'torch_ext_build' in name];"
+        "import shm_tensor;"
         "print([name for name in ('megatron', 'torch_ext_build') if name in sys.modules])"
     )
     assert python("-c", script, PYTHONPATH=path).stdout == "[]\n"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from .hooks import Build, ConfigSettings, Hooks
-from .prerequisites import require_package
+from .config import ConfigSettings
+from .discover.tools import require_package
+from .pipeline.hooks import Build, Hooks
 
 __all__ = [
     "build_editable",
@@ -20,7 +21,7 @@ __all__ = [
 def _start(config_settings: ConfigSettings | None) -> Build:
     # Imported late, so that a missing dependency gives a message and not a traceback.
     require_package("scikit-build-core", "1.1")
-    from .cmake_build import CMakeBuild
+    from .pipeline.cmake_hooks import CMakeBuild
 
     return CMakeBuild(config_settings)
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from .hooks import Build, ConfigSettings, Hooks
-from .prerequisites import require_package
+from .config import ConfigSettings
+from .discover.tools import require_package
+from .pipeline.hooks import Build, Hooks
 
 __all__ = [
     "build_editable",
@@ -24,7 +25,7 @@ def _start(config_settings: ConfigSettings | None) -> Build:
     require_package("packaging", "23.2")
     if sys.version_info < (3, 11):
         require_package("tomli", "1.2.2")
-    from .setup_build import SetupBuild
+    from .pipeline.setup_hooks import SetupBuild
 
     return SetupBuild(config_settings)
 

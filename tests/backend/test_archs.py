@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from torch_ext_build.archs import Arch, Group, archs_in, merge, parse_arch_list, spell
+from torch_ext_build.model.archs import Arch, Group, archs_in, format_archs, merge, parse_arch_list
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ from torch_ext_build.archs import Arch, Group, archs_in, merge, parse_arch_list,
     ],
 )
 def test_a_list_is_read_as_meant(typed, meant):
-    assert spell(merge(parse_arch_list(typed))) == meant
+    assert format_archs(merge(parse_arch_list(typed))) == meant
 
 
 def test_names_are_kept_for_the_plan_to_expand():
@@ -60,7 +60,7 @@ def test_a_decimal_comma_is_refused_and_not_read_as_two_entries():
 
 def test_torchs_own_gencode_flags_give_ptx_only_where_they_have_it():
     flags = "-gencode;arch=compute_80,code=sm_80;-gencode;arch=compute_90,code=compute_90"
-    assert spell(archs_in(flags)) == "8.0 9.0+PTX"
+    assert format_archs(archs_in(flags)) == "8.0 9.0+PTX"
 
 
 ARCHS = st.builds(

@@ -9,14 +9,14 @@ import pytest
 
 from backend.standins import write_driver, write_script, write_toolkit
 from backend.support import cli, edit
-from torch_ext_build.errors import BuildError
-from torch_ext_build.frontend import Frontend
-from torch_ext_build.interpreter import inspect_interpreter
-from torch_ext_build.pins import requested_torch
-from torch_ext_build.probe import import_torch, read_torch
-from torch_ext_build.process import ask
-from torch_ext_build.request import Request
-from torch_ext_build.target import candidates, find_target
+from torch_ext_build._util.errors import BuildError
+from torch_ext_build._util.run import run
+from torch_ext_build.discover.frontend import Frontend
+from torch_ext_build.discover.interpreter import inspect_interpreter
+from torch_ext_build.discover.pins import requested_torch
+from torch_ext_build.discover.target import candidates, find_target
+from torch_ext_build.discover.torch import import_torch, read_torch
+from torch_ext_build.pipeline.request import Request
 
 
 @pytest.fixture
@@ -85,8 +85,8 @@ def test_an_interpreter_of_another_python_abi_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_command_that_hangs_is_given_up():
-    answer = ask(["sleep", "60"], seconds=0.1)
-    assert (answer.ok, answer.complaint) == (False, "no answer within 0.1 s")
+    answer = run(["sleep", "60"], seconds=0.1)
+    assert (answer.ok, answer.error_summary) == (False, "no answer within 0.1 s")
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import pytest
 
 from backend.standins import write_toolkit
 from backend.support import Venv
-from torch_ext_build.frontend import this_process
-from torch_ext_build.report import write_guard
-from torch_ext_build.request import Request
+from torch_ext_build.discover.frontend import this_process
+from torch_ext_build.pipeline.request import Request
+from torch_ext_build.planning.report import write_guard
 
 
 @pytest.fixture

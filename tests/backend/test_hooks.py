@@ -67,7 +67,7 @@ def test_an_in_tree_backend_is_in_the_sdist_and_not_in_the_wheel(
     shutil.copytree(BACKEND, project / "build_backend")
     call("build_sdist")
     with tarfile.open(only(tmp_path / "out", "*.tar.gz")) as sdist:
-        assert any(name.endswith("cmake/TorchExtConfig.cmake") for name in sdist.getnames())
+        assert any(name.endswith("TorchExt/TorchExtConfig.cmake") for name in sdist.getnames())
     loaded = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))"
     assert call("build_wheel", before=loaded).stdout.endswith("False\n")
     with zipfile.ZipFile(only(tmp_path / "out", "*.whl")) as wheel:

@@ -6,16 +6,13 @@ from pathlib import Path
 import pytest
 
 from backend.standins import CUDA_12, CUDA_13
-from torch_ext_build.archs import merge, parse_arch_list, spell
-from torch_ext_build.errors import BuildError
-from torch_ext_build.interpreter import Interpreter
-from torch_ext_build.plan import GIB, Facts, make_plan
-from torch_ext_build.probe import Torch
-from torch_ext_build.project import Project
-from torch_ext_build.resources import Resources, measure_resources
-from torch_ext_build.settings import load_settings
-from torch_ext_build.target import Target
-from torch_ext_build.toolkit import Toolkit
+from torch_ext_build._util.errors import BuildError
+from torch_ext_build.config.pyproject import Project
+from torch_ext_build.config.settings import load_settings
+from torch_ext_build.discover.resources import measure_resources
+from torch_ext_build.model.archs import format_archs, merge, parse_arch_list
+from torch_ext_build.model.facts import Facts, Interpreter, Resources, Target, Toolkit, Torch
+from torch_ext_build.planning.plan import GIB, make_plan
 
 HERE = Path("/somewhere")
 
@@ -50,28 +47,30 @@ def refusal(*args, **options):
 
 def test_with_no_gpu_and_no_list_torchs_list_is_cut_to_what_nvcc_supports():
     made = plan()
-    assert spell(made.cuda.archs) == "7.5 8.0 9.0 12.0+PTX"
+    assert format_archs(made.cuda.archs) == "7.5 8.0 9.0 12.0+PTX"
     assert made.notices == ("left out 7.0: nvcc 13.0 cannot compile for it",)
 
 
 def test_ptx_that_nvcc_cannot_make_moves_to_the_newest_it_can():
-    assert spell(plan(toolkit="12.4", torch_cuda="12.8").cuda.archs) == "7.0 7.5 8.0 9.0+PTX"
+    assert format_archs(plan(toolkit="12.4", torch_cuda="12.8").cuda.archs) == "7.0 7.5 8.0 9.0+PTX"
 
 
 def test_the_setting_beats_the_variable_which_beats_the_gpus():
     variable = {"TORCH_CUDA_ARCH_LIST": "8.9"}
-    assert spell(plan(variable, gpus="8.6", archs="9.0").cuda.archs) == "9.0"
-    assert spell(plan(variable, gpus="8.6").cuda.archs) == "8.9"
-    assert spell(plan(gpus="9.0 8.6").cuda.archs) == "8.6 9.0"
+    assert format_archs(plan(variable, gpus="8.6", archs="9.0").cuda.archs) == "9.0"
+    assert format_archs(plan(variable, gpus="8.6").cuda.archs) == "8.9"
+    assert format_archs(plan(gpus="9.0 8.6").cuda.archs) == "8.6 9.0"
 
 
 def test_a_gpu_newer_than_nvcc_gets_ptx():
-    assert spell(plan(toolkit="12.4", torch_cuda="12.4", gpus="10.0").cuda.archs) == "9.0+PTX"
+    assert (
+        format_archs(plan(toolkit="12.4", torch_cuda="12.4", gpus="10.0").cuda.archs) == "9.0+PTX"
+    )
 
 
 def test_an_images_list_loses_what_is_under_min_arch_with_a_notice():
     made = plan({"TORCH_CUDA_ARCH_LIST": "7.0 7.5 8.0 9.0+PTX"}, min_arch="9.0")
-    assert spell(made.cuda.archs) == "9.0+PTX"
+    assert format_archs(made.cuda.archs) == "9.0+PTX"
     assert made.notices == ("left out 7.0 7.5 8.0: the project needs 9.0 (-C torch.min-arch)",)
 
 
@@ -85,7 +84,7 @@ def test_an_images_list_loses_what_is_under_min_arch_with_a_notice():
     ],
 )
 def test_suffixes_are_kept_and_names_expanded(asked, built):
-    assert spell(plan(archs=asked, gpus="8.9").cuda.archs) == built
+    assert format_archs(plan(archs=asked, gpus="8.9").cuda.archs) == built
 
 
 @pytest.mark.parametrize(

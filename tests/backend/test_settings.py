@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from torch_ext_build.archs import Arch
-from torch_ext_build.errors import BuildError
-from torch_ext_build.project import load_project
-from torch_ext_build.settings import Given, foreign_settings, load_settings
+from torch_ext_build._util.errors import BuildError
+from torch_ext_build.config.pyproject import load_project
+from torch_ext_build.config.settings import backend_settings, load_settings
+from torch_ext_build.model.archs import Arch
+from torch_ext_build.model.facts import Sourced
 
 
 @pytest.fixture
@@ -21,16 +22,16 @@ def read(tmp_path):
 
 def test_the_command_line_beats_the_environment_which_beats_the_file(read):
     env = {"TORCH_EXT_BUILD_JOBS": "2", "MAX_JOBS": "4"}
-    assert read({"torch.jobs": "1"}, env, "jobs = 3").jobs == Given(1, "-C torch.jobs")
-    assert read(None, env, "jobs = 3").jobs == Given(2, "TORCH_EXT_BUILD_JOBS")
+    assert read({"torch.jobs": "1"}, env, "jobs = 3").jobs == Sourced(1, "-C torch.jobs")
+    assert read(None, env, "jobs = 3").jobs == Sourced(2, "TORCH_EXT_BUILD_JOBS")
     assert read(None, {"MAX_JOBS": "4"}, "jobs = 3").jobs.value == 3
-    assert read(None, {"MAX_JOBS": "4"}).jobs == Given(4, "MAX_JOBS")
+    assert read(None, {"MAX_JOBS": "4"}).jobs == Sourced(4, "MAX_JOBS")
 
 
 def test_the_archs_setting_beats_torchs_variable_and_empty_values_count_as_unset(read):
     env = {"TORCH_CUDA_ARCH_LIST": "8.0", "TORCH_EXT_BUILD_ARCHS": '""', "MAX_JOBS": ""}
     assert read({"torch.archs": "9.0"}, env).archs.value == "9.0"
-    assert read(None, env).archs == Given("8.0", "TORCH_CUDA_ARCH_LIST")
+    assert read(None, env).archs == Sourced("8.0", "TORCH_CUDA_ARCH_LIST")
     assert read(None, {"TORCH_CUDA_ARCH_LIST": " "}).archs is None
 
 
@@ -84,4 +85,4 @@ def test_a_file_in_another_encoding_is_told_so(tmp_path, encoding, cause):
 
 
 def test_other_settings_are_passed_on():
-    assert foreign_settings({"torch.cuda": "off", "build-dir": "b"}) == {"build-dir": "b"}
+    assert backend_settings({"torch.cuda": "off", "build-dir": "b"}) == {"build-dir": "b"}

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from backend.standins import write_toolkit
-from torch_ext_build.archs import spell
-from torch_ext_build.frontend import this_process
-from torch_ext_build.request import Request
-from torch_ext_build.setup_flags import apply_plan
+from torch_ext_build.discover.frontend import this_process
+from torch_ext_build.model.archs import format_archs
+from torch_ext_build.pipeline.request import Request
+from torch_ext_build.pipeline.setup_flags import apply_plan
 
 
 @pytest.fixture
@@ -61,12 +61,12 @@ def test_an_include_path_that_spells_arch_does_not_cost_the_architectures(apply)
 def test_a_projects_own_architectures_stay_as_far_as_nvcc_allows_unless_overridden(apply):
     own = ["-gencode", "arch=compute_70,code=sm_70", "-gencode=arch=compute_90a,code=sm_90a", "-O3"]
     extension, done = apply(extra_compile_args={"nvcc": own})
-    assert (gencodes(extension), spell(done.archs)) == (["sm_90a"], "9.0a")
+    assert (gencodes(extension), format_archs(done.archs)) == (["sm_90a"], "9.0a")
     assert done.notices == [
         "replaced its architectures 7.0 9.0a with 9.0a: what nvcc 13.0 can compile"
     ]
     extension, done = apply(extra_compile_args={"nvcc": own}, force_archs=True)
-    assert spell(done.archs) == "8.0 9.0+PTX"
+    assert format_archs(done.archs) == "8.0 9.0+PTX"
     assert extension.extra_compile_args["nvcc"][0] == "-O3"
 
 

@@ -1,0 +1,10 @@
+"""Version numbers."""
+
+from __future__ import annotations
+
+import re
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """The major and minor numbers of a version."""
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])

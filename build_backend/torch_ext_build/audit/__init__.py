@@ -1,0 +1,1 @@
+"""Whether binaries fit a torch, and which faults are fatal."""

@@ -1,0 +1,1 @@
+"""What each kind of project needs in order to follow a plan."""

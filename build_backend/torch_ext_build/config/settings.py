@@ -1,0 +1,188 @@
+"""The settings: from -C torch.KEY, then TORCH_EXT_BUILD_KEY, then [tool.torch-ext-build]."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from .._util.errors import BuildError
+from ..model.archs import Arch, parse_arch, parse_arch_list
+from ..model.facts import Sourced
+from . import ConfigSettings
+from .pyproject import Project
+
+Mode = Literal["auto", "on", "off"]
+
+CONFIG_PREFIX = "torch."
+ENV_PREFIX = "TORCH_EXT_BUILD_"
+TABLE = "torch-ext-build"
+_YES = ("true", "on", "yes", "y", "1")
+_NO = ("false", "off", "no", "n", "0")
+
+
+_AUTO: Sourced[Mode] = Sourced("auto", "the default")
+_FALSE = Sourced(False, "the default")
+
+
+@dataclass(frozen=True)
+class Settings:
+    python: Sourced[str] | None = None
+    cuda: Sourced[Mode] = _AUTO
+    cuda_home: Sourced[str] | None = None
+    archs: Sourced[str] | None = None
+    min_arch: Sourced[Arch] | None = None
+    allow_cuda_mismatch: Sourced[bool] = _FALSE
+    jobs: Sourced[int] | None = None
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in _YES + _NO:
+        raise ValueError("Use true or false")
+    return text.lower() in _YES
+
+
+def _mode(text: str) -> Mode:
+    if text.lower() == "auto":
+        return "auto"
+    if text.lower() not in _YES + _NO:
+        raise ValueError("Use auto, on or off")
+    return "on" if text.lower() in _YES else "off"
+
+
+def _job_count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError("Use a whole number, 1 or more")
+    return int(text)
+
+
+def _arch_list(text: str) -> str:
+    # Kept as text, because what `native` or `Hopper` stand for depends on the machine.
+    parse_arch_list(text)
+    return text
+
+
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "python": str,
+    "cuda": _mode,
+    "cuda-home": str,
+    "archs": _arch_list,
+    "min-arch": parse_arch,
+    "allow-cuda-mismatch": _boolean,
+    "jobs": _job_count,
+}
+
+
+@dataclass(frozen=True)
+class _Source:
+    """One of the three places that hold settings."""
+
+    values: Mapping[str, object]
+    spell: Callable[[str], str]
+    folder: Path  # what relative paths start from
+    repeats: bool = True  # a list means that the key was given several times
+
+
+def load_settings(
+    config: ConfigSettings | None, environ: Mapping[str, str], project: Project, cwd: Path
+) -> Settings:
+    """Read every source. `cwd` is where the user typed the command."""
+    _reject_missing_prefix(config, project)
+    sources = [
+        _Source(
+            _table(project), lambda key: f"{key} in [tool.{TABLE}]", project.root, repeats=False
+        ),
+        _Source(
+            _with_prefix(environ, ENV_PREFIX),
+            lambda key: ENV_PREFIX + key.upper().replace("-", "_"),
+            cwd,
+        ),
+        _Source(_with_prefix(config or {}, CONFIG_PREFIX), lambda k: f"-C {CONFIG_PREFIX}{k}", cwd),
+    ]
+    fields: dict[str, Any] = {}
+    for source in sources:
+        fields.update(_read(source))
+    if "archs" not in fields and (text := _unquote(environ.get("TORCH_CUDA_ARCH_LIST", ""))):
+        # Checked only if CUDA is used: images export it for every build, CPU ones included.
+        fields["archs"] = Sourced(text, "TORCH_CUDA_ARCH_LIST")
+    for variable in ("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL"):
+        if "jobs" not in fields and (text := _unquote(environ.get(variable, ""))):
+            fields["jobs"] = _parse("jobs", text, variable)
+    return Settings(**fields)
+
+
+def backend_settings(config: ConfigSettings | None) -> dict[str, str | list[str]]:
+    """The config settings meant for the backend underneath, which rejects ours."""
+    return {k: v for k, v in (config or {}).items() if not k.startswith(CONFIG_PREFIX)}
+
+
+def _reject_missing_prefix(config: ConfigSettings | None, project: Project) -> None:
+    """setuptools ignores settings that it does not know, so `-C cuda=off` would do nothing."""
+    declared = project.table("tool", "scikit-build", "config-setting")
+    for typed in backend_settings(config).keys() - declared.keys():
+        key = re.sub(r"^(tool\.)?torch(-ext-build)?[-.]", "", _normal(typed))
+        if key in _PARSERS:
+            raise BuildError(f"unknown setting -C {typed}. Did you mean -C {CONFIG_PREFIX}{key}?")
+
+
+def _table(project: Project) -> Mapping[str, object]:
+    for name in project.table("tool"):
+        if name != TABLE and difflib.get_close_matches(_normal(name), [TABLE], cutoff=0.85):
+            raise BuildError(f"unknown table [tool.{name}]. Did you mean [tool.{TABLE}]?")
+    return project.table("tool", TABLE)
+
+
+def _with_prefix(values: Mapping[str, object], prefix: str) -> dict[str, object]:
+    return {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}
+
+
+def _normal(key: str) -> str:
+    return key.strip().lower().replace("_", "-")
+
+
+def _unquote(text: str) -> str:
+    # `docker run --env-file` and some CI systems pass quotes on as part of the value.
+    return text.strip().strip("\"'\u2018\u2019\u201c\u201d").strip()
+
+
+def _read(source: _Source) -> Iterator[tuple[str, Sourced[Any]]]:
+    for typed, value in source.values.items():
+        key = _normal(typed)
+        if key not in _PARSERS:
+            close = difflib.get_close_matches(key, _PARSERS, n=1, cutoff=0.5)
+            hint = f"Did you mean {source.spell(close[0])}? " if close else ""
+            raise BuildError(
+                f"unknown setting {source.spell(typed)}. {hint}"
+                f"The settings are: {', '.join(_PARSERS)}."
+            )
+        text = _unquote(_as_text(key, value, source))
+        if not text:
+            continue
+        if key == "cuda-home" or (key == "python" and _is_path(text, source.folder)):
+            text = os.path.abspath(source.folder / os.path.expanduser(text))
+        yield key.replace("-", "_"), _parse(key, text, source.spell(key))
+
+
+def _is_path(text: str, folder: Path) -> bool:
+    return "/" in text or os.path.isfile(folder / text / "bin" / "python")
+
+
+def _as_text(key: str, value: object, source: _Source) -> str:
+    if isinstance(value, list) and key == "archs":
+        return " ".join(map(str, value))
+    if isinstance(value, list) and value and source.repeats:
+        value = value[-1]  # a repeated -C: the last one wins
+    if not isinstance(value, str | int | float):
+        raise BuildError(f"{source.spell(key)} is {value!r}. Give it a single value.")
+    return str(value)
+
+
+def _parse(key: str, text: str, source: str) -> Sourced[Any]:
+    try:
+        return Sourced(_PARSERS[key](text), source)
+    except ValueError as error:
+        raise BuildError(f"bad value {text!r} for {source}. {error}.") from None

@@ -1,0 +1,39 @@
+"""What a Python interpreter says about itself, without importing torch."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .._util.errors import BuildError
+from .._util.run import SCRIPTS, run
+from ..model.facts import Interpreter
+
+
+def run_script(
+    python: Path, script: str, environ: Mapping[str, str], seconds: float
+) -> dict[str, Any]:
+    """Run one of our scripts, whose last line of output is JSON."""
+    answer = run([python, SCRIPTS / script], env=environ, seconds=seconds)
+    if not answer.ok:
+        raise BuildError(answer.error_summary)
+    for line in reversed(answer.output.splitlines()):
+        if line.startswith("torch-ext-build:"):
+            report: dict[str, Any] = json.loads(line.partition(":")[2])
+            return report
+    raise BuildError("it does not answer as Python does")
+
+
+def inspect_interpreter(python: Path, environ: Mapping[str, str]) -> Interpreter:
+    report = run_script(python, "report_interpreter.py", environ, seconds=60)
+    return Interpreter(
+        # Never resolved: a venv's python is a link to an interpreter that lacks its packages.
+        executable=Path(os.path.abspath(report["executable"])),
+        abi=report["abi"],
+        sys_path=tuple(map(Path, report["sys_path"])),
+        torch_dir=Path(report["torch_dir"]) if report["torch_dir"] else None,
+        environ=environ,
+    )

@@ -1,0 +1,60 @@
+"""Tools that a build needs, each missing one reported with the command that installs it."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+from .._util.errors import BuildError, pip_install
+from .._util.versions import release_of
+
+
+def require_package(name: str, oldest: str) -> None:
+    cure = f"Run: {pip_install(f'{name}>={oldest}')}"
+    try:
+        version = importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        raise BuildError(f"{name} is not installed. {cure}") from None
+    if release_of(version) < release_of(oldest):
+        raise BuildError(f"{name} {version} is too old. {cure}")
+
+
+def require_cmake_and_ninja() -> None:
+    missing = []
+    if not (os.environ.get("CMAKE_EXECUTABLE") or _has_tool("cmake") or shutil.which("cmake3")):
+        missing.append("cmake")
+    chosen_by_user = os.environ.get("CMAKE_GENERATOR") or os.environ.get("CMAKE_MAKE_PROGRAM")
+    if not (chosen_by_user or _has_tool("ninja") or shutil.which("make")):
+        missing.append("ninja")
+    if missing:
+        raise BuildError(f"{' and '.join(missing)} not found. Run: {pip_install(*missing)}")
+
+
+def _has_tool(name: str) -> bool:
+    package = importlib.util.find_spec(name)
+    # A project's own cmake/ folder is a namespace package, which has no origin.
+    return bool(shutil.which(name) or (package and package.origin))
+
+
+def python_include_dirs() -> list[Path]:
+    folders = list(dict.fromkeys(Path(sysconfig.get_path(k)) for k in ("include", "platinclude")))
+    if not (folders[0] / "Python.h").is_file():
+        python = f"python{sys.version_info.major}.{sys.version_info.minor}"
+        raise BuildError(
+            f"Python's headers are missing (no Python.h in {folders[0]}). "
+            f"Run: apt install {python}-dev  (or: dnf install {python}-devel)"
+        )
+    return [folder for folder in folders if folder.is_dir()]
+
+
+def pybind11_include_dir() -> Path | None:
+    """The headers of PyPI's pybind11, for modules that do not link torch."""
+    package = importlib.util.find_spec("pybind11")
+    if package is None or package.origin is None:
+        return None
+    return Path(importlib.import_module("pybind11").get_include())

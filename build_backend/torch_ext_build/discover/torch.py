@@ -1,0 +1,112 @@
+"""Facts about an interpreter's torch: from importing it, or else from its files."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from .._util.errors import BuildError
+from .._util.versions import release_of
+from ..binary.elf import ElfError, SharedObject
+from ..binary.symbols import PYBIND11_ID_PREFIX
+from ..model.archs import archs_in
+from ..model.facts import Interpreter, Torch
+from .interpreter import run_script
+
+_IMPORT_SECONDS = 300  # a first import from a network file system can take minutes
+_PYBIND11_ID = re.compile(
+    r"__pybind11_internals_v\d+(?P<PYBIND11_COMPILER_TYPE>_[a-z]+)"
+    r"(?P<PYBIND11_STDLIB>_lib[a-z]+)(?P<PYBIND11_BUILD_ABI>_cxxabi\d+)__"
+)
+
+
+def probe_torch(interpreter: Interpreter, root: Path) -> Torch:
+    try:
+        return import_torch(interpreter, root)
+    except BuildError as failure:
+        try:
+            return read_torch(root, f"read from its files, as importing it failed: {failure}")
+        except BuildError as error:
+            raise BuildError(f"importing torch failed ({failure}), and {error}") from None
+
+
+def import_torch(interpreter: Interpreter, root: Path) -> Torch:
+    python, environ = interpreter.executable, interpreter.environ
+    return _facts(root, run_script(python, "report_torch.py", environ, _IMPORT_SECONDS), "imported")
+
+
+def read_torch(root: Path, origin: str = "read from its files") -> Torch:
+    values = _version_file(root)
+    try:
+        checks = [
+            symbol
+            for symbol in SharedObject(root / "lib/libc10.so").symbols.defined
+            if symbol.startswith("_ZN3c106detail14torchCheckFail")
+        ]
+        bindings = SharedObject(root / "lib/libtorch_python.so")
+    except ElfError as error:
+        raise _damaged(root, f"its libraries cannot be read ({error})") from None
+    if not checks or "__version__" not in values:
+        raise _damaged(root, "its files do not give its version and ABI")
+    pybind11 = _PYBIND11_ID.fullmatch(bindings.text_starting(PYBIND11_ID_PREFIX) or "")
+    report = {
+        "version": values["__version__"],
+        **{name: values.get(name) for name in ("git_version", "cuda", "hip")},
+        # Old-ABI libraries hold __cxx11 symbols too, so only this overload tells.
+        "cxx11_abi": any("__cxx11" in symbol for symbol in checks),
+        "archs": _text(root / "include/ATen/cuda/CUDAConfig.h"),
+        "pybind11": pybind11.groupdict() if pybind11 else {},
+    }
+    return _facts(root, report, origin)
+
+
+def installed_version(root: Path) -> str | None:
+    return _version_file(root).get("__version__")
+
+
+def _version_file(root: Path) -> dict[str, str]:
+    assignment = r"""^(\w+)(?:\s*:[^=\n]+)?\s*=\s*['"]([^'"\n]*)['"]"""
+    return dict(re.findall(assignment, _text(root / "version.py"), re.MULTILINE))
+
+
+def _facts(root: Path, report: dict[str, Any], origin: str) -> Torch:
+    config = _text(root / "share/cmake/Torch/TorchConfig.cmake")
+    standard = re.search(r"CXX_STANDARD\s+(\d+)", config)
+    headers = (root / "include/ATen").resolve().parent
+    return Torch(
+        root=root,
+        version=report["version"],
+        git_version=report["git_version"],
+        cxx11_abi=report["cxx11_abi"],
+        cxx_standard=int(standard[1]) if standard else _usual_standard(report["version"]),
+        cuda=report["cuda"],
+        hip=report["hip"],
+        archs=archs_in(report["archs"]) if report["cuda"] else (),
+        pybind11_macros=_needed_macros(report["pybind11"]),
+        shared_pybind11=None if (root / "include/pybind11").is_dir() else headers,
+        origin=origin,
+    )
+
+
+def _needed_macros(reported: dict[str, str | None]) -> dict[str, str]:
+    """pybind11 3 needs none, and a torch built with it reports values that would break it."""
+    if not (reported.get("PYBIND11_BUILD_ABI") or "").startswith("_cxxabi"):
+        return {}
+    return {name: value for name, value in reported.items() if value}
+
+
+def _usual_standard(version: str) -> int:
+    """For repackaged torches that ship no CMake files."""
+    return 20 if release_of(version) >= (2, 13) else 17
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
+def _damaged(root: Path, what: str) -> BuildError:
+    return BuildError(f"the torch in {root} is incomplete: {what}. Reinstall torch.")

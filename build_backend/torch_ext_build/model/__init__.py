@@ -1,0 +1,1 @@
+"""Frozen data. Nothing here does I/O."""

@@ -1,0 +1,122 @@
+"""What discovery found out about the machine and the target."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from .._util.versions import release_of
+from .archs import Arch
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Sourced(Generic[T]):
+    """A value and where it came from, in the user's own spelling."""
+
+    value: T
+    source: str
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    executable: Path
+    abi: str
+    sys_path: tuple[Path, ...]
+    torch_dir: Path | None
+    environ: Mapping[str, str] = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Target:
+    interpreter: Interpreter
+    reason: str
+    notices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Torch:
+    root: Path
+    version: str
+    git_version: str | None
+    cxx11_abi: bool
+    cxx_standard: int
+    cuda: str | None
+    hip: str | None
+    archs: tuple[Arch, ...]
+    pybind11_macros: dict[str, str]
+    # conda's torch bundles no pybind11, and uses the one in the environment's include folder.
+    shared_pybind11: Path | None = None
+    origin: str = field(default="imported", compare=False)
+
+    @property
+    def lib_dir(self) -> Path:
+        return self.root / "lib"
+
+    @property
+    def include_dirs(self) -> list[Path]:
+        own = [self.root / "include", self.root / "include/torch/csrc/api/include"]
+        return [*own, self.shared_pybind11] if self.shared_pybind11 else own
+
+    @property
+    def cuda_major(self) -> int | None:
+        return int(self.cuda.split(".")[0]) if self.cuda else None
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return release_of(self.version)
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    root: Path
+    nvcc: Path
+    version: str
+    archs: tuple[Arch, ...]
+    reason: str
+    include_dirs: tuple[Path, ...] = ()
+    library_dirs: tuple[Path, ...] = ()
+    host_compiler: str | None = None
+    problem: str | None = None  # why it cannot compile on this machine
+
+    @property
+    def major(self) -> int:
+        return release_of(self.version)[0]
+
+    @property
+    def all_archs(self) -> list[Arch]:
+        variants = (replace(arch, suffix=s) for arch in self.archs for s in ("", "a", "f"))
+        return [arch for arch in variants if self.supports(arch)]
+
+    def supports(self, arch: Arch) -> bool:
+        # nvcc lists only plain names. "a" came with 9.0 and CUDA 12.0, "f" with 10.0 and 12.9.
+        first_gpu, first_nvcc = {"": (0, ()), "a": (9, (12, 0)), "f": (10, (12, 9))}[arch.suffix]
+        recent_enough = arch.major >= first_gpu and release_of(self.version) >= first_nvcc
+        return arch.plain in self.archs and recent_enough
+
+    def library(self, name: str) -> Path | None:
+        """Toolkits made of pip wheels have libcudart.so.13 but no libcudart.so."""
+        patterns = (name, f"{name}.[0-9]*")
+        found = (path for p in patterns for d in self.library_dirs for path in sorted(d.glob(p)))
+        return next(found, None)
+
+
+@dataclass(frozen=True)
+class Resources:
+    cores: int
+    memory: int  # bytes
+
+
+@dataclass(frozen=True)
+class Facts:
+    target: Target
+    torch: Torch
+    resources: Resources
+    toolkit: Toolkit | None = None
+    gpus: tuple[Arch, ...] = ()
+    wheel_include_dirs: tuple[Path, ...] = ()
+    compiler_cache: str | None = None
+    notices: tuple[str, ...] = ()

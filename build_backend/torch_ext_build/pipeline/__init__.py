@@ -1,0 +1,1 @@
+"""The steps from a request to a finished wheel."""

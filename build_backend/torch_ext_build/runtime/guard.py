@@ -1,0 +1,148 @@
+"""Checks that the running torch is the one that the package was built for.
+
+torch-ext-build copies this file into wheels as `_torch_guard.py`, and ends the copy with a call
+of `_check_torch`. So it needs nothing but the standard library and torch.
+Put `from . import _torch_guard` before the import of any compiled module.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import json
+import os
+import re
+import shlex
+import sys
+import warnings
+from typing import Any
+
+__all__ = ["check_device"]
+
+STAMP_NAME = "_torch_stamp.json"
+
+
+@functools.cache
+def _stamp() -> Any:
+    path = os.path.join(os.path.dirname(__file__), STAMP_NAME)
+    try:
+        with open(path, encoding="utf-8") as file:
+            return json.load(file)
+    except (OSError, ValueError) as error:
+        raise ImportError(f"cannot read {path} ({error}). Reinstall the package.") from None
+
+
+def _numbers(version: str | None) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version or "")]
+
+
+def _public(version: str) -> str:
+    return version.partition("+")[0]
+
+
+def _is_development(version: str) -> bool:
+    return re.fullmatch(r"[\d.]+(\.post\d+)?", _public(version)) is None
+
+
+def incompatibility(stamp: dict[str, Any], torch: dict[str, Any]) -> tuple[str, str] | None:
+    """The cause and an explanation, if a package with this stamp cannot run on that torch."""
+    built = stamp["torch"]
+    if _numbers(built["version"])[:2] != _numbers(torch["version"])[:2]:
+        return "torch-version", "torch's C++ interface changes with every minor release"
+    if built["cxx11_abi"] != torch["cxx11_abi"]:
+        was, now = built["cxx11_abi"], torch["cxx11_abi"]
+        return "abi", f"_GLIBCXX_USE_CXX11_ABI was {was:d} and is now {now:d}"
+    development = _is_development(built["version"]) or _is_development(torch["version"])
+    builds = {(_public(side["version"]), side["git_version"]) for side in (built, torch)}
+    if development and len(builds) > 1:
+        was, now = built["git_version"], torch["git_version"]
+        return ("torch-version", f"a development build fits only itself (commit {was}, now {now})")
+    if stamp["cuda"]["enabled"] and _numbers(built["cuda"])[:1] != _numbers(torch["cuda"])[:1]:
+        had, has = (f"CUDA {t['cuda']}" if t["cuda"] else "no CUDA" for t in (built, torch))
+        return "cuda", f"that torch had {had} and this one has {has}"
+    return None
+
+
+def _installed_source() -> list[str] | None:
+    """The installer's arguments for the source that this package came from, if it is known."""
+    # Imported late: they are slow, and needed only for an error message.
+    from importlib import metadata
+    from urllib.parse import unquote, urlsplit
+
+    try:
+        record = metadata.distribution(_stamp()["project"]).read_text("direct_url.json")
+        origin = json.loads(record or "{}")
+    except (metadata.PackageNotFoundError, ValueError):
+        return None
+    url = origin.get("url")
+    # Never the bare name, which on an index may be someone else's package.
+    if url is None or urlsplit(url).path.endswith(".whl"):
+        return None
+    if "dir_info" in origin:
+        folder = os.path.join(unquote(urlsplit(url).path), origin.get("subdirectory", ""))
+        return [*(["-e"] if origin["dir_info"].get("editable") else []), os.path.normpath(folder)]
+    if "vcs_info" in origin:
+        url = f"{origin['vcs_info']['vcs']}+{url}@{origin['vcs_info']['commit_id']}"
+    return [f"{url}#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else url]
+
+
+def _rebuild_advice(prefix: str = "") -> str:
+    source = _installed_source()
+    python, what = shlex.quote(sys.executable), shlex.join(source or ["."])
+    return (
+        f"Rebuild it{'' if source else ', in its source folder'}:\n"
+        f"  {prefix}{python} -m pip install --no-cache-dir --force-reinstall --no-deps {what}\n"
+        "or:\n"
+        f"  {prefix}uv pip install --python {python} --no-cache --reinstall --no-deps {what}"
+    )
+
+
+def _runs_on(arch: str, gpu: list[int]) -> bool:
+    built = _numbers(arch)
+    suffix = arch.removesuffix("+PTX")[-1]
+    if suffix == "a":
+        return gpu == built
+    # Machine code runs within its major version. Plain PTX runs on anything newer.
+    return gpu >= built and (gpu[0] == built[0] or (arch.endswith("+PTX") and suffix != "f"))
+
+
+def check_device(device: object = None) -> None:
+    """Raise RuntimeError unless the package has code for this GPU (default: the current one)."""
+    name, cuda = _stamp()["project"], _stamp()["cuda"]
+    if not cuda["enabled"]:
+        raise RuntimeError(f"{name} was built without CUDA: {cuda['reason']}. {_rebuild_advice()}")
+    torch = sys.modules["torch"]
+    major, minor = torch.cuda.get_device_capability(device)
+    if not any(_runs_on(arch, [major, minor]) for arch in cuda["archs"]):
+        wanted = shlex.quote(" ".join([*cuda["archs"], f"{major}.{minor}"]))
+        raise RuntimeError(
+            f"{name} was built for GPU architectures {' '.join(cuda['archs'])}, but "
+            f"{torch.cuda.get_device_name(device)} is {major}.{minor}. "
+            + _rebuild_advice(f"TORCH_EXT_BUILD_ARCHS={wanted} ")
+        )
+
+
+def _warn_about_gpus() -> None:
+    for index in range(sys.modules["torch"].cuda.device_count()):
+        try:
+            check_device(index)
+        except RuntimeError as error:
+            warnings.warn(str(error), RuntimeWarning, stacklevel=1)
+
+
+def _check_torch() -> None:
+    torch, stamp = importlib.import_module("torch"), _stamp()
+    running = {
+        "version": str(torch.__version__),
+        "git_version": getattr(torch.version, "git_version", None),
+        "cxx11_abi": bool(torch._C._GLIBCXX_USE_CXX11_ABI),
+        "cuda": torch.version.cuda,
+    }
+    if found := incompatibility(stamp, running):
+        raise ImportError(
+            f"{stamp['project']} was built for torch {stamp['torch']['version']}, but torch "
+            f"{running['version']} is installed: {found[1]}. {_rebuild_advice()}"
+        )
+    # Starting CUDA at import would break fork, so the GPUs are looked at when torch starts it.
+    if stamp["cuda"]["enabled"] and (when_cuda_starts := getattr(torch.cuda, "_lazy_call", None)):
+        when_cuda_starts(_warn_about_gpus)

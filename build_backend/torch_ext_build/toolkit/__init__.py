@@ -1,0 +1,1 @@
+"""The CUDA toolkit as builds see it."""
