@@ -2,12 +2,19 @@ from __future__ import annotations
 
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 import pytest
 
+from backend.projects import Tiny
 from backend.standins import StandInTorches
-from backend.support import PACKAGES, Venv, copy_project
+from backend.support import CACHE, PACKAGES, Venv, copy_project
 from backend.wheelhouse import Wheelhouse, link_packages
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("TORCH_EXT_BUILD_CACHE_DIR", CACHE.name)
 
 
 @pytest.fixture(scope="session")
@@ -43,3 +50,11 @@ def real_torch(tmp_path: Path) -> Venv:
 @pytest.fixture
 def project(tmp_path: Path, wheelhouse: Wheelhouse) -> Path:
     return copy_project(PACKAGES / "plain_module", tmp_path / "project", wheelhouse.backend)
+
+
+@pytest.fixture
+def tiny(venv: Venv, torches: StandInTorches, offline: Any, tmp_path: Path) -> Tiny:
+    """A project and a target with a stand-in torch of the old ABI, which no compiler assumes."""
+    torches.install(venv.site, abi=0, standard=20)
+    link_packages(venv, "setuptools", "packaging")
+    return Tiny(tmp_path / "tiny", venv, offline)

@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ BACKEND = ROOT / "build_backend"
 PACKAGES = ROOT / "tests" / "packages"
 EXAMPLES = ROOT / "examples"
 TOOLS = Path(sys.executable).parent
+# A toolkit that the developer has fetched must not change what the tests decide.
+CACHE = tempfile.TemporaryDirectory(prefix="torch-ext-build-tests-")
 
 # Whatever the developer's shell holds of these would change what the tests decide.
 _AMBIENT = re.compile(
@@ -37,6 +40,12 @@ class Result:
         return self.stdout + self.stderr
 
 
+def environment(env: Mapping[str, str | Path] | None) -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if not _AMBIENT.match(name)}
+    variables["TORCH_EXT_BUILD_CACHE_DIR"] = CACHE.name
+    return variables | {name: str(value) for name, value in (env or {}).items()}
+
+
 def run(
     *command: str | Path,
     env: Mapping[str, str | Path] | None = None,
@@ -45,11 +54,9 @@ def run(
     seconds: int = 1800,
 ) -> Result:
     """Run a command and check its exit status. `status=None` accepts any failure."""
-    variables = {name: value for name, value in os.environ.items() if not _AMBIENT.match(name)}
-    variables.update({name: str(value) for name, value in (env or {}).items()})
     done = subprocess.run(
         command,
-        env=variables,
+        env=environment(env),
         cwd=cwd,
         stdin=subprocess.DEVNULL,
         capture_output=True,

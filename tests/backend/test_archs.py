@@ -68,6 +68,11 @@ ARCHS = st.builds(
 )
 
 
+def gencodes(arch):
+    kinds = ["sm", "compute"] if arch.ptx else ["sm"]
+    return " ".join(f"-gencode=arch=compute_{arch.code},code={k}_{arch.code}" for k in kinds)
+
+
 @st.composite
 def typed_lists(draw):
     archs = draw(st.lists(ARCHS, min_size=1, max_size=6))
@@ -76,7 +81,7 @@ def typed_lists(draw):
         ptx = "+PTX" * arch.ptx
         names = [str(arch), f"{arch.code}{ptx}", f"sm_{arch.code}{ptx}", ";".join(arch.cmake_names)]
         word = draw(st.sampled_from([str.lower, str.upper]))(draw(st.sampled_from(names)))
-        word = draw(st.sampled_from([word, " ".join(arch.nvcc_flags)]))
+        word = draw(st.sampled_from([word, gencodes(arch)]))
         quote = draw(st.sampled_from(["", "'", '"']))
         words.append(quote + word + quote + draw(st.text(" ,;\t\n", min_size=1, max_size=3)))
     return archs, "".join(words)

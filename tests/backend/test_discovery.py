@@ -149,18 +149,6 @@ def test_a_named_toolkit_is_final_but_among_found_ones_torchs_major_wins(
     assert "-C torch.cuda-home is '/gone', but /gone/bin/nvcc does not exist" in error
 
 
-def test_headers_are_found_in_every_part_of_the_nvidia_namespace(venv, torches, tmp_path):
-    torches.install(venv.site, cuda="12.8")
-    folders = [venv.site / "nvidia/cublas/include", tmp_path / "more/nvidia/cusparse/include"]
-    for folder in folders:
-        folder.mkdir(parents=True)
-    toolkit = write_toolkit(tmp_path / "cuda", "12.8")
-    config = {"torch.python": str(venv.see(tmp_path / "more").python), "torch.archs": "8.0"}
-    config["torch.cuda-home"] = str(toolkit)
-    cuda = Request.load(config, tmp_path, Frontend((), {}, tmp_path)).plan().cuda
-    assert list(cuda.include_dirs) == [toolkit / "include", *folders]
-
-
 def test_a_compiler_that_nvcc_refuses_is_replaced_or_named(plan, venv, torches, tmp_path):
     torches.install(venv.site, cuda="13.0")
     write_toolkit(tmp_path, accepts="*g++-11")

@@ -7,8 +7,10 @@ import pytest
 from backend.standins import write_toolkit
 from backend.support import Venv
 from torch_ext_build.discover.frontend import this_process
+from torch_ext_build.model.stamp import stamp_text
+from torch_ext_build.model.variant import Variant, identity
 from torch_ext_build.pipeline.request import Request
-from torch_ext_build.planning.report import write_guard
+from torch_ext_build.runtime import guard_source
 
 
 @pytest.fixture
@@ -20,7 +22,12 @@ def build(venv, torches, tmp_path):
         config = {"torch.python": str(venv.python), "torch.archs": archs}
         config["torch.cuda-home"] = str(write_toolkit(tmp_path / "cuda", torch.get("cuda", "13.0")))
         plan = Request.load(config, tmp_path, this_process()).plan()
-        write_guard(venv.site / "package", plan, "my-package", has_cuda_code=cuda_code)
+        built = plan.cuda.archs if plan.cuda and cuda_code else ()
+        variant = Variant(identity(plan.torch), bool(built), built)
+        (venv.site / "package").mkdir()
+        (venv.site / "package/_torch_guard.py").write_bytes(guard_source())
+        stamp = stamp_text("my-package", variant, {}, plan, None)
+        (venv.site / "package/_torch_stamp.json").write_text(stamp)
         (venv.site / "package/__init__.py").write_text("from . import _torch_guard\n")
 
     return build_for

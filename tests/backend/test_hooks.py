@@ -176,12 +176,8 @@ def test_a_module_without_torch_uses_pypis_pybind11_and_gets_no_guard(
     [
         ("target_compile_options(_C PRIVATE -include missing.h)", "missing.h"),
         (
-            "target_compile_options(_C PRIVATE -D_GLIBCXX_USE_CXX11_ABI=0)",
-            "abi: it was compiled with _GLIBCXX_USE_CXX11_ABI=0 and torch 2.8.0 with 1",
-        ),
-        (
-            "set_property(TARGET _C PROPERTY INSTALL_RPATH ${CMAKE_BINARY_DIR})",
-            "runpath: its RUNPATH names folders of the machine that built it",
+            "target_compile_options(core PRIVATE -Dcore_abi=other)",
+            "load: it cannot be loaded: ImportError: undefined symbol: core_abi()",
         ),
     ],
 )
@@ -196,12 +192,34 @@ def test_a_failed_build_or_audit_leaves_no_wheel(
     assert not list(tmp_path.glob("out/*"))
 
 
+def test_a_targets_wrong_abi_flag_and_its_rpath_to_the_build_folder_are_corrected(
+    call, venv, torches, project, tmp_path
+):
+    torches.install(venv.site)
+    append(
+        project / "CMakeLists.txt",
+        "target_compile_options(_C PRIVATE -D_GLIBCXX_USE_CXX11_ABI=0)\n"
+        "set_property(TARGET _C PROPERTY INSTALL_RPATH ${CMAKE_BINARY_DIR} /opt/mpi/lib)",
+    )
+    call("build_wheel")
+    install_built(tmp_path, venv)
+    binary = only(venv.site, "plain_module/_C*.so")
+    assert runpath_of(binary) == ["/opt/mpi/lib", "$ORIGIN/../torch/lib"]
+    assert venv.execute("import plain_module; print(plain_module.abi)").stdout == "1\n"
+
+
+def test_a_folder_that_cmake_cannot_use_is_one_message(call, venv, torches, project, tmp_path):
+    torches.install(venv.site)
+    log = call("build_wheel", cwd=project.rename(tmp_path / "a;b"), status=1)
+    assert "holds a semicolon. Rename that folder" in one_line_error(log)
+
+
 def one_line_error(result):
     assert "Traceback" not in result.text
     assert "CMake Error" not in result.text
-    last = result.stderr.splitlines()[-1]
-    assert last.startswith("torch-ext-build: error: ")
-    return last
+    (message,) = result.stderr.split("torch-ext-build: error: ")[1:]
+    assert len(message.splitlines()) <= 2
+    return message
 
 
 def test_missing_torch_is_one_message_with_the_command(call, venv):

@@ -27,7 +27,7 @@ def imports():
 
 def test_a_folder_imports_only_those_above_it():
     ours = [(source, target) for source, target in imports() if target[0]]
-    assert {source[0] for source, _ in ours} >= set(LAYERS[2:]) - {"toolkit"}
+    assert {source[0] for source, _ in ours} >= set(LAYERS[2:])
     for source, target in ours:
         assert LAYERS.index(target[0]) <= LAYERS.index(source[0]), (source, target)
 

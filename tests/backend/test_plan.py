@@ -133,7 +133,10 @@ def test_what_is_an_error_with_cuda_on_is_a_recorded_reason_with_auto(situation,
     assert made.cuda is None
     assert why in made.why_no_cuda
     message = refusal(cuda="on", **situation)
-    assert message == f"CUDA is required by -C torch.cuda, but {made.why_no_cuda}."
+    first, *cure = message.splitlines()
+    assert first == f"CUDA is required by -C torch.cuda, but {made.why_no_cuda}."
+    assert made.lacks_toolkit is ("toolkit" in situation or situation == {"torch_cuda": "12.8"})
+    assert ["toolkit --fetch" in line for line in cure] == [True] * made.lacks_toolkit
 
 
 def test_the_override_accepts_another_major_and_keeps_the_runtimes_apart():

@@ -57,9 +57,9 @@ def test_an_unmodified_sdist_has_its_flags_corrected(real_torch, tmp_path):
     with tarfile.open(tmp_path / "careless-1.0.tar.gz", "w:gz") as sdist:
         sdist.add(PACKAGES / "careless_setup", "careless-1.0")
     log = cli("wheel", sdist.name, "-o", tmp_path, "--no-isolation", real_torch.setting, env=CPU)
-    assert "careless._C: replaced -std=c++14 with -std=c++" in log.stderr
+    assert "replaced -std=c++14 with -std=c++" in log.stderr
     assert re.search(r"build/torch-[\d.]+-\w{8}/lib", log.stderr), "one build folder for each torch"
-    assert "careless._C: replaced -D_GLIBCXX_USE_CXX11_ABI=" in log.stderr
+    assert "replaced -D_GLIBCXX_USE_CXX11_ABI=" in log.stderr
     unpack(only(tmp_path, "*.whl"), real_torch.site)
     assert runpath_of(only(real_torch.site, "careless/*.so")) == ["$ORIGIN/../torch/lib"]
     code = "from careless import _torch_guard, _C; print(_C.device)"

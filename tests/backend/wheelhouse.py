@@ -11,7 +11,10 @@ from pathlib import Path
 
 from backend.support import BACKEND, TOOLS, Venv, only, run
 
-_NEEDED = ("scikit-build-core", "packaging", "pathspec", "setuptools", "ninja", "pybind11")
+_NEEDED = (
+    *("scikit-build-core", "packaging", "pathspec", "setuptools", "wheel", "ninja", "pybind11"),
+    *("build", "pyproject_hooks"),
+)
 _NEEDED_ON_3_10 = ("tomli", "exceptiongroup", "typing-extensions")
 
 

@@ -2,19 +2,54 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import shlex
+import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
+ERROR_PREFIX = "torch-ext-build: error: "
+
 
 class BuildError(Exception):
     """A failure that the user can cure. Its text gives the cause and the cure."""
+
+
+class MissingCudaError(BuildError):
+    """A failure that a CUDA toolkit would have prevented."""
+
+
+@contextlib.contextmanager
+def expected_failures() -> Iterator[None]:
+    """Turn the system's refusals into BuildError, and a request to stop into SystemExit.
+
+    The exception unwinds the stack, which ends the compilers and removes temporary files.
+    """
+
+    def stop(number: int, _frame: object) -> None:
+        signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
+        raise SystemExit(128 + number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    signals = (signal.SIGTERM, signal.SIGHUP) if is_main else ()
+    caught = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
+    for number in caught:
+        signal.signal(number, stop)
+    try:
+        yield
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        raise BuildError(f"{error.strerror or error}{where}.") from None
+    finally:
+        for number in caught:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def handle_build_errors(hook: Callable[P, R]) -> Callable[P, R]:
@@ -23,10 +58,11 @@ def handle_build_errors(hook: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(hook)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
-            return hook(*args, **kwargs)
+            with expected_failures():
+                return hook(*args, **kwargs)
         except BuildError as error:
             sys.stdout.flush()
-            raise SystemExit(f"torch-ext-build: error: {error}") from None
+            raise SystemExit(f"{ERROR_PREFIX}{error}") from None
 
     return wrapper
 

@@ -1,11 +1,10 @@
-"""Short subprocesses with a deadline, and temporary environment variables."""
+"""Short subprocesses with a deadline."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,17 +44,3 @@ def run(
         return CommandResult(False, "", error.strerror or str(error))
     errors = os.fsdecode(done.stderr) or f"exit status {done.returncode}"
     return CommandResult(done.returncode == 0, os.fsdecode(done.stdout), errors)
-
-
-@contextlib.contextmanager
-def environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from ..binary.elf import ElfError, SharedObject
-from ..binary.symbols import PYBIND11_ID_PREFIX, cxx11_abi_of, demangle, is_torch_symbol
+from ..binary.symbols import (
+    PYBIND11_ID_PREFIX,
+    TORCH_LIBRARY,
+    cxx11_abi_of,
+    demangle,
+    is_torch_symbol,
+)
 from ..model.facts import Torch
-from ..runtime.guard import STAMP_NAME, incompatibility
+from ..model.variant import Variant
+from ..runtime.guard import STAMP_NAME
 
-_TORCH_LIBRARY = re.compile(r"lib(torch(_(cpu|cuda\w*|hip|xpu|python))?|c10(_\w+)?)\.so")
 _GPU_LIBRARY = re.compile(r"_(cuda|hip|xpu)")
 _CUDA_RUNTIME = re.compile(r"libcudart(?:[-.][0-9a-f]{8})?\.so\.(\d+)")
 _SYSTEM_FOLDER = re.compile(r"(/usr(/local)?)?/lib(64)?(/\w+-linux-gnu)?/?")
@@ -24,7 +31,7 @@ _SYMBOLS_SHOWN = 5
 
 @dataclass(frozen=True)
 class Finding:
-    cause: str  # abi, torch-version, cuda, runpath, pybind11 or unreadable
+    cause: str  # abi, torch-version, cuda, runpath, pybind11, unreadable or load
     message: str
     details: tuple[str, ...] = ()  # demangled symbols, or RUNPATH entries
     fatal: bool = True
@@ -73,11 +80,11 @@ class Auditor:
     @cached_property
     def _exports(self) -> set[str]:
         paths = self._torch.lib_dir.glob("*.so")
-        return _defined_in(path for path in paths if _TORCH_LIBRARY.fullmatch(path.name))
+        return _defined_in(path for path in paths if TORCH_LIBRARY.fullmatch(path.name))
 
     def _findings(self, binary: SharedObject, others: Sequence[Path]) -> list[Finding] | None:
         wanted = set(filter(is_torch_symbol, binary.symbols.required))
-        libraries = list(filter(_TORCH_LIBRARY.fullmatch, binary.needed))
+        libraries = list(filter(TORCH_LIBRARY.fullmatch, binary.needed))
         if not (wanted or libraries):
             return None
         missing = wanted - self._exports
@@ -126,18 +133,19 @@ class Auditor:
                 )
 
     def _stamp_findings(self, binary: SharedObject) -> Iterator[Finding]:
-        """Symbols can all resolve while the layout of the types behind them has changed."""
-        path = binary.path.with_name(STAMP_NAME)
-        if not path.exists():
+        """Compare the stamp with this torch, as symbols can resolve though layouts have changed."""
+        own_folder = binary.path.with_name(binary.path.name.partition(".")[0])
+        paths = (folder / STAMP_NAME for folder in (binary.path.parent, own_folder))
+        if (path := next(filter(os.path.isfile, paths), None)) is None:
             return
         try:
-            stamp = json.loads(path.read_bytes())
-            found = incompatibility(stamp, asdict(self._torch))
-        except (OSError, ValueError, KeyError, TypeError):
+            variant = Variant.from_stamp(json.loads(path.read_bytes()))
+            found = variant.incompatibility(self._torch)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             yield Finding("unreadable", f"its {STAMP_NAME} is damaged. Rebuild it.")
             return
         if found:
-            built = f"it was built for torch {stamp['torch']['version']}, not {self._torch.version}"
+            built = f"it was built for torch {variant.torch['version']}, not {self._torch.version}"
             yield Finding(found[0], f"{built}: {found[1]}. Rebuild it for this torch.")
 
     def _pybind11_findings(self, binary: SharedObject) -> list[Finding]:

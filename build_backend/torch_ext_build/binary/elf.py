@@ -8,15 +8,17 @@ from __future__ import annotations
 import mmap
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from ..runtime.fatbin import Code, codes_in
+
 _MAGIC = b"\x7fELF\x02\x01"
 _SHT_DYNAMIC, _SHT_DYNSYM = 6, 11
-_DT_NEEDED, _DT_RPATH, _DT_RUNPATH = 1, 15, 29
+_DT_NEEDED, _DT_SONAME, _DT_RPATH, _DT_RUNPATH = 1, 14, 15, 29
 _STB_LOCAL, _STB_GLOBAL = 0, 1
 
 
@@ -52,7 +54,8 @@ class SharedObject:
                 _Section(*struct.unpack_from("<II16xQQI", self._data, table + index * size))
                 for index in range(count)
             ]
-            self.section_names = {self._string(names, section.name) for section in self._sections}
+            (self.machine,) = struct.unpack_from("<H", self._data, 0x12)
+            self._named = {self._string(names, section.name): section for section in self._sections}
             tags = [
                 (tag, self._string(section.link, value))
                 for section, (tag, value) in self._entries(_SHT_DYNAMIC, "<qQ")
@@ -80,6 +83,40 @@ class SharedObject:
         except (struct.error, IndexError, OverflowError):
             raise ElfError("a truncated or damaged ELF file") from None
         return Symbols(frozenset(defined), frozenset(required))
+
+    @cached_property
+    def device_code(self) -> set[Code]:
+        """The GPU code that is ready to run, without what was only input to a device link."""
+        section = self._named.get(".nv_fatbin")
+        if section is None:
+            return set()
+        return codes_in(self._data, section.offset, section.offset + section.size)
+
+    def rewrite_runpath(self, entries: Sequence[str]) -> bool:
+        """Replace the RUNPATH in the file, or return False if the new one is the longer."""
+        text = os.fsencode(":".join(entries))
+        dynamic = next(section for section in self._sections if section.kind == _SHT_DYNAMIC)
+        strings = self._sections[dynamic.link].offset
+        tags = [entry for _, entry in self._entries(_SHT_DYNAMIC, "<qQ")]
+        names = [value for tag, value in tags if tag in (_DT_NEEDED, _DT_SONAME)]
+        names += [entry[0] for _, entry in self._entries(_SHT_DYNSYM, "<I20x")]
+        edits = {}
+        for start in (value for tag, value in tags if tag in (_DT_RPATH, _DT_RUNPATH)):
+            end = self._data.find(b"\0", strings + start) - strings + 1
+            # The linker stores a name as the tail of any longer string that ends with it.
+            room = min([end, *(name for name in names if start <= name < end)]) - start
+            if text and len(text) >= room:
+                return False
+            edits[strings + start] = text.ljust(room, b"\0")
+        if not text:
+            kept = (struct.pack("<qQ", *e) for e in tags if e[0] not in (_DT_RPATH, _DT_RUNPATH))
+            edits[dynamic.offset] = b"".join(kept).ljust(dynamic.size, b"\0")
+        with self.path.open("r+b") as file:
+            for offset, data in edits.items():
+                file.seek(offset)
+                file.write(data)
+        self.runpath = list(entries)
+        return True
 
     def text_starting(self, prefix: bytes) -> str | None:
         """The first C string in the file that starts with `prefix`."""

@@ -7,33 +7,26 @@ import importlib.metadata
 import json
 import os
 import re
-import tempfile
-import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from .._util.errors import BuildError
+from .._util.files import scratch_folder
 from ..model.facts import Interpreter
 from ..runtime.guard import STAMP_NAME
+from .wheel import reading_wheel
 
 _SHARED_OBJECT = re.compile(r".*\.so(\.\d+)*")
 
 
 @contextlib.contextmanager
 def wheel_binaries(wheel: Path) -> Iterator[dict[str, Path]]:
-    with tempfile.TemporaryDirectory(prefix="torch-ext-build-") as folder:
-        try:
-            with zipfile.ZipFile(wheel) as archive:
-                for name in archive.namelist():
-                    if _SHARED_OBJECT.fullmatch(name) or name.endswith(STAMP_NAME):
-                        archive.extract(name, folder)
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
-            raise BuildError(
-                f"{wheel} is not a readable wheel ({error}). Fetch it again."
-            ) from None
-        yield folder_binaries(Path(folder))
+    with scratch_folder() as folder:
+        with reading_wheel(wheel) as archive:
+            for name in archive.namelist():
+                if _SHARED_OBJECT.fullmatch(name) or name.endswith(STAMP_NAME):
+                    archive.extract(name, folder)
+        yield folder_binaries(folder)
 
 
 def folder_binaries(root: Path, *, importable_only: bool = False) -> dict[str, Path]:

@@ -15,11 +15,17 @@ _TORCH_CXX = re.compile(
     r"_Z(T[VITHW]|GV|T[hv][n\d_]+)?N[KRO]*(2at|3c10|4c10d|5torch|6caffe2|8pybind11)|_Z\d+THP"
 )
 _TORCH_C = re.compile(r"THP[A-Z]|aoti_torch_")
+TORCH_LIBRARY = re.compile(r"lib(torch(_(cpu|cuda\w*|hip|xpu|python))?|c10(_\w+)?)\.so")
 _OLD_STRING = re.compile(r"std::(string\b|basic_string<)")
 
 
 def is_torch_symbol(symbol: str) -> bool:
     return bool(_TORCH_CXX.match(symbol) or _TORCH_C.match(symbol))
+
+
+def is_torch_cxx_symbol(symbol: str) -> bool:
+    """Whether a symbol is of torch's C++ or Python interface, which every minor release changes."""
+    return bool(_TORCH_CXX.match(symbol)) or symbol.startswith("THP")
 
 
 def cxx11_abi_of(required: Collection[str]) -> bool | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -9,9 +10,28 @@ from pathlib import Path
 
 from .._util.errors import BuildError
 from ..audit.checks import Auditor, Verdict
+from ..audit.policy import for_installed
 from ..binary.files import folder_binaries, installed_binaries, wheel_binaries
 from ..discover.torch import read_torch
 from ..pipeline.request import Request
+
+EXIT_DOES_NOT_FIT = 1
+
+
+def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser("check", help="say whether binaries fit this torch, and why not")
+    parser.add_argument("paths", type=Path, nargs="*", metavar="PATH", help="wheel, .so or folder")
+    parser.add_argument("--installed", action="store_true", help="check the whole environment")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    request = Request.from_command(arguments.config, Path.cwd())
+    if not (arguments.paths or arguments.installed):
+        raise BuildError("nothing to check. Name wheels or .so files, or pass --installed.")
+    fits = check(request, arguments.paths, installed=arguments.installed, as_json=arguments.json)
+    return 0 if fits else EXIT_DOES_NOT_FIT
 
 
 def check(request: Request, paths: Sequence[Path], *, installed: bool, as_json: bool) -> bool:
@@ -21,7 +41,7 @@ def check(request: Request, paths: Sequence[Path], *, installed: bool, as_json: 
     auditor = Auditor(torch)
     verdicts = [verdict for path in paths for verdict in _check_path(auditor, path)]
     if installed:
-        verdicts += map(_as_installed, auditor.audit(installed_binaries(target.interpreter)))
+        verdicts += map(for_installed, auditor.audit(installed_binaries(target.interpreter)))
     failures = sum(not verdict.fits for verdict in verdicts)
     if as_json:
         report = {
@@ -52,9 +72,3 @@ def _check_path(auditor: Auditor, path: Path) -> list[Verdict]:
         with wheel_binaries(path) as files:
             return [replace(v, name=f"{path}: {v.name}") for v in auditor.audit(files)]
     return auditor.audit({str(path): path}, path.parent.glob("*.so*"))
-
-
-def _as_installed(verdict: Verdict) -> Verdict:
-    """A builder's folder in RUNPATH is a flaw in a wheel, but breaks no installed package."""
-    findings = (replace(f, fatal=f.fatal and f.cause != "runpath") for f in verdict.findings)
-    return replace(verdict, findings=tuple(findings))

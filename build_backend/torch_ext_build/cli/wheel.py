@@ -1,147 +1,176 @@
-"""`torch-ext-build wheel`: a small front end that gives an unmodified project our backend."""
+"""`torch-ext-build wheel`: a front end that builds an unmodified project with its own backend."""
 
 from __future__ import annotations
 
-import importlib.util
+import argparse
+import contextlib
 import json
-import os
-import shutil
-import subprocess
-import sys
-import tarfile
-import tempfile
-import zipfile
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from .._util.errors import BuildError, pip_install
-from .._util.log import log
-from .._util.run import SCRIPTS
+from .._util.files import scratch_folder
+from ..builders.setup_py import build_folder, build_tools
 from ..config import ConfigSettings
-from ..config.pyproject import Project
-from ..discover.frontend import this_process
-from ..pipeline.request import Request
-from ..pipeline.setup_hooks import TOOLS
+from ..config.settings import as_variables, backend_settings
+from ..model.plan import Plan
+from ..model.stamp import WheelCommand
+from ..pipeline.build import build_wheel
+from ..pipeline.request import COMMAND_VARIABLE, Request
+from ..pipeline.session import Session, open_session
+from ..toolkit.launcher import prepend
+from .build_env import BuildEnvironment, parse_requirement
+from .sdist import unpack_sdist
 
-_CMAKE_BACKEND = "torch_ext_build"
-_SETUP_BACKEND = "torch_ext_build.setuptools"
-_BACKEND_NEEDS = ("packaging>=23.2", "tomli; python_version < '3.11'")
-_INSTALL_SECONDS = 3600
-_BUILD_SECONDS = 24 * 3600  # flash-attention takes hours on a small machine
+try:
+    import build
+    import pyproject_hooks
+except ImportError as error:  # the other commands work without them
+    _MISSING = error.name
+else:
+    _MISSING = None
 
-
-def build_wheel_from(source: Path, output: Path, config: ConfigSettings, *, isolated: bool) -> Path:
-    with tempfile.TemporaryDirectory(prefix="torch-ext-build-") as folder:
-        scratch = Path(folder)
-        root = source.resolve() if source.is_dir() else _unpack(source, scratch / "source")
-        request = replace(Request.load(config, root, this_process()), any_python=True)
-        backend = _backend_for(request.project, source)
-        target = request.locator.locate_torch()[0].interpreter.executable
-        try:
-            output.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise BuildError(f"cannot make the folder {output}: {error.strerror}.") from None
-        config = {**config, "torch.python": str(target)}
-        shutil.copytree(Path(__file__).parents[1], scratch / "backend" / _CMAKE_BACKEND)
-        python = scratch / "build-env-wheel/bin/python" if isolated else target
-        caller = _HookCaller(python, backend, root, scratch)
-        if isolated:
-            _run([target, "-m", "venv", "--without-pip", python.parent.parent], "making a venv")
-            own = TOOLS if backend == _SETUP_BACKEND else ("scikit-build-core>=1.1",)
-            declared = request.project.table("build-system").get("requires", [])
-            first = [*_BACKEND_NEEDS, *own, *declared]
-            _install(python, first, target)
-            more = caller.call("get_requires_for_build_wheel", config)
-            _install(python, [text for text in more if text not in first], target)
-        return output / str(caller.call("build_wheel", str(output.absolute()), config))
+_OWN_BACKENDS = ("torch_ext_build", "torch_ext_build.setuptools")
+_OWN_NEEDS = ("packaging>=23.2", "tomli; python_version < '3.11'")
+# The settings that a rebuild should repeat. Others name the builder's folders or its size.
+_REPEATED = ("cuda", "archs", "min-arch", "allow-cuda-mismatch", "audit", "fetch-toolkit")
 
 
-def _unpack(sdist: Path, folder: Path) -> Path:
-    if not sdist.exists():
-        raise BuildError(f"{sdist} does not exist. Name a project's folder or its sdist file.")
-    try:
-        if zipfile.is_zipfile(sdist):
-            shutil.unpack_archive(sdist, folder, "zip")
-        elif not hasattr(tarfile, "data_filter"):
-            raise BuildError(f"this Python cannot unpack {sdist} safely. Unpack it yourself.")
-        else:
-            with tarfile.open(sdist) as archive:
-                archive.extractall(folder, filter="data")
-    except (tarfile.TarError, zipfile.BadZipFile, EOFError, OSError) as error:
-        reason = str(error).splitlines()[0].rstrip(":")
-        raise BuildError(f"{sdist} is not a readable sdist ({reason}). Fetch it again.") from None
-    contents = list(folder.glob("*"))
-    return contents[0] if len(contents) == 1 and contents[0].is_dir() else folder
-
-
-def _backend_for(project: Project, source: Path) -> str:
-    declared = project.table("build-system").get("build-backend", "")
-    if declared in (_CMAKE_BACKEND, _SETUP_BACKEND):
-        return str(declared)
-    if (project.root / "setup.py").is_file():
-        return _SETUP_BACKEND
-    raise BuildError(
-        f"{source} has no setup.py, and does not name {_CMAKE_BACKEND} as its build backend. "
-        "Name the source folder or the sdist of a torch extension."
+def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser("wheel", help="build an unmodified folder or sdist")
+    parser.add_argument("source", type=Path, metavar="SOURCE", help="a project's folder or sdist")
+    parser.add_argument(
+        "-o", "--output", type=Path, default=Path("dist"), metavar="DIR", help="default: dist"
     )
+    parser.add_argument(
+        "--no-isolation", action="store_true", help="use the build tools that the target has"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if _MISSING:
+        raise BuildError(f"{_MISSING} is not installed. Run: {pip_install('build')}")
+    source, config = arguments.source, arguments.config
+    with scratch_folder() as scratch:
+        root = source.resolve() if source.is_dir() else unpack_sdist(source, scratch / "source")
+        if not any((root / name).is_file() for name in ("pyproject.toml", "setup.py")):
+            raise BuildError(
+                f"{source} has no setup.py and no pyproject.toml. "
+                "Name the source folder or the sdist of a torch extension."
+            )
+        request = replace(
+            Request.from_command(config, root),
+            isolated=not arguments.no_isolation,
+            command=_as_command(source, config),
+            temporary_folders=(scratch,),
+        )
+        target, torch_root = request.locator.locate_torch()
+        python = target.interpreter
+        venv = BuildEnvironment(scratch / "env", python, torch_root) if request.isolated else None
+        config = {**config, "torch.python": str(python.executable)}
+        front_end = _FrontEnd(request, config, venv, venv.python if venv else python.executable)
+        print(arguments.output / front_end.make_wheel(arguments.output.absolute()))
+    return 0
+
+
+def _as_command(source: Path, config: ConfigSettings) -> WheelCommand:
+    given = as_variables(config)
+    values = {
+        key: given.get(f"TORCH_EXT_BUILD_{key.upper().replace('-', '_')}") for key in _REPEATED
+    }
+    name = "." if source.is_dir() else source.name
+    return WheelCommand(name, {key: value for key, value in values.items() if value})
 
 
 @dataclass(frozen=True)
-class _HookCaller:
+class _FrontEnd:
+    request: Request
+    config: ConfigSettings
+    venv: BuildEnvironment | None
     python: Path
-    backend: str
-    root: Path
-    scratch: Path
 
-    def call(self, hook: str, *arguments: object) -> Any:
-        result = self.scratch / "result.json"
-        script = [self.python, SCRIPTS / "call_hook.py", self.scratch / "backend"]
-        path = os.pathsep.join([str(self.python.parent), os.environ.get("PATH", "")])
-        command: list[str | Path] = [*script, self.backend, hook, json.dumps(arguments), result]
-        _run(command, "the build", _BUILD_SECONDS, cwd=self.root, env={**os.environ, "PATH": path})
-        return json.loads(result.read_bytes())
+    @property
+    def _backend(self) -> str:
+        return str(self.request.project.table("build-system").get("build-backend", "setuptools"))
 
+    def make_wheel(self, output: Path) -> str:
+        is_own = self._backend in _OWN_BACKENDS
+        if self.venv:
+            self._install_requirements(self.venv, is_own=is_own)
+        if is_own:  # it plans and finishes by itself
+            with self._session(None) as session, self._builder(session) as builder:
+                return Path(builder.build("wheel", output, self.config)).name
+        return build_wheel(self.request, self._call_backend, output, scripts=self.python.parent)
 
-def _install(python: Path, requirements: Sequence[str], target: Path) -> None:
-    wanted = [text for text in requirements if _name_of(text) not in ("torch", "torch-ext-build")]
-    if not wanted:
-        return
-    log(f"installing for the build: {', '.join(wanted)}")
-    if importlib.util.find_spec("pip"):
-        installer = [sys.executable, "-m", "pip", "--python", str(python), "install"]
-    elif uv := shutil.which("uv"):
-        installer = [uv, "pip", "install", "--python", str(python)]
-    else:
-        raise BuildError(
-            "an isolated build needs pip or uv. Install one, or pass --no-isolation after: "
-            + pip_install(*wanted, python=target)
+    def _call_backend(self, session: Session, _plan: Plan, staging: Path) -> str:
+        with (
+            build_folder(session.root, session.build_key, session.scratch) as variables,
+            self._builder(session) as builder,
+        ):
+            session.environ |= variables
+            return Path(builder.build("wheel", staging, backend_settings(self.config))).name
+
+    def _install_requirements(self, venv: BuildEnvironment, *, is_own: bool) -> None:
+        def ask_backend(plan: Plan | None) -> set[str]:
+            config = self.config if is_own else backend_settings(self.config)
+            with self._session(plan) as session, self._builder(session) as builder:
+                return builder.get_requires_for_build("wheel", config)
+
+        with self._session(None) as session, self._builder(session) as builder:
+            declared = builder.build_system_requires
+        venv.install({*declared, *self._tools_beside(declared)})
+        venv.link_nvidia_wheels()
+        venv.install(ask_backend(None) if is_own else self.request.with_plan(ask_backend))
+
+    def _tools_beside(self, declared: set[str]) -> list[str]:
+        """Return what the build needs and the project does not declare. Its own versions win."""
+        specifiers = {
+            canonicalize_name(r.name): r.specifier for r in map(parse_requirement, declared)
+        }
+        tools = []
+        if self._backend in _OWN_BACKENDS or "torch-ext-build" in specifiers:
+            tools += [*_OWN_NEEDS, "scikit-build-core>=1.1"]
+        if "setuptools" in self._backend or (self.request.project.root / "setup.py").is_file():
+            setuptools, *others = build_tools(self.request.project.root)
+            own = specifiers.get(canonicalize_name("setuptools"))
+            is_open = own is None or all(own.contains(version) for version in ("70.1", "81"))
+            tools += [*others, "wheel", *([setuptools] if is_open else [])]
+        return tools
+
+    def _session(self, plan: Plan | None) -> contextlib.AbstractContextManager[Session]:
+        scripts = self.python.parent
+        return open_session(self.request, plan, writes_in_project=plan is not None, scripts=scripts)
+
+    @contextlib.contextmanager
+    def _builder(self, session: Session) -> Iterator[build.ProjectBuilder]:
+        """Yield the project's backend. It can import ours, which then gets the settings."""
+        (session.scratch / "backend").mkdir()
+        (session.scratch / "backend/torch_ext_build").symlink_to(Path(__file__).parents[1])
+        environ = session.environ
+        environ["PYTHONPATH"] = prepend(
+            environ.get("PYTHONPATH", ""), str(session.scratch / "backend")
         )
-    _run([*installer, "--quiet", *wanted], "installing them (--no-isolation needs no index)")
-
-
-def _name_of(requirement: str) -> str:
-    try:
-        return canonicalize_name(Requirement(requirement).name)
-    except InvalidRequirement:
-        raise BuildError(
-            f"{requirement!r} is not a valid build requirement. Correct it in pyproject.toml."
-        ) from None
-
-
-def _run(
-    command: Sequence[str | Path], what: str, seconds: int = _INSTALL_SECONDS, **options: Any
-) -> None:
-    try:
-        # Standard output is kept for the wheel's path.
-        subprocess.run(
-            command, stdin=subprocess.DEVNULL, stdout=2, timeout=seconds, check=True, **options
+        environ |= as_variables(self.config)
+        environ[COMMAND_VARIABLE] = json.dumps(
+            self.request.command and asdict(self.request.command)
         )
-    except subprocess.CalledProcessError:
-        raise BuildError(f"{what} failed; the cause is shown above.") from None
-    except subprocess.TimeoutExpired:
-        raise BuildError(f"{what} did not finish within {seconds // 3600} h.") from None
+        if self.venv:
+            environ["_TORCH_EXT_BUILD_ENV"] = str(self.venv.folder)
+        try:
+            yield build.ProjectBuilder(session.root, str(self.python), session.run)
+        except build.BuildBackendException as error:
+            if isinstance(error.exception, BuildError | OSError):
+                raise error.exception from None
+            if isinstance(error.exception, pyproject_hooks.BackendUnavailable):
+                cause = f"{error.exception} {error.exception.traceback or ''}".strip().splitlines()
+                raise BuildError(
+                    f"the build backend {self._backend} cannot be imported ({cause[-1]}). List it "
+                    "in [build-system] requires or, with --no-isolation, install it in the target."
+                ) from None
+            raise BuildError(f"the build backend failed: {error.exception}") from None
+        except build.BuildException as error:
+            raise BuildError(f"{error}. Correct pyproject.toml.") from None

@@ -27,6 +27,8 @@ _NO = ("false", "off", "no", "n", "0")
 
 _AUTO: Sourced[Mode] = Sourced("auto", "the default")
 _FALSE = Sourced(False, "the default")
+_TRUE = Sourced(True, "the default")
+_ERROR = Sourced("error", "the default")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,12 @@ class Settings:
     min_arch: Sourced[Arch] | None = None
     allow_cuda_mismatch: Sourced[bool] = _FALSE
     jobs: Sourced[int] | None = None
+    fetch_toolkit: Sourced[Mode] = _AUTO
+    audit: Sourced[str] = _ERROR
+    guard: Sourced[bool] = _TRUE
+    cache_dir: Sourced[str] | None = None
+    # True for the archs setting. TORCH_CUDA_ARCH_LIST yields to a project's flags, as in torch.
+    archs_override_project: bool = False
 
 
 def _boolean(text: str) -> bool:
@@ -52,6 +60,12 @@ def _mode(text: str) -> Mode:
     if text.lower() not in _YES + _NO:
         raise ValueError("Use auto, on or off")
     return "on" if text.lower() in _YES else "off"
+
+
+def _audit_mode(text: str) -> str:
+    if text.lower() not in ("error", "warn", "warning"):
+        raise ValueError("Use error or warn")
+    return text.lower().removesuffix("ing")
 
 
 def _job_count(text: str) -> int:
@@ -74,7 +88,15 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "min-arch": parse_arch,
     "allow-cuda-mismatch": _boolean,
     "jobs": _job_count,
+    "fetch-toolkit": _mode,
+    "audit": _audit_mode,
+    "guard": _boolean,
+    "cache-dir": str,
 }
+
+
+# Names such as audit or guard may well be another backend's own.
+_DISTINCT_KEYS = _PARSERS.keys() - {"audit", "guard", "cache-dir"}
 
 
 @dataclass(frozen=True)
@@ -98,7 +120,7 @@ def load_settings(
         ),
         _Source(
             _with_prefix(environ, ENV_PREFIX),
-            lambda key: ENV_PREFIX + key.upper().replace("-", "_"),
+            _variable_name,
             cwd,
         ),
         _Source(_with_prefix(config or {}, CONFIG_PREFIX), lambda k: f"-C {CONFIG_PREFIX}{k}", cwd),
@@ -106,6 +128,7 @@ def load_settings(
     fields: dict[str, Any] = {}
     for source in sources:
         fields.update(_read(source))
+    fields["archs_override_project"] = "archs" in fields
     if "archs" not in fields and (text := _unquote(environ.get("TORCH_CUDA_ARCH_LIST", ""))):
         # Checked only if CUDA is used: images export it for every build, CPU ones included.
         fields["archs"] = Sourced(text, "TORCH_CUDA_ARCH_LIST")
@@ -120,12 +143,22 @@ def backend_settings(config: ConfigSettings | None) -> dict[str, str | list[str]
     return {k: v for k, v in (config or {}).items() if not k.startswith(CONFIG_PREFIX)}
 
 
+def as_variables(config: ConfigSettings) -> dict[str, str]:
+    """Return our config settings as variables, which reach us through another backend."""
+    source = _Source(_with_prefix(config, CONFIG_PREFIX), _variable_name, Path())
+    return {_variable_name(k): _as_text(_normal(k), v, source) for k, v in source.values.items()}
+
+
+def _variable_name(key: str) -> str:
+    return ENV_PREFIX + _normal(key).upper().replace("-", "_")
+
+
 def _reject_missing_prefix(config: ConfigSettings | None, project: Project) -> None:
     """setuptools ignores settings that it does not know, so `-C cuda=off` would do nothing."""
     declared = project.table("tool", "scikit-build", "config-setting")
     for typed in backend_settings(config).keys() - declared.keys():
         key = re.sub(r"^(tool\.)?torch(-ext-build)?[-.]", "", _normal(typed))
-        if key in _PARSERS:
+        if key in _PARSERS and (key in _DISTINCT_KEYS or key != _normal(typed)):
             raise BuildError(f"unknown setting -C {typed}. Did you mean -C {CONFIG_PREFIX}{key}?")
 
 
@@ -162,7 +195,9 @@ def _read(source: _Source) -> Iterator[tuple[str, Sourced[Any]]]:
         text = _unquote(_as_text(key, value, source))
         if not text:
             continue
-        if key == "cuda-home" or (key == "python" and _is_path(text, source.folder)):
+        if "\0" in text:
+            raise BuildError(f"{source.spell(key)} holds a NUL character. Remove it.")
+        if key in ("cuda-home", "cache-dir") or (key == "python" and _is_path(text, source.folder)):
             text = os.path.abspath(source.folder / os.path.expanduser(text))
         yield key.replace("-", "_"), _parse(key, text, source.spell(key))
 

@@ -1,55 +1,87 @@
-"""The C and C++ compilers of a build."""
+"""The C and C++ compilers of a build, its compiler cache, and nvcc's host compiler."""
 
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
-import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
 
 from .._util.errors import BuildError
 from .._util.run import run
+from ..model.facts import Compilers, Interpreter
+from ..runtime.launcher.shim import COMPILER_CACHES, compiler_words, shim_name
+
+_COMPILER_NAME = re.compile(r"([\w.]+-)*(cc|gcc|clang|c\+\+|g\+\+|clang\+\+)(-[\d.]+)?")
+_CCBIN = re.compile(r"(?:-ccbin|--compiler-bindir)[= ]+(\S+)")
 
 
-def _pythons_compiler() -> str:
-    return str(sysconfig.get_config_var("CXX") or "c++").split()[0]
+def find_compilers(python: Interpreter, environ: Mapping[str, str]) -> Compilers:
+    """Return CC and CXX, else the compilers that built Python, else the usual ones."""
+
+    def find(variable: str, *usual: str) -> tuple[str, ...]:
+        if words := _words(variable, environ):
+            return (shutil.which(words[0]) or words[0], *words[1:])
+        pythons = (python.variables.get(variable) or "").split()[:1]
+        condas = sorted(map(str, python.executable.parent.glob(f"*-conda-*-{usual[0]}")))
+        found = filter(None, map(shutil.which, [*pythons, *usual, *condas]))
+        return tuple(found)[:1]
+
+    mentions = " ".join(environ.get(n, "") for n in ("CXX", "CC", "CMAKE_CXX_COMPILER_LAUNCHER"))
+    named = [word for word in re.split("[ ;]", mentions) if Path(word).name in COMPILER_CACHES]
+    return Compilers(
+        cc=find("CC", "cc", "gcc", "clang"),
+        cxx=find("CXX", "c++", "g++", "clang++") or ("c++",),
+        cache=next(filter(None, map(shutil.which, [*named, *COMPILER_CACHES])), None),
+    )
 
 
-def compiler_variables() -> dict[str, str]:
-    """scikit-build-core assumes the compiler that built Python, which may not be installed."""
-    if os.environ.get("CXX") or shutil.which(_pythons_compiler()):
-        return {}
-    return {"CXX": cxx_command()[0], "CC": os.environ.get("CC", "cc")}
-
-
-def cxx_command() -> list[str]:
-    """The C++ compiler of the build, with any arguments given in CXX."""
-    given = os.environ.get("CXX", "").strip()
-    if not given:
-        usual = (_pythons_compiler(), "c++", "g++", "clang++")
-        return [next(filter(None, map(shutil.which, usual)), "c++")]
-    if shutil.which(given):
-        return [given]
+def _words(variable: str, environ: Mapping[str, str]) -> list[str]:
+    given = environ.get(variable, "").strip()
     try:
-        return shlex.split(given)
+        return compiler_words(given)
     except ValueError as error:
         raise BuildError(
-            f"CXX={given!r} is not a command ({error}). Correct or unset it."
+            f"{variable}={given!r} is not a command ({error}). Correct or unset it."
         ) from None
 
 
-def require_compiler(cxx_standard: int) -> None:
-    command = cxx_command()
+def require_compiler(compilers: Compilers, cxx_standard: int) -> None:
+    command = compilers.cxx
     cure = "Run: apt install g++  (or: dnf install gcc-c++), or set CXX to a compiler."
     if not shutil.which(command[0]):
         origin = " (from CXX)" if os.environ.get("CXX") else ""
         raise BuildError(f"no C++ compiler: {command[0]!r}{origin} was not found. {cure}")
-    answer = run([*command, f"-std=c++{cxx_standard}", "-fsyntax-only", "-x", "c++", os.devnull])
-    if not answer.ok:
+    result = run([*command, f"-std=c++{cxx_standard}", "-fsyntax-only", "-x", "c++", os.devnull])
+    if not result.ok:
         raise BuildError(
             f"this torch needs C++{cxx_standard}, which {shlex.join(command)} cannot compile "
-            f"({answer.error_summary}). Install a newer compiler and set CXX to it."
+            f"({result.error_summary}). Install a newer compiler and set CXX to it."
         )
 
 
-COMPILER_CACHES = ("ccache", "sccache")
+def host_compilers(compilers: Compilers, environ: Mapping[str, str]) -> list[str]:
+    """Return the compilers to offer nvcc: a named one alone, else CC first, as torch does."""
+    flags = " ".join(environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND"))
+    named = [*_CCBIN.findall(flags)[::-1], environ.get("CUDAHOSTCXX"), environ.get("NVCC_CCBIN")]
+    if first := next(filter(None, named), None):
+        return [shutil.which(first) or first]
+    given = [compilers.cc] if environ.get("CC", "").strip() else []
+    # nvcc takes one program, with neither wrappers nor arguments.
+    own = [
+        next((word for word in words if Path(word).name == shim_name(list(words))), words[0])
+        for words in (*given, compilers.cxx)
+    ]
+    others = map(shutil.which, ["g++", *(f"g++-{number}" for number in range(20, 8, -1))])
+    return list(
+        dict.fromkeys([*(shutil.which(name) or name for name in own), *filter(None, others)])
+    )
+
+
+def compilers_on_path(environ: Mapping[str, str]) -> list[str]:
+    """Return the names by which a Makefile or a script may call a compiler."""
+    folders = filter(os.path.isdir, environ.get("PATH", "").split(os.pathsep))
+    names = {name for f in folders if os.access(f, os.R_OK) for name in os.listdir(f)}
+    return sorted(filter(_COMPILER_NAME.fullmatch, names))

@@ -14,10 +14,10 @@ from ..model.facts import Interpreter
 
 
 def run_script(
-    python: Path, script: str, environ: Mapping[str, str], seconds: float
+    python: Path, script: str, environ: Mapping[str, str], seconds: float, *arguments: str | Path
 ) -> dict[str, Any]:
     """Run one of our scripts, whose last line of output is JSON."""
-    answer = run([python, SCRIPTS / script], env=environ, seconds=seconds)
+    answer = run([python, SCRIPTS / script, *arguments], env=environ, seconds=seconds)
     if not answer.ok:
         raise BuildError(answer.error_summary)
     for line in reversed(answer.output.splitlines()):
@@ -36,4 +36,6 @@ def inspect_interpreter(python: Path, environ: Mapping[str, str]) -> Interpreter
         sys_path=tuple(map(Path, report["sys_path"])),
         torch_dir=Path(report["torch_dir"]) if report["torch_dir"] else None,
         environ=environ,
+        install_dir=Path(report["install_dir"]) if "install_dir" in report else None,
+        variables=report.get("variables", {}),
     )

@@ -24,6 +24,15 @@ def require_package(name: str, oldest: str) -> None:
         raise BuildError(f"{name} {version} is too old. {cure}")
 
 
+def is_satisfied(text: str) -> bool:
+    """Whether this environment has what a requirement asks for."""
+    from packaging.requirements import Requirement  # late, as this module reports its absence
+
+    requirement = Requirement(text)
+    found = importlib.metadata.distributions(name=requirement.name)
+    return any(requirement.specifier.contains(d.version, prereleases=True) for d in list(found)[:1])
+
+
 def require_cmake_and_ninja() -> None:
     missing = []
     if not (os.environ.get("CMAKE_EXECUTABLE") or _has_tool("cmake") or shutil.which("cmake3")):
@@ -42,14 +51,18 @@ def _has_tool(name: str) -> bool:
 
 
 def python_include_dirs() -> list[Path]:
-    folders = list(dict.fromkeys(Path(sysconfig.get_path(k)) for k in ("include", "platinclude")))
-    if not (folders[0] / "Python.h").is_file():
+    folders = dict.fromkeys(Path(sysconfig.get_path(name)) for name in ("include", "platinclude"))
+    return [folder for folder in folders if folder.is_dir()]
+
+
+def require_python_headers() -> None:
+    folder = Path(sysconfig.get_path("include"))
+    if not (folder / "Python.h").is_file():
         python = f"python{sys.version_info.major}.{sys.version_info.minor}"
         raise BuildError(
-            f"Python's headers are missing (no Python.h in {folders[0]}). "
+            f"Python's headers are missing (no Python.h in {folder}). "
             f"Run: apt install {python}-dev  (or: dnf install {python}-devel)"
         )
-    return [folder for folder in folders if folder.is_dir()]
 
 
 def pybind11_include_dir() -> Path | None:

@@ -27,13 +27,12 @@ class Arch:
         return f"{self.major}{self.minor}{self.suffix}"
 
     @property
-    def cmake_names(self) -> list[str]:
-        return [f"{self.code}-real", *([f"{self.code}-virtual"] if self.ptx else [])]
+    def number(self) -> int:
+        return self.major * 10 + self.minor
 
     @property
-    def nvcc_flags(self) -> list[str]:
-        kinds = ["sm", "compute"] if self.ptx else ["sm"]
-        return [f"-gencode=arch=compute_{self.code},code={kind}_{self.code}" for kind in kinds]
+    def cmake_names(self) -> list[str]:
+        return [f"{self.code}-real", *([f"{self.code}-virtual"] if self.ptx else [])]
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from .._util.versions import release_of
 from .archs import Arch
 
 T = TypeVar("T")
+# The compiler within a toolkit view. Its bin/nvcc is a script, which leads to a build's launcher.
+VIEWS_NVCC = "libexec/nvcc"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Interpreter:
     sys_path: tuple[Path, ...]
     torch_dir: Path | None
     environ: Mapping[str, str] = field(repr=False, compare=False)
+    install_dir: Path | None = None  # where wheels go
+    variables: Mapping[str, str | None] = field(default_factory=dict)  # CC, CXX and LDSHARED
 
 
 @dataclass(frozen=True)
@@ -77,8 +81,13 @@ class Toolkit:
     version: str
     archs: tuple[Arch, ...]
     reason: str
+    # Where its parts lie. Builds see only the view, which gathers them.
+    tool_dirs: tuple[Path, ...] = ()
+    libdevice_dir: Path | None = None
     include_dirs: tuple[Path, ...] = ()
     library_dirs: tuple[Path, ...] = ()
+    is_fetched: bool = False
+    view: Path | None = None
     host_compiler: str | None = None
     problem: str | None = None  # why it cannot compile on this machine
 
@@ -97,11 +106,14 @@ class Toolkit:
         recent_enough = arch.major >= first_gpu and release_of(self.version) >= first_nvcc
         return arch.plain in self.archs and recent_enough
 
-    def library(self, name: str) -> Path | None:
-        """Toolkits made of pip wheels have libcudart.so.13 but no libcudart.so."""
-        patterns = (name, f"{name}.[0-9]*")
-        found = (path for p in patterns for d in self.library_dirs for path in sorted(d.glob(p)))
-        return next(found, None)
+
+@dataclass(frozen=True)
+class Compilers:
+    """The user's compilers, each a program with its arguments."""
+
+    cc: tuple[str, ...] = ()  # empty if there is none
+    cxx: tuple[str, ...] = ("c++",)
+    cache: str | None = None
 
 
 @dataclass(frozen=True)
@@ -117,6 +129,5 @@ class Facts:
     resources: Resources
     toolkit: Toolkit | None = None
     gpus: tuple[Arch, ...] = ()
-    wheel_include_dirs: tuple[Path, ...] = ()
-    compiler_cache: str | None = None
+    compilers: Compilers = field(default_factory=Compilers)
     notices: tuple[str, ...] = ()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .archs import Arch
-from .facts import Sourced, Target, Toolkit, Torch
+from .facts import Compilers, Sourced, Target, Toolkit, Torch
 
 
 @dataclass(frozen=True)
@@ -14,9 +14,16 @@ class Cuda:
     toolkit: Toolkit
     archs: tuple[Arch, ...]
     archs_reason: str
-    include_dirs: tuple[Path, ...]
+    archs_given: bool  # false for a guess, to which a project's own default is preferred
+    archs_override_project: bool
+    has_gpu: bool
+    required: bool
     # torch has loaded the runtime of its own major. Any other must be linked statically.
     shares_runtime: bool
+
+    @property
+    def view(self) -> Path:
+        return self.toolkit.view or self.toolkit.root
 
 
 @dataclass(frozen=True)
@@ -25,14 +32,8 @@ class Plan:
     torch: Torch
     cuda: Cuda | None
     why_no_cuda: str | None
+    lacks_toolkit: bool  # whether that is the only reason
     jobs: Sourced[int]
-    compiler_cache: str | None
+    jobs_given: bool
+    compilers: Compilers
     notices: tuple[str, ...]
-
-    @property
-    def abi_definition(self) -> str:
-        return f"_GLIBCXX_USE_CXX11_ABI={int(self.torch.cxx11_abi)}"
-
-    @property
-    def pybind11_definitions(self) -> list[str]:
-        return [f'{name}="{value}"' for name, value in sorted(self.torch.pybind11_macros.items())]

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from scikit_build_core import build as scikit_build
-from scikit_build_core.errors import CMakeConfigError, CMakeNotFoundError, NinjaNotFoundError
 
-from .._util.errors import BuildError, pip_install
-from .._util.run import environment
-from ..builders.cmake import write_cmake_package
+from .._util.errors import BuildError
+from ..builders.cmake import kept_build_folder, refuse_semicolon, write_cmake_package
 from ..config import ConfigSettings
 from ..config.settings import backend_settings
-from ..discover.compiler import compiler_variables
-from ..discover.tools import require_cmake_and_ninja
+from ..discover.tools import require_cmake_and_ninja, require_python_headers
 from ..model.plan import Plan
-from ..planning.report import build_folder_name
-from .finish import deliver, start_build
+from .build import build_wheel
 from .request import Request
+from .session import Session, open_session
+
+_BACKEND = "scikit_build_core.build"
 
 
 class CMakeBuild:
@@ -50,10 +46,9 @@ class CMakeBuild:
             )
         # scikit-build-core looks for CMake here already.
         require_cmake_and_ninja()
-        with _tool_errors_as_messages():
-            if editable:
-                return scikit_build.prepare_metadata_for_build_editable(directory, self._config)
-            return scikit_build.prepare_metadata_for_build_wheel(directory, self._config)
+        hook = f"prepare_metadata_for_build_{'editable' if editable else 'wheel'}"
+        with open_session(self._request, None, writes_in_project=False) as session:
+            return str(session.call_hook(_BACKEND, hook, directory, self._config))
 
     def wheel(self, directory: str, metadata_directory: str | None, *, editable: bool) -> str:
         project = self._request.project
@@ -65,36 +60,26 @@ class CMakeBuild:
                 'Set build-backend = "torch_ext_build.setuptools" in pyproject.toml.'
             )
         require_cmake_and_ninja()
-        plan = start_build(self._request)
-        hook = scikit_build.build_editable if editable else scikit_build.build_wheel
-        with tempfile.TemporaryDirectory(prefix="torch-ext-build-") as scratch:
-            package = Path(scratch) / "TorchExt"
-            write_cmake_package(package, plan, project.name)
+        require_python_headers()
+        refuse_semicolon(str(project.root))
+        kept = kept_build_folder(project, self._config)
+
+        def build(session: Session, plan: Plan, staging: Path) -> str:
+            package = session.scratch / "TorchExt"
+            write_cmake_package(package, plan, session.build_key)
+            if kept:
+                session.environ["SKBUILD_BUILD_DIR"] = os.path.join(kept, session.build_key)
             config = {**self._config, "cmake.define.TorchExt_DIR": str(package)}
-            with environment(self._variables(plan)), _tool_errors_as_messages():
-                wheel = Path(scratch) / hook(scratch, config, metadata_directory)
-            return deliver(wheel, Path(directory), self._request, plan, editable=editable)
+            hook = "build_editable" if editable else "build_wheel"
+            arguments = (str(staging), config, metadata_directory)
+            return str(session.call_hook(_BACKEND, hook, *arguments))
 
-    def _variables(self, plan: Plan) -> dict[str, str]:
-        variables = {"CMAKE_BUILD_PARALLEL_LEVEL": str(plan.jobs.value), **compiler_variables()}
-        kept_folder = (
-            os.environ.get("SKBUILD_BUILD_DIR")
-            or self._config.get("build-dir")
-            or self._config.get("skbuild.build-dir")
-            or self._request.project.table("tool", "scikit-build").get("build-dir")
+        return build_wheel(
+            self._request,
+            build,
+            Path(directory),
+            metadata_directory,
+            editable=editable,
+            own_cmake=True,
+            writes_in_project=bool(kept) or editable,
         )
-        if isinstance(kept_folder, str) and kept_folder:
-            variables["SKBUILD_BUILD_DIR"] = os.path.join(kept_folder, build_folder_name(plan))
-        return variables
-
-
-@contextlib.contextmanager
-def _tool_errors_as_messages() -> Iterator[None]:
-    try:
-        yield
-    except CMakeNotFoundError as error:
-        raise BuildError(f"{error}. Run: {pip_install('--upgrade', 'cmake')}") from None
-    except NinjaNotFoundError as error:
-        raise BuildError(f"{error}. Run: {pip_install('--upgrade', 'ninja')}") from None
-    except CMakeConfigError as error:
-        raise BuildError(f"{error}. Correct it in [tool.scikit-build].") from None

@@ -1,79 +1,91 @@
-"""What CMake and setup.py builds share: checks before compiling, and the audit after linking."""
+"""The step after any build: relocates, audits, loads, stamps and guards its binaries."""
 
 from __future__ import annotations
 
-import contextlib
-import shutil
-import tempfile
+import os
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePosixPath
 
 from .._util.errors import BuildError
 from .._util.log import log
-from ..audit.checks import Auditor, Finding, Verdict, runpath_findings
-from ..binary.elf import ElfError, SharedObject
-from ..binary.files import wheel_binaries
-from ..discover.compiler import require_compiler
-from ..discover.target import is_build_environment
-from ..discover.tools import python_include_dirs
+from ..binary.contents import Binaries
+from ..binary.files import folder_binaries
+from ..binary.wheel import UnpackedWheel
+from ..config.pyproject import torch_requirements_among
+from ..model.archs import format_archs
 from ..model.plan import Plan
-from ..planning.report import describe
+from ..model.stamp import stamp_text
+from ..runtime import GUARD_NAME, guard_source
+from ..runtime.guard import STAMP_NAME
+from .guarding import Guarding
 from .request import Request
+from .runpath import Relocator
+from .session import Session
+from .verdict import Judge
 
 
-def start_build(request: Request) -> Plan:
-    python_include_dirs()
-    plan = request.plan()
-    log(f"building {request.project.name}\n{describe(plan)}")
-    if not (plan.torch.root / "include/ATen/ATen.h").is_file():
-        raise BuildError(f"the torch in {plan.torch.root} has no C++ headers. Reinstall torch.")
-    require_compiler(plan.torch.cxx_standard)
-    return plan
+def finish(wheel: Path, request: Request, plan: Plan, session: Session, *, editable: bool) -> None:
+    """Make a built wheel fit to install, in place, or raise."""
+    unpacked = UnpackedWheel(wheel, session.scratch / "site-packages")
+    requirements = unpacked.metadata.get_all("Requires-Dist", [])
+    request.locator.check_version(plan.target, plan.torch, torch_requirements_among(requirements))
+    project = unpacked.metadata.get("Name", request.project.name)
+    files = folder_binaries(unpacked.root)
+    binaries = Binaries(files)
+    in_place = _built_in_place(session) if editable and not files else {}
+    judge = Judge(request, plan, requirements, compiled=bool(session.entries("compiled")))
 
+    def stamp(among: Binaries, names: Sequence[str]) -> str:
+        each = {PurePosixPath(name).name: among.variant([name], plan.torch) for name in names}
+        return stamp_text(project, among.variant(names, plan.torch), each, plan, request.command)
 
-def deliver(wheel: Path, directory: Path, request: Request, plan: Plan, *, editable: bool) -> str:
-    """Move a wheel to where the front end expects it, but only if it passes the audit."""
-    with wheel_binaries(wheel) as files:
-        audit_build(files, request, plan, editable=editable)
-    directory.mkdir(parents=True, exist_ok=True)
-    shutil.move(wheel, directory / wheel.name)
-    return wheel.name
-
-
-def audit_build(files: dict[str, Path], request: Request, plan: Plan, *, editable: bool) -> None:
-    findings = {verdict.name: verdict.findings for verdict in Auditor(plan.torch).audit(files)}
-    for name in files.keys() - findings.keys():
-        with contextlib.suppress(ElfError):
-            findings[name] = tuple(runpath_findings(SharedObject(files[name])))
-    own_folders = [request.project.root, plan.torch.root.parent, Path(tempfile.gettempdir())]
-
-    # conda's compilers add this one, and the environment may lie inside the project.
-    own_lib = str(plan.target.interpreter.executable.parent.parent / "lib")
-
-    def is_fatal(finding: Finding) -> bool:
-        if finding.cause == "runpath":
-            # A local build may well need a folder such as /opt/mpi/lib.
-            entries = (entry for entry in finding.details if entry != own_lib)
-            return not editable and any(_is_inside(entry, own_folders) for entry in entries)
-        allowed = finding.cause == "cuda" and request.settings.allow_cuda_mismatch.value
-        return finding.fatal and not allowed
-
-    verdicts = [
-        Verdict(name, tuple(replace(finding, fatal=is_fatal(finding)) for finding in found))
-        for name, found in sorted(findings.items())
-        if found
-    ]
-    text = "\n".join(verdict.describe() for verdict in verdicts)
-    if not all(verdict.fits for verdict in verdicts):
-        raise BuildError(
-            f"the build failed its audit against torch {plan.torch.version}, so no wheel was "
-            f"written. Look for the cause in the project's flags, CXXFLAGS and LDFLAGS.\n{text}"
+    if in_place:
+        binaries = Binaries(in_place)
+        judge.audit(session.root, in_place, binaries, lambda _: False)
+        _stamp_in_place(session.root, binaries, partial(stamp, binaries))
+    elif files:
+        temporary = [session.scratch, session.root / "build", *request.temporary_folders]
+        unpacked.is_changed = Relocator(binaries, plan, temporary).relocate()
+        guarding = Guarding(unpacked, binaries)
+        judge.audit(unpacked.root, files, binaries, guarding.is_loaded_by_path, borrow_site=True)
+        guarding.add(
+            partial(stamp, binaries), activate=request.settings.guard.value and not editable
         )
-    if files:
-        log(f"the audit against torch {plan.torch.version} passed\n{text}".strip())
+    if binaries.objects or not editable:
+        _check_cuda(binaries, request, plan)
+    if unpacked.is_changed:
+        unpacked.pack(wheel)
+    with wheel.open("rb") as file:
+        os.fsync(file.fileno())
 
 
-def _is_inside(entry: str, folders: Sequence[Path]) -> bool:
-    path = Path(entry).resolve()
-    return is_build_environment(path) or any(path.is_relative_to(f.resolve()) for f in folders)
+def _built_in_place(session: Session) -> dict[str, Path]:
+    """Return the modules that an editable build has left among the sources."""
+    linked = session.entries("module")
+    found = folder_binaries(session.root, importable_only=True)
+    return {name: path for name, path in found.items() if path.name in linked}
+
+
+def _stamp_in_place(root: Path, binaries: Binaries, stamp: partial[str]) -> None:
+    for folder in {PurePosixPath(name).parent for name in binaries.objects}:
+        # A top-level module gets none: every such project would claim the same file name.
+        if (root / folder / "__init__.py").exists():
+            names = [name for name in binaries.objects if PurePosixPath(name).parent == folder]
+            (root / folder / GUARD_NAME).write_bytes(guard_source())
+            (root / folder / STAMP_NAME).write_text(stamp(names), encoding="utf-8")
+
+
+def _check_cuda(binaries: Binaries, request: Request, plan: Plan) -> None:
+    """Hold the CUDA code that was built against what was asked for."""
+    built = binaries.variant(binaries.objects, plan.torch)
+    if plan.cuda and plan.cuda.required and not built.uses_cuda:
+        raise BuildError(
+            f"CUDA is required by {request.settings.cuda.source}, but the wheel has no CUDA code, "
+            "so none was written. Look in the project's instructions for the variable or option "
+            "that turns its CUDA code on, or pass -C torch.cuda=auto."
+        )
+    by_binary = {name: binaries.variant([name], plan.torch).archs for name in binaries.objects}
+    for name, archs in by_binary.items():
+        if archs:
+            log(f"{name} has GPU code for {format_archs(archs)}")

@@ -1,28 +1,38 @@
-"""One request to build: gathers the facts that the plan is made from."""
+"""One request to build: gathers the facts, makes the plan, and fetches a toolkit where it may."""
 
 from __future__ import annotations
 
+import json
 import os
-import shutil
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
-from .._util.errors import BuildError
+from .._util.errors import BuildError, MissingCudaError
+from .._util.log import log
 from ..config import ConfigSettings
 from ..config.pyproject import Project, load_project
 from ..config.settings import Settings, load_settings
-from ..discover.compiler import COMPILER_CACHES, cxx_command
-from ..discover.cuda import find_toolkit, wheel_paths, with_host_compiler
-from ..discover.frontend import Frontend, parent_process
+from ..discover.cache import cache_folder
+from ..discover.compiler import find_compilers
+from ..discover.frontend import Frontend, parent_process, this_process
 from ..discover.gpus import visible_gpus
 from ..discover.resources import measure_resources
+from ..discover.target import is_isolated
 from ..discover.target_torch import TorchLocator
 from ..discover.torch import probe_torch
 from ..model.facts import Facts
 from ..model.plan import Plan
-from ..planning.plan import make_plan, may_use_cuda
+from ..model.stamp import WheelCommand
+from ..planning.plan import fetch_command, lacks_toolkit, make_plan, may_use_cuda
+from ..toolkit.choose import choose_toolkit
+from ..toolkit.fetch import fetch_toolkit
+
+T = TypeVar("T")
+COMMAND_VARIABLE = "_TORCH_EXT_BUILD_COMMAND"  # how `wheel` tells our own hooks of itself
 
 
 @dataclass(frozen=True)
@@ -31,12 +41,22 @@ class Request:
     settings: Settings
     frontend: Frontend
     any_python: bool = False  # true where nothing is compiled by this interpreter
+    isolated: bool = False  # true where the user expects downloads
+    command: WheelCommand | None = None
+    temporary_folders: tuple[Path, ...] = ()  # the command's own: an unpacked sdist, a venv
 
     @classmethod
     def from_hook(cls, config: ConfigSettings | None) -> Request:
         if sys.platform != "linux":
             raise BuildError(f"only Linux is supported, and this is {sys.platform}.")
-        return cls.load(config, Path.cwd(), parent_process())
+        text = os.environ.get(COMMAND_VARIABLE)
+        command = WheelCommand(**json.loads(text)) if text else None
+        request = cls.load(config, Path.cwd(), parent_process())
+        return replace(request, isolated=is_isolated(), command=command)
+
+    @classmethod
+    def from_command(cls, config: ConfigSettings, root: Path) -> Request:
+        return replace(cls.load(config, root, this_process()), any_python=True)
 
     @classmethod
     def load(cls, config: ConfigSettings | None, root: Path, frontend: Frontend) -> Request:
@@ -47,33 +67,57 @@ class Request:
     def locator(self) -> TorchLocator:
         return TorchLocator(self.project, self.settings, self.frontend, self.any_python)
 
-    def plan(self) -> Plan:
+    @cached_property
+    def _facts_without_cuda(self) -> Facts:
         target, root = self.locator.locate_torch()
         torch = probe_torch(target.interpreter, root)
-        facts = Facts(
+        return Facts(
             target,
             torch,
             measure_resources(),
-            compiler_cache=next(filter(None, map(shutil.which, COMPILER_CACHES)), None),
+            compilers=find_compilers(target.interpreter, os.environ),
             notices=self.locator.check_version(target, torch),
         )
-        if may_use_cuda(self.settings, torch):
-            facts = self._with_cuda(facts)
+
+    def _facts(self) -> Facts:
+        facts = self._facts_without_cuda
+        if not may_use_cuda(self.settings, facts.torch):
+            return facts
+        toolkit, notices = choose_toolkit(self.settings, facts)
+        gpus, gpu_notices = visible_gpus(os.environ) if toolkit else ((), [])
+        notices = [*facts.notices, *notices, *gpu_notices]
+        return replace(facts, toolkit=toolkit, gpus=gpus, notices=tuple(notices))
+
+    def plan(self, *, fetch: bool = False) -> Plan:
+        """Return the plan. With `fetch`, first get a toolkit if none fits."""
+        facts = self._facts()
+        if fetch and lacks_toolkit(self.settings, facts):
+            python, cuda = facts.target.interpreter, str(facts.torch.cuda)
+            try:
+                fetch_toolkit(cache_folder(self.settings), cuda, python, self.frontend)
+            except BuildError as error:
+                raise BuildError(
+                    f"torch {facts.torch.version} needs a CUDA {cuda} toolkit, and {error}.\n  "
+                    f"Set CUDA_HOME to one, or with a network run: {fetch_command(facts.target)}"
+                ) from None
+            facts = self._facts()
         return make_plan(self.settings, facts)
 
-    def _with_cuda(self, facts: Facts) -> Facts:
-        sys_path = facts.target.interpreter.sys_path
-        toolkit, notices = find_toolkit(self.settings.cuda_home, os.environ, facts.torch, sys_path)
-        if toolkit is None:
-            return replace(facts, notices=(*facts.notices, *notices))
-        cxx = next(
-            (word for word in cxx_command() if Path(word).name not in COMPILER_CACHES), "c++"
-        )
-        gpus, gpu_notices = visible_gpus(os.environ)
-        return replace(
-            facts,
-            toolkit=with_host_compiler(toolkit, cxx, facts.torch.cxx_standard, os.environ),
-            gpus=gpus,
-            wheel_include_dirs=tuple(wheel_paths(sys_path, "include")),
-            notices=(*facts.notices, *notices, *gpu_notices),
-        )
+    def with_plan(self, step: Callable[[Plan], T]) -> T:
+        """Run a step. If it fails for want of a toolkit, fetch one where allowed and run it again.
+
+        Only the build can tell whether a project needs CUDA, or merely uses it when it is there.
+        """
+        mode = self.settings.fetch_toolkit.value
+        may_fetch = mode == "on" or (mode == "auto" and self.isolated)
+        plan = self.plan(fetch=may_fetch and "on" in (mode, self.settings.cuda.value))
+        try:
+            return step(plan)
+        except MissingCudaError as error:
+            if not plan.lacks_toolkit:
+                raise
+            if not may_fetch:
+                command = f"To fetch it now, run: {fetch_command(plan.target)}"
+                raise BuildError(f"{error}\n  {command}") from None
+        log("this project needs CUDA, and no toolkit here fits its torch")
+        return step(self.plan(fetch=True))

@@ -1,90 +1,82 @@
-"""The work behind the hooks for setup.py projects: plan, let setuptools build, audit."""
+"""The work behind the hooks for setup.py projects: plan, let setuptools build, finish."""
 
 from __future__ import annotations
 
-import contextlib
-import importlib
-import tempfile
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .._util.errors import BuildError
+from ..builders.setup_py import BACKEND, OLDEST_SETUPTOOLS, build_folder, build_tools
 from ..config import ConfigSettings
 from ..config.settings import backend_settings
-from ..discover.tools import require_package
+from ..discover.tools import is_satisfied, require_package, require_python_headers
 from ..model.facts import Sourced
-from .finish import deliver, start_build
+from ..model.plan import Plan
+from .build import build_wheel
 from .request import Request
-from .setup_run import SetupRun
-
-OLDEST_SETUPTOOLS = "70.1"  # the first that makes wheels without the wheel package
-TOOLS = (f"setuptools>={OLDEST_SETUPTOOLS}", "ninja")
+from .session import Session, open_session
 
 
 class SetupBuild:
     def __init__(self, config_settings: ConfigSettings | None) -> None:
         self._request = Request.from_hook(config_settings)
         self._config = backend_settings(config_settings)
+        self._tools = build_tools(self._request.project.root)
 
     def sdist_requirements(self) -> list[str]:
-        return [TOOLS[0], *self._request.locator.missing_torch()]
+        return [self._tools[0], *self._request.locator.missing_torch()]
 
     def sdist(self, directory: str) -> str:
-        settings = replace(self._request.settings, cuda=Sourced("off", "the making of an sdist"))
-        with _describing(replace(self._request, settings=settings)):
-            return str(_setuptools().build_sdist(directory, self._config))
+        settings = self._request.settings
+        if settings.cuda.value == "on":  # an sdist compiles nothing
+            settings = replace(settings, cuda=Sourced("auto", "the making of an sdist"))
+        request = replace(self._request, settings=settings)
+        return str(_describe(request, "build_sdist", directory, self._config))
 
     def requirements(self, *, editable: bool) -> list[str]:
         missing_torch = self._request.locator.missing_torch()
-        try:
-            backend = _setuptools()
-        except BuildError:
-            backend = None
-        if missing_torch or backend is None:  # setup.py cannot run yet
-            return [*TOOLS, *missing_torch]
-        with _describing(self._request):
-            if editable:
-                return [*TOOLS, *backend.get_requires_for_build_editable(self._config)]
-            return [*TOOLS, *backend.get_requires_for_build_wheel(self._config)]
+        # setup.py cannot run yet if it needs another setuptools than this environment's.
+        if missing_torch or not is_satisfied(self._tools[0]):
+            return [*self._tools, *missing_torch]
+        hook = f"get_requires_for_build_{'editable' if editable else 'wheel'}"
+        return [*self._tools, *_describe(self._request, hook, self._config)]
 
     def metadata(self, directory: str, *, editable: bool) -> str:
-        backend = _setuptools()
-        with _describing(self._request):
-            if editable:
-                return str(backend.prepare_metadata_for_build_editable(directory, self._config))
-            return str(backend.prepare_metadata_for_build_wheel(directory, self._config))
+        hook = f"prepare_metadata_for_build_{'editable' if editable else 'wheel'}"
+        return str(_describe(self._request, hook, directory, self._config))
 
     def wheel(self, directory: str, metadata_directory: str | None, *, editable: bool) -> str:
-        backend = _setuptools()
-        hook = backend.build_editable if editable else backend.build_wheel
-        plan = start_build(self._request)
-        with tempfile.TemporaryDirectory(prefix="torch-ext-build-") as scratch:
-            with SetupRun(self._request, plan, compiling=True).active():
-                wheel = Path(scratch) / hook(scratch, self._config, metadata_directory)
-            return deliver(wheel, Path(directory), self._request, plan, editable=editable)
+        require_package("setuptools", OLDEST_SETUPTOOLS)
+        require_python_headers()
+
+        def build(session: Session, _plan: Plan, staging: Path) -> str:
+            hook = "build_editable" if editable else "build_wheel"
+            with build_folder(session.root, session.build_key, session.scratch) as variables:
+                session.environ |= variables
+                arguments = (str(staging), self._config, metadata_directory)
+                return str(session.call_hook(BACKEND, hook, *arguments))
+
+        return build_wheel(
+            self._request, build, Path(directory), metadata_directory, editable=editable
+        )
 
 
-def _setuptools() -> Any:
-    require_package("setuptools", OLDEST_SETUPTOOLS)
-    # The legacy backend differs only in letting setup.py import its neighbours, as many do.
-    return importlib.import_module("setuptools.build_meta").__legacy__
-
-
-@contextlib.contextmanager
-def _describing(request: Request) -> Iterator[None]:
+def _describe(request: Request, hook: str, *arguments: object) -> Any:
     """Run setup.py for its metadata. That needs torch only if setup.py itself imports it."""
-    _setuptools()
+    require_package("setuptools", OLDEST_SETUPTOOLS)
+
+    def call(plan: Plan | None) -> Any:
+        with open_session(request, plan) as session:
+            return session.call_hook(BACKEND, hook, *arguments)
+
     try:
         request.locator.locate_torch()
     except BuildError as no_torch:
         try:
-            yield
-        except ModuleNotFoundError as error:
-            if error.name != "torch":
+            return call(None)
+        except BuildError as error:
+            if "No module named 'torch'" not in str(error):
                 raise
             raise BuildError(f"setup.py imports torch, but {no_torch}") from None
-    else:
-        with SetupRun(request, request.plan(), compiling=False).active():
-            yield
+    return request.with_plan(call)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import shlex
+
 from .._util.errors import BuildError
 from ..config.settings import Settings
-from ..model.facts import Facts, Resources, Sourced, Torch
+from ..model.facts import Facts, Resources, Sourced, Target, Torch
 from ..model.plan import Cuda, Plan
 from .arch_choice import choose_archs
 
 GIB = 1 << 30
 # Peak memory of one compiler process on sources that include all of torch.
 _MEMORY_PER_JOB = {"C++": 2 * GIB, "CUDA": 4 * GIB}
+OLDEST_FETCHED_CUDA = 12
 _OVERRIDE = "-C torch.allow-cuda-mismatch=true"
+_FETCH = ". -C torch.fetch-toolkit=on fetches a toolkit that fits"
 
 
 class _NoCudaError(Exception):
@@ -24,18 +28,41 @@ def may_use_cuda(settings: Settings, torch: Torch) -> bool:
     return settings.cuda.value != "off" and (torch.cuda is not None or forced)
 
 
+def lacks_toolkit(settings: Settings, facts: Facts) -> bool:
+    """Whether CUDA is off only for want of a working toolkit, and one could be fetched."""
+    major, toolkit = facts.torch.cuda_major, facts.toolkit
+    if settings.cuda.value == "off" or settings.cuda_home or (major or 0) < OLDEST_FETCHED_CUDA:
+        return False
+    if toolkit is None or not (toolkit.major == major or settings.allow_cuda_mismatch.value):
+        return True
+    return toolkit.problem is not None and not toolkit.is_fetched
+
+
+def fetch_command(target: Target) -> str:
+    python = f"torch.python={target.interpreter.executable}"
+    return shlex.join(["torch-ext-build", "toolkit", "--fetch", "-C", python])
+
+
 def make_plan(settings: Settings, facts: Facts) -> Plan:
     notices = [*facts.target.notices, *facts.notices]
-    cuda, why_no_cuda = None, None
+    cuda, why_no_cuda, can_fetch = None, None, lacks_toolkit(settings, facts)
     try:
         cuda = _plan_cuda(settings, facts, notices)
     except _NoCudaError as reason:
-        if settings.cuda.value == "on":
-            raise BuildError(f"CUDA is required by {settings.cuda.source}, but {reason}.") from None
-        why_no_cuda = str(reason)
-    jobs = settings.jobs or _jobs_that_fit(facts.resources, "CUDA" if cuda else "C++")
+        why_no_cuda = f"{reason}{_FETCH if can_fetch else ''}"
+    if why_no_cuda and settings.cuda.value == "on":
+        command = f"\n  To fetch it now, run: {fetch_command(facts.target)}" if can_fetch else ""
+        raise BuildError(f"CUDA is required by {settings.cuda.source}, but {why_no_cuda}.{command}")
     return Plan(
-        facts.target, facts.torch, cuda, why_no_cuda, jobs, facts.compiler_cache, tuple(notices)
+        target=facts.target,
+        torch=facts.torch,
+        cuda=cuda,
+        why_no_cuda=why_no_cuda,
+        lacks_toolkit=can_fetch,
+        jobs=settings.jobs or _jobs_that_fit(facts.resources, "CUDA" if cuda else "C++"),
+        jobs_given=settings.jobs is not None,
+        compilers=facts.compilers,
+        notices=tuple(notices),
     )
 
 
@@ -43,9 +70,12 @@ def _plan_cuda(settings: Settings, facts: Facts, notices: list[str]) -> Cuda:
     torch, toolkit = facts.torch, facts.toolkit
     if settings.cuda.value == "off":
         raise _NoCudaError(f"it was turned off by {settings.cuda.source}")
+    if torch.hip:
+        left = "whose GPU code is left to torch's own build"
+        raise _NoCudaError(f"torch {torch.version} is a ROCm {torch.hip} build, {left}")
     if not may_use_cuda(settings, torch):
-        kind = f"is a ROCm {torch.hip} build" if torch.hip else "was built without CUDA"
-        raise _NoCudaError(f"torch {torch.version} {kind}. For CUDA, install a CUDA build of torch")
+        cure = "For CUDA, install a CUDA build of torch"
+        raise _NoCudaError(f"torch {torch.version} was built without CUDA. {cure}")
     wanted = f"CUDA {torch.cuda_major} toolkit" if torch.cuda else "CUDA toolkit"
     if toolkit is None:
         raise _NoCudaError(f"no nvcc was found. Install a {wanted}, or set CUDA_HOME to one")
@@ -69,9 +99,16 @@ def _plan_cuda(settings: Settings, facts: Facts, notices: list[str]) -> Cuda:
             "Name some with -C torch.archs=... or TORCH_CUDA_ARCH_LIST"
         )
     notices += choice.notices
-    # The wheels supply what a slim toolkit lacks, such as the cuBLAS headers that ATen includes.
-    include_dirs = toolkit.include_dirs + (facts.wheel_include_dirs if shares_runtime else ())
-    return Cuda(toolkit, choice.archs, choice.reason, include_dirs, shares_runtime)
+    return Cuda(
+        toolkit=toolkit,
+        archs=choice.archs,
+        archs_reason=choice.reason,
+        archs_given=settings.archs is not None,
+        archs_override_project=settings.archs_override_project,
+        has_gpu=bool(facts.gpus),
+        required=settings.cuda.value == "on",
+        shares_runtime=shares_runtime,
+    )
 
 
 def _jobs_that_fit(resources: Resources, language: str) -> Sourced[int]:

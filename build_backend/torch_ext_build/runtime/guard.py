@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.machinery
+import importlib.util
 import json
 import os
 import re
@@ -86,11 +88,24 @@ def _installed_source() -> list[str] | None:
     return [f"{url}#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else url]
 
 
-def _rebuild_advice(prefix: str = "") -> str:
-    source = _installed_source()
-    python, what = shlex.quote(sys.executable), shlex.join(source or ["."])
+def _rebuild_advice(archs: str | None = None) -> str:
+    """Return the commands that rebuild the package in the way in which it was built."""
+    python = shlex.quote(sys.executable)
+    if command := _stamp().get("wheel_command"):  # its own backend cannot find torch
+        source, settings = command["source"], {**command["settings"], "python": sys.executable}
+        settings.update({"archs": archs} if archs else {})
+        words = ["torch-ext-build", "wheel", source]
+        words += [
+            word for key, value in settings.items() for word in ("-C", f"torch.{key}={value}")
+        ]
+        prefix, what = "", f'"$({shlex.join(words)})"'
+        where = ", in its source folder" if source == "." else f", in the folder of {source}"
+    else:
+        source = _installed_source()
+        prefix = f"TORCH_EXT_BUILD_ARCHS={shlex.quote(archs)} " if archs else ""
+        what, where = shlex.join(source or ["."]), "" if source else ", in its source folder"
     return (
-        f"Rebuild it{'' if source else ', in its source folder'}:\n"
+        f"Rebuild it{where}:\n"
         f"  {prefix}{python} -m pip install --no-cache-dir --force-reinstall --no-deps {what}\n"
         "or:\n"
         f"  {prefix}uv pip install --python {python} --no-cache --reinstall --no-deps {what}"
@@ -113,12 +128,12 @@ def check_device(device: object = None) -> None:
         raise RuntimeError(f"{name} was built without CUDA: {cuda['reason']}. {_rebuild_advice()}")
     torch = sys.modules["torch"]
     major, minor = torch.cuda.get_device_capability(device)
-    if not any(_runs_on(arch, [major, minor]) for arch in cuda["archs"]):
-        wanted = shlex.quote(" ".join([*cuda["archs"], f"{major}.{minor}"]))
+    # A package that only calls CUDA's libraries has no code of its own, and runs on any GPU.
+    if cuda["archs"] and not any(_runs_on(arch, [major, minor]) for arch in cuda["archs"]):
         raise RuntimeError(
             f"{name} was built for GPU architectures {' '.join(cuda['archs'])}, but "
             f"{torch.cuda.get_device_name(device)} is {major}.{minor}. "
-            + _rebuild_advice(f"TORCH_EXT_BUILD_ARCHS={wanted} ")
+            + _rebuild_advice(" ".join([*cuda["archs"], f"{major}.{minor}"]))
         )
 
 
@@ -128,6 +143,16 @@ def _warn_about_gpus() -> None:
             check_device(index)
         except RuntimeError as error:
             warnings.warn(str(error), RuntimeWarning, stacklevel=1)
+
+
+def _load_extension(name: str, path: str) -> None:
+    """Replace the package `name`, which exists to run the check, with the module that it hides."""
+    loader = importlib.machinery.ExtensionFileLoader(name, path)
+    spec = importlib.machinery.ModuleSpec(name, loader, origin=path)
+    spec.has_location = True
+    del sys.modules[name]  # Cython would take it for itself
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
 
 
 def _check_torch() -> None:

@@ -15,6 +15,8 @@ if __name__ == "__main__":
         "executable": sys.executable,
         "abi": sysconfig.get_config_var("SOABI"),
         "sys_path": [entry for entry in sys.path if os.path.isdir(entry) and entry != here],
+        "install_dir": sysconfig.get_path("platlib"),
+        "variables": {name: sysconfig.get_config_var(name) for name in ("CC", "CXX", "LDSHARED")},
         "torch_dir": os.path.dirname(origin) if origin else None,
     }
     print("\ntorch-ext-build:" + json.dumps(report))

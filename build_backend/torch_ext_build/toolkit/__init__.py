@@ -1,1 +1,1 @@
-"""The CUDA toolkit as builds see it."""
+"""The tools as builds see them: the CUDA toolkit view, and the launcher."""

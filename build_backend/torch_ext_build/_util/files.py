@@ -1,0 +1,125 @@
+"""Temporary folders, folders that appear whole or not at all, and locks."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import functools
+import os
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from .errors import BuildError
+from .log import log
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+_NEARLY_FULL = 4 << 20
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """Yield a temporary folder, by default in TMPDIR. If its disk fills up, the error says so."""
+    prefix = f"{'.' if parent else ''}torch-ext-build-{_machine()}-"
+    with contextlib.ExitStack() as stack, _naming_full_disk(parent):
+        _remove_orphans(parent or Path(tempfile.gettempdir()), prefix)
+        own = f"{prefix}{os.getpid()}-"
+        made = tempfile.TemporaryDirectory(prefix=own, dir=parent, ignore_cleanup_errors=True)
+        yield Path(os.path.realpath(stack.enter_context(made)))
+
+
+@functools.cache
+def _machine() -> str:
+    """Return a name for the processes that /proc shows: those of this boot and this container."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii")
+        return f"{zlib.crc32((boot + os.readlink('/proc/self/ns/pid')).encode()):08x}"
+    except OSError:
+        return os.urandom(4).hex()
+
+
+def _remove_orphans(parent: Path, prefix: str) -> None:
+    """Remove the temporary folders of killed builds, which no process owns any more."""
+    for folder in parent.glob(f"{prefix}*"):
+        if not os.path.exists(f"/proc/{folder.name.removeprefix(prefix).partition('-')[0]}"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _naming_full_disk(parent: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        folder = parent or Path(tempfile.gettempdir())
+        if error.errno in DISK_FULL and shutil.disk_usage(folder).free < _NEARLY_FULL:
+            cure = "use another folder" if parent else "set TMPDIR to a folder on another"
+            raise BuildError(f"the disk of {folder} is full. Free some space, or {cure}.") from None
+        raise
+
+
+def make_folder_once(folder: Path, fill: Callable[[Path], None]) -> Path:
+    """Make `folder` with `fill` unless it exists. Other processes never see it half made."""
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with scratch_folder(folder.parent) as scratch:
+            (scratch / "new").mkdir()
+            fill(scratch / "new")
+            try:
+                (scratch / "new").rename(folder)
+            except OSError:
+                if not folder.is_dir():  # else another process was quicker
+                    raise
+    return folder
+
+
+def write_script(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(os.fsencode(text))
+    path.chmod(0o755)
+
+
+@contextlib.contextmanager
+def locked(folder: Path, seconds: float) -> Iterator[tuple[int, ...]]:
+    """Wait for a folder's lock, and yield its descriptor, with which a child can keep it held.
+
+    A folder that cannot be written to, or locked, yields none.
+    """
+    path, deadline = folder / ".torch-ext-build.lock", time.monotonic() + seconds
+    is_announced = False
+    while (descriptor := _try_lock(path)) is None:
+        if time.monotonic() > deadline:
+            raise BuildError(f"another build has held {path} for {seconds:g} s. Stop that build.")
+        if not is_announced:
+            log(f"waiting for another build in {folder}")
+            is_announced = True
+        time.sleep(0.1)
+    try:
+        yield descriptor
+    finally:
+        for number in descriptor:
+            path.unlink(missing_ok=True)
+            os.close(number)
+
+
+def _try_lock(path: Path) -> tuple[int, ...] | None:
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError:
+        return ()
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The last holder removes the file, and a lock on a removed file excludes nobody.
+        if os.path.samestat(os.fstat(descriptor), path.stat()):
+            return (descriptor,)
+    except (BlockingIOError, FileNotFoundError):
+        pass
+    except OSError:  # a file system without locks
+        os.close(descriptor)
+        path.unlink(missing_ok=True)
+        return ()
+    os.close(descriptor)
+    return None

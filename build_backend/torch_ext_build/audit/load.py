@@ -1,0 +1,106 @@
+"""The trial load: each module is loaded once, in a child of the target's Python."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from .._util.errors import BuildError
+from .._util.files import scratch_folder
+from .._util.log import log
+from ..binary.symbols import demangle
+from ..discover.interpreter import run_script
+from ..model.plan import Plan
+from .checks import Finding
+
+_SECONDS_FOR_TORCH = 300  # a first import from a network file system can take minutes
+_SECONDS_FOR_BINARY = 120
+_MISSING_LIBRARY = r"(\S+): cannot open shared object file"
+_NEEDS_GPU = r"libcuda\.so|libnvidia-ml\.so|NVIDIA driver|CUDA driver|CUDA error|No CUDA GPUs"
+# The loader's words, and the cure.
+_CURES = (
+    (
+        r"version `(GLIBCXX|CXXABI)_",
+        "The target loads an older libstdc++ than the compiler's. Update it (conda install "
+        "-c conda-forge libstdcxx-ng), or set CXX to an older compiler.",
+    ),
+    (
+        r"undefined symbol: cu",
+        "The CUDA libraries that torch loads lack it. Build with a toolkit of torch's own CUDA "
+        "version, and link the library that defines it.",
+    ),
+    (r"undefined symbol", "A source file or a library that defines it is missing from the link."),
+    (_MISSING_LIBRARY, "Install that library, or name its folder in LD_LIBRARY_PATH or an rpath."),
+    (r"export function", "The name in PYBIND11_MODULE or PyInit_ must be the module's own."),
+)
+
+
+def load_findings(
+    root: Path,
+    binaries: Mapping[str, str | None],
+    packages: Sequence[str],
+    requirements: Iterable[str],
+    plan: Plan,
+) -> dict[str, Finding]:
+    """Load `binaries`, each as the module that it maps to or else as a library, from `root`."""
+    python = plan.target.interpreter
+    stub = plan.cuda.view / "lib64/stubs/libcuda.so" if plan.cuda else None
+    job = {
+        "root": str(root),
+        "binaries": binaries,
+        "packages": packages,
+        "driver_stub": str(stub) if stub and stub.exists() else None,
+        "seconds": _SECONDS_FOR_BINARY,
+    }
+    seconds = _SECONDS_FOR_TORCH + 2 * _SECONDS_FOR_BINARY * len(binaries)
+    with scratch_folder() as scratch:
+        (scratch / "job.json").write_text(json.dumps(job), encoding="utf-8")
+        environ = {**python.environ, "TMPDIR": str(scratch)}
+        try:
+            report = run_script(
+                python.executable, "trial_load.py", environ, seconds, scratch / "job.json"
+            )
+        except BuildError as error:
+            report = {"skipped": f"the target's Python failed ({error})"}
+    if "skipped" in report:
+        log(f"warning: no module was loaded as a test, because {report['skipped']}")
+        return {}
+    absent = _not_installed(requirements, plan)
+    return {
+        name: _finding(
+            failure.replace(f"{root}/{name}: ", "").replace(f"{root}/", ""), absent, plan
+        )
+        for name, failure in report["failures"].items()
+    }
+
+
+def _finding(failure: str, absent: Sequence[str], plan: Plan) -> Finding:
+    text = re.sub(r"\b_Z\w+", lambda symbol: demangle(symbol[0]), failure).rstrip(".")
+    if re.search(_NEEDS_GPU, failure) and not (plan.cuda and plan.cuda.has_gpu):
+        return Finding("load", f"it cannot be tried without a GPU: {text}.", fatal=False)
+    # Installers build a package before they install what it depends on.
+    if absent and re.search(f"ModuleNotFoundError|{_MISSING_LIBRARY}", failure):
+        message = f"it cannot be tried before {', '.join(absent)} is installed: {text}."
+        return Finding("load", message, fatal=False)
+    cure = next((cure for pattern, cure in _CURES if re.search(pattern, failure)), "")
+    return Finding("load", f"it cannot be loaded: {text}. {cure}".strip())
+
+
+def _not_installed(requirements: Iterable[str], plan: Plan) -> list[str]:
+    path = list(map(str, plan.target.interpreter.sys_path))
+    absent = []
+    for text in requirements:
+        try:
+            requirement = Requirement(text)
+        except InvalidRequirement:
+            continue
+        applies = requirement.marker is None or requirement.marker.evaluate({"extra": ""})
+        found = importlib.metadata.distributions(name=requirement.name, path=path)
+        if applies and requirement.name != "torch" and not list(found):
+            absent.append(requirement.name)
+    return absent

@@ -1,0 +1,85 @@
+"""What the binaries of one build hold and need, as their own bytes tell it."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePosixPath
+
+from ..model.archs import Arch, merge
+from ..model.facts import Torch
+from ..model.variant import Variant, identity
+from .elf import ElfError, SharedObject
+from .symbols import TORCH_LIBRARY, is_torch_cxx_symbol, is_torch_symbol
+
+_CUDA_LIBRARY = re.compile(
+    r"lib(cuda|cudart|cublas\w*|cudnn\w*|cufft|curand|cusolver|cusparse\w*|nvrtc|nccl|nvshmem\w*"
+    r"|c10_cuda|torch_cuda)[-.]"
+)
+
+
+class Binaries:
+    """Shared objects, by their path under one root."""
+
+    def __init__(self, files: Mapping[str, Path]) -> None:
+        self.objects: dict[str, SharedObject] = {}
+        for name, path in files.items():
+            with contextlib.suppress(ElfError):  # the audit reports it
+                binary = SharedObject(path)
+                if binary.symbols:
+                    self.objects[name] = binary
+
+    def uses_torch(self, name: str) -> bool:
+        return any(
+            any(map(TORCH_LIBRARY.fullmatch, binary.needed))
+            or any(map(is_torch_symbol, binary.symbols.required))
+            for binary in self._with_dependencies([name])
+        )
+
+    def is_tied_to_torch(self, name: str) -> bool:
+        """Whether it uses more of torch than the C interface, which outlasts a release."""
+        binaries = self._with_dependencies([name])
+        return any(any(map(is_torch_cxx_symbol, b.symbols.required)) for b in binaries)
+
+    def is_dependency(self, name: str) -> bool:
+        return any(PurePosixPath(name).name in other.needed for other in self.objects.values())
+
+    def init_functions(self, name: str) -> set[str]:
+        return {s for s in self.objects[name].symbols.defined if s.startswith("PyInit_")}
+
+    def is_module(self, name: str) -> bool:
+        """Whether Python can import it, as against a library of operators."""
+        return f"PyInit_{module_name(name).rpartition('.')[2]}" in self.init_functions(name)
+
+    def variant(self, names: Iterable[str], torch: Torch) -> Variant:
+        binaries = self._with_dependencies(names)
+        archs = merge(
+            Arch(number // 10, number % 10, suffix, ptx=kind == "compute")
+            for binary in binaries
+            for kind, number, suffix in binary.device_code
+            if kind != "lto"
+        )
+        links_cuda = any(any(map(_CUDA_LIBRARY.match, binary.needed)) for binary in binaries)
+        return Variant(identity(torch), bool(archs) or links_cuda, archs)
+
+    def _with_dependencies(self, names: Iterable[str]) -> list[SharedObject]:
+        found = [self.objects[name] for name in names]
+        for binary in found:  # grows as it goes
+            needed = (other for other in self.objects.values() if other.path.name in binary.needed)
+            found += [other for other in needed if other not in found]
+        return found
+
+
+def module_name(name: str) -> str:
+    path = PurePosixPath(name)
+    return ".".join([*path.parent.parts, path.name.partition(".")[0]])
+
+
+def libraries_of(folder: Path) -> set[str]:
+    """Return the names of the libraries in a folder, and of those that they need."""
+    names = set()
+    for path in folder.glob("*.so*"):
+        with contextlib.suppress(ElfError):
+            names |= {path.name, *SharedObject(path).needed}
+    return names

@@ -1,0 +1,93 @@
+"""The isolated environment in which `torch-ext-build wheel` runs a project's backend."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from .._util.errors import BuildError
+from .._util.log import log
+from .._util.process import follow
+from .._util.run import run
+from ..discover.frontend import this_process
+from ..discover.pip_or_uv import install_command
+from ..discover.torch import installed_version
+from ..model.facts import Interpreter
+from ..pipeline.output import BuildOutput
+
+_INSTALL_SECONDS = 3600
+
+
+class BuildEnvironment:
+    """A venv of the target's Python. It never gets a torch of its own."""
+
+    def __init__(self, folder: Path, target: Interpreter, torch_root: Path) -> None:
+        self.folder, self.python = folder, folder / "bin/python"
+        self._target, self._torch = target, installed_version(torch_root) or "0"
+        self._installed: set[str] = set()
+        result = run([target.executable, "-m", "venv", "--without-pip", folder])
+        if not result.ok:
+            raise BuildError(f"cannot make a venv in {folder}: {result.error_summary}")
+        self._site = next(folder.glob("lib/*/site-packages"))
+
+    def install(self, requirements: Iterable[str]) -> None:
+        wanted = [
+            text for text in sorted(set(requirements) - self._installed) if self._is_new(text)
+        ]
+        self._installed.update(requirements)
+        if not wanted:
+            return
+        log(f"installing for the build: {', '.join(map(_without_url, wanted))}")
+        # A stand-in for torch's metadata keeps requirements that depend on it from bringing one.
+        record = self._site / f"torch-{self._torch}.dist-info"
+        record.mkdir()
+        metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {self._torch}\n"
+        (record / "METADATA").write_text(metadata, encoding="utf-8")
+        (record / "RECORD").write_text(f"{record.name}/METADATA,,\n{record.name}/RECORD,,\n")
+        environ = {**os.environ, "PYTHONPATH": "", "PIP_USER": "0", "TMPDIR": str(self.folder)}
+        self._run([*install_command(self.python, this_process(), environ), *wanted], environ)
+        shutil.rmtree(record, ignore_errors=True)
+
+    def link_nvidia_wheels(self) -> None:
+        """Serve projects that look for cuDNN and NCCL in the running Python's site-packages."""
+        own = self._site / "nvidia"
+        for part in (part for folder in self._target.sys_path for part in folder.glob("nvidia/*/")):
+            own.mkdir(exist_ok=True)
+            if not (own / part.name).exists():
+                (own / part.name).symlink_to(part)
+
+    def _is_new(self, text: str) -> bool:
+        """Whether to install a requirement. torch and this backend come from elsewhere."""
+        requirement = parse_requirement(text)
+        name = canonicalize_name(requirement.name)
+        applies = requirement.marker is None or requirement.marker.evaluate()
+        if name == "torch" and applies and not requirement.specifier.contains(self._torch, True):
+            log(f"the project asks to be built with {text}, but the target has torch {self._torch}")
+        return name not in ("torch", "torch-ext-build")
+
+    def _run(self, command: list[str], environ: Mapping[str, str]) -> None:
+        output = BuildOutput(self.folder)
+        if follow(command, output.follow, env=environ, seconds=_INSTALL_SECONDS):
+            raise BuildError(
+                f"installing the build requirements failed: {output.first_error}\n"
+                "  With --no-isolation the target's own are used, and no index is needed."
+            )
+
+
+def parse_requirement(text: str) -> Requirement:
+    try:
+        return Requirement(text)
+    except InvalidRequirement:
+        raise BuildError(
+            f"{text!r} is not a valid build requirement. Correct it in pyproject.toml."
+        ) from None
+
+
+def _without_url(text: str) -> str:
+    """A URL may hold a password."""
+    return text.partition("@")[0].strip()

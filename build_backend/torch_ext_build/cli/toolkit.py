@@ -1,0 +1,38 @@
+"""`torch-ext-build toolkit`: prints the toolkit view's path, and fetches a toolkit on request."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from .._util.errors import BuildError
+from ..discover.cache import cache_folder, can_hold_programs
+from ..model.facts import Sourced
+from ..pipeline.request import Request
+from ..planning.plan import fetch_command
+
+
+def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser("toolkit", help="print a CUDA_HOME that fits this torch")
+    parser.add_argument(
+        "--fetch", action="store_true", help="first fetch an nvcc if there is none that fits"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    request = Request.from_command(arguments.config, Path.cwd())
+    if not can_hold_programs(cache := cache_folder(request.settings)):
+        raise BuildError(
+            f"the toolkit cannot be kept in {cache}. Name a folder that is writable, may hold "
+            "programs and has no spaces in its path: -C torch.cache-dir=FOLDER"
+        )
+    # The toolkit does not depend on the architectures.
+    settings = replace(request.settings, archs=Sourced("all", "the command"), min_arch=None)
+    plan = replace(request, settings=settings).plan(fetch=arguments.fetch)
+    if plan.cuda is None:
+        command = f"\n  To fetch it now, run: {fetch_command(plan.target)}" * plan.lacks_toolkit
+        raise BuildError(f"there is no toolkit: {plan.why_no_cuda}.{command}")
+    print(plan.cuda.view)
+    return 0

@@ -1,0 +1,49 @@
+"""The cache's folder, and the folder from which builds run their launchers and toolkit views."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from .._util.errors import BuildError
+from ..config.settings import Settings
+
+CACHE_FORMAT = 1
+
+
+def cache_folder(settings: Settings) -> Path:
+    users = os.environ.get("XDG_CACHE_HOME", "")
+    users = users if os.path.isabs(users) else os.path.expanduser("~/.cache")
+    root = Path(settings.cache_dir.value) if settings.cache_dir else Path(users, "torch-ext-build")
+    return root.absolute() / f"v{CACHE_FORMAT}"
+
+
+def can_hold_programs(folder: Path) -> bool:
+    """Whether compilers can be run from there. setuptools, torch and nvcc quote no such path."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        runs_programs = not os.statvfs(folder).f_flag & os.ST_NOEXEC
+    except OSError:
+        return False
+    is_plain = re.fullmatch(r"[-+@./\w]+", str(folder.resolve()), re.ASCII)
+    return bool(is_plain) and runs_programs and os.access(folder, os.W_OK)
+
+
+@functools.cache
+def program_folder(cache: Path) -> Path:
+    """Return the cache, else a temporary folder: a read-only home must not stop a build."""
+    if can_hold_programs(cache):
+        return cache.resolve()
+    for parent in filter(can_hold_programs, map(Path, (tempfile.gettempdir(), "/tmp", "/var/tmp"))):
+        folder = Path(tempfile.mkdtemp(prefix="torch-ext-build-", dir=parent)).resolve()
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        return folder
+    raise BuildError(
+        f"programs cannot be written to {cache} and run from there, nor from /tmp. "
+        "Name a folder that allows both, with no spaces, in -C torch.cache-dir=FOLDER."
+    )

@@ -1,0 +1,51 @@
+"""The stamp: a variant and the way to rebuild it, as JSON that lies beside the guard."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+
+from .plan import Plan
+from .variant import Variant
+
+STAMP_FORMAT = 1
+_PIP_INSTALL = "pip install --no-cache-dir --force-reinstall --no-deps"
+
+
+@dataclass(frozen=True)
+class WheelCommand:
+    """The arguments of the `torch-ext-build wheel` that made a wheel, less the builder's paths."""
+
+    source: str  # an sdist's file name, or "."
+    settings: Mapping[str, str]
+
+
+def stamp_text(
+    project: str,
+    variant: Variant,
+    binaries: Mapping[str, Variant],
+    plan: Plan,
+    command: WheelCommand | None,
+) -> str:
+    """Return a stamp. A variant that uses nothing of CUDA is tied to no CUDA version."""
+    reason = plan.why_no_cuda or "the project has no CUDA code"
+    stamp = {
+        "format": STAMP_FORMAT,
+        "project": project,
+        "torch": variant.torch,
+        "cuda": {
+            "enabled": variant.uses_cuda,
+            "reason": None if variant.uses_cuda else reason,
+            "archs": list(map(str, variant.archs)),
+            "toolkit": plan.cuda.toolkit.version if plan.cuda and variant.uses_cuda else None,
+        },
+        "binaries": {name: {"archs": list(map(str, own.archs))} for name, own in binaries.items()},
+        "rebuild": f"{_PIP_INSTALL} .",
+    }
+    if command:
+        options = (word for k, v in command.settings.items() for word in ("-C", f"torch.{k}={v}"))
+        wheel = shlex.join(["torch-ext-build", "wheel", command.source, *options])
+        stamp |= {"rebuild": f'{_PIP_INSTALL} "$({wheel})"', "wheel_command": asdict(command)}
+    return json.dumps(stamp, indent=2) + "\n"

@@ -1,0 +1,79 @@
+"""One build, whatever the backend: plan, let the project build, and finish its wheel."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from .._util.errors import BuildError
+from .._util.files import scratch_folder
+from .._util.log import log
+from ..binary.wheel import read_metadata
+from ..config.pyproject import torch_requirements_among
+from ..discover.compiler import require_compiler
+from ..model.plan import Plan
+from ..planning.report import describe
+from .finish import finish
+from .request import Request
+from .session import Session, open_session
+
+# Runs the project's backend in a session, and returns the name of the wheel in the given folder.
+Backend = Callable[[Session, Plan, Path], str]
+
+
+def build_wheel(
+    request: Request,
+    backend: Backend,
+    directory: Path,
+    metadata_directory: str | None = None,
+    *,
+    editable: bool = False,
+    own_cmake: bool = False,
+    writes_in_project: bool = True,
+    scripts: Path | None = None,
+) -> str:
+    """Put a finished wheel into `directory`, or nothing at all, and return its name."""
+
+    def build(plan: Plan) -> str:
+        _announce_and_check(request, plan, metadata_directory)
+        with (
+            _staging_folder(directory) as staging,
+            open_session(
+                request,
+                plan,
+                compiling=True,
+                editable=editable,
+                own_cmake=own_cmake,
+                writes_in_project=writes_in_project,
+                scripts=scripts,
+            ) as session,
+        ):
+            session.outputs = (directory,)
+            wheel = staging / backend(session, plan, staging)
+            finish(wheel, request, plan, session, editable=editable)
+            return wheel.replace(directory / wheel.name).name
+
+    return request.with_plan(build)
+
+
+def _announce_and_check(request: Request, plan: Plan, metadata_directory: str | None) -> None:
+    log(f"building {request.project.name}\n{describe(plan)}")
+    if not (plan.torch.root / "include/ATen/ATen.h").is_file():
+        raise BuildError(f"the torch in {plan.torch.root} has no C++ headers. Reinstall torch.")
+    require_compiler(plan.compilers, plan.torch.cxx_standard)
+    # Only the metadata shows what a setup.py has in install_requires.
+    if metadata_directory and (path := Path(metadata_directory, "METADATA")).is_file():
+        declared = torch_requirements_among(read_metadata(path).get_all("Requires-Dist", []))
+        request.locator.check_version(plan.target, plan.torch, declared)
+
+
+@contextlib.contextmanager
+def _staging_folder(directory: Path) -> Iterator[Path]:
+    """Yield a hidden folder in `directory`, from which a rename gives a whole wheel or none."""
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BuildError(f"cannot make the folder {directory}: {error.strerror}.") from None
+    with scratch_folder(directory) as staging:
+        yield staging

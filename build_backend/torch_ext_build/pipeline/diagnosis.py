@@ -1,0 +1,85 @@
+"""Turns a failed build's first error into one message, with the cure where it is known."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from .._util.errors import BuildError, MissingCudaError, pip_install
+from ..config.habits import empty_submodules, force_build_variable
+from ..model.plan import Plan
+
+_IS_ABSENT = r"\W+(No such file|file not found)"
+_CUDA_HEADER = (
+    r"\b(cuda\w*|cu(blas|dnn|sparse|rand|solver|fft)\w*|nccl|nvrtc|nvml|nvToolsExt|driver_types"
+    r"|vector_types|(crt|nv|nvtx3|cub|thrust|cuda)/[\w/]+)(\.c?u?h\w*)?" + _IS_ABSENT
+)
+_CUDA_LIBRARY = r"cannot find -l(cud|cubl|cusp|cura|cuso|cuff|nccl|nv)"
+_FROM_A_COMPILER = r"[^\s:]+(:\d+)+: |\S+\(\d+\): "
+_LONGEST_ERROR = 1000
+
+
+def diagnose(error: str, root: Path, plan: Plan | None, folders: Sequence[Path]) -> BuildError:
+    """Return the error to raise. `folders` are the others to which the build has written."""
+    if re.search("No space left on device|Disk quota exceeded", error):
+        free = ", ".join(f"{shutil.disk_usage(f).free >> 20} MiB in {f}" for f in (root, *folders))
+        cure = "Free some space, or use another TMPDIR or output folder."
+        return BuildError(f"the build failed: {error}\n  A disk is full (free: {free}). {cure}")
+    is_off = plan is not None and plan.cuda is None and not plan.torch.hip
+    needs_cuda = is_off and _is_about_cuda(error, root)
+    cures = list(_cures(error, root, plan))
+    if plan and needs_cuda and str(plan.why_no_cuda) not in error:
+        cures.append(f"CUDA is off: {plan.why_no_cuda}.")
+    cause = re.sub(r"^[\w.]*CudaIsOffError: ", "", error)
+    cause = cause if len(cause) < _LONGEST_ERROR else f"{cause[:_LONGEST_ERROR]} ..."
+    text = "\n  ".join([f"the build failed: {cause}", *cures])
+    return MissingCudaError(text) if needs_cuda else BuildError(text)
+
+
+def _is_about_cuda(error: str, root: Path) -> bool:
+    if re.search(f"{_CUDA_HEADER}|{_CUDA_LIBRARY}", error):
+        return True
+    # A mistake in csrc/cuda/ops.cpp is not for want of a toolkit.
+    words = re.sub(r"\S*/(?!nvcc)\S*", "", error.replace(str(root), ""))
+    return not re.match(_FROM_A_COMPILER, error) and bool(re.search("(?i)cuda|nvcc", words))
+
+
+def _cures(error: str, root: Path, plan: Plan | None) -> Iterator[str]:
+    python = str(plan.target.interpreter.executable) if plan else "python"
+    if empty := empty_submodules(root):
+        yield f"The git submodule {empty[0]} is empty. Run: git submodule update --init --recursive"
+    if module := re.search(r"No module named '(\w+)", error):
+        if module[1] == "pkg_resources":
+            yield (
+                'setuptools 82 dropped pkg_resources. Add "setuptools<82" to [build-system] '
+                f"requires, or run: {pip_install('setuptools<82', python=python)}"
+            )
+        else:
+            yield f"Install the package that provides {module[1]} for {python}, and build again."
+    if re.search(rf"Python\.h{_IS_ABSENT}", error):
+        yield "Python's headers are missing. Run: apt install python3-dev  (dnf: python3-devel)"
+    elif plan and plan.cuda and re.search(f"{_CUDA_HEADER}|{_CUDA_LIBRARY}", error):
+        yield (
+            f"Neither the toolkit in {plan.cuda.toolkit.root} nor torch's nvidia wheels have it. "
+            f"Install NVIDIA's wheel of it for {python}, or set CUDA_HOME to a full toolkit."
+        )
+    elif (
+        re.search(f"{_IS_ABSENT}|cannot find -l", error)
+        and re.search("error:|cannot find", error)
+        and not empty
+    ):
+        yield "Install its development package, or name its folder in CPATH or LIBRARY_PATH."
+    if tool := re.search("(CMake|Ninja)NotFoundError", error):
+        yield f"Run: {pip_install('--upgrade', tool[1].lower())}"
+    if "CMakeConfigError" in error:
+        yield "Correct it in [tool.scikit-build]."
+    if re.search("Killed|signal 9", error):
+        yield "The compiler was killed, most often for memory. Run fewer at once: -C torch.jobs=1"
+    if re.search("urlopen error|URLError|HTTPError|ConnectionError", error):
+        variable = force_build_variable(root)
+        cure = f"Set {variable}=TRUE to compile instead." if variable else "Check the network."
+        yield f"The project tries to download something. {cure}"
+    if "Found no NVIDIA driver" in error and plan and plan.cuda:
+        yield "The project uses a GPU while it builds. Build on a machine that has one."

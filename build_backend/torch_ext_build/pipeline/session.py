@@ -1,0 +1,134 @@
+"""The conditions under which a project's own backend runs: a lock, the launcher, and the plan."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .._util.errors import BuildError
+from .._util.files import locked, scratch_folder
+from .._util.log import log
+from .._util.process import follow
+from .._util.run import SCRIPTS
+from ..builders.any_backend import plan_variables
+from ..discover.cache import cache_folder, program_folder
+from ..model.plan import Plan
+from ..runtime import journal
+from ..runtime.launcher.main import SOURCE_VARIABLE
+from ..toolkit.launcher import install_launcher, prepend
+from .diagnosis import diagnose
+from .output import BuildOutput
+from .request import Request
+
+BUILD_SECONDS = 24 * 3600  # flash-attention takes hours on a small machine
+# CMake reads these only when it first configures a folder.
+_FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "CUDAFLAGS", "LDFLAGS")
+
+
+@dataclass
+class Session:
+    root: Path
+    scratch: Path
+    plan: Plan | None = None
+    environ: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+    build_key: str = ""  # changes whenever objects from an earlier build must not be reused
+    lock: tuple[int, ...] = ()
+    outputs: tuple[Path, ...] = ()
+    is_hook: bool = False
+    _notices_shown: int = 0
+
+    def __post_init__(self) -> None:
+        (self.scratch / "journal").touch()
+        (self.scratch / "tmp").mkdir()
+
+    def entries(self, kind: str) -> list[str]:
+        """Return what the launcher and setup.py have reported."""
+        return journal.read(self.scratch / "journal", kind)
+
+    def run(
+        self,
+        cmd: Sequence[str | Path],
+        cwd: str | None = None,
+        extra_environ: Mapping[str, str] | None = None,
+    ) -> None:
+        """Run the project's backend, and raise its first error. A runner for pyproject_hooks."""
+        output = BuildOutput(self.root)
+
+        def on_output(lines: list[str]) -> None:
+            output.follow(lines)
+            notices = self.entries("notice")
+            for notice in notices[self._notices_shown :]:
+                log(notice)
+            self._notices_shown = len(notices)
+
+        environ = {
+            **self.environ,
+            **(extra_environ or {}),
+            journal.JOURNAL_VARIABLE: str(self.scratch / "journal"),
+            "TMPDIR": str(self.scratch / "tmp"),  # so that a stopped compiler's files go too
+        }
+        status = follow(
+            cmd,
+            on_output,
+            env=environ,
+            seconds=BUILD_SECONDS,
+            cwd=cwd or self.root,
+            pass_fds=self.lock,
+            stop_with_parent=self.is_hook,
+        )
+        if status and output.own_error:
+            raise BuildError(output.own_error)
+        if status:
+            error = f"Killed by signal {-status}" if status < 0 else output.first_error
+            raise diagnose(error, self.root, self.plan, [self.scratch.parent, *self.outputs])
+
+    def call_hook(self, backend: str, hook: str, *arguments: object) -> Any:
+        result = self.scratch / "result.json"
+        script = SCRIPTS / "call_hook.py"
+        self.run([sys.executable, script, backend, hook, json.dumps(arguments), result])
+        return json.loads(result.read_bytes())
+
+
+@contextlib.contextmanager
+def open_session(
+    request: Request,
+    plan: Plan | None,
+    *,
+    compiling: bool = False,
+    editable: bool = False,
+    own_cmake: bool = False,
+    writes_in_project: bool = True,
+    scripts: Path | None = None,
+) -> Iterator[Session]:
+    """Yield a session. With no plan, as for an sdist without torch, the environment stays as it is.
+
+    `scripts` is the bin folder of a build environment that is not this process's own.
+    """
+    root = request.project.root.resolve()
+    with contextlib.ExitStack() as stack:
+        session = Session(root, stack.enter_context(scratch_folder()), plan)
+        session.is_hook = not request.any_python
+        # A build inside a build of the same folder is under that one's lock.
+        if writes_in_project and os.environ.get(SOURCE_VARIABLE) != str(root):
+            session.lock = stack.enter_context(locked(root, BUILD_SECONDS))
+        environ = session.environ
+        if scripts:
+            environ["PATH"] = prepend(scripts, environ.get("PATH"))
+        if plan:
+            home = program_folder(cache_folder(request.settings))
+            launcher = install_launcher(plan, home, editable=editable, own_cmake=own_cmake)
+            environ |= plan_variables(plan, root, environ, compiling=compiling)
+            environ |= {**launcher.variables(environ), SOURCE_VARIABLE: str(root)}
+            # ninja does not see what the launcher changes.
+            flags = [environ.get(name) for name in _FLAG_VARIABLES]
+            identity = [launcher.folder, plan.target.interpreter.abi, plan.torch.git_version, flags]
+            digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:8]
+            session.build_key = f"torch-{'.'.join(map(str, plan.torch.release))}-{digest}"
+        yield session

@@ -1,0 +1,114 @@
+"""Audits and loads the binaries of a build, and stops it if they would not work."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._util.errors import BuildError, MissingCudaError
+from .._util.log import log
+from ..audit.checks import Auditor, Finding, Verdict, runpath_findings
+from ..audit.load import load_findings
+from ..audit.policy import for_build
+from ..binary.contents import Binaries, module_name
+from ..binary.elf import SharedObject
+from ..config.habits import force_build_variable
+from ..model.plan import Plan
+from ..planning.flags import site_dirs
+from .request import Request
+
+
+@dataclass(frozen=True)
+class Judge:
+    request: Request
+    plan: Plan
+    requirements: Sequence[str]  # of the project
+    compiled: bool  # whether any compiler has run
+
+    def audit(
+        self,
+        root: Path,
+        files: dict[str, Path],
+        binaries: Binaries,
+        is_loaded_by_path: Callable[[str], bool],
+        *,
+        borrow_site: bool = False,
+    ) -> None:
+        """Judge the files under `root`. `borrow_site` lets them find the target's wheels there."""
+        found = {v.name: list(v.findings) for v in Auditor(self.plan.torch).audit(files)}
+        for name in binaries.objects.keys() - found.keys():
+            found[name] = runpath_findings(binaries.objects[name])
+        if all(verdict.fits for verdict in self._verdicts(found)):
+            if borrow_site:
+                self._link_neighbours(root, binaries)
+            for name, finding in self._load(root, binaries, is_loaded_by_path).items():
+                found[name].append(finding)
+        verdicts = self._verdicts(found)
+        text = "\n".join(verdict.describe() for verdict in verdicts)
+        if not all(verdict.fits for verdict in verdicts):
+            raise self._error(verdicts, text)
+        outcome = "has warnings" if verdicts else "passed"
+        log(f"the audit against torch {self.plan.torch.version} {outcome}\n{text}".strip())
+
+    def _verdicts(self, found: Mapping[str, list[Finding]]) -> list[Verdict]:
+        verdicts = (Verdict(name, tuple(findings)) for name, findings in sorted(found.items()))
+        return [
+            for_build(verdict, self.request.settings) for verdict in verdicts if verdict.findings
+        ]
+
+    def _link_neighbours(self, root: Path, binaries: Binaries) -> None:
+        """Link in the installed packages that a RUNPATH reaches through $ORIGIN."""
+        for name, binary in binaries.objects.items():
+            for entry in (entry for entry in binary.runpath if entry.startswith("$ORIGIN/")):
+                path = posixpath.normpath(f"{posixpath.dirname(name) or '.'}{entry[7:]}")
+                sites = [site for site in site_dirs(self.plan) if (site / path).is_dir()]
+                if sites and not path.startswith(".") and not (root / path).exists():
+                    if not (root / path).parent.resolve().is_relative_to(root):
+                        continue  # already inside a linked package
+                    (root / path).parent.mkdir(parents=True, exist_ok=True)
+                    (root / path).symlink_to(sites[0] / path)
+
+    def _load(
+        self, root: Path, binaries: Binaries, is_loaded_by_path: Callable[[str], bool]
+    ) -> dict[str, Finding]:
+        machine = SharedObject(self.plan.torch.lib_dir / "libc10.so").machine
+        entries: dict[str, str | None] = {}
+        for name, binary in binaries.objects.items():
+            if binary.machine != machine or binaries.is_dependency(name):
+                continue
+            # With another module's init function, and Python's suffix, it is meant to be imported.
+            misnamed = binaries.init_functions(name) and re.search(r"\.(cpython-|abi3)", name)
+            if binaries.is_module(name) or (misnamed and not is_loaded_by_path(name)):
+                entries[name] = module_name(name)
+            elif binaries.uses_torch(name):
+                entries[name] = None
+        if not entries:
+            return {}
+        packages = sorted(path.parent.name for path in root.glob("*/__init__.py"))
+        return load_findings(root, entries, packages, self.requirements, self.plan)
+
+    def _error(self, verdicts: Sequence[Verdict], text: str) -> BuildError:
+        fatal = [finding for verdict in verdicts for finding in verdict.findings if finding.fatal]
+        lines = [
+            f"the wheel does not fit torch {self.plan.torch.version}, so none was written.",
+            text,
+        ]
+        if not self.compiled:
+            variable = force_build_variable(self.request.project.root)
+            cure = (
+                f"Set {variable}=TRUE" if variable else "Look for its option to build from source"
+            )
+            lines.append(
+                f"Nothing was compiled: the project downloaded or reused this binary. {cure}."
+            )
+        needs_cuda = self.plan.cuda is None and any(
+            f.cause == "cuda" or re.search(r"undefined symbol: _*cu|libcu\w+\.so", f.message)
+            for f in fatal
+        )
+        if needs_cuda:
+            lines.append(f"CUDA is off: {self.plan.why_no_cuda}.")
+        lines.append("To get the wheel all the same, pass -C torch.audit=warn.")
+        return (MissingCudaError if needs_cuda and self.compiled else BuildError)("\n".join(lines))

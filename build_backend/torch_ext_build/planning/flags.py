@@ -1,0 +1,67 @@
+"""The one way from a plan to flags: the launcher's rules, which CMake's targets also draw on."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from .._util.versions import release_of
+from ..model.facts import VIEWS_NVCC, Torch
+from ..model.plan import Cuda, Plan
+from ..runtime.launcher.rules import CudaRules, Rules
+
+
+def definitions(torch: Torch) -> dict[str, str]:
+    """Return the macros with which torch was compiled, the ABI's first."""
+    pybind11 = {name: f'"{value}"' for name, value in sorted(torch.pybind11_macros.items())}
+    return {"_GLIBCXX_USE_CXX11_ABI": str(int(torch.cxx11_abi)), **pybind11}
+
+
+def definition_words(torch: Torch) -> list[str]:
+    return [f"{name}={value}" for name, value in definitions(torch).items()]
+
+
+def cuda_include_dirs(cuda: Cuda) -> list[Path]:
+    has_cccl_folder = release_of(cuda.toolkit.version) >= (13, 0)
+    return [cuda.view / "include", *([cuda.view / "include/cccl"] if has_cccl_folder else [])]
+
+
+def site_dirs(plan: Plan) -> list[Path]:
+    """Return the folders that hold the target's wheels, as against its source folders."""
+    folders = plan.target.interpreter.sys_path
+    usual = [folder for folder in folders if folder.name in ("site-packages", "dist-packages")]
+    return list(dict.fromkeys([*usual, plan.torch.root.parent]))
+
+
+def launcher_rules(
+    plan: Plan, shim_root: Path, *, editable: bool, maps_every_source: bool, repeatable: bool
+) -> Rules:
+    torch, cuda = plan.torch, plan.cuda
+    pybind11 = [torch.shared_pybind11] if torch.shared_pybind11 else []
+    return {
+        "torch_version": torch.version,
+        "torch_root": str(torch.root),
+        "definitions": definitions(torch),
+        "standard": torch.cxx_standard,
+        "include_dirs": list(map(str, pybind11 + (cuda_include_dirs(cuda) if cuda else []))),
+        "site_dirs": list(map(str, site_dirs(plan))),
+        "editable": editable,
+        "maps_every_source": maps_every_source,
+        "repeatable": repeatable,
+        "shim_root": str(shim_root),
+        "compiler_cache": plan.compilers.cache,
+        "cuda": _cuda_rules(cuda) if cuda else None,
+    }
+
+
+def _cuda_rules(cuda: Cuda) -> CudaRules:
+    return {
+        "view": str(cuda.view),
+        "nvcc": str(cuda.view / VIEWS_NVCC),
+        "major": cuda.toolkit.major,
+        "host_compiler": str(cuda.toolkit.host_compiler),
+        "archs": [(arch.number, arch.suffix, arch.ptx) for arch in cuda.archs],
+        "overrides_project": cuda.archs_override_project,
+        "supported": [arch.number for arch in cuda.toolkit.archs],
+        "has_gpu": cuda.has_gpu,
+        "static_runtime": not cuda.shares_runtime,
+    }

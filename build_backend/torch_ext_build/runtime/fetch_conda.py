@@ -1,0 +1,77 @@
+"""Installs nvcc from conda-forge with py-rattler, which the caller has put into a folder."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+CHANNEL = "conda-forge"
+PACKAGES = ("cuda-nvcc-impl", "cuda-driver-dev", "cuda-profiler-api", "cuda-nvml-dev")
+SECONDS_PER_REQUEST = 900
+
+
+def conda_settings() -> dict[str, Any]:
+    """Read the settings of conda and mamba. As there, a later file wins, and a variable wins."""
+    folders = ["/etc/conda", "~/.config/conda", "~/.conda", "~", os.getenv("CONDA_PREFIX", "~")]
+    names = (".condarc", "condarc", ".mambarc")
+    files = [*(f"{folder}/{name}" for folder in folders for name in names), os.getenv("CONDARC")]
+    settings: dict[str, Any] = {}
+    for path in filter(os.path.isfile, (os.path.expanduser(name) for name in files if name)):
+        text = os.path.expandvars(Path(path).read_text(encoding="utf-8-sig"))
+        settings.update(importlib.import_module("yaml").safe_load(text) or {})
+    for key in ("channel_alias", "offline", "ssl_verify"):
+        if value := os.getenv(f"CONDA_{key.upper()}") or os.getenv(f"MAMBA_{key.upper()}"):
+            settings[key] = value
+    return settings
+
+
+def channel_in(settings: dict[str, Any]) -> str:
+    """Return the user's mirror of conda-forge, or else its name."""
+    if mirrors := (settings.get("mirrored_channels") or {}).get(CHANNEL):
+        return str(mirrors[0])
+    if base := (settings.get("custom_channels") or {}).get(CHANNEL):
+        return f"{base.rstrip('/')}/{CHANNEL}"
+    urls = (str(url).rstrip("/") for url in settings.get("channels") or ())
+    alias = settings.get("channel_alias")
+    default = f"{alias.rstrip('/')}/{CHANNEL}" if alias else CHANNEL
+    return next((url for url in urls if url.endswith(f"/{CHANNEL}")), default)
+
+
+async def fetch(version: str, folder: str, final_folder: str, scratch: str) -> None:
+    rattler, settings = importlib.import_module("rattler"), conda_settings()
+    if str(settings.get("offline")).lower() in ("true", "yes", "1"):
+        raise RuntimeError("conda's settings say offline")
+    if os.path.isfile(certificates := os.path.expanduser(str(settings.get("ssl_verify")))):
+        os.environ["SSL_CERT_FILE"] = certificates
+    config = rattler.Config.load_from_default_locations("pixi")  # its mirrors and proxies
+    client = rattler.Client.from_config(config, timeout=SECONDS_PER_REQUEST)
+    major = version.partition(".")[0]
+    records = await rattler.solve(
+        [channel_in(settings)],
+        # An older minor serves where the channel lacks torch's own.
+        [f"cuda-version >={major},<={version}", *PACKAGES],
+        gateway=rattler.Gateway(cache_dir=Path(scratch, "index"), client=client),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    await rattler.install(
+        records,
+        folder,
+        alternative_target_prefix=final_folder,
+        cache_dir=Path(scratch, "packages"),
+        client=client,
+        show_progress=False,
+    )
+
+
+if __name__ == "__main__":
+    sys.path[0] = sys.argv[1]
+    try:
+        asyncio.run(fetch(*sys.argv[2:]))
+    except Exception as error:
+        print(f"error: {' '.join(str(error).split())}", flush=True)
+        os._exit(1)
+    os._exit(0)  # rattler's threads can crash an interpreter that is shutting down

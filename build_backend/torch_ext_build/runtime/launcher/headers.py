@@ -1,0 +1,114 @@
+"""Rules for a compile that uses torch's headers: macros, the C++ standard and include folders."""
+
+from __future__ import annotations
+
+from .command import Argument, Command, is_inside
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .rules import Files, Rules
+
+_ABI = "_GLIBCXX_USE_CXX11_ABI"
+_YEARS = {"98": 0, "03": 3, "0x": 11, "11": 11, "1y": 14, "14": 14, "1z": 17, "17": 17, "2a": 20}
+
+
+def torch_includes(command: Command, rules: Rules, files: Files) -> list[Argument]:
+    """Return the options that name torch's include folders."""
+    headers = files.resolve(rules["torch_root"] + "/include")
+    folders = command.find("-I", "-isystem")
+    return [folder for folder in folders if is_inside(files.resolve(folder.value), headers)]
+
+
+def follow_torch(command: Command, rules: Rules, files: Files) -> None:
+    """Make a compile agree with the way in which torch was compiled."""
+    for argument in command.find("-D", "-std", "-Xcompiler", "switch"):
+        before = " ".join(argument.words)
+        argument.set_value(_corrected(argument, rules))
+        if (after := " ".join(argument.words)) != before:
+            needs = f"as torch {rules['torch_version']} needs"
+            command.notices.append(f"replaced {before} with {after}, {needs}")
+    for name, value in rules["definitions"].items():
+        mentions = [m.name for m in command.find("-D", "-U") if m.value.partition("=")[0] == name]
+        # A project may turn off a pybind11 macro, but no module loads in the other ABI.
+        if not mentions or (name == _ABI and mentions[-1] == "-U"):
+            command.append(f"-D{name}={value}")
+    if command.compiles_cxx and not command.find("-std"):
+        command.append(f"-std={'c' if command.is_nvcc else 'gnu'}++{rules['standard']}")
+    _unhide_pybind11(command, rules, files)
+    named = set(command.values("-I", "-isystem"))
+    for folder in rules["include_dirs"]:
+        if folder not in named:
+            command.append("-isystem", folder)
+
+
+def _corrected(argument: Argument, rules: Rules) -> str:
+    value = argument.value
+    if argument.name == "-D":
+        return _definition(value, rules)
+    if argument.name == "-std":
+        return _standard(value, rules["standard"])
+    if argument.name == "-Xcompiler" or value.startswith("-Wp,"):
+        return ",".join(
+            " ".join(_forwarded(flag, rules) for flag in part.split(" "))
+            for part in value.split(",")
+        )
+    return value
+
+
+def _forwarded(text: str, rules: Rules) -> str:
+    """Correct one flag that nvcc or the driver hands on, and keep any quotes around it."""
+    flag = text.strip("'\"")
+    if flag.startswith(f"-D{_ABI}"):
+        return text.replace(flag, "-D" + _definition(flag[2:], rules))
+    if flag.startswith("-std="):
+        return text.replace(flag, "-std=" + _standard(flag[5:], rules["standard"]))
+    return text
+
+
+def _definition(text: str, rules: Rules) -> str:
+    name, equals, value = text.partition("=")
+    wanted = rules["definitions"].get(name)
+    # nvcc takes a string's quotes with or without backslashes.
+    given = value.replace('\\"', '"') if equals else "1"
+    return text if wanted in (None, given) else f"{name}={wanted}"
+
+
+def _standard(text: str, lowest: int) -> str:
+    dialect, plus, year = text.partition("++")
+    return f"{dialect}++{lowest}" if plus and _YEARS.get(year, lowest) < lowest else text
+
+
+def _unhide_pybind11(command: Command, rules: Rules, files: Files) -> None:
+    """Put torch's headers before any other pybind11, with which torch's types cannot cross."""
+    searched = [*command.find("-I"), *command.find("-isystem")]
+    having = [folder for folder in searched if files.exists(f"{folder.value}/pybind11/pybind11.h")]
+    own = [folder for folder in torch_includes(command, rules, files) if folder in having]
+    if own and having[0] not in own:
+        command.remove(own)  # as -isystem it would stay behind every -I
+        command.insert_before(having[0], having[0].name, own[0].value)
+
+
+def hide_builders_paths(command: Command, rules: Rules, source_root: str) -> None:
+    """Keep the builder's folders out of __FILE__ and debug information, so that builds repeat."""
+    for mapping in (f"{source_root}=.", f"{rules['torch_root']}=torch"):
+        flag = f"-ffile-prefix-map={mapping}"
+        if command.is_nvcc:
+            flag = f"-Xcompiler={flag}"
+        # nvcc hands this option to a shell without quoting it.
+        is_safe = all(letter.isalnum() or letter in "-+=./_" for letter in mapping)
+        if flag not in command.words and (is_safe or not command.is_nvcc):
+            command.append(flag)
+
+
+def make_nvcc_repeatable(command: Command, source: str, cuda_major: int) -> None:
+    """Name a source's anonymous namespaces after `source`, its path within the project.
+
+    nvcc would hash the full path into them, and has no documented way to stop that. So only
+    builds that ask for identical wheels get these options.
+    """
+    from hashlib import sha256
+
+    name = sha256(source.encode(errors="surrogateescape")).hexdigest()[:32]
+    flags = [f"-Xcudafe=--orig_src_path_name={name}", f"-Xcicc=--orig_src_path_name={name}"]
+    if flags[0] not in command.words:
+        command.append(*flags, *([f"-frandom-seed=file-{name}"] if cuda_major >= 13 else []))

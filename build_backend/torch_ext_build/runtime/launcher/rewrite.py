@@ -1,0 +1,69 @@
+"""The launcher's rules as one pure function, from a plan and a command to a command."""
+
+from __future__ import annotations
+
+from . import gencode, headers, libraries
+from .command import Command, is_inside
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .rules import CudaRules, Files, Rules
+
+
+def rewrite(rules: Rules, words: list[str], files: Files, *, is_nvcc: bool) -> Command:
+    """Return the command that follows the plan, with a notice for each correction.
+
+    `words` are the compiler's arguments. Those of a command that needs no change come out as
+    they went in.
+    """
+    command = Command(words, is_nvcc=is_nvcc)
+    cuda = rules["cuda"]
+    if cuda and is_nvcc:
+        _name_host_compiler(command, rules["shim_root"], cuda)
+    if not command.find("input"):
+        return command
+    if cuda:
+        libraries.put_view_first(command, cuda, files)
+    if command.sources:
+        _rewrite_compile(command, rules, files)
+    if cuda and is_nvcc and not command.takes_one_arch:
+        _choose_archs(command, cuda, files)
+    if command.links and cuda:
+        libraries.find_cuda_libraries(command, cuda, files)
+    if command.links and command.has("-shared", "--shared"):
+        libraries.add_runpath(command, rules, files)
+    return command
+
+
+def _name_host_compiler(command: Command, shim_root: str, cuda: CudaRules) -> None:
+    """Give nvcc the compiler that it is known to accept, unless the project names its own."""
+    for argument in command.find("-ccbin"):
+        if is_inside(argument.value, shim_root):  # torch passes on CC, and CMake CUDAHOSTCXX
+            argument.set_value(cuda["host_compiler"])
+    if command.find("input") and not command.find("-ccbin"):
+        command.append("-ccbin", cuda["host_compiler"])
+
+
+def _rewrite_compile(command: Command, rules: Rules, files: Files) -> None:
+    uses_torch = bool(headers.torch_includes(command, rules, files))
+    if uses_torch:
+        headers.follow_torch(command, rules, files)
+    root, cuda = files.source_root, rules["cuda"]
+    if root and (uses_torch or rules["maps_every_source"]):
+        headers.hide_builders_paths(command, rules, root)
+        source = files.resolve(command.sources[0])
+        if cuda and rules["repeatable"] and command.compiles_cuda and is_inside(source, root):
+            headers.make_nvcc_repeatable(command, source[len(root) :], cuda["major"])
+
+
+def _choose_archs(command: Command, cuda: CudaRules, files: Files) -> None:
+    if command.compiles_cuda:
+        gencode.choose_for_compile(command, cuda)
+    elif command.links:
+        # Archives do not count: a vendor's has code for every GPU.
+        objects = [path for path in command.values("input") if path.endswith(".o")]
+        codes = {code for path in objects for code in files.device_code(path)}
+        if any(kind != "compute" for kind, _, _ in codes):
+            gencode.choose_for_device_link(command, codes)
+        elif command.has("-dlink", "--device-link"):
+            gencode.choose_for_compile(command, cuda)

@@ -1,0 +1,50 @@
+"""The launcher's inputs, for the type checker. The launcher itself never imports this module."""
+
+from __future__ import annotations
+
+from typing import Protocol, TypedDict
+
+from ..fatbin import Code
+
+
+class CudaRules(TypedDict):
+    view: str
+    nvcc: str  # the compiler itself, and not the view's script that leads to the launcher
+    major: int
+    host_compiler: str
+    archs: list[tuple[int, str, bool]]  # number, suffix, and whether PTX is wanted
+    overrides_project: bool
+    supported: list[int]
+    has_gpu: bool
+    static_runtime: bool
+
+
+class Rules(TypedDict):
+    """A plan, reduced to what decides a command."""
+
+    torch_version: str
+    torch_root: str
+    definitions: dict[str, str]
+    standard: int
+    include_dirs: list[str]  # what torch's headers need besides themselves
+    site_dirs: list[str]
+    editable: bool
+    maps_every_source: bool
+    repeatable: bool
+    shim_root: str
+    compiler_cache: str | None
+    cuda: CudaRules | None
+
+
+class Files(Protocol):
+    """All that the rules may ask about the machine."""
+
+    source_root: str | None
+
+    def exists(self, path: str) -> bool: ...
+
+    def resolve(self, path: str) -> str: ...
+
+    def link_target(self, path: str) -> str: ...
+
+    def device_code(self, path: str) -> set[Code]: ...

@@ -1,0 +1,44 @@
+"""Shims: scripts that stand in for a compiler, and hand its arguments to the launcher."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shlex
+
+from .main import LAUNCHER_VARIABLE
+
+COMPILER_CACHES = ("ccache", "sccache")
+
+
+def compiler_words(text: str) -> list[str]:
+    """Split the value of CC or CXX, and leave out a compiler cache, which the launcher calls."""
+    words = [text] if os.path.isfile(text) else shlex.split(text)
+    return [word for word in words if os.path.basename(word) not in COMPILER_CACHES] or words
+
+
+def shim_text(launcher: str, words: list[str]) -> str:
+    """Return a shim. It prefers the running build's launcher, as CMake remembers old shims."""
+    folder = f'"${{{LAUNCHER_VARIABLE}:-{launcher}}}"'
+    return f'#!/bin/sh\nexec {folder}/launch {len(words)} {shlex.join(words)} "$@"\n'
+
+
+def write_shim(parent: str, launcher: str, words: list[str]) -> str:
+    """Write a shim into a folder of its own under `parent`, and return its path."""
+    text = os.fsencode(shim_text(launcher, words))
+    folder = os.path.join(parent, hashlib.sha256(text).hexdigest()[:16])
+    path = os.path.join(folder, shim_name(words))
+    if not os.path.exists(path):
+        os.makedirs(folder, exist_ok=True)
+        with open(partial := f"{path}.{os.getpid()}", "wb") as file:
+            file.write(text)
+        os.chmod(partial, 0o755)
+        os.replace(partial, path)
+    return path
+
+
+def shim_name(words: list[str]) -> str:
+    """Name a shim after its compiler, since build systems tell gcc from clang by the name."""
+    names = [os.path.basename(word) for word in reversed(words) if word[:1] != "-"]
+    name = next((n for n in names if any(part in n for part in ("cc", "++", "clang"))), "cc")
+    return "".join(letter for letter in name if letter.isalnum() or letter in "+-._")

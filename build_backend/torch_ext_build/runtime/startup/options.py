@@ -1,0 +1,21 @@
+"""What the backend tells the Pythons of a build, as JSON in one variable."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+STARTUP_VARIABLE = "_TORCH_EXT_BUILD_STARTUP"
+
+
+class Options(TypedDict):
+    python_abi: str
+    sys_path: list[str]
+    torch_parent: str
+    is_rocm: bool
+    compiling: bool  # false while only an sdist or metadata is made
+    view: str | None
+    why_no_cuda: str | None
+    arch_list: str | None  # TORCH_CUDA_ARCH_LIST, if the backend has set it
+    absent_gpus: list[tuple[int, int]]  # the planned GPUs, if none is visible
+    claims_gpu: bool  # whether torch.cuda.is_available() answers for them too
+    guesses: dict[str, str]  # for the variables that the user has left unset

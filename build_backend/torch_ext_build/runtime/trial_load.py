@@ -1,0 +1,85 @@
+"""Runs in the target interpreter: loads each binary of an unpacked wheel, in a fork of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import importlib.machinery
+import importlib.util
+import json
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+
+def load_alone(path: str, module: str | None) -> None:
+    if module is None:
+        ctypes.CDLL(path, os.RTLD_NOW)
+        return
+    loader = importlib.machinery.ExtensionFileLoader(module, path)
+    spec = importlib.machinery.ModuleSpec(module, loader, origin=path)
+    loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+def load_with_package(path: str, module: str | None, packages: list[str]) -> None:
+    """Load a binary after the Python code that may prepare for it, as by loading libraries."""
+    for package in packages:
+        with contextlib.suppress(Exception):
+            importlib.import_module(package)
+    if module not in sys.modules:
+        load_alone(path, module)
+
+
+def failure_of(load: Callable[[], None], seconds: int) -> str | None:
+    """Return why a load fails, if it does. A crash or a hang is a failure too."""
+    with tempfile.TemporaryFile("w+", errors="backslashreplace") as report:
+        if not (child := os.fork()):
+            signal.alarm(seconds)
+            os.dup2(report.fileno(), 2)
+            try:
+                load()
+                os._exit(0)
+            except BaseException as error:
+                os.write(2, os.fsencode(f"\0{type(error).__name__}: {error}"))
+                os._exit(1)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        report.seek(0)
+        text = " ".join(report.read().rpartition("\0")[2].split())[-1000:]
+    if status == -signal.SIGALRM:
+        return f"it did not finish loading within {seconds} s"
+    if status < 0:
+        return f"it crashed ({signal.strsignal(-status)}). {text}".strip()
+    return (text or f"it exited with status {status}") if status else None
+
+
+def try_all(job: dict[str, Any]) -> dict[str, Any]:
+    try:
+        importlib.import_module("torch")
+    except Exception as error:
+        return {"skipped": f"torch cannot be imported ({error})"}
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        if job["driver_stub"]:
+            ctypes.CDLL(job["driver_stub"])  # its soname satisfies whatever needs the driver
+    sys.path[0] = job["root"]
+    failures = {}
+    for name, module in job["binaries"].items():
+        path, seconds = os.path.join(job["root"], name), job["seconds"]
+        failure = failure_of(partial(load_alone, path, module), seconds)
+        if failure and failure_of(
+            partial(load_with_package, path, module, job["packages"]), seconds
+        ):
+            failures[name] = failure
+    return {"failures": failures}
+
+
+if __name__ == "__main__":
+    with open(sys.argv[1], encoding="utf-8") as file:
+        print("\ntorch-ext-build:" + json.dumps(try_all(json.load(file))), flush=True)
+    os._exit(0)  # torch's teardown only costs time

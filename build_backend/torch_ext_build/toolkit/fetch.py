@@ -1,0 +1,81 @@
+"""Fetches an nvcc of torch's CUDA version into the cache, with no root."""
+
+from __future__ import annotations
+
+import platform
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from .._util.errors import BuildError
+from .._util.files import make_folder_once, scratch_folder
+from .._util.log import log
+from .._util.process import follow
+from .._util.run import SCRIPTS
+from .._util.versions import release_of
+from ..discover.frontend import Frontend
+from ..discover.pip_or_uv import install_command
+from ..model.facts import Interpreter
+
+_LICENCE = "NVIDIA's licence, the CUDA Toolkit EULA (https://docs.nvidia.com/cuda/eula/)"
+# nvidia-cuda-nvcc alone would take an NVVM that is too new for its ptxas.
+_WHEELS = "cuda-toolkit[nvcc,cccl,cudart,profiler,nvml]"
+_CONDA_CLIENT = ("py-rattler>=0.30,<0.31", "pyyaml")
+_SECONDS = 3600
+
+
+def fetched_toolkits(cache: Path, torch_cuda: str | None) -> list[Path]:
+    """Return the toolkits in the cache that are of torch's CUDA major."""
+    major = torch_cuda.partition(".")[0] if torch_cuda else "none"
+    return sorted(_toolkits_folder(cache).glob(f"{major}.*"))
+
+
+def _toolkits_folder(cache: Path) -> Path:
+    return cache / "toolkits" / platform.machine()
+
+
+def fetch_toolkit(cache: Path, cuda: str, python: Interpreter, frontend: Frontend) -> Path:
+    """Fetch from PyPI, or from conda-forge for CUDA 12, whose wheels hold no nvcc."""
+    major, minor = release_of(cuda)
+    folder = _toolkits_folder(cache) / f"{major}.{minor}"
+    environ = {**python.environ, "PIP_USER": "0", "PIP_REQUIRE_VIRTUALENV": "0"}
+
+    def call(scratch: Path, *command: str | Path) -> None:
+        lines: list[str] = []
+        env = {**environ, "TMPDIR": str(scratch)}
+        if follow(command, lambda new: _keep(new, lines), env=env, seconds=_SECONDS):
+            errors = [line for line in lines if "error" in line.lower()] or lines or ["no output"]
+            cause = re.sub(r"://[^/@\s]+@", "://", errors[-1].strip())  # no credentials
+            raise BuildError(f"fetching CUDA {cuda} failed ({cause})")
+
+    def install(scratch: Path, *requirements: str) -> Path:
+        installer = install_command(python.executable, frontend, environ)
+        target = ["--only-binary=:all:", "--target", str(scratch / "site")]
+        call(scratch, *installer, *target, *requirements)
+        return scratch / "site"
+
+    def from_pypi(new: Path) -> None:
+        wanted = f"{_WHEELS}=={major}.{minor}.*"
+        log(f"fetching {wanted} into {folder}: about 100 MB, 270 MB on disk, under {_LICENCE}")
+        with scratch_folder(new.parent) as scratch:
+            for part in (install(scratch, wanted) / f"nvidia/cu{major}").iterdir():
+                part.rename(new / part.name)
+
+    def from_conda_forge(new: Path) -> None:
+        log(
+            f"fetching nvcc {major}.{minor} from conda-forge into {folder}: about 100 MB, 370 MB "
+            f"on disk, under {_LICENCE}. py-rattler (BSD licence, 30 MB) does it, and is not kept"
+        )
+        with scratch_folder(new.parent) as scratch:
+            script = [SCRIPTS / "fetch_conda.py", install(scratch, *_CONDA_CLIENT)]
+            call(scratch, python.executable, *script, f"{major}.{minor}", new, folder, scratch)
+
+    try:
+        return make_folder_once(folder, from_conda_forge if major < 13 else from_pypi)
+    except OSError as error:
+        cure = "Name another folder with -C torch.cache-dir=FOLDER"
+        raise BuildError(f"cannot write to {cache} ({error.strerror}). {cure}") from None
+
+
+def _keep(new: Sequence[str], lines: list[str]) -> None:
+    lines += filter(str.strip, new)

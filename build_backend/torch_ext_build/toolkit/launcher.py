@@ -1,0 +1,103 @@
+"""Installs the launcher for a plan, with the shims and variables that lead every compiler to it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shlex
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._util.files import make_folder_once, write_script
+from .._util.run import SCRIPTS
+from ..discover.compiler import compilers_on_path
+from ..model.plan import Plan
+from ..planning.flags import launcher_rules
+from ..runtime.launcher.main import CACHE_KEY_VARIABLES, LAUNCHER_VARIABLE
+from ..runtime.launcher.shim import COMPILER_CACHES, shim_name, shim_text
+
+_PACKAGE = "_torch_ext_build"  # the name of the runtime package's copy
+_MAIN = """import sys
+sys.path.append(__file__.rpartition("/")[0] + "/python")
+from {package}.launcher.main import main
+main({rules!a})
+"""
+# CMake puts this before a compiler. One that the project names by its path is no shim.
+_BEFORE_COMPILER = """#!/bin/sh
+case $1 in {home}/launchers/* | {home}/views/* | {home}/compilers/*) exec "$@";; esac
+exec "${{{variable}:-{folder}}}/launch" 1 "$@"
+"""
+_CMAKE_LAUNCHERS = [
+    f"CMAKE_{language}_{tool}_LAUNCHER"
+    for language in ("C", "CXX", "CUDA")
+    for tool in ("COMPILER", "LINKER")
+]
+
+
+@dataclass(frozen=True)
+class Launcher:
+    folder: Path  # its name is a digest of all that it does
+    shims: Mapping[str, Path]  # by the variable that names each
+
+    def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
+        variables = {name: str(path) for name, path in self.shims.items()}
+        for name in _CMAKE_LAUNCHERS:
+            if Path(environ.get(name, "")).name in ("", *COMPILER_CACHES):
+                variables[name] = str(self.folder / "before-compiler")
+        # The launcher calls the compiler cache. One that a project puts before it must at
+        # least know that the same command gives another object under another plan.
+        for name in CACHE_KEY_VARIABLES:
+            variables[name] = prepend(self.folder / "main.py", environ.get(name))
+        return {
+            **variables,
+            LAUNCHER_VARIABLE: str(self.folder),
+            "TORCH_NO_COMPILER_WRAPPER": "1",
+            "PATH": prepend(self.folder / "bin", environ.get("PATH")),
+            "PYTHONPATH": prepend(self.folder / "python", environ.get("PYTHONPATH")),
+        }
+
+
+def prepend(entry: str | Path, path: str | None) -> str:
+    return os.pathsep.join(filter(None, (str(entry), path)))
+
+
+def install_launcher(plan: Plan, home: Path, *, editable: bool, own_cmake: bool) -> Launcher:
+    """Copy the launcher out, as an editable install compiles again when the backend is gone."""
+    rules = launcher_rules(
+        plan,
+        home / "launchers",
+        editable=editable,
+        maps_every_source=own_cmake,
+        repeatable="SOURCE_DATE_EPOCH" in os.environ,
+    )
+    # The base interpreter outlasts a build environment.
+    python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    host = [str(plan.cuda.toolkit.host_compiler)] if plan.cuda else []
+    compilers = {"CC": [*plan.compilers.cc], "CXX": [*plan.compilers.cxx], "CUDAHOSTCXX": host}
+    named = {name: f"{name}/{shim_name(words)}" for name, words in compilers.items() if words}
+    shims = {path: compilers[name] for name, path in named.items()}
+    shims |= {f"bin/{name}": [name] for name in compilers_on_path(os.environ)}
+    files = {
+        f"python/{_PACKAGE}/{path.relative_to(SCRIPTS)}": path.read_bytes()
+        for path in sorted(SCRIPTS.rglob("*.py"))
+    }
+    files["python/sitecustomize.py"] = files[f"python/{_PACKAGE}/startup/sitecustomize.py"]
+    files["main.py"] = _MAIN.format(package=_PACKAGE, rules=rules).encode()
+    digest = hashlib.sha256(ascii([python, shims, files]).encode()).hexdigest()[:12]
+    folder = home / "launchers" / digest
+
+    def fill(new: Path) -> None:
+        for name, data in files.items():
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            (new / name).write_bytes(data)
+        for name, words in shims.items():
+            write_script(new / name, shim_text(str(folder), words))
+        launch = f'#!/bin/sh\nexec {shlex.quote(python)} -IS {folder}/main.py "$@"\n'
+        write_script(new / "launch", launch)
+        before = _BEFORE_COMPILER.format(home=home, variable=LAUNCHER_VARIABLE, folder=folder)
+        write_script(new / "before-compiler", before)
+
+    make_folder_once(folder, fill)
+    return Launcher(folder, {name: folder / path for name, path in named.items()})

@@ -1,0 +1,92 @@
+"""Proves a toolkit by compiling a kernel, and names what it lacks."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from .._util.files import scratch_folder
+from .._util.run import run
+from ..model.facts import VIEWS_NVCC, Toolkit
+
+# cuda_fp16.h needs CCCL, and only a real compile runs cicc and ptxas.
+_KERNEL = "#include <cuda_fp16.h>\n__global__ void twice(__half* x) { *x = __hadd(*x, *x); }\n"
+_SECONDS = 300
+_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+# A compiler's error, the part that is then missing, and its package in pip and in conda.
+_PARTS = (
+    (r"nv/target", "the CCCL headers (nv/target)", "nvidia-cuda-cccl", "cuda-cccl"),
+    (r"crt/\w+\.h\W+(No such|file not)", "the crt headers", "nvidia-cuda-crt", "cuda-crt"),
+    (r"cuda_\w+\.h\W+(No such|file not)", "the runtime", "nvidia-cuda-runtime", "cuda-cudart-dev"),
+    (r"cicc.*not found|libdevice", "NVVM", "nvidia-nvvm", "cuda-nvvm"),
+    (r"Unsupported \.version", "an NVVM as old as its ptxas", "nvidia-nvvm", "cuda-nvvm"),
+)
+_STUB_ERROR = 34  # CUDA_ERROR_STUB_LIBRARY
+
+
+def prove(toolkit: Toolkit, view: Path, hosts: Sequence[str], cxx_standard: int) -> Toolkit:
+    """Return the toolkit with the first host compiler that works, or else with its problem."""
+    toolkit = replace(toolkit, view=view)
+    errors = []
+    for host in hosts:
+        error = _compile_kernel(view, host, cxx_standard)
+        if error is None:
+            _add_driver_stub(view, host)
+            return replace(toolkit, host_compiler=host)
+        for pattern, part, wheel, conda in _PARTS:
+            if re.search(pattern, error):
+                cure = (
+                    f"Add {conda} (conda, apt or dnf) or {wheel} (pip), of CUDA {toolkit.version}"
+                )
+                return replace(
+                    toolkit, problem=f"the toolkit in {toolkit.root} lacks {part}. {cure}"
+                )
+        errors.append(error.split(" The nvcc flag ")[0].split("#error -- ")[-1])
+    return replace(
+        toolkit,
+        problem=f"nvcc {toolkit.version} cannot compile with {hosts[0]} ({errors[0]}). "
+        "Install a compiler that it accepts and set CUDAHOSTCXX to it",
+    )
+
+
+def _compile_kernel(view: Path, host: str, cxx_standard: int) -> str | None:
+    """Return nvcc's error, if any. A success is remembered until either compiler changes."""
+    dates = [os.path.getmtime(path) for path in (host, view / VIEWS_NVCC) if os.path.exists(path)]
+    key = ascii([host, dates, cxx_standard, [os.environ.get(name) for name in _FLAG_VARIABLES]])
+    proved = view / "proved" / hashlib.sha256(key.encode()).hexdigest()[:16]
+    if proved.exists():
+        return None
+    with scratch_folder(view) as scratch:
+        (scratch / "kernel.cu").write_text(_KERNEL, encoding="utf-8")
+        flags = ["-ccbin", host, f"-std=c++{cxx_standard}", "-c", "-o", str(scratch / "kernel.o")]
+        env = {**os.environ, "TMPDIR": str(scratch)}
+        result = run([view / VIEWS_NVCC, *flags, scratch / "kernel.cu"], env=env, seconds=_SECONDS)
+    if not result.ok:
+        return result.error_summary
+    proved.parent.mkdir(exist_ok=True)
+    proved.touch()
+    return None
+
+
+def _add_driver_stub(view: Path, compiler: str) -> None:
+    """Give a toolkit that has none, as pip's, a libcuda.so with every function in its headers."""
+    stub = view / "lib64/stubs/libcuda.so"
+    if stub.exists() or not (view / "include/cuda.h").exists():
+        return
+    headers = b"".join(path.read_bytes() for path in view.glob("include/cuda*.h"))
+    names = sorted({name.decode() for name in re.findall(rb"\bcu[A-Z]\w+", headers)})
+    # The per-thread variants' names are pasted together by macros.
+    functions = {name + suffix for name in names for suffix in ("", "_ptds", "_ptsz")}
+    aliases = (
+        f'int {name}(void) __attribute__((alias("refuse")));\n' for name in sorted(functions)
+    )
+    with scratch_folder(view) as scratch:
+        source = f"static int refuse(void) {{ return {_STUB_ERROR}; }}\n{''.join(aliases)}"
+        (scratch / "stub.c").write_text(source, encoding="utf-8")
+        flags = ["-shared", "-fPIC", "-nostdlib", "-Wl,-soname,libcuda.so.1", "-x", "c"]
+        if run([compiler, *flags, scratch / "stub.c", "-o", scratch / stub.name]).ok:
+            (scratch / stub.name).replace(stub)

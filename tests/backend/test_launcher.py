@@ -1,0 +1,86 @@
+"""Every way of calling a compiler reaches the launcher. The module loads only if it did."""
+
+import shutil
+
+import pytest
+
+from backend.projects import CMAKE
+from backend.standins import write_script
+from backend.support import runpath_of
+
+COMPILE = """
+class Build(build_ext):
+    def build_extension(self, extension):
+        out = os.path.abspath(self.get_ext_fullpath(extension.name))
+        os.makedirs(os.path.dirname(out), exist_ok=True)
+        python = sysconfig.get_path("include")
+        flags = ["-std=c++11", "-fPIC", f"-I{TORCH}/include", f"-I{python}"]
+        link = ["-shared", "m.cpp", "-L" + TORCH + "/lib", "-lc10", "-o", out]
+        @CALL@
+options["cmdclass"] = {"build_ext": Build}
+"""
+CMAKE_CALL = (
+    "for step in (['-S.', '-Bb', '-GNinja', '-DPython_EXECUTABLE=' + sys.executable, @MORE@], "
+    "['--build', 'b'], ['--install', 'b', '--prefix', self.build_lib]): "
+    "subprocess.run(['cmake', *step], check=True)"
+)
+GXX = shutil.which("g++")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "subprocess.run([os.environ['CXX'], *flags, *link], check=True)",
+        "subprocess.run(['g++', *flags, *link], check=True)",
+        "open('a b.rsp', 'w').write('@inner\\n' + ' '.join(link)); "
+        "open('inner', 'w').write(' '.join(map(repr, flags))); "
+        "subprocess.run(['c++', '@a b.rsp'], check=True)",
+        "open('long', 'w').write(' '.join([*flags, *link, *['-Wl,-O1'] * 14000])); "
+        "subprocess.run(['c++', '@long'], check=True)",
+        CMAKE_CALL.replace("@MORE@", ""),
+        CMAKE_CALL.replace("@MORE@", f"'-DCMAKE_CXX_COMPILER={GXX}'"),
+    ],
+    ids=["CXX", "PATH", "response files", "a long command", "CMake", "CMake with a fixed compiler"],
+)
+def test_a_custom_build_ext_follows_the_plan_and_is_stamped(tiny, call):
+    log = tiny.write(COMPILE.replace("@CALL@", call), {"CMakeLists.txt": CMAKE}).install()
+    assert tiny.value("tiny._C.standard") == "20"
+    assert "as torch 2.8.0 needs" in log.stderr
+    assert runpath_of(tiny.binary) == ["$ORIGIN/../torch/lib"]
+    assert tiny.target.stamp("tiny")["torch"]["cxx11_abi"] is False
+
+
+def test_a_compiler_that_setup_py_chooses_by_its_path_is_used_and_corrected(tiny, tmp_path):
+    own = write_script(tmp_path / "own/g++", f'touch "$0.ran"; exec {GXX} "$@"')
+    tiny.write(f"os.environ['CC'] = os.environ['CXX'] = '{own}'").install()
+    assert tiny.value("tiny._C.standard") == "20"
+    assert (tmp_path / "own/g++.ran").exists()
+
+
+def test_compilers_of_several_words_work_and_the_cache_sees_the_corrected_command(tiny, tmp_path):
+    cache = write_script(tmp_path / "cache/ccache", 'echo "$@" >> "$0.log"; exec "$@"')
+    env = {"CXX": f"{cache} env g++ -DFROM_CXX=7", "CC": f"{cache} gcc"}
+    source = tiny.write().root / "m.cpp"
+    source.write_text(source.read_text() + "static_assert(FROM_CXX == 7);")
+    tiny.install(env=env)
+    (cached,) = (tmp_path / "cache/ccache.log").read_text().splitlines()
+    assert "-D_GLIBCXX_USE_CXX11_ABI=0" in cached
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"), [({}, "own None True"), ({"MAX_JOBS": "7"}, "7 7 True")]
+)
+def test_our_guess_of_the_jobs_leaves_room_for_a_projects_default(tiny, given, expected):
+    body = """
+    seen, indexed = os.getenv("MAX_JOBS"), os.environ["MAX_JOBS"]
+    print("JOBS", os.environ.setdefault("MAX_JOBS", "own"), seen, indexed.isdecimal())
+    options["ext_modules"] = []
+    """
+    assert f"JOBS {expected}\n" in tiny.write(body).build(env=given).stderr
+
+
+def test_a_cache_that_cannot_hold_programs_does_not_stop_a_build(tiny, tmp_path):
+    (tmp_path / "file").touch()
+    for folder in (tmp_path / "file/below", tmp_path / "my cache"):
+        tiny.write().install(f"-Ctorch.cache-dir={folder}")
+        assert tiny.value("tiny._C.standard") == "20"
