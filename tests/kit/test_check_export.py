@@ -229,3 +229,12 @@ def test_a_wrong_path_or_a_damaged_source_gets_one_line(refusal, source, export)
 def test_the_extra_is_named_when_safetensors_is_absent(refusal, source, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
     assert 'pip install ".[export]"' in refusal(source, source)
+
+
+def test_a_header_nested_too_deeply_for_python_is_refused(refusal, source):
+    (source / FIRST).write_bytes((100_000).to_bytes(8, "little") + b"[" * 100_000)
+    assert "is not safetensors" in refusal(source, source)
+
+
+def test_a_home_folder_of_no_user_is_refused(refusal, source):
+    assert "cannot read ~no-such-user/export: No such" in refusal(source, "~no-such-user/export")

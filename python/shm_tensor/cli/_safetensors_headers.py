@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,7 +47,7 @@ def read_checkpoint(location: str) -> Checkpoint:
             "shm-tensor checkout, or pip install safetensors"
         )
     try:
-        return _read(Path(location).expanduser())
+        return _read(Path(os.path.expanduser(location)))
     except OSError as error:
         raise ShmTensorError(
             f"cannot read {error.filename or location}: {error.strerror or error}. Give a local "
@@ -154,6 +155,6 @@ def _diagnose(path: Path) -> tuple[str, str] | None:
             entries = json.loads(stream.read(length))
             entries.pop("__metadata__", None)
             whole = 8 + length + max(entry["data_offsets"][1] for entry in entries.values())
-        except (ValueError, TypeError, LookupError, AttributeError):
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             return None
     return ("truncated", f"has {size:,} of {whole:,} bytes") if size < whole else None
