@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
 
 from .._util.errors import BuildError
@@ -38,21 +40,52 @@ class Project:
         return str(self.table("project").get("name", self.root.name))
 
     @property
+    def dependencies(self) -> list[str]:
+        found = self.table("project").get("dependencies", [])
+        if not isinstance(found, list) or not all(isinstance(text, str) for text in found):
+            raise BuildError(
+                "project.dependencies in pyproject.toml must be a list of strings. "
+                'Write it as dependencies = ["torch>=2.4"].'
+            )
+        return found
+
+    @property
     def torch_requirements(self) -> list[Requirement]:
-        return torch_requirements_among(self.table("project").get("dependencies", []))
+        return torch_requirements_among(self.dependencies)
+
+
+def requirements_among(texts: Iterable[str]) -> list[Requirement]:
+    """Return the texts that are valid requirements, parsed, whatever their markers say."""
+    found = []
+    for text in texts:
+        with contextlib.suppress(InvalidRequirement):
+            found.append(Requirement(text))
+    return found
 
 
 def torch_requirements_among(texts: Iterable[str]) -> list[Requirement]:
-    found = []
-    for text in texts:
-        try:
-            requirement = Requirement(text)
-        except InvalidRequirement:
-            continue
-        applies = requirement.marker is None or requirement.marker.evaluate()
-        if requirement.name.lower() == "torch" and applies:
-            found.append(requirement)
-    return found
+    """Return the requirements on torch that apply to this interpreter."""
+    return [
+        requirement
+        for requirement in requirements_among(texts)
+        if requirement.name.lower() == "torch" and marker_holds(str(requirement.marker or ""))
+    ]
+
+
+def marker_holds(marker: str, extra: str = "") -> bool:
+    """Evaluate a marker here. One that is empty or cannot be evaluated excludes nothing."""
+    try:
+        return not marker or Marker(marker).evaluate({"extra": extra})
+    except (ValueError, KeyError):
+        return True
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """Parse another tool's TOML, or return nothing: that tool reports its own bad files."""
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return {}
 
 
 def load_project(root: Path) -> Project:
@@ -74,3 +107,5 @@ def load_project(root: Path) -> Project:
         raise BuildError(f"{path} is not UTF-8 (line {line}). {cure}") from None
     except tomllib.TOMLDecodeError as error:
         raise BuildError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+    except RecursionError:
+        raise BuildError(f"{path} nests arrays or tables too deeply. Flatten them.") from None
