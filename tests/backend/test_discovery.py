@@ -13,8 +13,7 @@ from torch_ext_build._util.errors import BuildError
 from torch_ext_build._util.run import run
 from torch_ext_build.discover.frontend import Frontend
 from torch_ext_build.discover.interpreter import inspect_interpreter
-from torch_ext_build.discover.pins import requested_torch
-from torch_ext_build.discover.target import candidates, find_target
+from torch_ext_build.discover.target import find_target
 from torch_ext_build.discover.torch import import_torch, read_torch
 from torch_ext_build.pipeline.request import Request
 
@@ -87,41 +86,6 @@ def test_an_interpreter_of_another_python_abi_is_refused(tmp_path, monkeypatch):
 def test_a_command_that_hangs_is_given_up():
     answer = run(["sleep", "60"], seconds=0.1)
     assert (answer.ok, answer.error_summary) == (False, "no answer within 0.1 s")
-
-
-@pytest.mark.parametrize(
-    ("argv", "environ", "first"),
-    [
-        ("uv pip install --python=/a/python .", {"VIRTUAL_ENV": "/v"}, "/a/python"),
-        ("uv pip install .", {"UV_PYTHON": "/a/python"}, "/a/python"),
-        ("uv pip install -p 3.12 .", {"VIRTUAL_ENV": "/v"}, "/v/bin/python"),
-        ("uv pip install .", {"CONDA_PREFIX": "/c", "CONDA_DEFAULT_ENV": "ml"}, "/c/bin/python"),
-        ("uv pip install .", {"CONDA_PREFIX": "/c", "CONDA_DEFAULT_ENV": "base"}, "/w/.venv/"),
-        ("uv pip install --system .", {"VIRTUAL_ENV": "/v", "PATH": "/s"}, "/s/python3"),
-        ("uv sync", {"VIRTUAL_ENV": "/v"}, "/w/.venv/bin/python"),
-        ("uv sync --active", {"VIRTUAL_ENV": "/v"}, "/v/bin/python"),
-        ("uv run --project p x.py", {}, "/w/p/.venv/bin/python"),
-        ("uv sync", {"UV_PROJECT_ENVIRONMENT": "/opt/e"}, "/opt/e/bin/python"),
-        ("v/bin/python -m pip install .", {"VIRTUAL_ENV": "/v"}, "/w/v/bin/python"),
-    ],
-)
-def test_the_front_ends_own_rules_give_the_first_candidate(argv, environ, first):
-    frontend = Frontend(tuple(argv.split()), environ, Path("/w"))
-    build_environment = Path("/cache/builds-v0/.tmp1")
-    candidate = next(candidates(frontend, build_environment, build_environment / "bin/python"))
-    assert str(candidate.python).startswith(first)
-    assert candidate.certain
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_pin_is_found_in_nested_requirement_files(tmp_path, encoding):
-    (tmp_path / "all.txt").write_text(
-        "# torch==1\ntorchvision\n-r all.txt\n-c pins.txt  # shared\n"
-    )
-    pins = "torch==2.8.0 \\\r\n  --hash=sha256:00\r\ntorch==2.2.0; sys_platform == 'darwin'\r\n"
-    (tmp_path / "pins.txt").write_bytes(pins.encode(encoding))
-    frontend = Frontend(("pip", "install", "-rall.txt", "-r", "gone.txt", "."), {}, tmp_path)
-    assert [str(pin) for pin in requested_torch(frontend)] == ["torch==2.8.0"]
 
 
 def test_the_toolkit_root_comes_from_nvcc_and_not_from_its_wrappers_folder(

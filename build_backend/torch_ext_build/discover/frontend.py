@@ -1,17 +1,17 @@
-"""The front end (pip, uv, build) that started this process, as /proc shows it."""
+"""The front end (pip, uv, poetry, pdm, build) that started this process, as /proc shows it."""
 
 from __future__ import annotations
 
 import os
 import re
 import shutil
+import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-_PIP = re.compile(r"(-m)?pip[\d.]*(\.pyz)?|__pip-runner__\.py")
-_UV_PROJECT_COMMANDS = ("sync", "run", "add", "remove")
-_UV_COMMANDS = ("pip", "build", "tool", *_UV_PROJECT_COMMANDS)
+_PYTHON = re.compile(r"(python|pypy|platform-python)[\d.]*\w?")
+_PIP = re.compile(r"pip-?[\d.]*(\.pyz)?|__pip-runner__\.py")
 
 
 @dataclass(frozen=True)
@@ -21,38 +21,37 @@ class Frontend:
     cwd: Path
 
     @property
+    def launcher(self) -> tuple[str, ...]:
+        """The words that start the program, such as `python -I -m pip` or `uv`."""
+        if self.argv and _PYTHON.fullmatch(Path(self.argv[0]).name):
+            for index, word in enumerate(self.argv[1:], 1):
+                is_value = self.argv[index - 1] in ("-W", "-X")
+                if not is_value and re.match(r"[^-]|-[A-VYZa-z]*m.", word):
+                    return self.argv[: index + 1]
+        return self.argv[:1]
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return self.argv[len(self.launcher) :]
+
+    @property
+    def program(self) -> str:
+        """The name of the executable, script or module that runs."""
+        path = Path(re.sub(r"^-\w*?m", "", self.launcher[-1]) if self.argv else "")
+        return path.parent.name if path.name == "__main__.py" else path.name
+
+    @property
     def is_uv(self) -> bool:
-        return bool(self.argv) and Path(self.argv[0]).name in ("uv", "uvx")
+        return self.program in ("uv", "uvx")
 
     @property
     def is_pip(self) -> bool:
-        return not self.is_uv and any(_PIP.fullmatch(Path(word).name) for word in self.argv[:5])
-
-    @property
-    def uv_command(self) -> str | None:
-        commands = (word for word in self.argv[1:] if word in _UV_COMMANDS)
-        return next(commands, None) if self.is_uv else None
-
-    @property
-    def uv_project(self) -> Path | None:
-        """Where uv starts to look for the project, if the command is one that syncs a project."""
-        if self.uv_command not in _UV_PROJECT_COMMANDS:
-            return None
-        return self.cwd / (self.option("--project") or self.environ.get("UV_PROJECT", ""))
-
-    @property
-    def installs(self) -> bool:
-        return (self.is_pip or self.uv_command == "pip") and "install" in self.argv
-
-    @property
-    def installs_dependencies(self) -> bool:
-        no_deps = {"--no-deps", "--no-dependencies"} & set(self.argv)
-        return self.installs and not no_deps and "PIP_NO_DEPS" not in self.environ
+        return _PIP.fullmatch(self.program) is not None
 
     @property
     def interpreter(self) -> Path | None:
         """The Python that runs the front end. /proc/PID/exe would lose its venv."""
-        if self.argv and Path(self.argv[0]).name.startswith("python"):
+        if self.argv and _PYTHON.fullmatch(Path(self.argv[0]).name):
             return self.which(self.argv[0])
         return None
 
@@ -63,8 +62,26 @@ class Frontend:
         found = shutil.which(program, path=os.pathsep.join(str(self.cwd / f) for f in folders))
         return Path(found) if found else None
 
-    def option(self, *names: str) -> str | None:
-        return next(option_values(self.argv, *names), None)
+    def run(self, *arguments: str | Path, seconds: float = 60) -> tuple[str, str] | None:
+        """Run the program again with other arguments. Return stdout and stderr, if it succeeds.
+
+        It gets the user's own folder and variables, so that it reads the same configuration.
+        """
+        # The working directory already reflects these, and they may be relative.
+        environ = {k: v for k, v in self.environ.items() if not k.startswith("UV_WORKING_DIR")}
+        try:
+            done = subprocess.run(
+                [*self.launcher, *arguments],
+                cwd=self.cwd,
+                env=environ,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=seconds,
+                check=True,
+            )
+        except (OSError, subprocess.SubprocessError):
+            return None
+        return os.fsdecode(done.stdout), os.fsdecode(done.stderr)
 
 
 def option_values(words: Sequence[str], *names: str) -> Iterator[str]:

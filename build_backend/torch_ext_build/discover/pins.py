@@ -1,52 +1,126 @@
-"""Which torch the front end's command is about to install: front ends build first."""
+"""What an install command demands of torch, and whether an installed torch meets that."""
 
 from __future__ import annotations
 
-import codecs
-import re
-from collections.abc import Iterator, Sequence
+import contextlib
+import importlib.metadata
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import parse_wheel_filename
+from packaging.version import InvalidVersion, Version
 
-from ..config.pyproject import torch_requirements_among
-from .frontend import Frontend, option_values
-
-_FILE_OPTIONS = ("-r", "--requirement", "--requirements", "-c", "--constraint", "--constraints")
-_LOCKED_TORCH = re.compile(r'^\[\[package\]\]\nname = "torch"\nversion = "([^"+]+)', re.MULTILINE)
-
-
-def requested_torch(frontend: Frontend) -> list[Requirement]:
-    """As in `pip install torch==2.8.0 .`, in files given with -r or -c, or in uv.lock."""
-    if locked := locked_torch(frontend):
-        return [Requirement(f"torch=={locked}")]
-    if not frontend.installs:
-        return []
-    return torch_requirements_among([*frontend.argv, *_lines(frontend.argv, frontend.cwd, set())])
+from .torch import installed_version
 
 
-def locked_torch(frontend: Frontend) -> str | None:
-    """The version, less its local label, that `uv sync` will install, if the lock has just one."""
-    start = frontend.uv_project
-    locks = (folder / "uv.lock" for folder in ((start, *start.parents) if start else ()))
-    versions = set(_LOCKED_TORCH.findall(next(filter(None, map(_text, locks)), "")))
-    return versions.pop() if len(versions) == 1 else None
+@dataclass(frozen=True)
+class InstalledTorch:
+    # torch.__version__, then the version that installers see, which may lack the local label.
+    versions: tuple[Version, ...]
+    url: str | None
+    complete: bool  # installers write RECORD last
+
+    @classmethod
+    def at(cls, root: Path) -> InstalledTorch:
+        texts, url, complete = [installed_version(root)], None, False
+        for found in importlib.metadata.distributions(name="torch", path=[str(root.parent)]):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                texts.append(found.version)
+                complete = found.read_text("RECORD") is not None
+                url = json.loads(found.read_text("direct_url.json") or "{}").get("url")
+        versions = (parse_version(text) for text in texts)
+        return cls(tuple(filter(None, versions)), url, complete)
 
 
-def _lines(words: Sequence[str], folder: Path, seen: set[Path]) -> Iterator[str]:
-    for path in (folder / name for name in option_values(words, *_FILE_OPTIONS)):
-        if path.resolve() not in seen:
-            seen.add(path.resolve())
-            for line in _text(path).replace("\\\n", " ").splitlines():
-                yield re.split(r"(?:^|\s)(?:#|--hash)", line)[0].strip()
-                yield from _lines(line.split()[:2], path.parent, seen)
+@dataclass(frozen=True)
+class Pin:
+    """One demand on torch: a range, one exact build, or whatever a URL holds."""
+
+    specifier: SpecifierSet = field(default_factory=SpecifierSet)
+    version: Version | None = None  # unlike ==2.8.0, this does not match 2.8.0+cpu
+    url: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, requirement: Requirement) -> Pin:
+        if requirement.url:
+            return cls(version=wheel_version(requirement.url), url=requirement.url)
+        return cls(requirement.specifier)
+
+    def accepts(self, torch: InstalledTorch) -> bool:
+        if self.version:
+            return self.version in torch.versions
+        if self.url:
+            return torch.url is not None and _location(torch.url) == _location(self.url)
+        matches = (self.specifier.contains(v, prereleases=True) for v in torch.versions)
+        return not torch.versions or any(matches)
+
+    @property
+    def requirement(self) -> str:
+        """The text for an installer. It may hold credentials, so messages use str()."""
+        return f"torch @ {self.url}" if self.url else str(self)
+
+    def __str__(self) -> str:
+        if self.version:
+            return f"torch=={self.version}"
+        return "torch from a URL" if self.url else f"torch{self.specifier}"
 
 
-def _text(path: Path) -> str:
-    """Empty for what cannot be read, such as a URL or a pipe. The guard then has the last word."""
+@dataclass(frozen=True)
+class Pins:
+    """All that a command says about torch."""
+
+    named: Sequence[Pin] = ()  # the command installs torch itself
+    constraints: Sequence[Pin] = ()  # these count only if something needs torch
+    overrides: Sequence[Pin] | None = None  # replace every requirement; empty leaves torch out
+    locked: Sequence[Pin] = ()  # a lock file's torches for this machine, of which one is installed
+
+    def limits(self, dependencies: Iterable[Requirement]) -> list[Pin]:
+        """Return the pins that torch must meet, given the project's requirements on it."""
+        if self.overrides is None:
+            return [*map(Pin.of, dependencies), *self.named, *self.constraints]
+        return [*self.overrides, *self.constraints] if self.overrides else []
+
+
+def merge(pins: Iterable[Pin]) -> Pin:
+    """Return one pin that stands for all of these."""
+    specifier = SpecifierSet()
+    for pin in pins:
+        if pin.url or pin.version:
+            return pin
+        specifier &= pin.specifier
+    for clause in specifier:
+        version = parse_version(clause.version) if clause.operator == "==" else None
+        if version and specifier.contains(version, prereleases=True):
+            return Pin(SpecifierSet(str(clause)))
+    return Pin(specifier)
+
+
+def parse_version(text: str | None) -> Version | None:
     try:
-        data = path.read_bytes() if path.is_file() else b""
-    except OSError:
-        return ""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # from PowerShell's >
-    return data.decode("utf-16" if wide else "utf-8-sig", "replace").replace("\r\n", "\n")
+        return Version(text or "")
+    except InvalidVersion:
+        return None
+
+
+def file_name(url: str) -> str:
+    return unquote(url.partition("#")[0].partition("?")[0]).rpartition("/")[2]
+
+
+def wheel_version(url: str) -> Version | None:
+    """Return the version in the name of a torch wheel, or None for any other file."""
+    try:
+        name, version, _, _ = parse_wheel_filename(file_name(url))
+    except ValueError:
+        return None
+    return version if name == "torch" else None
+
+
+def _location(url: str) -> tuple[str | None, str]:
+    """Return a URL's host and path, less the credentials and revision that installers drop."""
+    parts = urlsplit(url)
+    return parts.hostname, unquote(parts.path).partition("@")[0].rstrip("/")

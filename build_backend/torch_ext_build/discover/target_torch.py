@@ -14,7 +14,10 @@ from ..config.pyproject import Project
 from ..config.settings import Settings
 from ..model.facts import Target, Torch
 from .frontend import Frontend
-from .pins import locked_torch, requested_torch
+from .installers import installer_for
+from .installers.base import Installer
+from .pins import InstalledTorch, Pin, merge
+from .replacement import ReplacementCheck
 from .target import find_target, is_isolated, own_interpreter
 from .torch import installed_version
 
@@ -32,26 +35,44 @@ class TorchLocator:
     def target(self) -> Target:
         return find_target(self.settings.python, self.frontend, any_python=self.any_python)
 
+    @cached_property
+    def _installer(self) -> Installer:
+        return installer_for(self.frontend)
+
     @property
-    def torch_requirements(self) -> list[Requirement]:
-        return [*self.project.torch_requirements, *requested_torch(self.frontend)]
+    def _wanted(self) -> Sequence[Pin]:
+        """The torch that the command ends with. Several only if a lock file leaves a choice."""
+        pins = self._installer.pins
+        return pins.locked or [merge(pins.limits(self.project.torch_requirements))]
 
     @cached_property
     def _targets_torch(self) -> Path | None:
-        """The target's torch, unless `uv sync` is about to replace it with the locked one."""
-        root, locked = self.target.interpreter.torch_dir, locked_torch(self.frontend)
-        if root and locked and not self.settings.python and is_isolated():
-            return root if (installed_version(root) or "").partition("+")[0] == locked else None
-        return root
+        """The target's torch, unless a sync is replacing it and the build can have the new one."""
+        root = self.target.interpreter.torch_dir
+        if not root or self.settings.python or not is_isolated():
+            return root
+        torch, pins = InstalledTorch.at(root), self._installer.pins
+        if pins.locked:
+            # poetry and pdm may be unpacking torch in another thread.
+            stays = torch.complete and any(pin.accepts(torch) for pin in pins.locked)
+        else:
+            stays = not self._installer.syncs or merge(pins.named).accepts(torch)
+        return root if stays else None
 
     def missing_torch(self) -> list[str]:
-        """What the front end must install for the build: nothing, if the target has torch."""
+        """Return what the front end must install for the build: nothing, if torch stays."""
         if self._targets_torch or self.settings.python:
             return []
-        return list(dict.fromkeys(map(str, self.torch_requirements))) or ["torch"]
+        python = self.target.interpreter.executable
+        if len(self._wanted) > 1:
+            raise BuildError(
+                f"the lock file has {' and '.join(map(str, self._wanted))} for this machine, and "
+                f"{python} has none of them. First install the one you want into it."
+            )
+        return [self._installer.build_requirement(self._wanted[0], python)]
 
     def locate_torch(self) -> tuple[Target, Path]:
-        """The target's torch, else the one that the front end installed for the build."""
+        """Return the target's torch, else the one that the front end installed for the build."""
         target, theirs = self.target, self._targets_torch
         builder = own_interpreter() if is_isolated() else None
         ours = builder.torch_dir if builder else None
@@ -67,9 +88,11 @@ class TorchLocator:
         if builder and ours and not self.settings.python:
             reason = f"the build environment, as {python} has yet to get this torch"
             return Target(builder, reason, target.notices), ours
-        wanted = [str(requirement) for requirement in self.torch_requirements] or ["torch"]
+        pin = self._wanted[0]
+        wanted = "torch" if pin.url and not pin.version else str(pin)
         raise BuildError(
-            f"{python} ({target.reason}) has no torch. Run: {pip_install(*wanted, python=python)}"
+            f"{python} ({target.reason}) has no torch. "
+            f"Run: {self._installer.install_command(python, wanted)}"
             "  (or name another interpreter with -C torch.python=PATH)"
             + "".join(f"\n  {notice}" for notice in target.notices)
         )
@@ -87,15 +110,11 @@ class TorchLocator:
                 f"{python} has torch {torch.version}, and the oldest supported is 2.4. "
                 f"Run: {pip_install('torch>=2.4', python=python)}"
             )
-        unmet = [
-            str(requirement)
-            for requirement in (*self.torch_requirements, *declared)
-            if not requirement.specifier.contains(torch.version, prereleases=True)
-        ]
-        if unmet and self.frontend.installs_dependencies:
-            raise BuildError(
-                f"this install needs {unmet[0]}, so it would replace torch {torch.version} right "
-                f"after building for it. First run: {pip_install(*unmet, python=python)}"
-                "  (or keep this torch with --no-deps)"
-            )
-        return tuple(f"torch {torch.version} does not satisfy {text}" for text in unmet)
+        check = ReplacementCheck(
+            self._installer,
+            self.project,
+            self.target.interpreter.executable,
+            torch,
+            fetched=torch.root != self._targets_torch,
+        )
+        return check.run([*self.project.torch_requirements, *declared])

@@ -1,0 +1,21 @@
+"""What each installer's command means: where it installs, and which torch it ends with."""
+
+from __future__ import annotations
+
+from ..frontend import Frontend
+from .base import Installer
+from .pdm import Pdm
+from .pip import Pip
+from .poetry import Poetry
+from .uv import Uv
+from .uv_pip import UvPip
+
+
+def installer_for(frontend: Frontend) -> Installer:
+    """Return the reader of this front end's command."""
+    if frontend.is_uv:
+        uv = Uv(frontend)
+        return UvPip(frontend) if uv.command == "pip" else uv
+    if frontend.is_pip:
+        return Pip(frontend)
+    return {"poetry": Poetry, "pdm": Pdm}.get(frontend.program, Installer)(frontend)
