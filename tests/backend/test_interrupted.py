@@ -67,7 +67,9 @@ def test_a_signal_ends_the_compilers_and_leaves_nothing(start, tiny, tmp_path, n
 def test_a_kill_ends_the_compilers_and_the_next_build_trusts_nothing_half_made(
     start, tiny, tmp_path
 ):
-    start().kill()
+    build = start()
+    build.kill()
+    build.wait(60)
     wait_for(lambda: not is_running(int(only(tmp_path, "linker.*").suffix[1:])))
     assert not list(tiny.out.glob("*.whl"))
     (tmp_path / "gate").touch()

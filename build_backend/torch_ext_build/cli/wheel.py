@@ -16,6 +16,7 @@ from .._util.files import scratch_folder
 from ..builders.setup_py import build_folder, build_tools
 from ..config import ConfigSettings
 from ..config.settings import as_variables, backend_settings
+from ..discover.isolation import OWN_ENVIRONMENT_VARIABLE
 from ..model.plan import Plan
 from ..model.stamp import WheelCommand
 from ..pipeline.build import build_wheel
@@ -159,7 +160,7 @@ class _FrontEnd:
             self.request.command and asdict(self.request.command)
         )
         if self.venv:
-            environ["_TORCH_EXT_BUILD_ENV"] = str(self.venv.folder)
+            environ[OWN_ENVIRONMENT_VARIABLE] = str(self.venv.folder)
         try:
             yield build.ProjectBuilder(session.root, str(self.python), session.run)
         except build.BuildBackendException as error:

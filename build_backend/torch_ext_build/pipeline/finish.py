@@ -33,7 +33,7 @@ def finish(wheel: Path, request: Request, plan: Plan, session: Session, *, edita
     project = unpacked.metadata.get("Name", request.project.name)
     files = folder_binaries(unpacked.root)
     binaries = Binaries(files)
-    in_place = _built_in_place(session) if editable and not files else {}
+    root, in_place = _built_in_place(session) if editable and not files else (session.root, {})
     judge = Judge(request, plan, requirements, compiled=bool(session.entries("compiled")))
 
     def stamp(among: Binaries, names: Sequence[str]) -> str:
@@ -42,8 +42,8 @@ def finish(wheel: Path, request: Request, plan: Plan, session: Session, *, edita
 
     if in_place:
         binaries = Binaries(in_place)
-        judge.audit(session.root, in_place, binaries, lambda _: False)
-        _stamp_in_place(session.root, binaries, partial(stamp, binaries))
+        judge.audit(root, in_place, binaries, lambda _: False)
+        _stamp_in_place(root, binaries, partial(stamp, binaries))
     elif files:
         temporary = [session.scratch, session.root / "build", *request.temporary_folders]
         unpacked.is_changed = Relocator(binaries, plan, temporary).relocate()
@@ -60,17 +60,20 @@ def finish(wheel: Path, request: Request, plan: Plan, session: Session, *, edita
         os.fsync(file.fileno())
 
 
-def _built_in_place(session: Session) -> dict[str, Path]:
-    """Return the modules that an editable build has left among the sources."""
+def _built_in_place(session: Session) -> tuple[Path, dict[str, Path]]:
+    """Return where an editable build has left its modules, if not in the wheel, and those."""
+    for prefix in map(Path, session.entries("prefix")):
+        if found := folder_binaries(prefix):
+            return prefix, found
     linked = session.entries("module")
     found = folder_binaries(session.root, importable_only=True)
-    return {name: path for name, path in found.items() if path.name in linked}
+    return session.root, {name: path for name, path in found.items() if path.name in linked}
 
 
 def _stamp_in_place(root: Path, binaries: Binaries, stamp: partial[str]) -> None:
     for folder in {PurePosixPath(name).parent for name in binaries.objects}:
         # A top-level module gets none: every such project would claim the same file name.
-        if (root / folder / "__init__.py").exists():
+        if any((root / folder / name).exists() for name in ("__init__.py", GUARD_NAME)):
             names = [name for name in binaries.objects if PurePosixPath(name).parent == folder]
             (root / folder / GUARD_NAME).write_bytes(guard_source())
             (root / folder / STAMP_NAME).write_text(stamp(names), encoding="utf-8")

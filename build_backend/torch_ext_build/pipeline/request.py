@@ -20,8 +20,8 @@ from ..discover.cache import cache_folder
 from ..discover.compiler import find_compilers
 from ..discover.frontend import Frontend, parent_process, this_process
 from ..discover.gpus import visible_gpus
+from ..discover.isolation import is_isolated
 from ..discover.resources import measure_resources
-from ..discover.target import is_isolated
 from ..discover.target_torch import TorchLocator
 from ..discover.torch import probe_torch
 from ..model.facts import Facts

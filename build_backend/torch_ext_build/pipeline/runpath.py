@@ -16,7 +16,7 @@ from pathlib import Path
 
 from .._util.log import log
 from ..binary.contents import Binaries, libraries_of
-from ..discover.target import is_build_environment
+from ..discover.isolation import is_build_environment
 from ..model.plan import Plan
 from ..planning.flags import site_dirs
 from ..runtime.launcher.libraries import SITE_PLACEHOLDER
@@ -69,7 +69,11 @@ class Relocator:
 
     def _within_site(self, folder: Path) -> str | None:
         named = _ANY_SITE.match(str(folder))
-        sites = [Path(SITE_PLACEHOLDER), *([Path(named[0])] if named else []), *site_dirs(self._plan)]
+        sites = [
+            Path(SITE_PLACEHOLDER),
+            *([Path(named[0])] if named else []),
+            *site_dirs(self._plan),
+        ]
         return next((str(folder.relative_to(s)) for s in sites if folder.is_relative_to(s)), None)
 
     def _is_beyond_reach(self, folder: Path, held: Sequence[str]) -> bool:

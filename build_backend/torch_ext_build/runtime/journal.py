@@ -11,14 +11,14 @@ JOURNAL_VARIABLE = "_TORCH_EXT_BUILD_JOURNAL"
 
 
 def record(kind: str, text: str) -> None:
-    """Append one entry. Does nothing in a rebuild that runs without the backend."""
+    """Append one line. Does nothing in a rebuild that runs without the backend."""
     if path := os.environ.get(JOURNAL_VARIABLE):
         with open(path, "ab", buffering=0) as file:
-            file.write(os.fsencode(f"{kind} {text}\0"))
+            file.write(os.fsencode(f"{kind} {text}".replace("\n", " ") + "\n"))
 
 
 def read(path: str | os.PathLike[str], kind: str) -> list[str]:
     """Return the distinct entries of one kind, the oldest first."""
     with open(path, "rb") as file:
-        entries = [entry.partition(" ") for entry in os.fsdecode(file.read()).split("\0")[:-1]]
+        entries = [entry.partition(" ") for entry in os.fsdecode(file.read()).split("\n")[:-1]]
     return list(dict.fromkeys(text for name, _, text in entries if name == kind))

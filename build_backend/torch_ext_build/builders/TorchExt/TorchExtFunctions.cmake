@@ -61,4 +61,9 @@ function(_torch_ext_use_torch name destination)
   endif()
   # The backend writes the stamp beside it, once it has read the finished module.
   install(FILES "${CMAKE_BINARY_DIR}/TorchExt/_torch_guard.py" DESTINATION "${destination}")
+  # An editable install that rebuilds itself goes to a folder outside the wheel.
+  install(CODE [[
+    if(DEFINED ENV{_TORCH_EXT_BUILD_JOURNAL})
+      file(APPEND "$ENV{_TORCH_EXT_BUILD_JOURNAL}" "prefix ${CMAKE_INSTALL_PREFIX}\n")
+    endif()]])
 endfunction()
