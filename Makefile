@@ -66,6 +66,7 @@ test-cuda-build: dev
 	test "sm_80 sm_90a" = "$$("$(CACHE)"/torch-2.14.1/lib/*/site-packages/triton/backends/nvidia/bin/cuobjdump \
 		--list-elf --list-ptx build/torch-2.14.1/lib/*/site-packages/shm_tensor/_C.*.so | grep -o 'sm_[0-9a-z]*' | sort | xargs)"
 	build/torch-2.14.1/bin/shm-tensor selftest
+	"$(DEV)/python" -m pytest tests/cuda_builds $(ARGS)
 
 build/plain: OPTIONS = -DCMAKE_CXX_FLAGS=-O2 -DSHM_TENSOR_RDMA=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 build/asan: OPTIONS = -DCMAKE_CXX_COMPILER=clang++ -DSANITIZE=address,undefined -DFUZZ=ON

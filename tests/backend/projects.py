@@ -111,3 +111,44 @@ class Tiny:
     @property
     def binary(self) -> Path:
         return only(self.target.site, "tiny/_C*.so")
+
+
+def cuda_extension(*sources: str, before: str = "", **arguments: object) -> str:
+    """Return the part of a setup.py that makes tiny._C a CUDAExtension, under a real torch."""
+    return (
+        "from torch.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtension\n"
+        f"{before}\noptions['cmdclass'] = dict(build_ext=BuildExtension)\n"
+        f"options['ext_modules'] = [CUDAExtension('tiny._C', ['m.cpp', *{sources}], **{arguments})]"
+    )
+
+
+# A CMake project as torch's tutorial has it, which also uses NVIDIA's other libraries.
+FIND_TORCH = {
+    "pyproject.toml": """
+        [build-system]
+        requires = ["scikit-build-core", "torch"]
+        build-backend = "scikit_build_core.build"
+        [project]
+        name = "tiny"
+        version = "1.0"
+        """,
+    "CMakeLists.txt": """
+        cmake_minimum_required(VERSION 3.25)
+        project(tiny LANGUAGES CXX CUDA)
+        find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+        find_package(Torch REQUIRED)
+        find_package(CUDAToolkit REQUIRED)
+        Python_add_library(_C MODULE WITH_SOABI m.cpp k.cu)
+        target_link_libraries(_C PRIVATE torch CUDA::cublas CUDA::cuda_driver cudnn nccl)
+        set_target_properties(_C PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+        install(TARGETS _C DESTINATION tiny)
+        """,
+    "k.cu": KERNEL,
+    "m.cpp": module(
+        declarations="".join(f"#include <{n}.h>\n" for n in ("cublas_v2", "cuda", "cudnn", "nccl")),
+        statements="""int nccl = 0, cublas = 0;
+        ncclGetVersion(&nccl);
+        cublasGetProperty(MAJOR_VERSION, &cublas);
+        if (!nccl || !cudnnGetVersion() || cublas != CUDA_VERSION / 1000) cuInit(0), abort();""",
+    ),
+}

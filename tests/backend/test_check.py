@@ -95,9 +95,10 @@ def test_a_stamp_tells_of_another_torch_though_every_symbol_resolves(
     stamp.write_text(json.dumps({"format": 1, "torch": {"version": "2.8.0"}}))
     ((finding,),) = check(binary, status=1).values()
     assert "built for torch 2.8.0, not 2.9.0" in finding["message"]
-    stamp.write_text("{")
-    ((finding,),) = check(binary, status=1).values()
-    assert finding["cause"] == "unreadable"
+    for damaged in ("{", "[]", "[" * 200_000):
+        stamp.write_text(damaged)
+        ((finding,),) = check(binary, status=1).values()
+        assert finding["cause"] == "unreadable"
 
 
 def test_another_pybind11_is_a_warning(link, check, venv, torches, tmp_path):
@@ -140,3 +141,15 @@ def test_input_that_is_no_binary_gets_a_message(link, check, venv, torches, tmp_
     assert "is not a readable wheel" in cli("check", venv.setting, wheel, status=2).stderr
     assert "does not exist" in cli("check", venv.setting, binary, status=2).stderr
     assert "nothing to check" in cli("check", venv.setting, status=2).stderr
+
+
+@pytest.mark.parametrize(("offset", "value"), [(10, 9), (8, 1)], ids=["deflate64", "encrypted"])
+def test_a_wheel_that_python_cannot_read_gets_a_message(venv, torches, tmp_path, offset, value):
+    torches.install(venv.site)
+    wheel = tmp_path / "p.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr("p/_C.so", "")
+    data = bytearray(wheel.read_bytes())
+    data[archive.start_dir + offset] = value
+    wheel.write_bytes(data)
+    assert "is not a readable wheel" in cli("check", venv.setting, wheel, status=2).stderr

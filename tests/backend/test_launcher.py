@@ -79,6 +79,17 @@ def test_our_guess_of_the_jobs_leaves_room_for_a_projects_default(tiny, given, e
     assert f"JOBS {expected}\n" in tiny.write(body).build(env=given).stderr
 
 
+def test_a_rocm_torchs_helpers_are_left_to_do_their_own_work(tiny, torches):
+    root = torches.install(tiny.target.site, hip="6.3", abi=0)
+    (root / "utils").mkdir()
+    helpers = "CUDA_HOME = CUDAExtension = 'its own'\n_get_num_workers = lambda verbose: None"
+    (root / "utils/cpp_extension.py").write_text(helpers)
+    body = "from torch.utils import cpp_extension as c; print('SEEN', c.CUDA_HOME, c.CUDAExtension)"
+    log = tiny.write(body).build().stderr
+    assert "SEEN its own its own" in log
+    assert "install a CUDA build" not in log
+
+
 def test_a_cache_that_cannot_hold_programs_does_not_stop_a_build(tiny, tmp_path):
     (tmp_path / "file").touch()
     for folder in (tmp_path / "file/below", tmp_path / "my cache"):

@@ -61,6 +61,8 @@ def test_a_relative_path_starts_where_it_was_written(read, tmp_path):
         ({"table": "[tool.torch_ext_build]"}, "Did you mean [tool.torch-ext-build]?"),
         ({"config": {"torch.cuda": "maybe"}}, "'maybe' for -C torch.cuda. Use auto, on or off"),
         ({"env": {"MAX_JOBS": "$(nproc)"}}, "'$(nproc)' for MAX_JOBS. Use a whole number"),
+        ({"table": 'python = "a/\\u0000"'}, "holds a NUL character"),
+        ({"config": {"torch.audit": "off"}}, "Use error or warn"),
         ({"table": "jobs = 0"}, "'0' for jobs in [tool.torch-ext-build]"),
         ({"table": "jobs = [1, 2]"}, "Give it a single value"),
         ({"table": "min-arch = 'new'"}, "'new' is not a GPU architecture"),

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 
-from backend.support import ROOT, Venv, run
-from matrix.environments import throwaway, with_torch
+from backend.support import ROOT, Venv, cli, run
+from matrix.environments import CUDA_13_TORCH, throwaway, with_torch
 
 TABLE = ROOT / "build" / "matrix.md"
 SECONDS_PER_TEST = 3600
@@ -69,4 +70,9 @@ def checkout(tmp_path_factory: pytest.TempPathFactory) -> Path:
 @pytest.fixture(scope="session")
 def cuda_13() -> dict[str, str]:
     """Variables that lead to this machine's toolkit, which must be CUDA 13."""
-    return {name: os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ}
+    variables = {
+        name: os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ
+    }
+    plan = cli("plan", "--json", with_torch(CUDA_13_TORCH).setting, env=variables).stdout
+    assert (json.loads(plan)["cuda"]["toolkit"] or "").startswith("13."), plan
+    return variables

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from backend.support import TOOLS, Venv, run
+from backend.support import TOOLS, Venv, only, run
 from support.megatron_versions import cache_folder
 
 BUILD_TOOLS = ("pip", "setuptools", "ninja", "cmake", "pybind11", "scikit-build-core", "numpy")
@@ -65,3 +65,12 @@ def _torch_in(venv: Venv) -> str | None:
 def throwaway(base: Venv, root: Path) -> Venv:
     """A new venv that sees the packages of `base`, so that installs leave `base` as it is."""
     return Venv.create(root, base.python).see(base.site)
+
+
+def sdist(requirement: str, cuda_13: dict[str, str]) -> Path:
+    folder = cache_folder() / "sdists" / requirement
+    if not list(folder.glob("*.tar.gz")):
+        # pip runs setup.py even to download, and some of these need a CUDA torch for that.
+        options = ("--no-deps", "--no-build-isolation", "--no-binary=:all:", "-d", folder)
+        with_torch(CUDA_13_TORCH).pip("download", *options, requirement, env=cuda_13)
+    return only(folder, "*.tar.gz")

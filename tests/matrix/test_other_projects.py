@@ -8,16 +8,7 @@ import pytest
 from backend.standins import write_script
 from backend.support import EXAMPLES, cli, only
 from matrix.binaries import gpu_code_in
-from matrix.environments import CPU_TORCH, CUDA_13_TORCH, cache_folder, with_torch
-
-
-def sdist(requirement, cuda_13):
-    folder = cache_folder() / "sdists" / requirement
-    if not list(folder.glob("*.tar.gz")):
-        # pip runs setup.py even to download, and some of these need a CUDA torch for that.
-        options = ("--no-deps", "--no-build-isolation", "--no-binary=:all:", "-d", folder)
-        with_torch(CUDA_13_TORCH).pip("download", *options, requirement, env=cuda_13)
-    return only(folder, "*.tar.gz")
+from matrix.environments import CPU_TORCH, CUDA_13_TORCH, sdist
 
 
 @pytest.fixture

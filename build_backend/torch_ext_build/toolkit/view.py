@@ -95,6 +95,7 @@ def _links(toolkit: Toolkit, prefixes: list[Path]) -> dict[str, str]:
     for path in libraries:
         if path.name == "stubs":
             add("lib64/stubs", _entries([path]))
+        if not path.name.startswith(("lib", "cmake")):
             continue
         add("lib64", [path])
         # Wheels have libcudart.so.13, but not the libcudart.so that -lcudart looks for.

@@ -1,0 +1,102 @@
+"""Toolkits that are fetched or come from conda-forge, used by a backend installed elsewhere."""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+from backend.projects import FIND_TORCH, KERNEL, Tiny, cuda_extension
+from backend.standins import write_toolkit
+from backend.support import BACKEND, PACKAGES, TOOLS, Venv, copy_project, only, run
+from matrix.binaries import gpu_code_in
+from matrix.environments import CUDA_13_TORCH, cache_folder, sdist, with_torch
+
+
+@pytest.fixture(scope="session")
+def command(tmp_path_factory):
+    venv = Venv.create(tmp_path_factory.mktemp("installed") / "venv")
+    run(sys.executable, "-m", "pip", "--python", venv.python, "install", BACKEND)
+    return venv.root / "bin/torch-ext-build"
+
+
+@pytest.fixture
+def without_toolkit(tmp_path):
+    """Variables under which the cache is empty, and the only toolkit fits no torch."""
+    return {
+        "CUDA_HOME": write_toolkit(tmp_path / "cuda-11", "11.8"),
+        "TORCH_EXT_BUILD_CACHE_DIR": tmp_path / "cache",
+        "PATH": f"{TOOLS}:{os.environ['PATH']}",
+    }
+
+
+def test_a_hard_coded_abi_and_toolkit_give_a_module_for_torchs_own(
+    row, new_venv, command, without_toolkit, tmp_path
+):
+    venv = new_venv("2.8.0")
+    row("A setup.py with the old ABI and /usr/local/cuda in its flags; nvcc is fetched", venv)
+    source = copy_project(PACKAGES / "hard_coded", tmp_path / "project")
+    built = run(command, "wheel", source, "-o", tmp_path, venv.setting, env=without_toolkit)
+    assert "fetching nvcc 12.8 from conda-forge" in built.stderr
+    venv.pip("install", built.stdout.strip())
+    code = "import mover; print(mover.headers, 'libcudart.so.13' in open('/proc/self/maps').read())"
+    assert venv.execute(code).stdout == "12080 False\n"
+    older = new_venv("2.4.0")
+    older.pip("install", built.stdout.strip())
+    error = older.execute("import torch, mover", status=1).stderr
+    assert "mover was built for torch 2.8.0+cu128, but torch 2.4.0+cu121 is installed" in error
+    assert "torch-ext-build wheel ." in error
+
+
+@pytest.mark.parametrize("torch", ["2.4.0", "2.8.0", CUDA_13_TORCH])
+def test_a_fetched_toolkit_passes_find_package_torch(
+    row, new_venv, command, without_toolkit, tmp_path, torch
+):
+    venv = new_venv(torch)
+    row("`toolkit --fetch`, then find_package(Torch) with cuDNN, NCCL, cuBLAS and the stub", venv)
+    view = run(command, "toolkit", "--fetch", venv.setting, env=without_toolkit).stdout.strip()
+    cuda = venv.execute("import torch; print(torch.version.cuda)").stdout.strip()
+    assert f"release {cuda}," in run(f"{view}/bin/nvcc", "--version").stdout
+    tiny = Tiny(tmp_path / "tiny", venv, without_toolkit).write(None, FIND_TORCH)
+    assert "the audit against" in tiny.install("-Ctorch.archs=8.0").stderr
+    assert gpu_code_in(tiny.binary) == {"sm_80"}
+
+
+@pytest.mark.parametrize("activated", [True, False])
+def test_conda_forges_toolkit(row, tmp_path, activated):
+    prefix = cache_folder() / "conda-cuda-13.0"
+    if not shutil.which("micromamba"):
+        pytest.skip("micromamba is not installed")
+    if not prefix.exists():
+        packages = ("python=3.11", "cuda-nvcc=13.0", "cuda-version=13.0")
+        run("micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *packages)
+    venv = Venv.create(tmp_path / "venv", prefix / "bin/python").see(with_torch(CUDA_13_TORCH).site)
+    row(f"conda-forge's nvcc 13.0, {'' if activated else 'not '}activated", venv)
+    env = {"CUDA_HOME": prefix / "targets/x86_64-linux", "PATH": os.environ["PATH"]}
+    if activated:
+        lines = (
+            run("micromamba", "run", "-p", prefix, "env", "-0").stdout.rstrip("\0\n").split("\0")
+        )
+        env = dict(line.split("=", 1) for line in lines)
+    for name, setup, files in [
+        ("cmake", None, FIND_TORCH),
+        ("setup", cuda_extension("k.cu"), {"k.cu": KERNEL}),
+    ]:
+        tiny = Tiny(tmp_path / name / "tiny", venv, env).write(setup, files)
+        assert f"13.0 in {prefix}" in tiny.install("-Ctorch.archs=8.6").stderr
+        assert gpu_code_in(tiny.binary) == {"sm_86"}
+
+
+@pytest.mark.parametrize("torch", ["2.8.0", CUDA_13_TORCH])
+def test_causal_conv1d_holds_exactly_the_architecture_asked_for(
+    row, new_venv, command, cuda_13, tmp_path, torch
+):
+    venv = new_venv(torch)
+    row("The sdist of causal-conv1d 1.7.0 for 9.0: exactly that code, and it imports", venv)
+    source = sdist("causal-conv1d==1.7.0", cuda_13)
+    env = {**cuda_13, "TORCH_EXT_BUILD_CACHE_DIR": tmp_path / "cache"}
+    run(command, "wheel", source, "-o", tmp_path, venv.setting, "-Ctorch.archs=9.0", env=env)
+    venv.pip("install", "--no-deps", only(tmp_path, "*.whl"))
+    assert gpu_code_in(only(venv.site, "causal_conv1d_cuda.*.so")) == {"sm_90"}
+    assert venv.stamp("causal_conv1d_cuda")["cuda"]["archs"] == ["9.0"]
+    venv.execute("import causal_conv1d_cuda as c, causal_conv1d; c.causal_conv1d_fwd")
