@@ -127,6 +127,7 @@ def test_a_setup_py_that_imports_pkg_resources_gets_a_setuptools_that_has_it(tin
             ["TypeError", "CUDA is off: torch 2.8.0 was built without CUDA"],
         ),
         ("", {"m.cpp": "#include <cuda_runtime.h>\n"}, ["CUDA is off: torch 2.8.0"]),
+        ("print(bare_metal_version)", {"csrc/k.cu": ""}, ["NameError", "CUDA is off: torch"]),
         ("os.kill(os.getpid(), 9)", {}, ["Killed", "-C torch.jobs=1"]),
         ("", {"pyproject.toml": pyproject("absent.api")}, ["absent.api cannot be imported"]),
         ("", {"pyproject.toml": "[build-system]\nrequires = 1"}, ["Correct pyproject.toml"]),

@@ -107,6 +107,8 @@ def test_a_downloaded_wheel_is_audited_and_the_cure_is_to_compile(tiny, torches,
     message = tiny.write(body).failure()
     assert "abi: it was compiled with _GLIBCXX_USE_CXX11_ABI=0" in message
     assert "Set TINY_FORCE_BUILD=TRUE" in message
+    tiny.install("-Ctorch.audit=warn")
+    assert tiny.target.stamp("tiny")["torch"]["cxx11_abi"] is False
 
 
 def test_the_finished_wheel_has_a_right_record_and_repeats(tiny):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from backend.standins import write_toolkit
+from backend.standins import compile_library, write_toolkit
 from backend.support import Venv
 from torch_ext_build.discover.frontend import this_process
 from torch_ext_build.model.stamp import stamp_text
@@ -150,6 +150,20 @@ for gpu in [(7, 5), (8, 0), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0)]:
 def test_the_guard_knows_which_gpus_can_run_the_built_code(build, venv, archs, runs_on):
     build("2.9.0", cuda="13.0", cuda_code=True, archs=archs)
     assert venv.execute(GPU_CHECK).stdout.strip() == runs_on
+
+
+def test_a_loaded_binary_must_have_code_for_the_gpu_though_its_neighbour_has(build, venv):
+    build("2.9.0", cuda="13.0", cuda_code=True, archs="8.0 9.0")
+    stamp = venv.stamp("package")
+    stamp["binaries"] = {"a.so": {"archs": ["8.0", "9.0"]}, "b.so": {"archs": ["9.0"]}}
+    (venv.site / "package/_torch_stamp.json").write_text(json.dumps(stamp))
+    a, b = (compile_library(venv.site / "package" / name, "") for name in stamp["binaries"])
+    code = "import ctypes, package, torch; torch.cuda.gpus.append((8, 0)); ctypes.CDLL('{}'); "
+    code += "package._torch_guard.check_device()"
+    venv.execute(code.format(a))
+    assert (
+        "b.so was built for GPU architectures 9.0," in venv.execute(code.format(b), status=1).text
+    )
 
 
 def test_a_gpu_without_code_is_named_beside_the_built_architectures(build, venv):

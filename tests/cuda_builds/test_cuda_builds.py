@@ -1,6 +1,7 @@
 """What nvcc really put into the wheel, as cuobjdump and the loader see it."""
 
 import json
+import shutil
 
 import pytest
 
@@ -62,6 +63,12 @@ def test_a_projects_default_list_beats_our_guess(tiny):
     setup = cuda_extension("k.cu", before="os.environ.setdefault('TORCH_CUDA_ARCH_LIST', '9.0')")
     tiny.write(setup, {"k.cu": KERNEL}).install()
     assert gpu_code_in(tiny.binary) == {"sm_90"}
+
+
+def test_an_nvcc_that_the_user_names_for_torch_still_gets_the_architectures(tiny):
+    env = {"PYTORCH_NVCC": shutil.which("nvcc"), "TORCH_CUDA_ARCH_LIST": "8.6"}
+    tiny.write(cuda_extension("k.cu"), {"k.cu": KERNEL}).install(env=env)
+    assert gpu_code_in(tiny.binary) == {"sm_86"}
 
 
 def test_a_setup_py_that_asks_the_gpu_gets_the_planned_one_and_links_the_drivers_stub(tiny):

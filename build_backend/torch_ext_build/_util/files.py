@@ -88,7 +88,9 @@ def locked(folder: Path, seconds: float) -> Iterator[tuple[int, ...]]:
 
     A folder that cannot be written to, or locked, yields none.
     """
-    path, deadline = folder / ".torch-ext-build.lock", time.monotonic() + seconds
+    # Inside .git, it does not make a checkout look changed to a project that asks git its version.
+    home = folder / ".git" if (folder / ".git").is_dir() else folder
+    path, deadline = home / ".torch-ext-build.lock", time.monotonic() + seconds
     is_announced = False
     while (descriptor := _try_lock(path)) is None:
         if time.monotonic() > deadline:

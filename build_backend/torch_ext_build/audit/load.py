@@ -21,7 +21,7 @@ from .checks import Finding
 _SECONDS_FOR_TORCH = 300  # a first import from a network file system can take minutes
 _SECONDS_FOR_BINARY = 120
 _MISSING_LIBRARY = r"(\S+): cannot open shared object file"
-_NEEDS_GPU = r"libcuda\.so|libnvidia-ml\.so|NVIDIA driver|CUDA driver|CUDA error|No CUDA GPUs"
+_NEEDS_GPU = r"libcuda\.so|libnvidia-ml\.so|NVIDIA driver|CUDA driver|CUDA error|No \w+ GPUs"
 # The loader's words, and the cure.
 _CURES = (
     (

@@ -11,7 +11,7 @@ from ..model.archs import Arch, merge
 from ..model.facts import Torch
 from ..model.variant import Variant, identity
 from .elf import ElfError, SharedObject
-from .symbols import TORCH_LIBRARY, is_torch_cxx_symbol, is_torch_symbol
+from .symbols import TORCH_LIBRARY, cxx11_abi_of, is_torch_cxx_symbol, is_torch_symbol
 
 _CUDA_LIBRARY = re.compile(
     r"lib(cuda|cudart|cublas\w*|cudnn\w*|cufft|curand|cusolver|cusparse\w*|nvrtc|nccl|nvshmem\w*"
@@ -61,7 +61,9 @@ class Binaries:
             if kind != "lto"
         )
         links_cuda = any(any(map(_CUDA_LIBRARY.match, binary.needed)) for binary in binaries)
-        return Variant(identity(torch), bool(archs) or links_cuda, archs)
+        abi = cxx11_abi_of({symbol for binary in binaries for symbol in binary.symbols.required})
+        built_for = {**identity(torch), "cxx11_abi": torch.cxx11_abi if abi is None else abi}
+        return Variant(built_for, bool(archs) or links_cuda, archs)
 
     def _with_dependencies(self, names: Iterable[str]) -> list[SharedObject]:
         found = [self.objects[name] for name in names]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..config.habits import force_build_variable
 from ..model.plan import Cuda, Plan
+from ..planning.flags import arch_flags
 from ..runtime.startup.options import STARTUP_VARIABLE, Options
 from ..toolkit.launcher import prepend
 
@@ -38,15 +39,18 @@ def plan_variables(
         # A wheel that setup.py downloads would hold other architectures than those asked for.
         if cuda.archs_override_project and (name := force_build_variable(root)):
             variables[name] = environ.get(name, "TRUE")
+    # Many a setup.py imports the files beside it, which only the legacy backend provides for.
+    neighbours = [root] if (root / "setup.py").is_file() else []
     options: Options = {
         "python_abi": python.abi,
-        "sys_path": list(map(str, python.sys_path)),
+        "sys_path": list(map(str, [*python.sys_path, *neighbours])),
         "torch_parent": str(plan.torch.root.parent),
         "is_rocm": plan.torch.hip is not None,
         "compiling": compiling,
         "view": str(cuda.view) if cuda else None,
         "why_no_cuda": plan.why_no_cuda,
         "arch_list": variables.get("TORCH_CUDA_ARCH_LIST"),
+        "arch_flags": arch_flags(cuda) if cuda else [],
         "absent_gpus": _absent_gpus(cuda) if cuda else [],
         "claims_gpu": bool(cuda and (cuda.required or cuda.archs_override_project)),
         "guesses": guesses,
@@ -59,7 +63,8 @@ def _cuda_variables(cuda: Cuda, environ: Mapping[str, str]) -> dict[str, str]:
     cmake_archs = (name.replace("f", "") for arch in cuda.archs for name in arch.cmake_names)
     return {
         **dict.fromkeys(_CUDA_ROOT_VARIABLES, str(cuda.view)),
-        **dict.fromkeys(("CUDACXX", "PYTORCH_NVCC"), str(cuda.view / "bin/nvcc")),
+        "CUDACXX": str(cuda.view / "bin/nvcc"),
+        "PYTORCH_NVCC": environ.get("PYTORCH_NVCC") or str(cuda.view / "bin/nvcc"),
         "PATH": prepend(cuda.view / "bin", environ["PATH"]),
         "CMAKE_PREFIX_PATH": prepend(cuda.view, environ["CMAKE_PREFIX_PATH"]),
         "CUDAARCHS": environ.get("CUDAARCHS") or ";".join(cmake_archs),

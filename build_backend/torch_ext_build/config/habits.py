@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 
@@ -18,6 +19,15 @@ def force_build_variable(root: Path) -> str | None:
 
 def imports_pkg_resources(root: Path) -> bool:
     return bool(re.search(r"(?m)^\s*(from|import) +pkg_resources\b", _text(root / "setup.py")))
+
+
+def has_cuda_sources(root: Path) -> bool:
+    for folder, children, files in os.walk(root):
+        if any(name.endswith(".cu") for name in files):
+            return True
+        is_venv = "pyvenv.cfg" in files and folder != str(root)
+        children[:] = [] if is_venv else [n for n in children if n not in (".git", "build")]
+    return False
 
 
 def empty_submodules(root: Path) -> list[str]:

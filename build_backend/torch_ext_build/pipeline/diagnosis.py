@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .._util.errors import BuildError, MissingCudaError, pip_install
-from ..config.habits import empty_submodules, force_build_variable
+from ..config.habits import empty_submodules, force_build_variable, has_cuda_sources
 from ..model.plan import Plan
 
 _IS_ABSENT = r"\W+(No such file|file not found)"
@@ -28,8 +28,12 @@ def diagnose(error: str, root: Path, plan: Plan | None, folders: Sequence[Path])
         cure = "Free some space, or use another TMPDIR or output folder."
         return BuildError(f"the build failed: {error}\n  A disk is full (free: {free}). {cure}")
     is_off = plan is not None and plan.cuda is None and not plan.torch.hip
-    needs_cuda = is_off and _is_about_cuda(error, root)
     cures = list(_cures(error, root, plan))
+    # With no toolkit a setup.py can fail in any way, as with a NameError for nvcc's version.
+    is_unexplained = not (cures or re.match(_FROM_A_COMPILER, error))
+    needs_cuda = is_off and (
+        _is_about_cuda(error, root) or (is_unexplained and has_cuda_sources(root))
+    )
     if plan and needs_cuda and str(plan.why_no_cuda) not in error:
         cures.append(f"CUDA is off: {plan.why_no_cuda}.")
     cause = re.sub(r"^[\w.]*CudaIsOffError: ", "", error)

@@ -1,4 +1,4 @@
-"""The step after any build: relocates, audits, loads, stamps and guards its binaries."""
+"""The step after any build: relocates, stamps, guards, audits and loads its binaries."""
 
 from __future__ import annotations
 
@@ -42,16 +42,14 @@ def finish(wheel: Path, request: Request, plan: Plan, session: Session, *, edita
 
     if in_place:
         binaries = Binaries(in_place)
-        judge.audit(root, in_place, binaries, lambda _: False)
         _stamp_in_place(root, binaries, partial(stamp, binaries))
+        judge.audit(root, in_place, binaries, lambda _: False)
     elif files:
         temporary = [session.scratch, session.root / "build", *request.temporary_folders]
         unpacked.is_changed = Relocator(binaries, plan, temporary).relocate()
-        guarding = Guarding(unpacked, binaries)
+        guarding, activate = Guarding(unpacked, binaries), request.settings.guard.value
+        guarding.add(partial(stamp, binaries), activate=activate and not editable)
         judge.audit(unpacked.root, files, binaries, guarding.is_loaded_by_path, borrow_site=True)
-        guarding.add(
-            partial(stamp, binaries), activate=request.settings.guard.value and not editable
-        )
     if binaries.objects or not editable:
         _check_cuda(binaries, request, plan)
     if unpacked.is_changed:

@@ -47,8 +47,9 @@ class Guarding:
     def is_loaded_by_path(self, name: str) -> bool:
         """Whether Python code may look this binary up, to pass its path to torch or ctypes."""
         stem = module_name(name).rpartition(".")[2]
-        named = self._mentioning("find_spec", stem) and self._mentioning("load_library")
-        return bool(named or self._mentioning("find_spec", "load_library"))
+        is_named = self._mentioning("find_spec", ".origin", stem)
+        loads_some = self._mentioning("load_library") or self._mentioning("CDLL")
+        return bool(is_named or (loads_some and self._mentioning("find_spec", ".origin")))
 
     def add(self, stamp: Callable[[Sequence[str]], str], *, activate: bool) -> None:
         """Write the files. `stamp` gives the stamp's text for the binaries that a guard serves."""
@@ -87,6 +88,7 @@ class Guarding:
             self._wheel.write(shim / "__init__.py", text.encode(), like=name)
             return
         loaders = [path] if path.parent.parts else self._mentioning(shim.name)
+        loaders = loaders or self._mentioning("load_library")
         packages = sorted(set(filter(None, map(self._outermost_package, loaders))))
         for package in packages:
             self._import_guard_in(package / "__init__.py", like=name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 from pathlib import Path
@@ -41,8 +40,7 @@ class BuildOutput:
 
     def follow(self, lines: list[str]) -> None:
         shown = [text for line in lines for text in self._read(line)]
-        sys.stderr.buffer.write(os.fsencode("".join(f"{text}\n" for text in shown)))
-        sys.stderr.buffer.flush()
+        print("".join(f"{text}\n" for text in shown), end="", file=sys.stderr, flush=True)
 
     @property
     def first_error(self) -> str:

@@ -15,7 +15,7 @@ from ..audit.load import load_findings
 from ..audit.policy import for_build
 from ..binary.contents import Binaries, module_name
 from ..binary.elf import SharedObject
-from ..config.habits import force_build_variable
+from ..config.habits import force_build_variable, has_cuda_sources
 from ..model.plan import Plan
 from ..planning.flags import site_dirs
 from .request import Request
@@ -105,7 +105,9 @@ class Judge:
                 f"Nothing was compiled: the project downloaded or reused this binary. {cure}."
             )
         needs_cuda = self.plan.cuda is None and any(
-            f.cause == "cuda" or re.search(r"undefined symbol: _*cu|libcu\w+\.so", f.message)
+            f.cause == "cuda"
+            or re.search(r"undefined symbol: _*cu|libcu\w+\.so", f.message)
+            or ("undefined symbol" in f.message and has_cuda_sources(self.request.project.root))
             for f in fatal
         )
         if needs_cuda:

@@ -7,6 +7,7 @@ from pathlib import Path
 from .._util.versions import release_of
 from ..model.facts import VIEWS_NVCC, Torch
 from ..model.plan import Cuda, Plan
+from ..runtime.launcher.gencode import flags_for
 from ..runtime.launcher.rules import CudaRules, Rules
 
 
@@ -23,6 +24,10 @@ def definition_words(torch: Torch) -> list[str]:
 def cuda_include_dirs(cuda: Cuda) -> list[Path]:
     has_cccl_folder = release_of(cuda.toolkit.version) >= (13, 0)
     return [cuda.view / "include", *([cuda.view / "include/cccl"] if has_cccl_folder else [])]
+
+
+def arch_flags(cuda: Cuda) -> list[str]:
+    return flags_for(_cuda_rules(cuda)["archs"])
 
 
 def site_dirs(plan: Plan) -> list[Path]:

@@ -122,25 +122,40 @@ def _runs_on(arch: str, gpu: list[int]) -> bool:
 
 
 def check_device(device: object = None) -> None:
-    """Raise RuntimeError unless the package has code for this GPU (default: the current one)."""
-    name, cuda = _stamp()["project"], _stamp()["cuda"]
+    """Raise RuntimeError unless the package has code for this GPU (default: the current one).
+
+    Each of its binaries that has been loaded must have some, as they may differ.
+    """
+    stamp = _stamp()
+    name, cuda = stamp["project"], stamp["cuda"]
     if not cuda["enabled"]:
         raise RuntimeError(f"{name} was built without CUDA: {cuda['reason']}. {_rebuild_advice()}")
+    _require_code(name, cuda["archs"], device)
+    with open("/proc/self/maps", "rb") as maps:
+        loaded = os.fsdecode(maps.read())
+    folder = os.path.realpath(os.path.dirname(__file__))
+    for file, binary in stamp.get("binaries", {}).items():
+        if f"{folder}/{file}\n" in loaded:
+            _require_code(f"{name}'s {file}", binary["archs"], device)
+
+
+def _require_code(name: str, archs: list[str], device: object) -> None:
     torch = sys.modules["torch"]
     major, minor = torch.cuda.get_device_capability(device)
-    # A package that only calls CUDA's libraries has no code of its own, and runs on any GPU.
-    if cuda["archs"] and not any(_runs_on(arch, [major, minor]) for arch in cuda["archs"]):
+    # What only calls CUDA's libraries has no code of its own, and runs on any GPU.
+    if archs and not any(_runs_on(arch, [major, minor]) for arch in archs):
         raise RuntimeError(
-            f"{name} was built for GPU architectures {' '.join(cuda['archs'])}, but "
+            f"{name} was built for GPU architectures {' '.join(archs)}, but "
             f"{torch.cuda.get_device_name(device)} is {major}.{minor}. "
-            + _rebuild_advice(" ".join([*cuda["archs"], f"{major}.{minor}"]))
+            + _rebuild_advice(" ".join([*archs, f"{major}.{minor}"]))
         )
 
 
 def _warn_about_gpus() -> None:
+    """Warn only if nothing in the package fits: some load a module for each generation."""
     for index in range(sys.modules["torch"].cuda.device_count()):
         try:
-            check_device(index)
+            _require_code(_stamp()["project"], _stamp()["cuda"]["archs"], index)
         except RuntimeError as error:
             warnings.warn(str(error), RuntimeWarning, stacklevel=1)
 

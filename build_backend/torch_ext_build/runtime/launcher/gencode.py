@@ -131,7 +131,15 @@ def _as_lto(codes: list[Code]) -> list[Code]:
 
 def _replace(command: Command, entries: list[Entry], kept: list[Entry], added: list[Code]) -> None:
     command.remove([a for entry in entries if entry not in kept for a in entry.arguments])
-    command.append(*(f"-gencode=arch=compute_{n}{s},code={kind}_{n}{s}" for kind, n, s in added))
+    command.append(*_flags(added))
+
+
+def flags_for(archs: list[tuple[int, str, bool]]) -> list[str]:
+    return _flags(_lacking([], archs))
+
+
+def _flags(codes: list[Code]) -> list[str]:
+    return [f"-gencode=arch=compute_{n}{s},code={kind}_{n}{s}" for kind, n, s in codes]
 
 
 def _format(codes: list[Code]) -> str:

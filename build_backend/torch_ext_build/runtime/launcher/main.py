@@ -126,6 +126,9 @@ def _planned(rules: Rules, program: list[str], given: list[str]) -> list[str]:
     if rules["compiler_cache"] and command.makes_object and not is_probe:
         # Without a base folder, ccache misses every source generated in a temporary folder.
         os.environ.setdefault("CCACHE_BASEDIR", os.getcwd())
+        if rules["compiler_cache"].endswith("sccache") and "TMPDIR" in os.environ:
+            # Its server would outlive the build's own temporary folder.
+            os.environ["TMPDIR"] = os.environ["TMPDIR"].partition("/torch-ext-build-")[0]
         program = [rules["compiler_cache"], *program]
     return [*program, *given]
 

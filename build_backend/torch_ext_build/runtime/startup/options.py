@@ -16,6 +16,7 @@ class Options(TypedDict):
     view: str | None
     why_no_cuda: str | None
     arch_list: str | None  # TORCH_CUDA_ARCH_LIST, if the backend has set it
+    arch_flags: list[str]
     absent_gpus: list[tuple[int, int]]  # the planned GPUs, if none is visible
     claims_gpu: bool  # whether torch.cuda.is_available() answers for them too
     guesses: dict[str, str]  # for the variables that the user has left unset

@@ -44,7 +44,11 @@ def _projects_archs(original: Callable[[], list[str]], options: Options) -> Call
         has_flags = any(flag.startswith(_ARCH_OPTIONS) for flag in cflags or ())
         listed = os.environ.get("TORCH_CUDA_ARCH_LIST")
         is_projects = listed and listed not in (options["arch_list"], "native")
-        return original() if is_projects and not has_flags else []
+        if has_flags or is_projects:
+            return [] if has_flags else original()
+        # Another nvcc may not lead to the launcher.
+        is_views = os.environ.get("PYTORCH_NVCC") == f"{options['view']}/bin/nvcc"
+        return [] if is_views else options["arch_flags"]
 
     return arch_flags
 
