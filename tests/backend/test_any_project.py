@@ -88,6 +88,7 @@ def test_declared_requirements_win_and_the_target_supplies_the_rest(tiny, wheelh
     import declared, undeclared, importlib.metadata as m
     code = "import torch; print(torch.__version__, end='')"
     child = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert child == subprocess.check_output([sys.executable, "-Ic", code], text=True, env={})
     names = {d.name for d in m.distributions()}
     print("SEEN", declared.version, m.version("declared"), m.version("torch"), child,
           {"torch", "undeclared"} <= names)
@@ -136,6 +137,13 @@ def test_a_setup_py_that_imports_pkg_resources_gets_a_setuptools_that_has_it(tin
 def test_a_failure_ends_in_its_first_error_and_the_cure(tiny, setup, files, expected):
     message = tiny.write(setup, files).failure()
     assert [text for text in expected if text not in message] == []
+
+
+def test_a_torch_that_cannot_be_imported_is_named_as_the_cause(tiny):
+    (tiny.target.site / "torch/__init__.py").write_text("raise OSError('libcudart.so.12: absent')")
+    message = tiny.write().failure()
+    assert "libcudart.so.12: absent" in message
+    assert message.endswith("cannot be imported. Reinstall it with its dependencies.\n")
 
 
 def test_a_mistake_in_a_folder_named_cuda_is_not_blamed_on_cuda(tiny):

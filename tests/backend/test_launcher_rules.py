@@ -143,6 +143,7 @@ def test_macros_and_the_standard_are_corrected_in_their_own_spelling(given, expe
         ),
         # nvcc's host compiler.
         ("nvcc -ccbin /shims/1/CC/gcc -E k.cu", "nvcc -ccbin /bin/g++ -E k.cu"),
+        ("nvcc -ccbin /shims/1/bin/g++-11 -E k.cu", "nvcc -ccbin g++-11 -E k.cu"),
         ("nvcc --compiler-bindir=g++-11 -lineinfo -ptx k.cu", "{}"),
         ("nvcc -cubin k.cu", "{} -ccbin /bin/g++"),
         ("nvcc --version", "{}"),

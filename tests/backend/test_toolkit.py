@@ -136,6 +136,14 @@ def test_without_isolation_or_leave_nothing_is_fetched_and_the_command_is_given(
     assert json.loads(plan)["cuda"]["view"] == view
 
 
+def test_the_command_fetches_torchs_exact_minor_beside_another(fetching, torches, tmp_path):
+    torches.install(fetching.target.site, cuda="13.9")
+    env = {**fetching.env, "CUDA_HOME": "", "PATH": write_toolkit(tmp_path / "older") / "bin"}
+    assert "/cuda-13.0-" in cli("toolkit", fetching.target.setting, env=env).stdout
+    log = cli("toolkit", "--fetch", fetching.target.setting, env=env, status=2).stderr
+    assert "fetching cuda-toolkit[nvcc,cccl,cudart,profiler,nvml]==13.9.*" in log
+
+
 def test_a_fetch_that_fails_leaves_nothing_and_gives_the_command(fetching, offline):
     env = {"PIP_FIND_LINKS": offline["PIP_FIND_LINKS"]}
     message = fetching.write().failure("-Ctorch.fetch-toolkit=on", env=env)

@@ -24,9 +24,10 @@ def plan_variables(
     python, cuda, jobs = plan.target.interpreter, plan.cuda, str(plan.jobs.value)
     # Tools such as ninja lie in venvs that need not be activated.
     scripts = [sysconfig.get_path("scripts"), str(python.executable.parent)]
+    cmake_prefixes = [environ.get("CMAKE_PREFIX_PATH"), str(plan.torch.root / "share/cmake")]
     variables = {
         "PATH": os.pathsep.join([environ.get("PATH", os.defpath), *scripts]),
-        "CMAKE_PREFIX_PATH": prepend(plan.torch.root, environ.get("CMAKE_PREFIX_PATH")),
+        "CMAKE_PREFIX_PATH": os.pathsep.join(filter(None, cmake_prefixes)),
         "CMAKE_BUILD_PARALLEL_LEVEL": jobs,
         "PYTHONUNBUFFERED": "1",
     }

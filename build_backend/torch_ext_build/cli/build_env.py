@@ -15,6 +15,7 @@ from .._util.log import log
 from .._util.process import follow
 from .._util.run import run
 from ..discover.frontend import this_process
+from ..discover.isolation import OWN_ENVIRONMENT_VARIABLE
 from ..discover.pip_or_uv import install_command
 from ..discover.torch import installed_version
 from ..model.facts import Interpreter
@@ -34,15 +35,21 @@ class BuildEnvironment:
         if not result.ok:
             raise BuildError(f"cannot make a venv in {folder}: {result.error_summary}")
         self._site = next(folder.glob("lib/*/site-packages"))
+        self._path_file = self._site / "target.pth"
 
     def install(self, requirements: Iterable[str]) -> None:
         wanted = [
             text for text in sorted(set(requirements) - self._installed) if self._is_new(text)
         ]
         self._installed.update(requirements)
-        if not wanted:
-            return
+        if wanted:
+            self._install(wanted)
+        self._see_target()
+
+    def _install(self, wanted: list[str]) -> None:
+        self._unlink_nvidia_wheels()
         log(f"installing for the build: {', '.join(map(_without_url, wanted))}")
+        self._path_file.unlink(missing_ok=True)  # or the target's copies would satisfy them
         # A stand-in for torch's metadata keeps requirements that depend on it from bringing one.
         record = self._site / f"torch-{self._torch}.dist-info"
         record.mkdir()
@@ -53,13 +60,28 @@ class BuildEnvironment:
         self._run([*install_command(self.python, this_process(), environ), *wanted], environ)
         shutil.rmtree(record, ignore_errors=True)
 
-    def link_nvidia_wheels(self) -> None:
-        """Serve projects that look for cuDNN and NCCL in the running Python's site-packages."""
+    def _see_target(self) -> None:
+        """Show the target to a Python that is started with -I or no environment.
+
+        The others see it through sitecustomize. NVIDIA's wheels are linked in for projects that
+        look for cuDNN and NCCL in the running Python's own site-packages.
+        """
+        folders = list(map(str, self._target.sys_path))
+        has_ours = (
+            f"{OWN_ENVIRONMENT_VARIABLE!r} in os.environ and not sys.flags.ignore_environment"
+        )
+        line = f"import os, sys; {has_ours} or sys.path.extend({folders!a})\n"
+        self._path_file.write_text(line, encoding="ascii")
         own = self._site / "nvidia"
         for part in (part for folder in self._target.sys_path for part in folder.glob("nvidia/*/")):
             own.mkdir(exist_ok=True)
             if not (own / part.name).exists():
                 (own / part.name).symlink_to(part)
+
+    def _unlink_nvidia_wheels(self) -> None:
+        """Keep the installer from writing into the target through a link."""
+        for part in filter(Path.is_symlink, self._site.glob("nvidia/*")):
+            part.unlink()
 
     def _is_new(self, text: str) -> bool:
         """Whether to install a requirement. torch and this backend come from elsewhere."""

@@ -16,7 +16,9 @@ from ..planning.plan import fetch_command
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser("toolkit", help="print a CUDA_HOME that fits this torch")
     parser.add_argument(
-        "--fetch", action="store_true", help="first fetch an nvcc if there is none that fits"
+        "--fetch",
+        action="store_true",
+        help="first fetch an nvcc of torch's CUDA version, if need be",
     )
     parser.set_defaults(run=run)
 
@@ -30,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     # The toolkit does not depend on the architectures.
     settings = replace(request.settings, archs=Sourced("all", "the command"), min_arch=None)
-    plan = replace(request, settings=settings).plan(fetch=arguments.fetch)
+    plan = replace(request, settings=settings).plan(fetch=arguments.fetch, exact=True)
     if plan.cuda is None:
         command = f"\n  To fetch it now, run: {fetch_command(plan.target)}" * plan.lacks_toolkit
         raise BuildError(f"there is no toolkit: {plan.why_no_cuda}.{command}")

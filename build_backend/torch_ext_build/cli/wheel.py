@@ -27,8 +27,9 @@ from .build_env import BuildEnvironment, parse_requirement
 from .sdist import unpack_sdist
 
 try:
-    import build
     import pyproject_hooks
+
+    import build
 except ImportError as error:  # the other commands work without them
     _MISSING = error.name
 else:
@@ -124,7 +125,6 @@ class _FrontEnd:
         with self._session(None) as session, self._builder(session) as builder:
             declared = builder.build_system_requires
         venv.install({*declared, *self._tools_beside(declared)})
-        venv.link_nvidia_wheels()
         venv.install(ask_backend(None) if is_own else self.request.with_plan(ask_backend))
 
     def _tools_beside(self, declared: set[str]) -> list[str]:

@@ -25,7 +25,8 @@ class ToolkitFinder:
 
     def named(self, setting: Sourced[str]) -> Toolkit:
         try:
-            return self._inspect(Path(setting.value, "bin/nvcc"), setting.source)
+            toolkit = self._inspect(Path(setting.value, "bin/nvcc"), setting.source)
+            return replace(toolkit, is_named=True)
         except BuildError as error:
             raise BuildError(
                 f"{setting.source} is {setting.value!r}, but {error}. "
@@ -41,6 +42,7 @@ class ToolkitFinder:
         ours = [replace(toolkit, is_fetched=True) for toolkit in ours]
         variables = [name for name in ("CUDA_HOME", "CUDA_PATH") if self._environ.get(name)]
         named = self._inspect_all((Path(self._environ[n], "bin/nvcc"), n) for n in variables)[:1]
+        named = [replace(toolkit, is_named=True) for toolkit in named]
         found = ours if named else [*self._inspect_all(self._installed()), *ours]
         return named + sorted(found, key=lambda toolkit: _distance(toolkit.version, torch_cuda))
 

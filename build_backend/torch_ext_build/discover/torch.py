@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,8 @@ def probe_torch(interpreter: Interpreter, root: Path) -> Torch:
         return import_torch(interpreter, root)
     except BuildError as failure:
         try:
-            return read_torch(root, f"read from its files, as importing it failed: {failure}")
+            origin = f"read from its files, as importing it failed: {failure}"
+            return replace(read_torch(root, origin), is_broken=True)
         except BuildError as error:
             raise BuildError(f"importing torch failed ({failure}), and {error}") from None
 

@@ -55,6 +55,7 @@ class Torch:
     # conda's torch bundles no pybind11, and uses the one in the environment's include folder.
     shared_pybind11: Path | None = None
     origin: str = field(default="imported", compare=False)
+    is_broken: bool = field(default=False, compare=False)  # importing it has failed
 
     @property
     def lib_dir(self) -> Path:
@@ -86,6 +87,7 @@ class Toolkit:
     libdevice_dir: Path | None = None
     include_dirs: tuple[Path, ...] = ()
     library_dirs: tuple[Path, ...] = ()
+    is_named: bool = False  # by a setting or a variable
     is_fetched: bool = False
     view: Path | None = None
     host_compiler: str | None = None

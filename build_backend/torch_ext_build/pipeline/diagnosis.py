@@ -27,7 +27,7 @@ def diagnose(error: str, root: Path, plan: Plan | None, folders: Sequence[Path])
         free = ", ".join(f"{shutil.disk_usage(f).free >> 20} MiB in {f}" for f in (root, *folders))
         cure = "Free some space, or use another TMPDIR or output folder."
         return BuildError(f"the build failed: {error}\n  A disk is full (free: {free}). {cure}")
-    is_off = plan is not None and plan.cuda is None and not plan.torch.hip
+    is_off = plan is not None and plan.cuda is None and not (plan.torch.hip or plan.torch.is_broken)
     cures = list(_cures(error, root, plan))
     # With no toolkit a setup.py can fail in any way, as with a NameError for nvcc's version.
     is_unexplained = not (cures or re.match(_FROM_A_COMPILER, error))
@@ -52,6 +52,9 @@ def _is_about_cuda(error: str, root: Path) -> bool:
 
 def _cures(error: str, root: Path, plan: Plan | None) -> Iterator[str]:
     python = str(plan.target.interpreter.executable) if plan else "python"
+    if plan and plan.torch.is_broken and re.search(r"import torch|from torch", error):
+        yield f"{plan.torch.root} cannot be imported. Reinstall it with its dependencies."
+        return
     if empty := empty_submodules(root):
         yield f"The git submodule {empty[0]} is empty. Run: git submodule update --init --recursive"
     if module := re.search(r"No module named '(\w+)", error):

@@ -27,7 +27,13 @@ from ..discover.torch import probe_torch
 from ..model.facts import Facts
 from ..model.plan import Plan
 from ..model.stamp import WheelCommand
-from ..planning.plan import fetch_command, lacks_toolkit, make_plan, may_use_cuda
+from ..planning.plan import (
+    fetch_command,
+    lacks_exact_toolkit,
+    lacks_toolkit,
+    make_plan,
+    may_use_cuda,
+)
 from ..toolkit.choose import choose_toolkit
 from ..toolkit.fetch import fetch_toolkit
 
@@ -88,10 +94,11 @@ class Request:
         notices = [*facts.notices, *notices, *gpu_notices]
         return replace(facts, toolkit=toolkit, gpus=gpus, notices=tuple(notices))
 
-    def plan(self, *, fetch: bool = False) -> Plan:
-        """Return the plan. With `fetch`, first get a toolkit if none fits."""
+    def plan(self, *, fetch: bool = False, exact: bool = False) -> Plan:
+        """Return the plan. With `fetch`, first get a toolkit if none fits, or none is `exact`."""
         facts = self._facts()
-        if fetch and lacks_toolkit(self.settings, facts):
+        is_inexact = exact and lacks_exact_toolkit(facts)
+        if fetch and (is_inexact or lacks_toolkit(self.settings, facts)):
             python, cuda = facts.target.interpreter, str(facts.torch.cuda)
             try:
                 fetch_toolkit(cache_folder(self.settings), cuda, python, self.frontend)

@@ -34,6 +34,8 @@ class Relocator:
         """Rewrite each binary in place, and return whether any has changed."""
         changed = False
         for name, binary in self._binaries.objects.items():
+            if name.partition("/")[0].endswith(".data"):
+                continue  # it is installed outside site-packages
             entries = [new for entry in binary.runpath for new in self._entries_for(name, entry)]
             entries = list(dict.fromkeys(entries))
             if entries != binary.runpath:

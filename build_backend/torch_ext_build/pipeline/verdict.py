@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,7 +75,7 @@ class Judge:
     def _load(
         self, root: Path, binaries: Binaries, is_loaded_by_path: Callable[[str], bool]
     ) -> dict[str, Finding]:
-        machine = SharedObject(self.plan.torch.lib_dir / "libc10.so").machine
+        machine = SharedObject(Path(sys.executable)).machine
         entries: dict[str, str | None] = {}
         for name, binary in binaries.objects.items():
             if binary.machine != machine or binaries.is_dependency(name):

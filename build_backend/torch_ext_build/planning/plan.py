@@ -38,6 +38,14 @@ def lacks_toolkit(settings: Settings, facts: Facts) -> bool:
     return toolkit.problem is not None and not toolkit.is_fetched
 
 
+def lacks_exact_toolkit(facts: Facts) -> bool:
+    """Whether a fetched toolkit would be preferred to the one found, for being torch's minor."""
+    toolkit, torch = facts.toolkit, facts.torch
+    if toolkit is None or toolkit.is_named or toolkit.is_fetched:
+        return False
+    return toolkit.version != torch.cuda and (torch.cuda_major or 0) >= OLDEST_FETCHED_CUDA
+
+
 def fetch_command(target: Target) -> str:
     python = f"torch.python={target.interpreter.executable}"
     return shlex.join(["torch-ext-build", "toolkit", "--fetch", "-C", python])

@@ -38,8 +38,10 @@ def rewrite(rules: Rules, words: list[str], files: Files, *, is_nvcc: bool) -> C
 def _name_host_compiler(command: Command, shim_root: str, cuda: CudaRules) -> None:
     """Give nvcc the compiler that it is known to accept, unless the project names its own."""
     for argument in command.find("-ccbin"):
-        if is_inside(argument.value, shim_root):  # torch passes on CC, and CMake CUDAHOSTCXX
-            argument.set_value(cuda["host_compiler"])
+        folder, _, name = argument.value.rpartition("/")
+        if is_inside(folder, shim_root):
+            # torch passes on CC, and CMake CUDAHOSTCXX. One from PATH is the project's choice.
+            argument.set_value(name if folder.endswith("/bin") else cuda["host_compiler"])
     if command.find("input") and not command.find("-ccbin"):
         command.append("-ccbin", cuda["host_compiler"])
 

@@ -7,10 +7,10 @@ import os
 import sys
 
 if __name__ == "sitecustomize":
-    runtime = importlib.import_module("_torch_ext_build.startup")
     # This file hides pip's sitecustomize, which isolates the build, or the system's.
     later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
     hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", later)
     if hidden is not None and hidden.loader is not None:
         hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
-    runtime.start()
+    if sys.hexversion >= 0x030A0000:  # a tool of the build may run on an older Python
+        importlib.import_module("_torch_ext_build.startup").start()
