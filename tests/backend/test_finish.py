@@ -11,7 +11,7 @@ from backend.projects import module
 from backend.standins import compile_library
 from backend.support import cli, only, runpath_of
 from torch_ext_build.binary.elf import SharedObject
-from torch_ext_build.pipeline.guarding import with_first_statement
+from torch_ext_build.pipeline.python_source import with_statement
 
 TOP_LEVEL = "options['ext_modules'] = [extension('top')]"
 NEEDS_HELPER = module(declarations="int helper();", statements="helper();")
@@ -132,6 +132,10 @@ def test_a_top_level_module_is_guarded_and_stays_the_module_that_it_was(tiny, to
     file = only(tiny.target.site, "top.*.so")
     code = "import top, sys; print(top.__name__, top.__file__, sys.modules['top'] is top)"
     assert tiny.target.execute(code).stdout == f"top {file} True\n"
+    by_hand = "import importlib.util as u; s = u.find_spec('top'); m = u.module_from_spec(s); "
+    assert (
+        tiny.target.execute(by_hand + "s.loader.exec_module(m); print(m.standard)").stdout == "20\n"
+    )
     torches.install(tiny.target.site, "2.9.0", abi=0)
     assert REFUSAL in tiny.target.execute("import top", status=1).stderr
     assert "built for torch 2.8.0" in cli("check", tiny.target.setting, file, status=1).stdout
@@ -145,12 +149,25 @@ def test_a_packages_fallback_for_its_module_still_works_under_another_torch(tiny
     assert REFUSAL in tiny.target.execute("import tiny").stdout
 
 
+def test_a_guarded_package_looks_the_same_to_those_who_search_it(tiny, torches):
+    tiny.write().install()
+    code = """import importlib.util as u, sys, tiny
+spec = u.find_spec("tiny._C")
+print("torch" in sys.modules, spec.origin, u.module_from_spec(spec).standard)"""
+    assert tiny.target.execute(code).stdout == f"False {tiny.binary} 20\n"
+    assert list(tiny.target.site.glob("tiny/_C*")) == [tiny.binary]
+    torches.install(tiny.target.site, "2.9.0", abi=0)
+    assert REFUSAL in tiny.target.execute(code, status=1).stderr
+
+
 @pytest.mark.parametrize("name", ["tiny._C", "top"])
 def test_a_library_that_is_found_by_find_spec_is_guarded_in_its_package(tiny, torches, name):
     init = f'''
     """The docstring."""
     from __future__ import annotations
-    import ctypes, importlib.util
+    import ctypes, importlib.util, sys
+    assert "torch" not in sys.modules  # its own set-up comes first
+    import torch
     load_library = ctypes.CDLL
     load_library(importlib.util.find_spec("{name}").origin)
     '''
@@ -180,4 +197,4 @@ def test_the_guard_can_be_left_out_and_a_project_that_asks_for_it_keeps_control(
     ],
 )
 def test_the_guards_import_comes_as_early_as_python_allows(source, expected):
-    assert with_first_statement(source, b"GUARD\n") == expected
+    assert with_statement(source, b"GUARD\n") == expected

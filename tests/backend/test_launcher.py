@@ -6,7 +6,7 @@ import pytest
 
 from backend.projects import CMAKE
 from backend.standins import write_script
-from backend.support import runpath_of
+from backend.support import Venv, only, runpath_of
 
 COMPILE = """
 class Build(build_ext):
@@ -48,6 +48,31 @@ def test_a_custom_build_ext_follows_the_plan_and_is_stamped(tiny, call):
     assert "as torch 2.8.0 needs" in log.stderr
     assert runpath_of(tiny.binary) == ["$ORIGIN/../torch/lib"]
     assert tiny.target.stamp("tiny")["torch"]["cxx11_abi"] is False
+
+
+def test_a_folder_that_cmake_has_used_builds_again_for_another_torch(tiny, torches, tmp_path):
+    call = CMAKE_CALL.replace("@MORE@", "'-DCMAKE_BUILD_TYPE=Release'")
+    cached = CMAKE.replace(
+        "Python_add_library",
+        'set(torch "${torch}" CACHE PATH "")\nunset(torch)\nPython_add_library',
+    )
+    tiny.write(COMPILE.replace("@CALL@", call), {"CMakeLists.txt": cached})
+    tiny.build(isolated=True, env={"TMPDIR": tmp_path})
+    assert not [path for path in tiny.root.rglob("CMakeCache.txt") if "/env/" in path.read_text()]
+    tiny.build()
+    tiny.target = Venv.create(tmp_path / "other").see(tiny.target.site)
+    torches.install(tiny.target.site, "2.9.0", abi=1)
+    tiny.install()
+    assert tiny.value("tiny._C.standard") == "17"
+
+
+def test_setuptools_builds_in_its_usual_folder_and_packages_nothing_stale(tiny, torches):
+    tiny.write("options['ext_modules'].append(extension('tiny.old._C'))").build()
+    torches.install(tiny.target.site, "2.9.0", abi=1)
+    tiny.write().install()
+    assert only(tiny.root, "build/lib.*/tiny/_C*.so")
+    assert not list(tiny.target.site.glob("tiny/old"))
+    assert tiny.value("tiny._C.standard") == "17"
 
 
 def test_a_compiler_that_setup_py_chooses_by_its_path_is_used_and_corrected(tiny, tmp_path):

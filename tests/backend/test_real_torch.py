@@ -1,6 +1,5 @@
 """The examples and samples, compiled against the real torch that runs the tests."""
 
-import re
 import shutil
 import tarfile
 
@@ -58,7 +57,6 @@ def test_an_unmodified_sdist_has_its_flags_corrected(real_torch, tmp_path):
         sdist.add(PACKAGES / "careless_setup", "careless-1.0")
     log = cli("wheel", sdist.name, "-o", tmp_path, "--no-isolation", real_torch.setting, env=CPU)
     assert "replaced -std=c++14 with -std=c++" in log.stderr
-    assert re.search(r"build/torch-[\d.]+-\w{8}/lib", log.stderr), "one build folder for each torch"
     assert "replaced -D_GLIBCXX_USE_CXX11_ABI=" in log.stderr
     unpack(only(tmp_path, "*.whl"), real_torch.site)
     assert runpath_of(only(real_torch.site, "careless/*.so")) == ["$ORIGIN/../torch/lib"]

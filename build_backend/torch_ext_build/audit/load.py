@@ -70,12 +70,14 @@ def load_findings(
     if "skipped" in report:
         log(f"warning: no module was loaded as a test, because {report['skipped']}")
         return {}
-    absent = _not_installed(requirements, plan)
+    absent, failures = _not_installed(requirements, plan), report["failures"]
+    # A module that imports a broken one fails too, and says nothing new.
+    causes = {name: text for name, text in failures.items() if "cannot import name" not in text}
     return {
         name: _finding(
             failure.replace(f"{root}/{name}: ", "").replace(f"{root}/", ""), absent, plan
         )
-        for name, failure in report["failures"].items()
+        for name, failure in (causes or failures).items()
     }
 
 

@@ -23,23 +23,25 @@ def build_tools(root: Path) -> list[str]:
 
 @contextlib.contextmanager
 def build_folder(root: Path, build_key: str, scratch: Path) -> Iterator[dict[str, str]]:
-    """Yield the variables that give setuptools a folder of this plan's own under build/.
+    """Clear setuptools' stale output, and yield the variables that make it copy and link anew.
 
-    It trusts any file there that is newer than its source. So it would package another torch's
-    modules, or a file that a killed build had half written.
+    It trusts any file that is newer than its source. So it would package another torch's modules,
+    or a file that a killed build had half written. The folder cannot simply move: projects name it.
     """
-    folder = root / "build" / build_key
-    finished = folder / "finished"
-    if not finished.exists():
-        for stale in (*folder.glob("lib*"), *folder.glob("bdist*"), *folder.glob("scripts*")):
-            shutil.rmtree(stale)
-    with contextlib.suppress(NotADirectoryError):
-        finished.unlink(missing_ok=True)
+    build, mark = root / "build", f"plan-{build_key}"
+    stale = [*build.glob("lib.linux-*"), *build.glob("bdist.linux-*")]
+    # ninja keeps its objects there, and knows which are whole.
+    stale += [folder for folder in build.glob("temp.linux-*") if not (folder / mark).exists()]
+    for folder in stale:
+        shutil.rmtree(folder)
     config = configparser.RawConfigParser()
     config.read(os.environ.get("DIST_EXTRA_CONFIG", os.devnull), encoding="utf-8")
-    config.read_dict({"build": {"build_base": f"build/{build_key}"}})
+    config.read_dict({"build": {"force": "1"}})
     with (scratch / "setup.cfg").open("w", encoding="utf-8") as file:
         config.write(file)
-    yield {"DIST_EXTRA_CONFIG": str(scratch / "setup.cfg")}
-    if folder.is_dir():
-        finished.touch()
+    try:
+        yield {"DIST_EXTRA_CONFIG": str(scratch / "setup.cfg")}
+    finally:
+        for folder in build.glob("temp.linux-*"):
+            with contextlib.suppress(OSError):  # on a full disk, the objects are compiled again
+                (folder / mark).touch()

@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
         request = replace(
             Request.from_command(config, root),
             isolated=not arguments.no_isolation,
-            command=_as_command(source, config),
+            command=_as_command(source, config, isolated=not arguments.no_isolation),
             temporary_folders=(scratch,),
         )
         target, torch_root = request.locator.locate_torch()
@@ -79,13 +79,14 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _as_command(source: Path, config: ConfigSettings) -> WheelCommand:
+def _as_command(source: Path, config: ConfigSettings, *, isolated: bool) -> WheelCommand:
     given = as_variables(config)
     values = {
         key: given.get(f"TORCH_EXT_BUILD_{key.upper().replace('-', '_')}") for key in _REPEATED
     }
     name = "." if source.is_dir() else source.name
-    return WheelCommand(name, {key: value for key, value in values.items() if value})
+    settings = {key: value for key, value in values.items() if value}
+    return WheelCommand(name, settings, [] if isolated else ["--no-isolation"])
 
 
 @dataclass(frozen=True)

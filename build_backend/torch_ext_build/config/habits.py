@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -21,13 +22,16 @@ def imports_pkg_resources(root: Path) -> bool:
     return bool(re.search(r"(?m)^\s*(from|import) +pkg_resources\b", _text(root / "setup.py")))
 
 
-def has_cuda_sources(root: Path) -> bool:
+def project_files(root: Path) -> Iterator[Path]:
+    """Yield the files in a project's folder, apart from git's and those of any venv in it."""
     for folder, children, files in os.walk(root):
-        if any(name.endswith(".cu") for name in files):
-            return True
-        is_venv = "pyvenv.cfg" in files and folder != str(root)
-        children[:] = [] if is_venv else [n for n in children if n not in (".git", "build")]
-    return False
+        is_venv = folder != str(root) and ("pyvenv.cfg" in files or "conda-meta" in children)
+        children[:] = [] if is_venv else [name for name in children if name != ".git"]
+        yield from (Path(folder, name) for name in files)
+
+
+def has_cuda_sources(root: Path) -> bool:
+    return any(path.suffix == ".cu" for path in project_files(root))
 
 
 def empty_submodules(root: Path) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from .plan import Plan
@@ -20,6 +20,7 @@ class WheelCommand:
 
     source: str  # an sdist's file name, or "."
     settings: Mapping[str, str]
+    options: Sequence[str]
 
 
 def stamp_text(
@@ -46,6 +47,6 @@ def stamp_text(
     }
     if command:
         options = (word for k, v in command.settings.items() for word in ("-C", f"torch.{k}={v}"))
-        wheel = shlex.join(["torch-ext-build", "wheel", command.source, *options])
+        wheel = shlex.join(["torch-ext-build", "wheel", command.source, *command.options, *options])
         stamp |= {"rebuild": f'{_PIP_INSTALL} "$({wheel})"', "wheel_command": asdict(command)}
     return json.dumps(stamp, indent=2) + "\n"

@@ -1,8 +1,7 @@
-"""Adds stamps and guards to a wheel, and makes a project that does not ask for the guard run it."""
+"""Adds stamps and guards to a wheel, and runs the guard for a project that does not ask for it."""
 
 from __future__ import annotations
 
-import ast
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -11,18 +10,22 @@ from pathlib import PurePosixPath
 from .._util.log import log
 from ..binary.contents import Binaries, module_name
 from ..binary.wheel import UnpackedWheel
-from ..runtime import GUARD_NAME, guard_source
+from ..runtime import GUARD_NAME, HOOK_NAME, guard_source, hook_source
 from ..runtime.guard import STAMP_NAME
+from .python_source import with_statement
 
-_IMPORT = b"from . import _torch_guard  # added by torch-ext-build\n"
+_ADDED = b"  # added by torch-ext-build\n"
+_IMPORT_HOOK = b"from . import _torch_hook" + _ADDED
+_IMPORT_GUARD = b"if __package__: from . import _torch_guard" + _ADDED
 # Python imports a package in preference to the module of the same name beside it.
 _SHIM = '''"""Added by torch-ext-build: checks torch, and gives way to the module of this name."""
 
 import os
 
-from {package} import _torch_guard
+from . import _torch_guard
 
-_torch_guard._load_extension(__name__, os.path.join(os.path.dirname(__path__[0]), {file!a}))
+_path = os.path.join(os.path.dirname(__path__[0]), {file!a})
+globals().update(_torch_guard._load_extension(__name__, _path))
 '''
 
 
@@ -30,6 +33,7 @@ class Guarding:
     def __init__(self, wheel: UnpackedWheel, binaries: Binaries) -> None:
         self._wheel, self._binaries = wheel, binaries
         self._served: dict[PurePosixPath, list[str]] = defaultdict(list)  # by a guard's folder
+        self._hooked: dict[PurePosixPath, list[str]] = defaultdict(list)
 
     @cached_property
     def _sources(self) -> dict[PurePosixPath, bytes]:
@@ -69,6 +73,10 @@ class Guarding:
             )
             if activate and is_entry and not asking:
                 self._activate(name)
+        for folder, names in self._hooked.items():
+            modules = [PurePosixPath(name).name.partition(".")[0] for name in names]
+            self._wheel.write(folder / HOOK_NAME, hook_source(modules), like=names[0])
+            self._add_import(folder / "__init__.py", _IMPORT_HOOK, before_torch=False)
         for folder, names in self._served.items():
             self._wheel.write(folder / GUARD_NAME, guard_source(), like=names[0])
             self._wheel.write(
@@ -76,50 +84,35 @@ class Guarding:
             )
 
     def _activate(self, name: str) -> None:
-        """Guard a module alone where that is possible, so that a fallback for it still works."""
+        """Run the check as late as possible, so that a package's set-up and fallbacks work."""
         path = PurePosixPath(name)
         shim = path.with_name(path.name.partition(".")[0])
+        is_module = self._binaries.is_module(name)
         is_free = shim / "__init__.py" not in self._wheel and shim not in self._wheel
-        if self._binaries.is_module(name) and is_free and not self.is_loaded_by_path(name):
-            is_beside = name in self._served.get(path.parent, ()) and bool(path.parent.parts)
-            if not is_beside:
-                self._served[shim].append(name)
-            text = _SHIM.format(package=".." if is_beside else ".", file=path.name)
-            self._wheel.write(shim / "__init__.py", text.encode(), like=name)
+        if is_module and path.parent / "__init__.py" in self._wheel:
+            self._hooked[path.parent].append(name)
+        elif is_module and is_free and not self.is_loaded_by_path(name):
+            self._served[shim].append(name)
+            self._wheel.write(
+                shim / "__init__.py", _SHIM.format(file=path.name).encode(), like=name
+            )
             return
-        loaders = [path] if path.parent.parts else self._mentioning(shim.name)
-        loaders = loaders or self._mentioning("load_library")
-        packages = sorted(set(filter(None, map(self._outermost_package, loaders))))
-        for package in packages:
-            self._import_guard_in(package / "__init__.py", like=name)
-            self._served[package].append(name)
-        if not packages:
-            log(f"{name} gets no guard: it is no module, and no package of the wheel loads it")
+        by_ctypes = (
+            [] if is_module and not self.is_loaded_by_path(name) else self._mentioning("CDLL")
+        )
+        loaders = self._mentioning("load_library") or by_ctypes
+        loaders = [loader for loader in loaders if loader.parent / "__init__.py" in self._wheel]
+        for loader in loaders:
+            self._add_import(loader, _IMPORT_GUARD, before_torch=True)
+            self._served[loader.parent].append(name)
+        if not (loaders or name in self._hooked.get(path.parent, ())):
+            log(f"{name} gets no guard: no package of the wheel imports or loads it")
 
-    def _outermost_package(self, path: PurePosixPath) -> PurePosixPath | None:
-        folders = (folder for folder in reversed(path.parents) if folder.parts)
-        return next((folder for folder in folders if folder / "__init__.py" in self._wheel), None)
-
-    def _import_guard_in(self, init: PurePosixPath, like: str) -> None:
-        source = (self._wheel.root / init).read_bytes()
-        if _IMPORT in source:
-            return
+    def _add_import(self, file: PurePosixPath, line: bytes, *, before_torch: bool) -> None:
+        source = (self._wheel.root / file).read_bytes()
         try:
-            self._wheel.write(init, with_first_statement(source, _IMPORT), like=like)
+            if line not in source:
+                changed = with_statement(source, line, before_torch=before_torch)
+                self._wheel.write(file, changed, like=str(file))
         except (SyntaxError, ValueError) as error:
-            log(f"{like} gets no guard: cannot add a line to {init} ({error})")
-
-
-def with_first_statement(source: bytes, statement: bytes) -> bytes:
-    """Insert a line after all that must come first: encoding, docstring and __future__ imports."""
-    module = ast.parse(source)
-    body = module.body[1:] if ast.get_docstring(module) is not None else module.body
-    body = [n for n in body if not (isinstance(n, ast.ImportFrom) and n.module == "__future__")]
-    if not body:
-        return source + b"\n" + statement
-    line = min(node.lineno for node in (body[0], *getattr(body[0], "decorator_list", ())))
-    mark = b"\xef\xbb\xbf" if source.startswith(b"\xef\xbb\xbf") else b""
-    lines = source.removeprefix(mark).splitlines(keepends=True)
-    # The column is not zero where the statement shares a line with the docstring.
-    before, rest = lines[line - 1][: body[0].col_offset], lines[line - 1][body[0].col_offset :]
-    return b"".join([mark, *lines[: line - 1], before, statement, rest, *lines[line:]])
+            log(f"{file} gets no guard, as no line can be added to it ({error})")

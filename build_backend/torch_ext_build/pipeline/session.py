@@ -18,7 +18,9 @@ from .._util.log import log
 from .._util.process import follow
 from .._util.run import SCRIPTS
 from ..builders.any_backend import plan_variables
+from ..builders.cmake_caches import fresh_cmake_caches
 from ..discover.cache import cache_folder, program_folder
+from ..discover.isolation import is_build_environment
 from ..model.plan import Plan
 from ..runtime import journal
 from ..runtime.launcher.main import SOURCE_VARIABLE
@@ -126,6 +128,10 @@ def open_session(
             launcher = install_launcher(plan, home, editable=editable, own_cmake=own_cmake)
             environ |= plan_variables(plan, root, environ, compiling=compiling)
             environ |= {**launcher.variables(environ), SOURCE_VARIABLE: str(root)}
+            if compiling and not (own_cmake or editable):
+                tools = filter(is_build_environment, environ["PATH"].split(os.pathsep))
+                temporary = [session.scratch, *request.temporary_folders, *map(Path, tools)]
+                stack.enter_context(fresh_cmake_caches(root, launcher.folder, temporary))
             # ninja does not see what the launcher changes.
             flags = [environ.get(name) for name in _FLAG_VARIABLES]
             identity = [launcher.folder, plan.target.interpreter.abi, plan.torch.git_version, flags]

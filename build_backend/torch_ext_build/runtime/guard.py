@@ -94,7 +94,7 @@ def _rebuild_advice(archs: str | None = None) -> str:
     if command := _stamp().get("wheel_command"):  # its own backend cannot find torch
         source, settings = command["source"], {**command["settings"], "python": sys.executable}
         settings.update({"archs": archs} if archs else {})
-        words = ["torch-ext-build", "wheel", source]
+        words = ["torch-ext-build", "wheel", source, *command["options"]]
         words += [
             word for key, value in settings.items() for word in ("-C", f"torch.{key}={value}")
         ]
@@ -160,14 +160,19 @@ def _warn_about_gpus() -> None:
             warnings.warn(str(error), RuntimeWarning, stacklevel=1)
 
 
-def _load_extension(name: str, path: str) -> None:
-    """Replace the package `name`, which exists to run the check, with the module that it hides."""
-    loader = importlib.machinery.ExtensionFileLoader(name, path)
-    spec = importlib.machinery.ModuleSpec(name, loader, origin=path)
-    spec.has_location = True
-    del sys.modules[name]  # Cython would take it for itself
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
+def _load_extension(name: str, path: str) -> dict[str, Any]:
+    """Replace the package `name`, which exists to run the check, with the module that it hides.
+
+    Return the module's attributes, for whoever has made the package by hand and still holds it.
+    """
+    if getattr(sys.modules.get(name), "__file__", None) != path:
+        loader = importlib.machinery.ExtensionFileLoader(name, path)
+        spec = importlib.machinery.ModuleSpec(name, loader, origin=path)
+        spec.has_location = True
+        sys.modules.pop(name, None)  # Cython would take it for itself
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+    return vars(sys.modules[name])
 
 
 def _check_torch() -> None:

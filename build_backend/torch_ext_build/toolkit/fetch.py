@@ -63,8 +63,8 @@ def fetch_toolkit(cache: Path, cuda: str, python: Interpreter, frontend: Fronten
 
     def from_conda_forge(new: Path) -> None:
         log(
-            f"fetching nvcc {major}.{minor} from conda-forge into {folder}: about 100 MB, 370 MB "
-            f"on disk, under {_LICENCE}. py-rattler (BSD licence, 30 MB) does it, and is not kept"
+            f"fetching nvcc {major}.{minor} from conda-forge into {folder}: about 130 MB, 370 MB "
+            f"on disk, under {_LICENCE}. py-rattler (BSD licence) does it, and is not kept"
         )
         with scratch_folder(new.parent) as scratch:
             script = [SCRIPTS / "fetch_conda.py", install(scratch, *_CONDA_CLIENT)]
