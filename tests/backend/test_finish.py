@@ -127,6 +127,13 @@ def test_the_finished_wheel_has_a_right_record_and_repeats(tiny):
     assert only(tiny.out, "*.whl").read_bytes() == first
 
 
+def test_the_stamp_covers_a_neighbour_that_uses_nothing_of_torch(tiny):
+    body = "options['ext_modules'].append(Extension('tiny.kernels', ['kernels.c']))"
+    tiny.write(body, {"kernels.c": "int kernel;"}).install()
+    names = [name.partition(".")[0] for name in tiny.target.stamp("tiny")["binaries"]]
+    assert names == ["_C", "kernels"]
+
+
 def test_a_top_level_module_is_guarded_and_stays_the_module_that_it_was(tiny, torches):
     tiny.write(TOP_LEVEL, {"m.cpp": module("top")}).install()
     file = only(tiny.target.site, "top.*.so")

@@ -1,5 +1,6 @@
 """After a signal, a full disk or a second build, there is a good wheel or a clear error."""
 
+import functools
 import os
 import shutil
 import signal
@@ -45,7 +46,10 @@ exec {shutil.which("g++")} "$@\""""
     def start_build():
         command = [sys.executable, "-m", "torch_ext_build", *tiny.arguments()]
         with (tmp_path / f"log{len(started)}").open("w") as log:
-            started.append(subprocess.Popen(command, env=env, stdout=log, stderr=log))
+            # A shell starts a background job with SIGINT ignored.
+            listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+            process = subprocess.Popen(command, env=env, stdout=log, stderr=log, preexec_fn=listen)
+        started.append(process)
         wait_for(lambda: any(tmp_path.glob("linker.*")))
         return started[-1]
 

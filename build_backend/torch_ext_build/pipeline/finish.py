@@ -47,8 +47,9 @@ def finish(wheel: Path, request: Request, plan: Plan, session: Session, *, edita
     elif files:
         temporary = [session.scratch, session.root / "build", *request.temporary_folders]
         unpacked.is_changed = Relocator(binaries, plan, temporary).relocate()
-        guarding, activate = Guarding(unpacked, binaries), request.settings.guard.value
-        guarding.add(partial(stamp, binaries), activate=activate and not editable)
+        guarding = Guarding(unpacked, binaries, session.entries("module"))
+        activate = request.settings.guard.value and not editable
+        guarding.add(partial(stamp, binaries), activate=activate)
         judge.audit(unpacked.root, files, binaries, guarding.is_loaded_by_path, borrow_site=True)
     if binaries.objects or not editable:
         _check_cuda(binaries, request, plan)

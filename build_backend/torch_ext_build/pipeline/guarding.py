@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import PurePosixPath
 
@@ -30,8 +30,9 @@ globals().update(_torch_guard._load_extension(__name__, _path))
 
 
 class Guarding:
-    def __init__(self, wheel: UnpackedWheel, binaries: Binaries) -> None:
-        self._wheel, self._binaries = wheel, binaries
+    def __init__(self, wheel: UnpackedWheel, binaries: Binaries, linked: Collection[str]) -> None:
+        """`linked` names the files that were linked with torch, whether or not they then use it."""
+        self._wheel, self._binaries, self._linked = wheel, binaries, linked
         self._served: dict[PurePosixPath, list[str]] = defaultdict(list)  # by a guard's folder
         self._hooked: dict[PurePosixPath, list[str]] = defaultdict(list)
 
@@ -60,7 +61,7 @@ class Guarding:
         asking = self._mentioning("_torch_guard")
         for name in self._binaries.objects:
             folder = PurePosixPath(name).parent
-            uses_torch = self._binaries.uses_torch(name)
+            uses_torch = self._binaries.uses_torch(name) or PurePosixPath(name).name in self._linked
             is_expected = folder / GUARD_NAME in self._wheel or any(
                 source.parent == folder for source in asking
             )
@@ -78,6 +79,10 @@ class Guarding:
             self._wheel.write(folder / HOOK_NAME, hook_source(modules), like=names[0])
             self._add_import(folder / "__init__.py", _IMPORT_HOOK, before_torch=False)
         for folder, names in self._served.items():
+            # Kernels may lie in a neighbour that knows nothing of torch.
+            names += [
+                name for name in self._binaries.objects if PurePosixPath(name).parent == folder
+            ]
             self._wheel.write(folder / GUARD_NAME, guard_source(), like=names[0])
             self._wheel.write(
                 folder / STAMP_NAME, stamp(sorted(set(names))).encode(), like=names[0]
