@@ -15,7 +15,7 @@ from .._util.errors import BuildError, pip_install
 from .._util.files import scratch_folder
 from ..builders.setup_py import build_folder, build_tools
 from ..config import ConfigSettings
-from ..config.settings import as_variables, backend_settings
+from ..config.settings import as_variables, backend_settings, given_settings
 from ..discover.isolation import OWN_ENVIRONMENT_VARIABLE
 from ..model.plan import Plan
 from ..model.stamp import WheelCommand
@@ -27,9 +27,8 @@ from .build_env import BuildEnvironment, parse_requirement
 from .sdist import unpack_sdist
 
 try:
-    import pyproject_hooks
-
     import build
+    import pyproject_hooks
 except ImportError as error:  # the other commands work without them
     _MISSING = error.name
 else:
@@ -80,12 +79,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _as_command(source: Path, config: ConfigSettings, *, isolated: bool) -> WheelCommand:
-    given = as_variables(config)
-    values = {
-        key: given.get(f"TORCH_EXT_BUILD_{key.upper().replace('-', '_')}") for key in _REPEATED
-    }
+    given = given_settings(config)
     name = "." if source.is_dir() else source.name
-    settings = {key: value for key, value in values.items() if value}
+    settings = {key: given[key] for key in _REPEATED if key in given}
     return WheelCommand(name, settings, [] if isolated else ["--no-isolation"])
 
 
@@ -139,7 +135,7 @@ class _FrontEnd:
         if "setuptools" in self._backend or (self.request.project.root / "setup.py").is_file():
             setuptools, *others = build_tools(self.request.project.root)
             own = specifiers.get(canonicalize_name("setuptools"))
-            is_open = own is None or all(own.contains(version) for version in ("70.1", "81"))
+            is_open = own is None or own.contains("81")  # which any request of ours allows
             tools += [*others, "wheel", *([setuptools] if is_open else [])]
         return tools
 
@@ -157,9 +153,8 @@ class _FrontEnd:
             environ.get("PYTHONPATH", ""), str(session.scratch / "backend")
         )
         environ |= as_variables(self.config)
-        environ[COMMAND_VARIABLE] = json.dumps(
-            self.request.command and asdict(self.request.command)
-        )
+        if command := self.request.command:
+            environ[COMMAND_VARIABLE] = json.dumps(asdict(command))
         if self.venv:
             environ[OWN_ENVIRONMENT_VARIABLE] = str(self.venv.folder)
         try:

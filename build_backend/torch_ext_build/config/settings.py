@@ -143,10 +143,15 @@ def backend_settings(config: ConfigSettings | None) -> dict[str, str | list[str]
     return {k: v for k, v in (config or {}).items() if not k.startswith(CONFIG_PREFIX)}
 
 
+def given_settings(config: ConfigSettings) -> dict[str, str]:
+    """Return our config settings as text, by key."""
+    source = _Source(_with_prefix(config, CONFIG_PREFIX), _variable_name, Path())
+    return {_normal(k): _as_text(_normal(k), v, source) for k, v in source.values.items()}
+
+
 def as_variables(config: ConfigSettings) -> dict[str, str]:
     """Return our config settings as variables, which reach us through another backend."""
-    source = _Source(_with_prefix(config, CONFIG_PREFIX), _variable_name, Path())
-    return {_variable_name(k): _as_text(_normal(k), v, source) for k, v in source.values.items()}
+    return {_variable_name(key): text for key, text in given_settings(config).items()}
 
 
 def _variable_name(key: str) -> str:

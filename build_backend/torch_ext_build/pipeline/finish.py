@@ -87,7 +87,6 @@ def _check_cuda(binaries: Binaries, request: Request, plan: Plan) -> None:
             "so none was written. Look in the project's instructions for the variable or option "
             "that turns its CUDA code on, or pass -C torch.cuda=auto."
         )
-    by_binary = {name: binaries.variant([name], plan.torch).archs for name in binaries.objects}
-    for name, archs in by_binary.items():
-        if archs:
+    for name in binaries.objects:
+        if archs := binaries.variant([name], plan.torch).archs:
             log(f"{name} has GPU code for {format_archs(archs)}")

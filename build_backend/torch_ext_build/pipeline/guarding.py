@@ -69,10 +69,8 @@ class Guarding:
             in_package = folder / "__init__.py" in self._wheel or (asking and folder.parts)
             if is_expected or (uses_torch and in_package):
                 self._served[folder].append(name)
-            is_entry = self._binaries.is_tied_to_torch(name) and not self._binaries.is_dependency(
-                name
-            )
-            if activate and is_entry and not asking:
+            needs_guard = activate and not asking and self._binaries.is_tied_to_torch(name)
+            if needs_guard and not self._binaries.is_dependency(name):
                 self._activate(name)
         for folder, names in self._hooked.items():
             modules = [PurePosixPath(name).name.partition(".")[0] for name in names]
