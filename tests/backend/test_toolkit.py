@@ -172,3 +172,6 @@ def test_condas_variables_beat_its_files(tmp_path, monkeypatch):
     monkeypatch.setenv("CONDA_CHANNEL_ALIAS", "file:///b")
     settings = conda_settings()
     assert (settings["channel_alias"], settings["offline"]) == ("file:///b", True)
+    (tmp_path / ".condarc").write_text("channels: [")
+    with pytest.raises(RuntimeError, match="condarc does not hold conda's settings"):
+        conda_settings()

@@ -20,9 +20,13 @@ def conda_settings() -> dict[str, Any]:
     names = (".condarc", "condarc", ".mambarc")
     files = [*(f"{folder}/{name}" for folder in folders for name in names), os.getenv("CONDARC")]
     settings: dict[str, Any] = {}
+    yaml = importlib.import_module("yaml")
     for path in filter(os.path.isfile, (os.path.expanduser(name) for name in files if name)):
-        text = os.path.expandvars(Path(path).read_text(encoding="utf-8-sig"))
-        settings.update(importlib.import_module("yaml").safe_load(text) or {})
+        try:
+            text = os.path.expandvars(Path(path).read_text(encoding="utf-8-sig"))
+            settings.update(yaml.safe_load(text) or {})
+        except (yaml.YAMLError, ValueError, TypeError) as error:
+            raise RuntimeError(f"{path} does not hold conda's settings: {error}") from None
     for key in ("channel_alias", "offline", "ssl_verify"):
         if value := os.getenv(f"CONDA_{key.upper()}") or os.getenv(f"MAMBA_{key.upper()}"):
             settings[key] = value
