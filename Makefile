@@ -45,7 +45,7 @@ test-package: install
 	$(INSTALLED)/python -m pytest --ignore tests/backend $(ARGS)
 
 test-backend: dev
-	"$(DEV)/python" -m pytest tests/backend $(ARGS)
+	"$(DEV)/python" -m pytest tests/backend -n 2 --dist loadfile $(ARGS)
 
 test-matrix: dev
 	"$(DEV)/python" -m pytest tests/matrix $(ARGS)
