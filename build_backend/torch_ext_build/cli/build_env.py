@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -37,10 +37,8 @@ class BuildEnvironment:
         self._site = next(folder.glob("lib/*/site-packages"))
         self._path_file = self._site / "target.pth"
 
-    def install(self, requirements: Iterable[str]) -> None:
-        wanted = [
-            text for text in sorted(set(requirements) - self._installed) if self._is_new(text)
-        ]
+    def install(self, requirements: set[str]) -> None:
+        wanted = [text for text in sorted(requirements - self._installed) if self._is_new(text)]
         self._installed.update(requirements)
         if wanted:
             self._install(wanted)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import platform
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 from .._util.errors import BuildError
@@ -41,9 +40,10 @@ def fetch_toolkit(cache: Path, cuda: str, python: Interpreter, frontend: Fronten
     environ = {**python.environ, "PIP_USER": "0", "PIP_REQUIRE_VIRTUALENV": "0"}
 
     def call(scratch: Path, *command: str | Path) -> None:
-        lines: list[str] = []
+        output: list[str] = []
         env = {**environ, "TMPDIR": str(scratch)}
-        if follow(command, lambda new: _keep(new, lines), env=env, seconds=_SECONDS):
+        if follow(command, output.extend, env=env, seconds=_SECONDS):
+            lines = list(filter(str.strip, output))
             errors = [line for line in lines if "error" in line.lower()] or lines or ["no output"]
             cause = re.sub(r"://[^/@\s]+@", "://", errors[-1].strip())  # no credentials
             raise BuildError(f"fetching CUDA {cuda} failed ({cause})")
@@ -75,7 +75,3 @@ def fetch_toolkit(cache: Path, cuda: str, python: Interpreter, frontend: Fronten
     except OSError as error:
         cure = "Name another folder with -C torch.cache-dir=FOLDER"
         raise BuildError(f"cannot write to {cache} ({error.strerror}). {cure}") from None
-
-
-def _keep(new: Sequence[str], lines: list[str]) -> None:
-    lines += filter(str.strip, new)
