@@ -108,6 +108,13 @@ class ShmTensorGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return BACKEND
 
+    # Left to the base class, these wait for gloo's queue with the GIL held, and deadlock.
+    def allreduce(self, tensors: list[torch.Tensor], *options: Any) -> Any:  # type: ignore[override]
+        return self._get_backend(tensors[0].device).allreduce(tensors, *options)
+
+    def broadcast(self, tensors: list[torch.Tensor], *options: Any) -> Any:  # type: ignore[override]
+        return self._get_backend(tensors[0].device).broadcast(tensors, *options)
+
     def send(self, tensors: list[torch.Tensor], dstRank: int, tag: int) -> dist.Work:
         channel = self._peers[self._ranks[dstRank]]
         return self._track([channel.isend(flat(tensor), tag) for tensor in tensors])

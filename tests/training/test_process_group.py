@@ -135,3 +135,16 @@ def test_torch_pipelining_trains_to_the_same_weights_as_on_gloo(schedule):
         dist.barrier()
 
     run_ranks(body, 3)
+
+
+def test_thousands_of_collectives_and_ddp_steps_do_not_deadlock():
+    def body(rank):
+        rank.init_process_group("shm_tensor", seconds=20)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        for step in range(5000):
+            dist.all_reduce(torch.ones(4))
+            if step % 5 == 0:
+                model(torch.ones(1, 2)).sum().backward()
+        return model.module.bias.grad.tolist()
+
+    assert run_ranks(body) == [[1000, 1000]] * 2
