@@ -14,18 +14,18 @@ add_library(shm_tensor_core STATIC
   wire/frame.cpp
   driver/cuda.cpp
   transport/control.cpp
-  transport/cuda/gpu.cpp
-  transport/cuda/own_pool.cpp
-  transport/cuda/peer_pool.cpp
   transport/rdma/ports.cpp
   transport/relay/relay.cpp
   transport/shm/shm.cpp
   channel/channel.cpp
-  channel/device_link.cpp
   channel/progress.cpp
   channel/receiver_copying.cpp
   channel/receiver_matching.cpp
-  channel/sender.cpp)
+  channel/sender.cpp
+  device/device_link.cpp
+  device/gpu.cpp
+  device/own_pool.cpp
+  device/peer_pool.cpp)
 
 # One translation unit: the standard headers cost more to parse than the code does.
 set_target_properties(shm_tensor_core PROPERTIES

@@ -4,7 +4,7 @@ import re
 
 from support.commands import ROOT, python
 
-LAYERS = ["os", "wire", "driver", "kernels", "transport", "channel", "binding"]
+LAYERS = ["os", "wire", "driver", "kernels", "transport", "channel", "device", "binding"]
 
 
 def includes():

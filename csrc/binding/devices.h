@@ -8,13 +8,11 @@
 #include <optional>
 
 #include "binding/tensors.h"
-#include "channel/device_link.h"
+#include "device/device_link.h"
 
 // What the CUDA path needs from torch. It asks in Python, so that no CUDA header is needed.
 // Everything here takes the GIL held.
 namespace shm_tensor::binding {
-
-inline py::module_ cuda_support() { return py::module_::import("shm_tensor._cuda"); }
 
 inline at::Device cuda_device(int index) {
   return {at::kCUDA, static_cast<at::DeviceIndex>(index)};
@@ -22,7 +20,7 @@ inline at::Device cuda_device(int index) {
 
 // Empty in a process without a GPU.
 inline std::optional<at::Device> current_cuda_device() {
-  const int index = cuda_support().attr("current_device")().cast<int>();
+  const int index = Callbacks::cuda.attr("current_device")().cast<int>();
   return index < 0 ? std::nullopt : std::optional(cuda_device(index));
 }
 
@@ -71,9 +69,9 @@ struct DevicePath {
         raw_stream(py::module_::import("torch._C").attr("_cuda_getCurrentRawStream")) {
     cuda::Kernel kernel;
 #ifdef SHM_TENSOR_WITH_CUDA
-    kernel = {launch_copy_checksum, cuda_support().attr("built_for")().cast<std::string>()};
+    kernel = {launch_copy_checksum, Callbacks::cuda.attr("built_for")().cast<std::string>()};
 #else
-    why_no_ipc = cuda_support().attr("warn_of_missing_cuda_code")().cast<std::string>();
+    why_no_ipc = Callbacks::cuda.attr("warn_of_missing_cuda_code")().cast<std::string>();
 #endif
     link = DeviceLink::open(
         channel, std::make_shared<cuda::Gpu>(cuda::load_driver(), device.index(), kernel),

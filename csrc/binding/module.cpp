@@ -71,6 +71,10 @@ void bind(py::module_& module) {
       raise_in_python(error);
     }
   });
+  module.def("register_callbacks", [](py::object errors, py::object cuda) {
+    Callbacks::errors = errors.release();
+    Callbacks::cuda = cuda.release();
+  });
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
   module.attr("MAX_POOL_BYTES") = kMaxPoolBytes;
 #ifdef SHM_TENSOR_WITH_RDMA

@@ -25,6 +25,12 @@ void take_gil_or_sleep(const Take& take) noexcept {
   }
 }
 
+// The Python modules that the package registers when it loads this one. They are never released.
+struct Callbacks {
+  static inline py::handle errors;
+  static inline py::handle cuda;
+};
+
 class WithoutGil {
  public:
   WithoutGil() : state_(PyEval_SaveThread()) {}
@@ -65,7 +71,7 @@ inline void raise_in_python(const Error& error) {
   if (error.fault() == Fault::kTimeout) name = "Timeout";
   if (error.fault() == Fault::kIntegrity) name = "IntegrityError";
   if (error.fault() == Fault::kUnavailable) name = "Unavailable";
-  const py::object type = py::module_::import("shm_tensor.errors").attr(name);
+  const py::object type = Callbacks::errors.attr(name);
   PyErr_SetString(type.ptr(), error.what());
 }
 

@@ -1,7 +1,17 @@
 """Moves tensors between ranks through shared memory, CUDA IPC and RDMA."""
 
-from ._startup import started_as_command
+import importlib
+import importlib.util
+import traceback
+from typing import TYPE_CHECKING
+
 from .errors import IntegrityError, PeerLost, ShmTensorError, Timeout
+
+if TYPE_CHECKING:
+    from . import megatron, pipeline
+    from ._checks.launch import init_distributed
+    from ._native.work import Work
+    from .channel import Channel, channels, connect
 
 __all__ = [
     "Channel",
@@ -10,21 +20,55 @@ __all__ = [
     "ShmTensorError",
     "Timeout",
     "Work",
+    "channels",
     "connect",
     "init_distributed",
     "megatron",
     "pipeline",
 ]
 
-# The command loads this itself, so that it can report on a build that does not fit this torch.
-if not started_as_command():
-    from . import _torch_guard as _torch_guard
+# Loaded on first use, so that the checks work without the compiled module.
+_HOMES = {
+    "Channel": ".channel",
+    "Work": "._native.work",
+    "channels": ".channel",
+    "connect": ".channel",
+    "init_distributed": "._checks.launch",
+}
 
-    # isort: split
-    from . import megatron, pipeline
-    from ._work import Work
-    from .channel import Channel, connect
-    from .launch import init_distributed
-    from .process_group import register_backend as _register_backend
+if not TYPE_CHECKING:
 
-    _register_backend()
+    def __getattr__(name: str) -> object:
+        if name in ("channel", "megatron", "pipeline"):
+            return importlib.import_module(f".{name}", __name__)
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _attach_to_torch() -> None:
+    """Loads the compiled module if there is one, and registers the backend."""
+    if importlib.util.find_spec("._C", __name__) is not None:
+        importlib.import_module(".channel", __name__)
+    from ._backend import register_backend
+
+    register_backend()
+
+
+def _is_imported_by_runpy() -> bool:
+    """Whether `python -m` is only on its way to a command, with no import statement asking."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    machinery = ("importlib", "_frozen_importlib", __name__)
+    return (
+        next((name for name in callers if name.partition(".")[0] not in machinery), "") == "runpy"
+    )
+
+
+# The commands load what they need themselves: doctor reports on a build that does not fit.
+if not _is_imported_by_runpy():
+    _attach_to_torch()

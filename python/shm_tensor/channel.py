@@ -5,21 +5,25 @@ import contextlib
 import operator
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import TracebackType
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from . import _C
-from ._connecting import Connecting
-from ._options import DEFAULT_BACKLOG_BYTES, DEFAULT_POOL_BYTES, DEFAULT_TIMEOUT, Options
-from ._work import Work
+from ._connect.options import Options
+from ._connect.peers import Peers
+from ._connect.pending import Connecting
+from ._connect.rendezvous import Meeting
+from ._native.extension import _C
+from ._native.work import Work
+from ._settings import set_up_logging
 from .errors import ShmTensorError
-from .rendezvous import Meeting
 
 _open_ends: "weakref.WeakSet[Connecting]" = weakref.WeakSet()
+_channels: "weakref.WeakKeyDictionary[Channel, None]" = weakref.WeakKeyDictionary()
 
 
 class TransportInfo(str):
@@ -40,6 +44,7 @@ class Channel:
     """One end of a connection between two ranks. Get one from connect(). Threads may share it."""
 
     def __init__(self, store: dist.Store, options: Options) -> None:
+        set_up_logging()
         self._timeout = options.timeout
         self._connecting = Connecting(Meeting(store, options))
         self._end: Connecting | _C.Endpoint = self._connecting
@@ -49,6 +54,7 @@ class Channel:
         except BaseException:
             self._connecting.close(0)
             raise
+        _channels[self] = None
         this = weakref.ref(self)
 
         def go_native(_: object) -> None:
@@ -57,6 +63,10 @@ class Channel:
                     channel._end = channel._connecting.connection().endpoint
 
         self._connecting.result.add_done_callback(go_native)
+
+    def wait_connected(self, timeout: float | timedelta | None = None) -> None:
+        """Waits for the end of the handshake, and raises its error if it failed."""
+        self._connecting.wait_for_handshake()
 
     def send(self, t: torch.Tensor, tag: int = 0) -> None:
         """Sends `t`, which may then be overwritten. After a Timeout it has not been sent."""
@@ -175,13 +185,15 @@ def connect(
     name: str = "default",
     store: dist.Store | None = None,
     rank: int | None = None,
-    transport: str = "auto",
-    timeout: float | timedelta = DEFAULT_TIMEOUT,
-    pool_bytes: int = DEFAULT_POOL_BYTES,
-    backlog_bytes: int = DEFAULT_BACKLOG_BYTES,
-    verify: bool = False,
+    transport: str | None = None,
+    timeout: float | timedelta | None = None,
+    pool_bytes: int | None = None,
+    backlog_bytes: int | None = None,
+    verify: bool | None = None,
 ) -> Channel:
     """Opens a channel to the global rank `peer`, which must call this too.
+
+    The last five arguments default to the variables SHM_TENSOR_TRANSPORT and so on.
 
     Args:
         name: Tells apart several channels between the same two ranks.
@@ -189,7 +201,7 @@ def connect(
         transport: "auto", "shm", "rdma" or "distributed". A named one never falls back.
         timeout: Seconds allowed for connecting, and for each later wait.
         pool_bytes: Memory reserved for what this rank sends.
-        backlog_bytes: How much that it has not asked for this rank keeps beyond the pool.
+        backlog_bytes: Limit on the messages buffered, beyond the pool, before recv asks for them.
         verify: Checks a checksum of every message, both ways, if either rank asks.
     """
     store, rank = resolve_store(store, rank, peer)
@@ -204,6 +216,25 @@ def connect(
         verify=verify,
     )
     return Channel(store, options)
+
+
+def open_peers(
+    store: dist.Store, rank: int, on_open: Callable[[int], None] | None = None, /, **options: Any
+) -> Peers[Channel]:
+    """Returns channels that each open on first use. `options` are those of Options.checked."""
+
+    def open_channel(peer: int) -> Channel:
+        channel = Channel(store, Options.checked(rank, peer, in_background=True, **options))
+        if on_open is not None:
+            on_open(peer)
+        return channel
+
+    return Peers(open_channel)
+
+
+def channels() -> list[Channel]:
+    """Returns every open channel of this process, whoever opened it, oldest first."""
+    return [channel for channel in list(_channels) if channel._connecting.is_open]
 
 
 @atexit.register

@@ -1,8 +1,13 @@
-"""What a channel raises."""
+"""What the package raises."""
 
 
 class ShmTensorError(RuntimeError):
-    """The base of this package's errors."""
+    """The base of this package's errors. Its text is the `cause`, then the `remedy`."""
+
+    def __init__(self, cause: object = "", remedy: str = "") -> None:
+        self.cause = str(cause)
+        self.remedy = remedy
+        super().__init__(f"{cause}. {remedy}" if remedy else cause)
 
 
 class PeerLost(ShmTensorError):
@@ -19,3 +24,10 @@ class IntegrityError(ShmTensorError):
 
 class Unavailable(ShmTensorError):
     """One transport cannot work here. Private: callers catch ShmTensorError."""
+
+
+class NoTransport(ShmTensorError):
+    """Every transport that was tried is unavailable. Private: callers catch ShmTensorError."""
+
+    reasons: dict[str, str]
+    """Why, by the transport's name."""

@@ -7,10 +7,10 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from ._options import whole_number
-from ._peers import Peers
-from ._work import Work
-from .channel import Channel, resolve_store
+from ._connect.options import whole_number
+from ._connect.peers import Peers
+from ._native.work import Work
+from .channel import Channel, open_peers, resolve_store
 
 __all__ = ["Direction", "Pipeline", "connect"]
 
@@ -26,7 +26,7 @@ def _tag(direction: Direction, microbatch: int) -> int:
 class Pipeline:
     """Forward tensors go to the next rank, and backward ones to the previous. See connect()."""
 
-    def __init__(self, peers: Peers, prev_rank: int | None, next_rank: int | None) -> None:
+    def __init__(self, peers: Peers[Channel], prev_rank: int | None, next_rank: int | None) -> None:
         self._peers = peers
         towards: dict[Direction, int | None] = {"forward": next_rank, "backward": prev_rank}
         self._towards = {way: peers[rank] for way, rank in towards.items() if rank is not None}
@@ -97,7 +97,7 @@ class Pipeline:
 
     def _wait_until_connected(self) -> None:
         for channel in self._towards.values():
-            channel._connecting.wait_for_handshake()
+            channel.wait_connected()
 
 
 def connect(
@@ -115,7 +115,7 @@ def connect(
     The options are those of shm_tensor.connect().
     """
     store, rank = resolve_store(store, rank, max(prev_rank or 0, next_rank or 0))
-    pipeline = Pipeline(Peers(store, rank, {"name": name, **options}), prev_rank, next_rank)
+    pipeline = Pipeline(open_peers(store, rank, name=name, **options), prev_rank, next_rank)
     try:
         pipeline._wait_until_connected()
     except BaseException as error:

@@ -2,11 +2,11 @@
 
 import time
 
-from shm_tensor._options import DEFAULT_TIMEOUT as _JOIN_SECONDS
-from shm_tensor._options import whole_number as _whole_number
+from shm_tensor._connect.options import DEFAULT_TIMEOUT as _JOIN_SECONDS
+from shm_tensor._connect.options import whole_number as _whole_number
+from shm_tensor._legacy import slots as _slots
+from shm_tensor._legacy import stage as _stage
 from shm_tensor.errors import Timeout as _Timeout
-from shm_tensor.legacy import slots as _slots
-from shm_tensor.legacy import stage as _stage
 
 _state = _stage.Stage(__name__)
 # The running iteration's (sends, receives), forward and backward.

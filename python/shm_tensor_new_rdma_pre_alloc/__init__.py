@@ -1,8 +1,8 @@
 """A drop-in for MegatronApp's module of this name. New code should use shm_tensor.pipeline."""
 
-from shm_tensor._options import whole_number as _whole_number
-from shm_tensor.legacy import slots as _slots
-from shm_tensor.legacy import stage as _stage
+from shm_tensor._connect.options import whole_number as _whole_number
+from shm_tensor._legacy import slots as _slots
+from shm_tensor._legacy import stage as _stage
 
 # The dtype is not known yet. This holds four fp32 tensors or eight bf16; more go in pieces.
 _POOL_BYTES_PER_ELEMENT = 16

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import shm_tensor
-from shm_tensor import _C
+from shm_tensor._native.extension import _C
 from support.ranks import run_ranks
 
 

@@ -58,8 +58,8 @@ def kill_round(on_ranks, seed):
         rank.meet()
         threading.Thread(target=strike, args=(rank,)).start()
         if phase == "connect":
-            put = shm_tensor.rendezvous.Meeting.put
-            shm_tensor.rendezvous.Meeting.put = lambda *args: (put(*args), greeted.set())
+            put = shm_tensor._connect.rendezvous.Meeting.put
+            shm_tensor._connect.rendezvous.Meeting.put = lambda *args: (put(*args), greeted.set())
         channel = rank.connect()
         greeted.set()
         for index in range(10**6):
@@ -127,7 +127,7 @@ def test_a_job_that_restarts_on_the_same_store_ignores_what_its_killed_ranks_lef
     def ring(rank, first_life):
         rank.store = dist.FileStore(str(tmp_path / "lasting store"), -1)
         if across_hosts:
-            shm_tensor.rendezvous._network_id = lambda: str(rank.number)
+            shm_tensor._connect.rendezvous._network_id = lambda: str(rank.number)
         after, before = (rank.number + 1) % 3, (rank.number - 1) % 3
         if first_life:
             threading.Timer(0.5, die).start()

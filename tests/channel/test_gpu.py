@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import shm_tensor
-from shm_tensor import _C
+from shm_tensor._native.extension import _C
 from support.ranks import KILLED, die, run_ranks
 from support.tensors import HAS_GPU, MIB, assert_identical, noise
 

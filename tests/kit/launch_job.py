@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from shm_tensor.launch import check_every_init, init_distributed
+from shm_tensor._checks.launch import check_every_init, init_distributed
 
 way = sys.argv[1]
 keywords = json.loads(sys.argv[2] if len(sys.argv) > 2 else "{}")

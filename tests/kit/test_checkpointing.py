@@ -9,7 +9,7 @@ from shm_tensor import ShmTensorError
 from shm_tensor.megatron import patch_checkpointing
 from support.megatron_versions import NEWEST, megatron_path
 
-TRIAL = "from shm_tensor.megatron.checkpoint_trial import try_checkpoint; try_checkpoint()"
+TRIAL = "from shm_tensor.cli.doctor.checkpoint_trial import try_checkpoint; try_checkpoint()"
 
 
 def job(version, folder, *steps):

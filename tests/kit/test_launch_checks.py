@@ -11,7 +11,7 @@ from kit.processes import LAUNCHER_VARIABLE, free_port
 from torch.distributed import device_mesh, distributed_c10d
 
 from shm_tensor import ShmTensorError, Timeout, init_distributed
-from shm_tensor.launch import check_every_init, launch_problems, launch_variables
+from shm_tensor._checks.launch import check_every_init, launch_problems, launch_variables
 
 BRIEFLY = timedelta(seconds=1)
 LOCAL = "MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"

@@ -3,7 +3,7 @@
 #include <doctest/doctest.h>
 #include <sys/socket.h>
 
-#include "channel/device_link.h"
+#include "device/device_link.h"
 #include "pair.h"
 #include "stand_in_driver.h"
 

@@ -6,21 +6,21 @@ import re
 import sys
 from collections.abc import Sequence
 
+from .._settings import TRANSPORTS, parse_size
 from ..errors import ShmTensorError
 
-_TRANSPORTS = ("auto", "shm", "rdma", "distributed")
 _NEED_THE_EXTENSION = ("info", "selftest", "bench")
 
 
 def _sizes(text: str) -> list[int]:
     sizes = []
     for word in filter(None, re.split(r"[,;\s]+", re.sub(r"(?<=\d)\s+(?=[a-zA-Z])", "", text))):
-        match = re.fullmatch(r"(\d+)(?:([kmg])i?)?b?", word.lower())
-        if match is None or int(match[1]) == 0:
-            raise argparse.ArgumentTypeError(f"{word!r} is not a size such as 4096, 4KiB or 16MiB")
-        sizes.append(int(match[1]) << 10 * " kmg".index(match[2] or " "))
-    if not sizes:
-        raise argparse.ArgumentTypeError("give at least one size, such as 16MiB")
+        try:
+            sizes.append(parse_size(word))
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+    if not sizes or 0 in sizes:
+        raise argparse.ArgumentTypeError("give one or more sizes above 0, such as 16MiB")
     return sizes
 
 
@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         export.add_argument(name, metavar=name.upper(), help="a folder, an index or a single file")
     for command in (selftest, bench):
         command.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-        command.add_argument("--transport", choices=_TRANSPORTS, default="auto")
+        command.add_argument("--transport", choices=("auto", *TRANSPORTS))
     bench.add_argument("--sizes", type=_sizes, default="4KiB,1MiB,16MiB,64MiB", metavar="LIST")
     bench.add_argument("--quick", action="store_true", help="fewer rounds")
     for command in (info, bench, doctor, export):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._options import DEFAULT_POOL_BYTES
+from .._connect.options import DEFAULT_POOL_BYTES
 from ..channel import Channel, connect
 from .bench_methods import Step, isend_host_seconds, kernel_share_of_copy, round_trips
 from .ranks import STEP_SECONDS, Rank, run_on_two_ranks

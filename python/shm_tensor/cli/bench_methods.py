@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from .. import _C
-from .._stamp import read_stamp
+from .._native.extension import _C
+from .._native.stamp import read_stamp
 from ..channel import Channel
 from ..errors import ShmTensorError
 from .ranks import STEP_SECONDS, Rank

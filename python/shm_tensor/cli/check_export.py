@@ -5,9 +5,9 @@ import json
 from collections import Counter
 from dataclasses import asdict
 
+from .._checks.export.findings import Finding, compare, is_derived
+from .._checks.export.headers import Checkpoint, read_checkpoint
 from ..errors import ShmTensorError
-from ._export_findings import Finding, compare, is_derived
-from ._safetensors_headers import Checkpoint, read_checkpoint
 
 _FAILURES_LAST = ("note", "warning", "failure")
 _NOTES_SHOWN_PER_KIND = 3

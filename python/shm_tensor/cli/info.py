@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .. import _C
-from .._stamp import read_stamp
+from .._native.extension import _C
+from .._native.stamp import read_stamp
 from ..errors import ShmTensorError
 
 

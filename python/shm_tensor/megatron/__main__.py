@@ -4,8 +4,9 @@ import os
 import runpy
 import sys
 
+from .. import _attach_to_torch
+from .._checks.launch import check_every_init
 from ..errors import ShmTensorError
-from ..launch import check_every_init
 from . import enable, patch_checkpointing
 
 _USAGE = "usage: torchrun [OPTIONS] -m shm_tensor.megatron SCRIPT [ARGS...]"
@@ -23,6 +24,7 @@ def main() -> None:
         sys.exit(f"shm_tensor.megatron: there is no script {script!r}\n{_USAGE}")
     # As `python SCRIPT` does, and first, since a Megatron-LM checkout has megatron/ beside it.
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+    _attach_to_torch()
     try:
         check_every_init()
         enable()

@@ -5,7 +5,6 @@ import importlib
 import inspect
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future
 from datetime import timedelta
 from types import ModuleType
 from typing import Any
@@ -13,35 +12,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._handshake import Connection
-from .._options import Options
-from .._peers import Peers, flat, flat_destination
-from .._work import Work
-from ..channel import Channel, resolve_store
+from .._connect.options import resolve_settings
+from .._connect.peers import Peers
+from .._native.tensors import flat, flat_destination
+from .._native.work import Work
+from .._settings import set_up_logging
+from ..channel import Channel, open_peers, resolve_store
 from ..errors import ShmTensorError
 
 # A tag for each direction: with two stages the next rank is also the previous one.
 _FORWARD, _BACKWARD, _FORWARD_SHAPE, _BACKWARD_SHAPE = range(4)
 _MODULE = "megatron.core.pipeline_parallel.p2p_communication"
 
-_log = logging.getLogger("shm_tensor")
 _options: dict[str, Any] = {}
-_peers_by_world: dict[object, Peers] = {}
-
-
-def _log_hop(peer: int, channel: Channel) -> None:
-    rank = dist.get_rank()
-
-    def log(result: Future[Connection]) -> None:
-        if result.exception() is None:
-            connection = result.result()
-            transport = connection.transport
-            if transport == "distributed":
-                transport += f" (not rdma: {connection.reasons['rdma']})"
-            _log.info("shm_tensor: pipeline hop %d <-> %d uses %s", rank, peer, transport)
-
-    if rank < peer:
-        channel._connecting.result.add_done_callback(log)
+_peers_by_world: dict[object, Peers[Channel]] = {}
 
 
 def _world_timeout() -> dict[str, timedelta]:
@@ -53,14 +37,20 @@ def _world_timeout() -> dict[str, timedelta]:
     return {}
 
 
-def _peers() -> Peers:
+def _peers() -> Peers[Channel]:
     world = dist.distributed_c10d._get_default_store()  # A new one comes with each init.
     if world not in _peers_by_world:
         while _peers_by_world:  # Those of a process group that has been destroyed.
             _peers_by_world.popitem()[1].close()
         store, rank = resolve_store(None, None, 0)
-        options = {"name": "megatron", **_world_timeout(), **_options}
-        _peers_by_world[world] = Peers(store, rank, options, _log_hop)
+        _peers_by_world[world] = open_peers(
+            store,
+            rank,
+            name="megatron",
+            label="pipeline hop",
+            defaults=_world_timeout(),
+            **_options,
+        )
     return _peers_by_world[world]
 
 
@@ -176,7 +166,7 @@ def enable(**options: Any) -> None:
     Call it on every rank, before or after model-parallel init. The options are `transport`,
     `timeout`, `pool_bytes`, `backlog_bytes` and `verify`, as for shm_tensor.connect().
     """
-    Options.checked(0, 1, **options)
+    resolve_settings(options)
     try:
         module = importlib.import_module(_MODULE)
     except ModuleNotFoundError as error:
@@ -188,11 +178,7 @@ def enable(**options: Any) -> None:
         setattr(holder, name, replacement)
     _options.update(options)
     # Which transport a run got matters enough to show without any logging set up.
-    if _log.level == logging.NOTSET:
-        _log.setLevel(logging.INFO)
-    if not _log.hasHandlers():
-        _log.addHandler(logging.StreamHandler())
-        _log.propagate = False
+    set_up_logging(logging.INFO)
 
 
 def channels() -> dict[int, Channel]:

@@ -14,13 +14,13 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
-from ..._stamp import read_stamp
+from ..._native.stamp import read_stamp
 from ...errors import ShmTensorError
 from .findings import Finding, failure, ok, warning
 
 _TRIAL = """
 from shm_tensor.megatron import patch_checkpointing
-from shm_tensor.megatron.checkpoint_trial import try_checkpoint
+from shm_tensor.cli.doctor.checkpoint_trial import try_checkpoint
 try:
     try_checkpoint()
     print("ok")
@@ -35,7 +35,7 @@ except Exception as error:
 def check_build() -> Finding:
     try:
         built_for = read_stamp()["torch"]["version"]
-        for module in ("_torch_guard", "_C"):
+        for module in ("_torch_guard", "_native.extension"):
             importlib.import_module(f"shm_tensor.{module}")
     except ShmTensorError as error:
         return failure("build", str(error), "pip install .")
@@ -66,7 +66,7 @@ def check_memlock() -> Iterator[Finding]:
 
 
 def check_launch() -> Iterator[Finding]:
-    from ...launch import launch_problems, launch_variables
+    from ..._checks.launch import launch_problems, launch_variables
 
     variables = " ".join(f"{name}={value}" for name, value in launch_variables(os.environ).items())
     problems = launch_problems(os.environ)

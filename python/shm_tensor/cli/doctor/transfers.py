@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from ... import _torch_guard
-from ..._options import TRANSPORTS
-from ..._stamp import read_stamp
+from ..._native.stamp import read_stamp
+from ..._settings import TRANSPORTS
 from ...channel import TransportInfo, connect
 from ...errors import IntegrityError, ShmTensorError
 from ..ranks import under_torchrun

@@ -1,0 +1,202 @@
+#include "device/gpu.h"
+
+#include <thread>
+#include <utility>
+
+#include "os/error.h"
+
+namespace shm_tensor::cuda {
+
+Gpu::Gpu(const Driver& table, int ordinal, Kernel kernel)
+    : driver(table), kernel_(std::move(kernel)) {
+  check(driver.cuInit(0), "start the driver");
+  check(driver.cuDeviceGet(&device_, ordinal), "find the GPU");
+  check(driver.cuDevicePrimaryCtxRetain(&context_, device_), "open the GPU");
+  const Use use(*this);
+  check(driver.cuStreamCreate(&stream_, kStreamNonBlocking), "create a stream");
+}
+
+Gpu::~Gpu() {
+  if (in_forked_child()) return;
+  {
+    const Use use(*this);
+    driver.cuStreamDestroy_v2(stream_);
+  }
+  driver.cuDevicePrimaryCtxRelease_v2(device_);
+}
+
+void Gpu::check(Result result, const char* action) const {
+  if (result == kSuccess) return;
+  const char* name = nullptr;
+  driver.cuGetErrorName(result, &name);
+  throw Error(Fault::kOther, std::string("CUDA cannot ") + action + ": " +
+                                 (name != nullptr ? name : "error " + std::to_string(result)));
+}
+
+GpuUuid Gpu::uuid() const {
+  GpuUuid uuid{};
+  check(driver.cuDeviceGetUuid_v2(&uuid, device_), "identify the GPU");
+  return uuid;
+}
+
+bool Gpu::may_reach(const GpuUuid& other) const {
+  int count = 0;
+  check(driver.cuDeviceGetCount(&count), "count the GPUs");
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    int device = 0;
+    GpuUuid uuid{};
+    check(driver.cuDeviceGet(&device, ordinal), "find a GPU");
+    check(driver.cuDeviceGetUuid_v2(&uuid, device), "identify a GPU");
+    if (uuid != other || device == device_) continue;
+    int reachable = 0;
+    check(driver.cuDeviceCanAccessPeer(&reachable, device_, device), "ask for peer access");
+    return reachable != 0;
+  }
+  return true;
+}
+
+void Gpu::read(void* to, Pointer from, std::size_t size) const {
+  const Use use(*this);
+  check(driver.cuMemcpyDtoHAsync_v2(to, from, size, stream_), "copy to the host");
+  check(driver.cuStreamSynchronize(stream_), "copy to the host");
+}
+
+void Gpu::write(Pointer to, const void* from, std::size_t size) const {
+  const Use use(*this);
+  check(driver.cuMemcpyHtoDAsync_v2(to, from, size, stream_), "copy to the GPU");
+  check(driver.cuStreamSynchronize(stream_), "copy to the GPU");
+}
+
+void Gpu::copy(Pointer to, Pointer from, std::size_t size, Pointer sum, Stream stream) const {
+  const Use use(*this);
+  if (sum == 0) {
+    if (to != 0) check(driver.cuMemcpyDtoDAsync_v2(to, from, size, stream), "copy on the GPU");
+    return;
+  }
+  check(driver.cuMemsetD8Async(sum, 0, sizeof(std::uint64_t), stream), "clear a checksum");
+  const Result result = kernel_.launch(to, from, size, sum, stream);
+  if (result == kNoCodeForGpu) {
+    int major = 0;
+    int minor = 0;
+    driver.cuDeviceGetAttribute(&major, kCapabilityMajor, device_);
+    driver.cuDeviceGetAttribute(&minor, kCapabilityMinor, device_);
+    throw Error(Fault::kOther, "verify=True needs code for this GPU's architecture, " +
+                                   std::to_string(major) + "." + std::to_string(minor) +
+                                   ", but shm-tensor was built for " + kernel_.built_for);
+  }
+  check(result, "launch the checksum kernel");
+}
+
+std::string pci_address(const Driver& driver, int ordinal) {
+  int device = 0;
+  char address[32]{};
+  if (driver.cuDeviceGet(&device, ordinal) == kSuccess) {
+    driver.cuDeviceGetPCIBusId(address, sizeof address, device);
+  }
+  return address;
+}
+
+Event::Event(GpuPtr gpu, bool shareable) : gpu_(std::move(gpu)) {
+  const Gpu::Use use(*gpu_);
+  const unsigned flags = kEventDisableTiming | (shareable ? kEventInterprocess : 0);
+  gpu_->check(gpu_->driver.cuEventCreate(&handle_, flags), "create an event");
+}
+
+Event::Event(GpuPtr gpu, const IpcHandle& peers) : gpu_(std::move(gpu)) {
+  const Gpu::Use use(*gpu_);
+  gpu_->check(gpu_->driver.cuIpcOpenEventHandle(&handle_, peers), "open the peer's event");
+}
+
+Event::Event(Event&& other) noexcept
+    : gpu_(std::move(other.gpu_)), handle_(std::exchange(other.handle_, nullptr)) {}
+
+Event::~Event() {
+  if (handle_ == nullptr || gpu_->in_forked_child()) return;
+  const Gpu::Use use(*gpu_);
+  gpu_->driver.cuEventDestroy_v2(handle_);
+}
+
+IpcHandle Event::share() const {
+  const Gpu::Use use(*gpu_);
+  IpcHandle handle;
+  gpu_->check(gpu_->driver.cuIpcGetEventHandle(&handle, handle_), "share an event");
+  return handle;
+}
+
+void Event::record(Stream stream) const {
+  const Gpu::Use use(*gpu_);
+  gpu_->check(gpu_->driver.cuEventRecord(handle_, stream), "record an event");
+}
+
+void Event::make_wait(Stream stream) const {
+  const Gpu::Use use(*gpu_);
+  gpu_->check(gpu_->driver.cuStreamWaitEvent(stream, handle_, 0), "make a stream wait");
+}
+
+bool Event::reached() const {
+  const Gpu::Use use(*gpu_);
+  const Result result = gpu_->driver.cuEventQuery(handle_);
+  if (result != kNotReady) gpu_->check(result, "query an event");
+  return result == kSuccess;
+}
+
+bool Event::await(const Deadline& deadline) const {
+  constexpr int kPollsPerCheck = 256;
+  for (int polls = 1; !reached(); ++polls) {
+    if (deadline.expired()) return false;
+    if (polls % kPollsPerCheck == 0) deadline.check_interrupt();
+    if (polls > kPollsPerCheck) std::this_thread::sleep_for(std::chrono::microseconds(50));
+  }
+  return true;
+}
+
+std::vector<Event> make_slot_events(const GpuPtr& gpu, SlotHandles& shared) {
+  std::vector<Event> events;
+  for (IpcHandle& handle : shared) handle = events.emplace_back(gpu, true).share();
+  return events;
+}
+
+std::vector<Event> open_slot_events(const GpuPtr& gpu, const SlotHandles& peers) {
+  std::vector<Event> events;
+  for (const IpcHandle& handle : peers) events.emplace_back(gpu, handle);
+  return events;
+}
+
+bool await_all(const std::vector<Event>& events, const Deadline& deadline) {
+  return std::all_of(events.begin(), events.end(),
+                     [&](const Event& event) { return event.await(deadline); });
+}
+
+void release_waiters(const Gpu& gpu, const std::vector<Event>& peers) {
+  for (const Event& event : peers) {
+    if (!event.reached()) event.record(gpu.own_stream());
+  }
+}
+
+DeviceMemory::DeviceMemory(GpuPtr gpu, std::size_t size) : gpu_(std::move(gpu)), imported_(false) {
+  const Gpu::Use use(*gpu_);
+  gpu_->check(gpu_->driver.cuMemAlloc_v2(&base_, size),
+              ("allocate " + bytes_text(size) + " (try a smaller pool_bytes)").c_str());
+}
+
+DeviceMemory::DeviceMemory(GpuPtr gpu, const IpcHandle& peers)
+    : gpu_(std::move(gpu)), imported_(true) {
+  const Gpu::Use use(*gpu_);
+  gpu_->check(gpu_->driver.cuIpcOpenMemHandle_v2(&base_, peers, kLazyEnablePeerAccess),
+              "open the peer's pool");
+}
+
+DeviceMemory::~DeviceMemory() {
+  if (gpu_->in_forked_child()) return;
+  const Gpu::Use use(*gpu_);
+  (imported_ ? gpu_->driver.cuIpcCloseMemHandle : gpu_->driver.cuMemFree_v2)(base_);
+}
+
+IpcHandle DeviceMemory::share() const {
+  const Gpu::Use use(*gpu_);
+  IpcHandle handle;
+  gpu_->check(gpu_->driver.cuIpcGetMemHandle(&handle, base_), "share its pool");
+  return handle;
+}
+
+}  // namespace shm_tensor::cuda

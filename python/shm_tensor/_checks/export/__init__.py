@@ -1,0 +1,1 @@
+"""Compares an exported safetensors checkpoint with its source."""

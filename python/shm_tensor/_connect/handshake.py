@@ -1,0 +1,165 @@
+"""Chooses a transport with the peer: each is tried for real, and both ranks reach one answer."""
+
+import contextlib
+import os
+import socket
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .._native.cuda import device_in_use
+from .._native.extension import _C
+from .._settings import TRANSPORTS
+from ..errors import NoTransport, Unavailable
+from .gloo_relay import open_distributed
+from .rendezvous import Meeting
+
+_DIAL_SECONDS = 20.0
+
+
+@dataclass(frozen=True)
+class Connection:
+    endpoint: _C.Endpoint
+    transport: str
+    reasons: dict[str, str]  # Against each transport that was passed over.
+    finish: Callable[[float], None]  # To call after closing the endpoint, with a deadline.
+
+
+def route_to_master() -> str:
+    """Our address on the way to MASTER_ADDR, which other ranks can probably reach too."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(
+            os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM
+        )[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # Sends nothing.
+            return str(probe.getsockname()[0])
+    except (KeyError, OSError, UnicodeError):
+        return ""
+
+
+class Handshake:
+    def __init__(self, meeting: Meeting) -> None:
+        self._meeting = meeting
+        self._options = meeting.options
+        self._gpu = device_in_use()  # Here, because the current device is the calling thread's.
+        self._listens = self._options.rank < self._options.peer
+        self._cleanup = contextlib.ExitStack()
+        self._reasons: dict[str, str] = {}
+
+    def run(self, on_detour: Callable[[], None]) -> Connection:
+        with self._cleanup:
+            # Both sides open one: while its name is taken, the peer knows that we are alive.
+            self._local = self._listen(self._meeting.ours.socket_name, is_ip=False)
+            try:
+                self._meeting.meet(on_detour)
+                return self._choose()
+            except Exception as error:
+                self._meeting.leave(str(error))
+                raise
+
+    def _choose(self) -> Connection:
+        ours, theirs = self._meeting.ours, self._meeting.peer_hello
+        named = {ours.transport, theirs.transport} - {"auto"}
+        if len(named) > 1:
+            raise ValueError(
+                f"it asks for transport={theirs.transport!r} and this rank for "
+                f"{ours.transport!r}. Pass the same on both"
+            )
+        options = self._options
+        self._secrets = _C.Secrets(bytes.fromhex(ours.secret), bytes.fromhex(theirs.secret))
+        self._terms = _C.Terms(
+            options.rank,
+            options.peer,
+            options.pool_bytes,
+            options.backlog_bytes,
+            ours.verify or theirs.verify,
+            options.timeout,
+        )
+        attempts = {"shm": self._shm, "rdma": self._rdma, "distributed": self._distributed}
+        for name in named or TRANSPORTS:
+            try:
+                return attempts[name]()
+            except Unavailable as error:
+                self._reasons[name] = str(error)
+        failures = "; ".join(f"{name}: {why}" for name, why in self._reasons.items())
+        remedy = "A named transport never falls back; 'auto' does" if named else ""
+        failure = NoTransport(f"no transport works. {failures}", remedy)
+        failure.reasons = self._reasons
+        raise failure
+
+    def _connected(
+        self, name: str, endpoint: _C.Endpoint, finish: Callable[[float], None] = lambda _: None
+    ) -> Connection:
+        was_named = {self._meeting.ours.transport, self._meeting.peer_hello.transport} != {"auto"}
+        untried = f"{name} was asked for" if was_named else f"{name} works and is faster"
+        reasons = {
+            other: self._reasons.get(other, untried) for other in TRANSPORTS if other != name
+        }
+        return Connection(endpoint, name, reasons, finish)
+
+    def _shm(self) -> Connection:
+        control = self._local_socket("shm")
+        return self._connected("shm", _C.open_shm(control, self._terms, self._seconds_left()))
+
+    def _rdma(self) -> Connection:
+        ip, listener = "", None
+
+        def prepare() -> tuple[str, int]:
+            nonlocal ip, listener
+            _C.describe_rdma_port(self._gpu, "")
+            ip = self._options.ip or _C.choose_local_ip(route_to_master())
+            listener = self._listen(ip, is_ip=True) if self._listens else None
+            return ip, listener.port() if listener else 0
+
+        host, port = self._meeting.agree("rdma-port", prepare)
+        try:
+            control = self._socket("rdma", listener, host, port)
+            endpoint = _C.open_rdma(control, self._terms, self._gpu, ip, self._seconds_left())
+        except Unavailable as error:
+            if self._meeting.ours.transport == self._meeting.peer_hello.transport == "auto":
+                warnings.warn(
+                    f"{self._options.describe()}: both have RDMA adapters, but cannot use them: "
+                    f"{error}. Falling back to torch.distributed, which is slower",
+                    stacklevel=1,
+                )
+            raise
+        return self._connected("rdma", endpoint)
+
+    def _distributed(self) -> Connection:
+        try:
+            watch = self._local_socket("watch")
+        except Unavailable:
+            watch = _C.Socket()
+        return self._connected("distributed", *open_distributed(self._meeting, self._terms, watch))
+
+    def _listen(self, where: str, *, is_ip: bool) -> _C.Listener:
+        listener = _C.Listener(where, is_ip)
+        self._cleanup.callback(listener.close)
+        return listener
+
+    def _local_socket(self, step: str) -> _C.Socket:
+        listener = self._local if self._listens else None
+        return self._socket(step, listener, self._meeting.peer_hello.socket_name, 0)
+
+    def _socket(self, step: str, listener: _C.Listener | None, host: str, port: int) -> _C.Socket:
+        """An authenticated connection, from the rank without a listener to the one with."""
+        control = _C.Socket()
+
+        def call() -> None:
+            nonlocal control
+            if listener is None:
+                seconds = min(self._seconds_left(), _DIAL_SECONDS)
+                control = _C.Socket.call(host, port, self._secrets, seconds)
+                self._cleanup.callback(control.close)
+
+        self._meeting.agree(step, call)
+        if listener is None:
+            control.await_admission(self._secrets, self._seconds_left())
+        else:
+            control = self._meeting.wait_for(lambda: listener.admit(self._secrets, 0.05))
+            self._cleanup.callback(control.close)
+        return control
+
+    def _seconds_left(self) -> float:
+        return self._meeting.seconds_left()

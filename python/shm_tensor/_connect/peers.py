@@ -1,0 +1,33 @@
+"""A rank's channels to several peers, each opened on first use."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_Channel = TypeVar("_Channel", bound=_Closable)
+
+
+class Peers(Generic[_Channel]):
+    """Opening never waits for the peer, so no order of sends and receives can deadlock on it."""
+
+    def __init__(self, open_channel: Callable[[int], _Channel]) -> None:
+        self.channels: dict[int, _Channel] = {}
+        self._open_channel = open_channel
+        self._lock = threading.Lock()
+
+    def __getitem__(self, peer: int) -> _Channel:
+        with self._lock:
+            if peer not in self.channels:
+                self.channels[peer] = self._open_channel(peer)
+            return self.channels[peer]
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:  # Closes them all, even if one raises.
+            for channel in list(self.channels.values()):
+                stack.callback(channel.close)

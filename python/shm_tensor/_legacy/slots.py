@@ -1,0 +1,38 @@
+"""MegatronApp's numbering of a step's tensors."""
+
+from dataclasses import dataclass
+
+from .._connect.options import whole_number
+
+
+@dataclass(frozen=True)
+class Slots:
+    """With P stages and V chunks, slot k is in chunk k % (P V) // P.
+
+    Backward slots count chunks from the last, so one rule serves both directions.
+    """
+
+    total: int
+    chunks: int
+    stages: int
+
+    @classmethod
+    def checked(cls, total: int, chunks: int, stages: int) -> "Slots":
+        slots = cls(
+            whole_number("total_num_microbatches", total, 1),
+            whole_number("num_model_chunks", chunks, 1),
+            whole_number("pipeline_parallel_size", stages, 1),
+        )
+        if slots.chunks > 1 and slots.total % (slots.chunks * slots.stages):
+            raise ValueError(
+                f"total_num_microbatches ({total}) must be a multiple of num_model_chunks "
+                f"({chunks}) times pipeline_parallel_size ({stages})"
+            )
+        return slots
+
+    def arrivals(self, *, wraps: bool) -> dict[int, int]:
+        """Where each slot that crosses a hop arrives. Across the wrap it enters the next chunk."""
+        if not wraps:
+            return {k: k for k in range(self.total)}
+        group = self.stages * self.chunks
+        return {k: k + self.stages for k in range(self.total) if k % group < group - self.stages}

@@ -1,0 +1,138 @@
+"""The state behind one of the two modules."""
+
+import ipaddress
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._connect.options import whole_number
+from ..channel import open_peers, resolve_store
+from ..errors import ShmTensorError
+from ..pipeline import Pipeline
+from .lane import Lane
+from .slots import Slots
+
+NodeIps = Sequence[str] | str | None
+
+
+def _own_ip(node_ips: NodeIps, rank: int) -> str | None:
+    if node_ips is None:
+        return None
+    text = node_ips if isinstance(node_ips, str) else " ".join(node_ips)
+    addresses = re.findall(r"[^\s,;'\"\[\]]+", text)
+    if not addresses:
+        return None
+    if rank >= len(addresses):
+        raise ValueError(
+            f"node_ips needs one address for each global rank, but has {len(addresses)}, and "
+            f"this is rank {rank}"
+        )
+    try:
+        return str(ipaddress.ip_address(addresses[rank]))
+    except ValueError:
+        raise ValueError(f"node_ips[{rank}] is {addresses[rank]!r}, not an IP address") from None
+
+
+class Stage:
+    """Its public methods have the modules' own names and arguments."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+        self._slots: Slots | None = None
+        self._pipeline: Pipeline | None = None
+        self._lanes: tuple[Lane, Lane] | None = None
+
+    def configure(
+        self, numel: int, rank: int, slots: Slots, node_ips: NodeIps, **options: Any
+    ) -> None:
+        numel, rank = whole_number("numel", numel, 1), whole_number("rank", rank)
+        options |= {"name": self._module, "ip": _own_ip(node_ips, rank)}
+        self.shut_down()
+        self.numel, self._rank, self._slots, self._options = numel, rank, slots, options
+
+    @property
+    def lanes(self) -> tuple[Lane, Lane]:
+        """Forward and backward."""
+        if self._lanes is None:
+            raise self._too_early()
+        return self._lanes
+
+    def init_forward_rdma(
+        self, numel: int, rank: int, next_rank: int, prev_rank: int, pipeline_rank: int
+    ) -> None:
+        """Starts connecting to both neighbours."""
+        if self._slots is None:
+            raise self._too_early()
+        if (numel, rank) != (self.numel, self._rank):
+            raise ValueError(
+                f"numel={numel} and rank={rank} differ from those given to init_shared_memory: "
+                f"{self.numel} and {self._rank}"
+            )
+        slots = self._slots
+        stage = whole_number("pipeline_rank", pipeline_rank, 0, slots.stages - 1)
+        if self._lanes is not None:
+            return
+        is_first, is_last = stage == 0, stage == slots.stages - 1
+        is_ring = slots.chunks > 1
+        store, rank = resolve_store(None, self._rank, 0)
+        self._pipeline = pipeline = Pipeline(
+            open_peers(store, rank, **self._options),
+            whole_number("prev_rank", prev_rank) if is_ring or not is_first else None,
+            whole_number("next_rank", next_rank) if is_ring or not is_last else None,
+        )
+        self._lanes = (
+            Lane(
+                pipeline,
+                "forward",
+                slots,
+                self.numel,
+                sends_across_wrap=is_last,
+                receives_across_wrap=is_first,
+            ),
+            Lane(
+                pipeline,
+                "backward",
+                slots,
+                self.numel,
+                sends_across_wrap=is_first,
+                receives_across_wrap=is_last,
+            ),
+        )
+
+    def init_backward_rdma(
+        self, numel: int, rank: int, next_rank: int, prev_rank: int, pipeline_rank: int
+    ) -> None:
+        """Waits until both neighbours are connected."""
+        self.init_forward_rdma(numel, rank, next_rank, prev_rank, pipeline_rank)
+        assert self._pipeline is not None
+        self._pipeline._wait_until_connected()
+
+    def put_forward_tensor(self, k: int, tensor: torch.Tensor) -> None:
+        """Starts sending slot k to the next stage."""
+        self.lanes[0].put(k, tensor)
+
+    def put_backward_tensor(self, k: int, tensor: torch.Tensor) -> None:
+        """Starts sending slot k to the previous stage."""
+        self.lanes[1].put(k, tensor)
+
+    def get_forward_tensor(self, k: int) -> torch.Tensor | None:
+        """Slot k from the previous stage, flat, or None if it is not here yet."""
+        return self.lanes[0].get(k)
+
+    def get_backward_tensor(self, k: int) -> torch.Tensor | None:
+        """Slot k from the next stage, flat, or None if it is not here yet."""
+        return self.lanes[1].get(k)
+
+    def shut_down(self) -> None:
+        """Finishes pending sends and closes the channels."""
+        pipeline, self._pipeline, self._lanes = self._pipeline, None, None
+        if pipeline is not None:
+            pipeline.close()
+
+    def _too_early(self) -> ShmTensorError:
+        return ShmTensorError(
+            f"{self._module} is not initialised. Call init_shared_memory, init_forward_rdma and "
+            "init_backward_rdma first, in that order"
+        )

@@ -1,0 +1,44 @@
+"""Saves and loads a tiny distributed checkpoint with the installed megatron-core."""
+
+import contextlib
+import tempfile
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from ...errors import ShmTensorError
+
+
+def try_checkpoint() -> None:
+    """Raises what a real save or load would. For a process that has no process group yet."""
+    from megatron.core import dist_checkpointing
+    from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
+
+    def state(weight: torch.Tensor, extra: object) -> dict[str, Any]:
+        return {
+            "weight": ShardedTensor.from_rank_offsets("weight", weight),
+            "extra": ShardedObject("extra", extra, (1,), (0,)),
+        }
+
+    weight, extra = torch.arange(1.0, 9.0), {"step": 7}
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with tempfile.TemporaryDirectory(prefix="shm-tensor-") as folder, _without_need_of_a_gpu():
+            dist_checkpointing.save(state(weight, extra), folder, ("torch_dist", 1))
+            loaded = dist_checkpointing.load(state(torch.zeros_like(weight), None), folder)
+    finally:
+        dist.destroy_process_group()
+    if not torch.equal(loaded["weight"], weight) or loaded["extra"] != extra:
+        raise ShmTensorError(
+            f"a checkpoint came back changed, as {loaded}. Install a megatron-core that was "
+            "released after this torch"
+        )
+
+
+def _without_need_of_a_gpu() -> contextlib.AbstractContextManager[object]:
+    if torch.cuda.is_available():
+        return contextlib.nullcontext()
+    # Megatron calls these even for CPU tensors.
+    return mock.patch.multiple(torch.cuda, synchronize=lambda: None, current_device=lambda: "cpu")
