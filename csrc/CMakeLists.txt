@@ -6,6 +6,7 @@ option(SHM_TENSOR_WERROR "Treat warnings as errors" OFF)
 add_library(shm_tensor_core STATIC
   os/copy.cpp
   os/fd.cpp
+  os/lease.cpp
   os/memory_limit.cpp
   os/region.cpp
   os/settings.cpp
@@ -18,6 +19,7 @@ add_library(shm_tensor_core STATIC
   transport/relay/relay.cpp
   transport/shm/shm.cpp
   channel/channel.cpp
+  channel/closing.cpp
   channel/progress.cpp
   channel/receiver_copying.cpp
   channel/receiver_matching.cpp

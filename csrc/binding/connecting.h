@@ -17,6 +17,7 @@ namespace shm_tensor::binding {
 struct Terms {
   ChannelOptions options;
   std::size_t pool_bytes;
+  Reservation reservation;
   double timeout;
 };
 
@@ -48,7 +49,8 @@ template <typename Connect>
 std::shared_ptr<Endpoint> open_endpoint(const Terms& terms, const Connect& connect) {
   const WithoutGil unlocked;
   std::unique_ptr<Transport> transport = connect();
-  const bool is_local = transport->shares_memory();
+  // CUDA IPC works only between two processes.
+  const bool is_local = transport->shares_memory() && terms.options.rank != terms.options.peer;
   return std::make_shared<Endpoint>(Channel::open(std::move(transport), terms.options),
                                     terms.timeout, is_local);
 }
@@ -93,13 +95,21 @@ inline void bind_sockets(py::module_& module) {
 inline void bind_transports(py::module_& module) {
   py::class_<Terms>(module, "Terms", py::module_local())
       .def(py::init([](std::int64_t rank, std::int64_t peer, std::size_t pool_bytes,
-                       std::uint64_t backlog_bytes, bool verify, double timeout) {
-        return Terms{{rank, peer, backlog_bytes, verify}, pool_bytes, timeout};
+                       std::uint64_t backlog_bytes, bool verify, double timeout, bool pool_grows) {
+        return Terms{{rank, peer, backlog_bytes, verify},
+                     pool_bytes,
+                     pool_grows ? Reservation::kOnDemand : Reservation::kAtOnce,
+                     timeout};
       }));
 
   module.def("open_shm", [](Socket& socket, const Terms& terms, double seconds) {
-    return open_endpoint(
-        terms, [&] { return connect_shm(std::move(socket), terms.pool_bytes, Deadline(seconds)); });
+    return open_endpoint(terms, [&] {
+      return connect_shm(std::move(socket), terms.pool_bytes, Deadline(seconds), terms.reservation);
+    });
+  });
+  module.def("open_shm_to_self", [](const Terms& terms) {
+    return open_endpoint(terms,
+                         [&] { return connect_shm_to_self(terms.pool_bytes, terms.reservation); });
   });
   module.def(
       "describe_rdma_port",
@@ -125,10 +135,11 @@ inline void bind_relay(py::module_& module) {
   };
   module.attr("BATCH_BYTES") = sizeof(Batch);
   py::class_<Relay, std::shared_ptr<Relay>>(module, "Relay", py::module_local())
-      .def(py::init([](std::size_t pool_bytes, std::size_t peer_pool_bytes, Socket& socket) {
+      .def(py::init([](const Terms& terms, std::size_t peer_pool_bytes, Socket& socket) {
         PoolTerms{peer_pool_bytes}.validate();
         const WithoutGil unlocked;
-        return std::make_shared<Relay>(pool_bytes, peer_pool_bytes, std::move(socket));
+        return std::make_shared<Relay>(terms.pool_bytes, peer_pool_bytes, terms.reservation,
+                                       std::move(socket));
       }))
       .def("open",
            [](Relay& relay, const Terms& terms) {
@@ -145,6 +156,7 @@ inline void bind_relay(py::module_& module) {
              const Pool& pool = incoming ? relay.inbox() : relay.outbox();
              py::list views;
              for (const Extent& part : batch_in(bytes).payloads(pool.size())) {
+               if (incoming) pool.reserve(part);
                views.append(
                    to_python(wrap(buffer_at(pool.bytes, part.offset),
                                   describe(at::kByte, static_cast<std::int64_t>(part.length)))));
@@ -157,6 +169,7 @@ inline void bind_relay(py::module_& module) {
              incoming ? relay.put(batch) : relay.sent(batch);
              return batch.is_last != 0;
            })
+      .def("peer_hung_up", &Relay::peer_hung_up)
       .def("lose", &Relay::lose);
 }
 

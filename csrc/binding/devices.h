@@ -48,6 +48,8 @@ class StartingStream {
     if (device.is_cuda()) stream_ = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device);
   }
 
+  const std::optional<c10::Stream>& stream() const { return stream_; }
+
   void make_current_stream_follow() const {
     if (!stream_) return;
     const c10::Stream current = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(stream_->device());

@@ -1,15 +1,19 @@
 #pragma once
 
+#include <functional>
+#include <list>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "binding/devices.h"
+#include "binding/janitor.h"
+#include "binding/pin.h"
 
 namespace shm_tensor::binding {
 
 // One rank's end of a channel, in terms of tensors. The GIL guards it.
-class Endpoint {
+class Endpoint : public std::enable_shared_from_this<Endpoint> {
  public:
   // For a channel that is dropped, or still open at exit.
   static constexpr double kLastChanceSeconds = 5;
@@ -45,7 +49,7 @@ class Endpoint {
       channel->count(&Stats::copies);
     }
     // The storage, not the tensor: Megatron swaps a tensor's .data right after isend.
-    send->keepalive = std::make_shared<c10::Storage>(tensor.storage());
+    send->keepalive = std::make_shared<Pin>(tensor.storage());
     if (gpu == nullptr) {
       send->data = static_cast<const std::byte*>(tensor.const_data_ptr());
       return send;
@@ -63,13 +67,52 @@ class Endpoint {
     const Descriptor descriptor = describe(model.scalar_type(), shape);
     const std::size_t size = descriptor.tensor_bytes();
     if (size > channel->pool_bytes()) {
-      throw Error(Fault::kInvalid, "a tensor of " + bytes_text(size) +
-                                       " does not fit the pool of " +
-                                       bytes_text(channel->pool_bytes()) +
-                                       ". Pass a larger pool_bytes, or send an ordinary tensor");
+      throw Error(Fault::kInvalid,
+                  "a tensor of " + bytes_text(size) + " does not fit the pool of " +
+                      bytes_text(channel->pool_bytes()),
+                  "Pass a larger pool_bytes, or send an ordinary tensor");
     }
     return to_python(allocate(descriptor, size, model.device()));
   }
+
+  // Sees to it that `leftover` goes soon after the operation is done, even with no further call.
+  void tidy_after(std::shared_ptr<Operation> operation, std::weak_ptr<void> leftover) {
+    Janitor::get().watch({std::move(operation), std::move(leftover), [weak = weak_from_this()] {
+                            if (const auto self = weak.lock()) {
+                              self->finish_adopted();
+                              without_gil([&] { self->channel->drop_finished(); });
+                            }
+                          }});
+  }
+
+  // Takes over an operation whose Work was dropped, and calls `finish` once it is done.
+  void adopt(const std::shared_ptr<Operation>& operation, std::function<void()> finish) {
+    const auto adopted = std::make_shared<Adopted>(Adopted{operation, std::move(finish)});
+    adopted_.push_back(adopted);
+    if (operation->done) return finish_adopted();
+    tidy_after(operation, adopted);
+  }
+
+  void finish_adopted() {
+    if (adopted_.empty()) return;
+    const py::error_scope keeps_the_exception_in_flight;
+    std::list<std::shared_ptr<Adopted>> due;
+    for (auto next = adopted_.begin(); next != adopted_.end();) {
+      const auto adopted = next++;
+      if ((*adopted)->operation->done) due.splice(due.end(), adopted_, adopted);
+    }
+    for (const auto& adopted : due) {
+      try {
+        adopted->finish();
+      } catch (const std::exception& error) {
+        std::fprintf(stderr, "shm_tensor: a receive whose Work was dropped failed: %s\n",
+                     error.what());
+      }
+    }
+  }
+
+  // The GPU that this channel uses, or the CPU before its first CUDA tensor.
+  at::Device device() const { return device_ ? device_->device : at::kCPU; }
 
   const DevicePath& device_path(at::Device device) {
     if (!device_) {
@@ -101,7 +144,9 @@ class Endpoint {
                     "wait_seconds"_a = std::chrono::duration<double>(stats.waited).count());
   }
 
-  void close(const Deadline& deadline) const {
+  void close(const Deadline& deadline) {
+    if (channel->in_forked_child()) return;
+    finish_adopted();
     const std::shared_ptr<DeviceLink> link = device_ ? device_->link : nullptr;
     const WithoutGil unlocked;
     try {
@@ -113,10 +158,20 @@ class Endpoint {
     channel->close(deadline);
   }
 
+  // Closes at once, and drops what is unsent.
+  void abort() const {
+    without_gil([&] { channel->abort(); });
+  }
+
   const std::shared_ptr<Channel> channel;
   const double timeout;
 
  private:
+  struct Adopted {
+    std::shared_ptr<Operation> operation;
+    std::function<void()> finish;
+  };
+
   // In the pool if it has room, and otherwise an ordinary tensor.
   at::Tensor allocate(const Descriptor& descriptor, std::size_t size, at::Device device) {
     Buffer bytes;
@@ -134,6 +189,7 @@ class Endpoint {
   }
 
   const bool is_local_;
+  std::list<std::shared_ptr<Adopted>> adopted_;
   std::mutex device_mutex_;
   std::unique_ptr<DevicePath> device_;
 };

@@ -2,20 +2,41 @@
 
 #include <pybind11/stl.h>
 
+#include "binding/backend.h"
 #include "binding/connecting.h"
 #include "binding/work.h"
 
 namespace shm_tensor::binding {
 namespace {
 
+// Checks a tensor that is to be sent later, and returns an alias that keeps its present bytes.
+py::object hold_for_send(py::handle t) {
+  const at::Tensor alias = to_tensor(t, "t").tensor_data();
+  describe(alias).tensor_bytes();  // Throws past the limits.
+  if (alias.is_cpu()) {
+    const auto pin = std::make_shared<Pin>(alias.storage());
+    alias.unsafeGetTensorImpl()->set_storage_keep_dtype(
+        storage_over({pin, static_cast<std::byte*>(pin->bytes())}, alias.storage().nbytes()));
+  }
+  return to_python(alias);
+}
+
 void bind_channel(py::module_& module) {
   const auto no_timeout = py::arg("timeout") = py::none();
   py::class_<SendWork>(module, "SendWork", py::module_local())
       .def("wait", &SendWork::wait, no_timeout)
-      .def("is_completed", &SendWork::is_completed);
+      .def("is_completed", &SendWork::is_completed)
+      .def("_withdraw", &SendWork::withdraw);
   py::class_<ReceiveWork>(module, "ReceiveWork", py::module_local())
       .def("wait", &ReceiveWork::wait, no_timeout)
-      .def("is_completed", &ReceiveWork::is_completed);
+      .def("is_completed", &ReceiveWork::is_completed)
+      .def("_withdraw", &ReceiveWork::withdraw);
+  py::class_<Claim, std::shared_ptr<Claim>>(module, "Claim", py::module_local())
+      .def(py::init<>())
+      .def("withdraw", &Claim::withdraw)
+      .def("source", [](Claim& claim, double seconds) {
+        return without_gil([&] { return claim.await(interruptible(seconds)); });
+      });
 
   using Self = const std::shared_ptr<Endpoint>&;
   py::class_<Endpoint, std::shared_ptr<Endpoint>>(module, "Endpoint", py::module_local())
@@ -26,21 +47,29 @@ void bind_channel(py::module_& module) {
              work.start();
              return work;
            })
-      .def("recv", [](Self self, py::handle tag, py::handle out,
-                      py::handle timeout) { return ReceiveWork(self, tag, out).run(timeout); })
+      .def("recv", [](Endpoint& self, py::handle tag, py::handle out,
+                      py::handle timeout) { return Receiving(self, tag, out).run(timeout); })
       .def("irecv",
            [](Self self, py::handle tag, py::handle out) {
-             ReceiveWork work(self, tag, out);
-             work.start();
-             return work;
+             return std::make_unique<ReceiveWork>(self,
+                                                  std::make_shared<Receiving>(*self, tag, out));
            })
-      .def("try_recv", &ReceiveWork::try_receive)
+      .def("irecv_bytes",
+           [](Self self, py::handle tag, py::handle out,
+              const std::optional<std::shared_ptr<Claim>>& claim) {
+             return std::make_unique<ReceiveWork>(
+                 self, std::make_shared<Receiving>(*self, tag, out, true, claim.value_or(nullptr)));
+           })
+      .def("try_recv", &Receiving::try_receive)
       .def("empty", &Endpoint::empty)
       .def("stats", &Endpoint::stats)
       .def("cuda_route", &Endpoint::cuda_route)
+      .def("abort", &Endpoint::abort)
       .def("close", [](Self self, double seconds) { self->close(interruptible(seconds)); });
 
-  module.def("check_tensor", [](py::handle t) { describe(to_tensor(t, "t")).tensor_bytes(); });
+  module.def("hold_for_send", &hold_for_send);
+  module.def("retire_janitor", [] { Janitor::get().retire(); });
+  module.attr("uninterrupted") = make_uninterrupted();
   module.def("check_destination", [](py::handle out) { to_destination(out); });
   module.def("to_tag", &to_tag);
   module.def("to_seconds", &to_seconds);
@@ -87,6 +116,7 @@ void bind(py::module_& module) {
   bind_sockets(module);
   bind_transports(module);
   bind_relay(module);
+  bind_backend(module);
 }
 
 }  // namespace

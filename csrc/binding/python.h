@@ -44,6 +44,12 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
+template <typename Action>
+auto without_gil(const Action& action) {
+  const WithoutGil unlocked;
+  return action();
+}
+
 class WithGil {
  public:
   WithGil() {
@@ -71,8 +77,9 @@ inline void raise_in_python(const Error& error) {
   if (error.fault() == Fault::kTimeout) name = "Timeout";
   if (error.fault() == Fault::kIntegrity) name = "IntegrityError";
   if (error.fault() == Fault::kUnavailable) name = "Unavailable";
+  if (!Callbacks::errors) return PyErr_SetString(PyExc_RuntimeError, error.what());
   const py::object type = Callbacks::errors.attr(name);
-  PyErr_SetString(type.ptr(), error.what());
+  PyErr_SetObject(type.ptr(), type(error.cause(), error.remedy()).ptr());
 }
 
 inline std::string type_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }

@@ -17,6 +17,16 @@ namespace shm_tensor::binding {
 // Our copies move data, and are no part of the caller's autograd graph.
 using NoAutograd = at::AutoDispatchBelowADInplaceOrView;
 
+inline bool fits_its_storage(const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return true;
+  std::int64_t last = tensor.storage_offset();
+  for (std::int64_t dim = 0; dim < tensor.dim(); ++dim)
+    last += (tensor.size(dim) - 1) * tensor.stride(dim);
+  const c10::Storage& storage = tensor.storage();
+  return static_cast<std::size_t>(last + 1) * tensor.itemsize() <= storage.nbytes() &&
+         storage.data() != nullptr;
+}
+
 inline const char* why_unsendable(const at::Tensor& tensor) {
   if (tensor.is_nested()) return "a nested tensor. Use its parts, from unbind()";
   if (tensor.is_quantized()) return "a quantized tensor. Use dequantize(), or int_repr()";
@@ -27,10 +37,7 @@ inline const char* why_unsendable(const at::Tensor& tensor) {
   if (tensor.key_set().has(c10::DispatchKey::Python) || !tensor.has_storage()) {
     return "a wrapper without data of its own. Use the plain tensor inside, such as to_local()";
   }
-  if (tensor.numel() > 0 &&
-      (tensor.storage().nbytes() == 0 || tensor.storage().data() == nullptr)) {
-    return "a tensor whose storage has been freed";
-  }
+  if (!fits_its_storage(tensor)) return "a tensor whose storage has been freed or has shrunk";
   return nullptr;
 }
 
@@ -88,8 +95,10 @@ inline at::ScalarType dtype_of(const Descriptor& descriptor) {
   const auto dtype = static_cast<at::ScalarType>(descriptor.dtype);
   if (descriptor.dtype >= static_cast<int>(at::ScalarType::Undefined) || c10::isQIntType(dtype) ||
       c10::elementSize(dtype) != descriptor.item_bytes) {
-    throw_malformed("the peer sent a dtype that this torch does not have (number " +
-                    std::to_string(descriptor.dtype) + "). Run the same torch on both ranks");
+    throw Error(Fault::kIntegrity,
+                "the peer sent a dtype that this torch does not have (number " +
+                    std::to_string(descriptor.dtype) + ")",
+                "Run the same torch on both ranks");
   }
   return dtype;
 }
@@ -99,24 +108,29 @@ inline std::string type_text(const Descriptor& descriptor) {
   return c10::str(c10::toString(dtype_of(descriptor)), at::IntArrayRef(descriptor.shape));
 }
 
+inline at::Tensor tensor_over(c10::Storage storage, const Descriptor& descriptor) {
+  const at::ScalarType dtype = dtype_of(descriptor);
+  const c10::DispatchKey key = c10::computeDispatchKey(dtype, at::kStrided, storage.device());
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), key,
+                                                               c10::scalarTypeToTypeMeta(dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(descriptor.shape);
+  return tensor;
+}
+
 inline void drop_buffer(void* buffer) { delete static_cast<Buffer*>(buffer); }
 
-// A tensor whose storage keeps `bytes` alive.
-inline at::Tensor wrap(Buffer bytes, const Descriptor& descriptor, at::Device device = at::kCPU) {
-  const at::ScalarType dtype = dtype_of(descriptor);
-  const std::size_t size = descriptor.tensor_bytes();
+// A storage that keeps `bytes` alive.
+inline c10::Storage storage_over(Buffer bytes, std::size_t size, at::Device device = at::kCPU) {
   void* const data = bytes.get();
   c10::DataPtr owner(data, new Buffer(std::move(bytes)), drop_buffer, device);
   // With an allocator, resize_() moves the tensor to ordinary memory. Older torch has none for
   // CUDA.
   c10::Allocator* const allocator = device.is_cpu() ? c10::GetCPUAllocator() : nullptr;
-  c10::Storage storage(c10::Storage::use_byte_size_t(), size, std::move(owner), allocator,
-                       allocator != nullptr);
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::computeDispatchKey(dtype, at::kStrided, device),
-      c10::scalarTypeToTypeMeta(dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(descriptor.shape);
-  return tensor;
+  return {c10::Storage::use_byte_size_t(), size, std::move(owner), allocator, allocator != nullptr};
+}
+
+inline at::Tensor wrap(Buffer bytes, const Descriptor& descriptor, at::Device device = at::kCPU) {
+  return tensor_over(storage_over(std::move(bytes), descriptor.tensor_bytes(), device), descriptor);
 }
 
 }  // namespace shm_tensor::binding

@@ -43,6 +43,14 @@ class Channel::Call {
   Channel& channel_;
 };
 
+template <typename Action>
+struct Finally {
+  Action action;
+  ~Finally() { action(); }
+};
+template <typename Action>
+Finally(Action) -> Finally<Action>;
+
 // Counts something for as long as it lives.
 class Counted {
  public:
@@ -67,6 +75,7 @@ bool Channel::drive(Call& call, const Deadline& deadline, const bool& under_way,
     const Clock::time_point before = now;
     bool idle = false;
     bool spun = false;
+    bool signalled = false;
     {
       const Counted driving(drivers_);
       idle = !step();
@@ -86,11 +95,12 @@ bool Channel::drive(Call& call, const Deadline& deadline, const bool& under_way,
     if (idle && !spun && !done()) {
       const Counted sleeping(sleepers_);
       hand_over();
-      if (!done()) changed_.wait_for(call.lock, deadline.slice());
+      const std::uint32_t ticket = changed_.ticket();
+      if (!done()) call.unlocked([&] { signalled = !changed_.sleep(ticket, deadline.slice()); });
       now = Clock::now();
     }
     if (idle) link_.stats.waited += now - before;
-    if (now - checked >= Deadline::kSlice) {
+    if (signalled || now - checked >= Deadline::kSlice) {
       checked = now;
       hand_over();
       call.unlocked([&] { deadline.check_interrupt(); });

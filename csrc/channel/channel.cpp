@@ -5,21 +5,6 @@
 #include "channel/call.h"
 
 namespace shm_tensor {
-namespace {
-
-Error timeout_error(const Deadline& deadline, const std::string& why) {
-  return {Fault::kTimeout, "timed out after " + deadline.text() + ": " + why};
-}
-
-template <typename Action>
-struct Finally {
-  Action action;
-  ~Finally() { action(); }
-};
-template <typename Action>
-Finally(Action) -> Finally<Action>;
-
-}  // namespace
 
 void Channel::start(const std::shared_ptr<Send>& send) {
   send->descriptor.payload_bytes();  // Throws past the limits.
@@ -99,41 +84,66 @@ void Channel::wait(const std::shared_ptr<Receive>& receive, const Deadline& dead
   await(call, *receive, deadline, on_arrival);
 }
 
-void Channel::run(const std::shared_ptr<Send>& send, const Deadline& deadline) {
+std::exception_ptr Channel::run(const std::shared_ptr<Send>& send, const Deadline& deadline) {
   send->descriptor.payload_bytes();  // Throws past the limits.
   Call call(*this);
   if (closing_) throw explain(kSending, send->tag, closed_error());
   const Finally leave{[&] { hand_over(); }};
   sender_.start(send);
+  // Once its last frame is posted it cannot be withdrawn, and the caller's memory has been read.
+  // Throwing then would invite a second send.
+  const auto is_sent = [&] { return send->done ? !send->error : !sender_.cancel(send); };
   try {
     await(call, *send, deadline);
-  } catch (const Error& error) {
-    // Once its last frame is posted it cannot be withdrawn, and the caller's memory has been read.
-    // Reporting a timeout then would invite a second send.
-    if (send->done || sender_.cancel(send) || error.fault() != Fault::kTimeout) throw;
+  } catch (const Error&) {
+    if (!is_sent()) throw;
   } catch (...) {
-    sender_.cancel(send);
-    throw;
+    if (!is_sent()) throw;
+    return std::current_exception();
   }
+  return nullptr;
 }
 
-void Channel::run(const std::shared_ptr<Receive>& receive, const Deadline& deadline,
-                  const OnArrival& on_arrival) {
+std::exception_ptr Channel::run(const std::shared_ptr<Receive>& receive, const Deadline& deadline,
+                                const OnArrival& on_arrival) {
   Call call(*this);
   if (closing_) throw explain(kReceiving, receive->tag, closed_error());
-  run(call, receive, deadline, on_arrival);
+  return run(call, receive, deadline, on_arrival);
 }
 
-void Channel::run(Call& call, const std::shared_ptr<Receive>& receive, const Deadline& deadline,
-                  const OnArrival& on_arrival) {
+std::exception_ptr Channel::run(Call& call, const std::shared_ptr<Receive>& receive,
+                                const Deadline& deadline, const OnArrival& on_arrival) {
   const Finally leave{[&] {
     if (!receive->done) receiver_.cancel(receive);
     hand_over();
   }};
   receiver_.start(receive);
   receiver_.ask_for_pieces(*receive);
-  await(call, *receive, deadline, on_arrival);
+  try {
+    await(call, *receive, deadline, on_arrival);
+  } catch (...) {
+    if (!receive->done || receive->error) throw;
+    return std::current_exception();
+  }
+  return nullptr;
 }
+
+bool Channel::withdraw(const std::shared_ptr<Send>& send) {
+  const Call call(*this);
+  const bool withdrawn = !sender_.has_successor(*send) && sender_.cancel(send);
+  hand_over();
+  return withdrawn;
+}
+
+bool Channel::withdraw(const std::shared_ptr<Receive>& receive) {
+  const Call call(*this);
+  if (receive->done || receiver_.has_successor(*receive)) return false;
+  receiver_.cancel(receive);
+  hand_over();
+  return true;
+}
+
+void Channel::drop_finished() { const Call call(*this); }
 
 Buffer Channel::allocate(std::size_t size) {
   const Call call(*this);
@@ -141,60 +151,6 @@ Buffer Channel::allocate(std::size_t size) {
   hand_over();  // Reads the releases that have come.
   const auto offset = sender_.hold_block(size);
   return offset ? lease(link_.transport->outbox(), {*offset, size}, false) : nullptr;
-}
-
-Buffer Channel::lease(const Pool& pool, Extent block, bool incoming) {
-  const auto give_back = [self = shared_from_this(), memory = pool.bytes, block,
-                          incoming](std::byte*) {
-    if (self->in_forked_child()) return;
-    const Lock lock = self->mutex_.acquire();
-    if (self->stopping_) return;
-    if (incoming) {
-      self->receiver_.return_view(block);
-    } else {
-      self->sender_.drop_block(block.offset);
-    }
-    if (self->link_.backed_up()) self->hand_over();
-  };
-  return {pool.bytes.get() + block.offset, give_back};
-}
-
-void Channel::close(const Deadline& deadline) {
-  if (in_forked_child()) return;
-  Call call(*this);
-  if (std::exchange(closing_, true)) return;
-  const Finally finish{[&] { shut_down(call); }};
-  receiver_.shut(closed_error());
-  const bool keeps_moving = true;
-  if (!drive(call, deadline, keeps_moving, [&] { return !sender_.busy(); }, [] {})) {
-    throw Error(Fault::kTimeout, "rank " + std::to_string(options().rank) +
-                                     " closed its channel with tensors unsent: " +
-                                     timeout_error(deadline, sender_.why_stalled()).what());
-  }
-  if (ending_) return;
-  // Only a courtesy: without it the peer hears that we died, and still gets every message.
-  const std::uint64_t farewell = link_.post(FrameKind::kClose, true, {}, frames_read_);
-  const Deadline briefly(std::clamp(deadline.seconds(), 0.05, 1.0));
-  while (!ending_ && link_.transport->delivered() < farewell && !briefly.expired()) {
-    if (!step()) call.unlocked([] { std::this_thread::sleep_for(std::chrono::microseconds(100)); });
-  }
-}
-
-void Channel::abort() {
-  Call call(*this);
-  if (std::exchange(closing_, true)) return;
-  receiver_.shut(closed_error());
-  shut_down(call);
-}
-
-void Channel::shut_down(Call& call) {
-  end(closed_error());
-  stopping_ = true;
-  changed_.notify_all();
-  link_.transport->wake();
-  call.unlocked([&] { progress_thread_.join(); });
-  link_.discard(std::make_shared<std::function<void()>>(std::exchange(attendant_, nullptr)));
-  link_.discard(std::move(link_.transport));
 }
 
 void Channel::set_attendant(std::function<void()> attendant) {
@@ -225,6 +181,8 @@ void Channel::count(std::uint64_t Stats::* counter) {
 std::pair<Pool, Pool> Channel::outbox_and_inbox() {
   const Call call(*this);
   if (stopping_) throw closed_error();
+  // Pinning touches every page.
+  link_.transport->outbox().reserve({0, pool_bytes_});
   return {link_.transport->outbox(), link_.transport->inbox()};
 }
 

@@ -1,13 +1,15 @@
 #pragma once
 
-#include <condition_variable>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <thread>
 
 #include "channel/receiver.h"
 #include "channel/sender.h"
+#include "os/lease.h"
 #include "os/spin.h"
+#include "os/wakeup.h"
 
 namespace shm_tensor {
 
@@ -28,7 +30,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void start(const std::shared_ptr<Send>& send);
   void start(const std::shared_ptr<Receive>& receive);
   bool test(const Operation& operation);
-  // Receives a message that is already here, if there is one.
+  // Receives a message that is already here, if there is one. Give it no interrupt check.
   std::shared_ptr<Receive> try_receive(std::int64_t tag, const Deadline& deadline);
 
   // These throw the operation's error. After a timeout it is still pending.
@@ -36,10 +38,17 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void wait(const std::shared_ptr<Receive>& receive, const Deadline& deadline,
             const OnArrival& on_arrival = nullptr);
 
-  // Start and wait. A timeout or an interrupt withdraws the operation.
-  void run(const std::shared_ptr<Send>& send, const Deadline& deadline);
-  void run(const std::shared_ptr<Receive>& receive, const Deadline& deadline,
-           const OnArrival& on_arrival = nullptr);
+  // Start and wait. A timeout or an interrupt withdraws the operation. An interrupt that comes too
+  // late for that is returned instead of thrown: the operation has succeeded.
+  std::exception_ptr run(const std::shared_ptr<Send>& send, const Deadline& deadline);
+  std::exception_ptr run(const std::shared_ptr<Receive>& receive, const Deadline& deadline,
+                         const OnArrival& on_arrival = nullptr);
+
+  // Takes a pending operation back, unless it is too late or another with its tag waits behind it.
+  bool withdraw(const std::shared_ptr<Send>& send);
+  bool withdraw(const std::shared_ptr<Receive>& receive);
+  // Lets go of what finished operations hold, as every other call does too.
+  void drop_finished();
 
   // Memory that is sent without a copy. Empty if the pool has no room just now.
   Buffer allocate(std::size_t size);
@@ -68,6 +77,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
  private:
   class Call;
+  class HeldBlock;
   using Lock = std::unique_lock<std::mutex>;
 
   Channel(std::unique_ptr<Transport> transport, const ChannelOptions& options);
@@ -79,19 +89,20 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void hand_over();
   void run_progress_thread();
   void shut_down(Call& call);
+  void discard_unused_pages();
 
   template <typename Done, typename Between>
   bool drive(Call& call, const Deadline& deadline, const bool& under_way, Done done,
              Between between);
   void await(Call& call, Send& send, const Deadline& deadline);
   void await(Call& call, Receive& receive, const Deadline& deadline, const OnArrival& on_arrival);
-  void run(Call& call, const std::shared_ptr<Receive>& receive, const Deadline& deadline,
-           const OnArrival& on_arrival);
+  std::exception_ptr run(Call& call, const std::shared_ptr<Receive>& receive,
+                         const Deadline& deadline, const OnArrival& on_arrival);
   Buffer lease(const Pool& pool, Extent block, bool incoming);
 
   ForkGuard fork_guard_;
   FairMutex mutex_;
-  std::condition_variable changed_;
+  Wakeup changed_;
   Link link_;
   const std::size_t pool_bytes_;
   const bool spins_;

@@ -89,9 +89,8 @@ class Link {
 
   // For example "rank 0, sending to rank 1 with tag 3: ...".
   Error explain(const char* doing, std::int64_t tag, const Error& cause) const {
-    return {cause.fault(), "rank " + std::to_string(options.rank) + ", " + doing + " " +
-                               peer_name() + " with tag " + std::to_string(tag) + ": " +
-                               cause.what()};
+    return cause.after("rank " + std::to_string(options.rank) + ", " + doing + " " + peer_name() +
+                       " with tag " + std::to_string(tag) + ": ");
   }
 
   std::unique_ptr<Transport> transport;  // Empty once the channel is closed.
@@ -108,10 +107,17 @@ class Link {
 
 constexpr const char* kSending = "sending to";
 constexpr const char* kReceiving = "receiving from";
-constexpr const char* kChecksumMismatch =
-    "the checksum does not match, so the tensor changed on its way. Check that nothing writes to "
-    "a tensor that is being sent or was handed over; otherwise suspect the hardware";
 
-inline Error closed_error() { return {Fault::kOther, "the channel is closed. Connect again"}; }
+inline Error checksum_error() {
+  return {Fault::kIntegrity, "the checksum does not match, so the tensor changed on its way",
+          "Check that nothing writes to a tensor that is being sent or was handed over; otherwise "
+          "suspect the hardware"};
+}
+
+inline Error closed_error() { return {Fault::kOther, "the channel is closed", "Connect again"}; }
+
+inline Error timeout_error(const Deadline& deadline, const Error& why) {
+  return why.after("timed out after " + deadline.text() + ": ");
+}
 
 }  // namespace shm_tensor

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "channel/claim.h"
 #include "os/error.h"
 #include "os/region.h"
 #include "wire/frame.h"
@@ -44,10 +45,18 @@ struct Arrival {
 
 struct Receive : Operation {
   std::optional<Descriptor> expected;  // Another dtype or shape fails and leaves the message.
+  bool as_bytes = false;               // Takes any message that is no larger than `expected`.
   std::byte* out = nullptr;            // Where to write it. Needs `expected`.
+  std::shared_ptr<Claim> claim;        // Shared with receives on other channels.
 
   Descriptor descriptor;  // Also set on a mismatch.
   Arrival arrival;        // Its payload is empty if the bytes went to `out`.
+
+  bool accepts(const Descriptor& message) const {
+    if (!expected) return true;
+    return as_bytes ? message.tensor_bytes() <= expected->tensor_bytes()
+                    : expected->same_tensor_type(message);
+  }
 };
 
 }  // namespace shm_tensor

@@ -1,10 +1,7 @@
 // What moves a channel forward, on a caller's thread or on its own.
 
-#include <pthread.h>
-
-#include <csignal>
-
 #include "channel/call.h"
+#include "os/thread.h"
 
 namespace shm_tensor {
 
@@ -43,15 +40,15 @@ bool Channel::step() {
   } catch (const std::exception& failure) {
     const auto* error = dynamic_cast<const Error*>(&failure);
     if (error != nullptr && error->fault() == Fault::kIntegrity) {
-      end({Fault::kIntegrity, link_.peer_name() + " broke the protocol (" + failure.what() +
-                                  "). Check that both ranks run the same shm-tensor"});
+      end({Fault::kIntegrity, link_.peer_name() + " broke the protocol (" + failure.what() + ")",
+           "Check that both ranks run the same shm-tensor"});
     } else {
       end({Fault::kOther, std::string("the channel failed: ") + failure.what()});
     }
     link_.post(FrameKind::kClose, true, {}, frames_read_);
     progressed = true;
   }
-  if (std::exchange(link_.finished_any, false) && sleepers_ > 0) changed_.notify_all();
+  if (std::exchange(link_.finished_any, false) && sleepers_ > 0) changed_.wake_all();
   if (link_.needs_attention && !Call::on_progress_thread) link_.transport->wake();
   return progressed;
 }
@@ -87,8 +84,8 @@ bool Channel::read_frames() {
         break;
       case FrameKind::kClose:
         sender_.on_delivered(frame.count);
-        end({Fault::kPeerLost, link_.peer_name() + " has closed the channel. Check that each "
-                                                   "send has its receive, or connect again"});
+        end({Fault::kPeerLost, link_.peer_name() + " has closed the channel",
+             "Check that each send has its receive, or connect again"});
         break;
       default:
         break;
@@ -97,8 +94,8 @@ bool Channel::read_frames() {
   if (!loss || ending_ || count == kMaxFrames) return count > 0;
   peer_died_ = true;
   sender_.on_delivered(link_.transport->delivered());
-  end({Fault::kPeerLost,
-       link_.peer_name() + " is gone: " + *loss + ". Look for the cause in that rank's log"});
+  end({Fault::kPeerLost, link_.peer_name() + " is gone: " + *loss,
+       "Look for the cause in that rank's log"});
   return true;
 }
 
@@ -134,11 +131,7 @@ void Channel::run_progress_thread() {
   constexpr auto kNap = std::chrono::microseconds(50);
   constexpr auto kLongSleep = std::chrono::seconds(10);
   Call::on_progress_thread = true;
-  pthread_setname_np(pthread_self(), "shm_tensor");
-  sigset_t signals;
-  sigfillset(&signals);
-  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&signals, fault);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  block_signals_and_name_thread("shm_tensor");
 
   Call call(*this);
   Transport& transport = *link_.transport;

@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "channel/link.h"
+#include "channel/message.h"
 
 namespace shm_tensor {
 
@@ -26,6 +27,8 @@ class Receiver {
   void ask_for_pieces(const Receive& receive);
   // Its message, if it has one, goes back for the next receive.
   void cancel(const std::shared_ptr<Receive>& receive);
+  // Whether a later receive waits for the same tag.
+  bool has_successor(const Receive& receive) const;
   // Whether a receive would finish without the peer's help. If not, hurries the next message.
   bool has_message(std::int64_t tag);
   // Moves up to about one chunk. Returns whether anything changed.
@@ -42,37 +45,21 @@ class Receiver {
   void return_view(Extent block);
 
   // Whether a frame could give the channel work to do before anybody waits.
-  bool expecting() const { return unfinished_ > 0 || (current_ && current_->taker); }
-  bool mid_message() const { return current_ != nullptr; }
-  std::string why_stalled(const Receive& receive) const;
+  bool expecting() const { return unfinished_ > 0 || (arriving_ && arriving_->receive); }
+  bool mid_message() const { return arriving_ != nullptr; }
+  Error why_stalled(const Receive& receive) const;
 
  private:
-  struct Message {
-    std::int64_t tag = 0;
-    Descriptor descriptor;
-    std::size_t size = 0;
-    std::optional<std::uint64_t> block;  // Its offset, if it does not come in pieces.
-    std::list<Extent> pieces;            // Arrived, and not yet copied.
-    std::size_t arrived = 0;
-    std::size_t settled = 0;  // Copied or viewed, and counted in `checksum`.
-    std::uint64_t checksum = 0;
-    std::uint64_t senders_checksum = 0;
-    Buffer buffer;  // Its own memory, or a view of its block.
-    std::shared_ptr<Receive> taker;
-    bool whole = false;
-    bool viewed = false;
-    bool wanted = false;  // Somebody polls for it, so the backlog's limit does not apply.
-    bool in_backlog = false;
-    bool parked = false;
-    bool scheduled = false;
-    bool dropped = false;
-
-    std::size_t backlog_cost() const { return size + 256; }
-  };
+  using State = Message::State;
+  using Memory = Message::Memory;
   using MessagePtr = std::shared_ptr<Message>;
-  struct TagQueue {  // At most one of the two holds anything.
+  using Line = std::list<std::shared_ptr<Receive>>;
+  struct TagQueue {  // It holds messages or receives, never both.
     std::list<MessagePtr> messages;
-    std::list<std::shared_ptr<Receive>> receives;
+    Line receives;
+    Line shared_receives;  // Those with a claim. As on gloo, the others go first.
+
+    Line& line_of(const Receive& receive) { return receive.claim ? shared_receives : receives; }
   };
   using Tags = std::unordered_map<std::int64_t, TagQueue>;
 
@@ -87,12 +74,14 @@ class Receiver {
   bool find_room(const MessagePtr& message);
   void leave_backlog(Message& message);
   void complete(Message& message);
-  void release(std::uint64_t offset) { link_.post(FrameKind::kRelease, false, {offset, 0}); }
+  void release(Extent part);
+  bool has_parked_message() const;
+  void report_full_backlog();
 
   Link& link_;
   MakeView make_view_;
   Tags tags_;
-  MessagePtr current_;
+  MessagePtr arriving_;
   std::unordered_map<const Receive*, MessagePtr> matched_;
   std::deque<MessagePtr> runnable_;
   std::deque<MessagePtr> parked_;  // Waiting for room in the backlog.
@@ -102,6 +91,7 @@ class Receiver {
   std::uint64_t backlog_ = 0;
   std::optional<Error> ended_;
   bool shut_ = false;
+  bool sender_is_gone_ = false;
 };
 
 }  // namespace shm_tensor

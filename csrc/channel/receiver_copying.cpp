@@ -7,8 +7,7 @@
 namespace shm_tensor {
 
 void Receiver::schedule(const MessagePtr& message) {
-  message->parked = false;
-  if (!std::exchange(message->scheduled, true)) runnable_.push_back(message);
+  if (!std::exchange(message->in_run_queue, true)) runnable_.push_back(message);
 }
 
 // Pieces go from cache to cache, where a large block would go out to memory and come back.
@@ -30,7 +29,7 @@ bool Receiver::step() {
   while (spent < link_.transport->chunk_bytes() && !runnable_.empty()) {
     const MessagePtr message = std::move(runnable_.front());
     runnable_.pop_front();
-    message->scheduled = false;
+    message->in_run_queue = false;
     spent += std::max(advance(message), kCostOfAMessage);
   }
   return spent > 0;
@@ -38,38 +37,44 @@ bool Receiver::step() {
 
 std::size_t Receiver::advance(const MessagePtr& pointer) {
   Message& message = *pointer;
-  if (message.dropped || (message.block && !message.taker) || !find_room(pointer)) return 0;
+  const bool may_move =
+      message.is(State::kMatched) ||
+      (!message.block && (message.is(State::kQueued) || message.is(State::kPolled)));
+  if (!may_move || !find_room(pointer)) return 0;
+  const bool is_view = message.memory == Memory::kView;
 
   const std::byte* const inbox = link_.transport->inbox().bytes.get();
   Extent chunk;
   if (message.block) {
     chunk = {*message.block + message.settled, message.arrived - message.settled};
-    if (!message.viewed || link_.options.verify) {
+    if (!is_view || link_.options.verify) {
       chunk.length = std::min<std::size_t>(chunk.length, link_.transport->chunk_bytes());
     }
   } else if (!message.pieces.empty()) {
     chunk = message.pieces.front();
   }
   std::byte* to = nullptr;
-  if (!message.viewed) {
-    to = (message.buffer ? message.buffer.get() : message.taker->out) + message.settled;
+  if (!is_view) {
+    to = (message.buffer ? message.buffer.get() : message.receive->out) + message.settled;
   }
   message.checksum +=
       link_.move_bytes(to, inbox + chunk.offset, {message.settled, chunk.length}, message.size);
   message.settled += chunk.length;
   if (!message.pieces.empty()) {
-    release(chunk.offset);
+    release(chunk);
     message.pieces.pop_front();
+    // The sender takes a release as a sign of room.
+    if (has_parked_message()) report_full_backlog();
   }
 
-  if (message.taker) {
-    Arrival& arrival = message.taker->arrival;
+  if (message.receive) {
+    Arrival& arrival = message.receive->arrival;
     if (!arrival.payload) arrival.payload = message.buffer;
     arrival.length = message.settled;
   }
   if (message.settled < message.arrived || !message.pieces.empty()) {
     schedule(pointer);
-  } else if (message.whole && message.taker) {
+  } else if (pointer != arriving_ && message.receive) {
     complete(message);
   }
   return chunk.length;
@@ -80,71 +85,91 @@ bool Receiver::find_room(const MessagePtr& pointer) {
   Message& message = *pointer;
   if (message.buffer) return true;
   const bool is_ticket = message.descriptor.placement == Placement::kDeviceTicket;
-  if (message.taker && message.taker->out != nullptr && !is_ticket) return true;
+  if (message.receive && message.receive->out != nullptr && !is_ticket) return true;
 
   // Callers may keep views for long, so a quarter of the pool stays free of them.
   const std::size_t view_limit = link_.transport->inbox().pool_bytes / 4 * 3;
   if (message.block &&
       (viewed_bytes_ == 0 || viewed_bytes_ + footprint(message.size) <= view_limit)) {
     message.buffer = make_view_({*message.block, message.size});
-    message.viewed = true;
+    message.memory = Memory::kView;
     viewed_bytes_ += footprint(message.size);
     return true;
   }
 
-  const bool unasked = !message.taker && !message.wanted && message.tag >= 0;
+  const bool unasked = message.is(State::kQueued) && message.tag >= 0;
   if (!unasked || backlog_ + message.backlog_cost() <= link_.options.backlog_bytes) {
     message.buffer = allocate_heap(message.size);
   }
   if (message.buffer) {
-    message.in_backlog = unasked;
+    message.memory = unasked ? Memory::kBacklog : Memory::kHeap;
     if (unasked) backlog_ += message.backlog_cost();
     return true;
   }
-  if (const std::shared_ptr<Receive> taker = message.taker) {
+  if (const std::shared_ptr<Receive> receive = message.receive) {
     put_back(pointer);
-    finish(taker, Error(Fault::kOther, "there is no memory for its " + bytes_text(message.size) +
-                                           ". Free some and receive again"));
+    finish(receive, Error(Fault::kOther, "there is no memory for its " + bytes_text(message.size),
+                          "Free some and receive again"));
     return false;
   }
   // Its pieces stay in the staging area, and the sender waits once that is full.
-  message.parked = true;
+  message.become(State::kParked);
   parked_.push_back(pointer);
-  link_.post(FrameKind::kBacklogFull, false, {}, link_.options.backlog_bytes);
+  report_full_backlog();
   return false;
 }
 
+bool Receiver::has_parked_message() const {
+  return std::any_of(parked_.begin(), parked_.end(),
+                     [](const MessagePtr& message) { return message->is(State::kParked); });
+}
+
+void Receiver::report_full_backlog() {
+  link_.post(FrameKind::kBacklogFull, false, {}, link_.options.backlog_bytes);
+}
+
 void Receiver::leave_backlog(Message& message) {
-  if (std::exchange(message.in_backlog, false)) backlog_ -= message.backlog_cost();
+  if (message.memory == Memory::kBacklog) {
+    message.memory = Memory::kHeap;
+    backlog_ -= message.backlog_cost();
+  }
   for (std::uint64_t promised = backlog_; !parked_.empty(); parked_.pop_front()) {
     const MessagePtr& next = parked_.front();
-    if (!next->parked) continue;
+    if (!next->is(State::kParked)) continue;
     promised += next->backlog_cost();
     if (promised > link_.options.backlog_bytes) break;
+    next->become(State::kQueued);
     schedule(next);
   }
 }
 
 void Receiver::complete(Message& message) {
-  const std::shared_ptr<Receive> taker = std::move(message.taker);
-  if (message.block && !message.viewed) release(*message.block);
-  message.buffer.reset();  // The taker has it.
-  message.dropped = true;
+  const std::shared_ptr<Receive> receive = std::move(message.receive);
+  const bool is_view = message.memory == Memory::kView;
+  if (message.block && !is_view) release({*message.block, message.size});
+  message.buffer.reset();  // The receive has it.
+  message.become(State::kDelivered);
   if (message.checksum != message.senders_checksum) {
-    return finish(taker, Error(Fault::kIntegrity, kChecksumMismatch));
+    return finish(receive, checksum_error());
   }
   if (message.tag >= 0) {
     ++link_.stats.messages_received;
     link_.stats.bytes_received += message.descriptor.tensor_bytes();
     const bool ticket = message.descriptor.placement == Placement::kDeviceTicket;
-    link_.stats.copies += message.viewed || ticket || message.size == 0 ? 0 : 1;
+    link_.stats.copies += is_view || ticket || message.size == 0 ? 0 : 1;
   }
-  finish(taker);
+  finish(receive);
 }
 
 void Receiver::return_view(Extent block) {
   viewed_bytes_ -= footprint(block.length);
-  if (!ended_) release(block.offset);
+  release(block);
+}
+
+// Gives a block or a piece back to the sender or, once that is gone, to the system.
+void Receiver::release(Extent part) {
+  if (sender_is_gone_) return link_.transport->inbox().discard(part);
+  link_.post(FrameKind::kRelease, false, {part.offset, 0});
 }
 
 }  // namespace shm_tensor

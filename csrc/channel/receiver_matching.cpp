@@ -12,32 +12,41 @@ Receiver::Receiver(Link& link, MakeView make_view)
 void Receiver::start(const std::shared_ptr<Receive>& receive) {
   ++unfinished_;
   const auto tag = tags_.try_emplace(receive->tag).first;
-  tag->second.receives.push_back(receive);
+  tag->second.line_of(*receive).push_back(receive);
   match(tag);
 }
 
 void Receiver::match(Tags::iterator tag) {
-  auto& [messages, receives] = tag->second;
-  for (; !receives.empty() && (!messages.empty() || ended_); receives.pop_front()) {
-    const std::shared_ptr<Receive>& receive = receives.front();
+  auto& [messages, receives, shared_receives] = tag->second;
+  while (!messages.empty() || ended_) {
+    auto& line = receives.empty() ? shared_receives : receives;
+    if (line.empty()) break;
+    const std::shared_ptr<Receive> receive = std::move(line.front());
+    line.pop_front();
     if (messages.empty()) {
       finish(receive, ended_);
       continue;
     }
+    if (receive->claim && !receive->claim->take(link_.options.peer)) {
+      finish(receive, Error(Fault::kOther, "another rank's message came first"));
+      continue;
+    }
+    receive->claim.reset();
     const MessagePtr message = messages.front();
     receive->descriptor = message->descriptor;
-    if (receive->expected && !receive->expected->same_tensor_type(message->descriptor)) {
+    if (!receive->accepts(message->descriptor)) {
       finish(receive, Error(Fault::kInvalid, "`out` does not fit the message"));
       continue;
     }
     messages.pop_front();
     receive->under_way = true;
-    message->taker = receive;
+    message->become(State::kMatched);
+    message->receive = receive;
     matched_.emplace(receive.get(), message);
     leave_backlog(*message);
     schedule(message);
   }
-  if (messages.empty() && receives.empty()) tags_.erase(tag);
+  if (messages.empty() && receives.empty() && shared_receives.empty()) tags_.erase(tag);
 }
 
 void Receiver::finish(const std::shared_ptr<Receive>& receive, const std::optional<Error>& cause) {
@@ -53,14 +62,19 @@ void Receiver::cancel(const std::shared_ptr<Receive>& receive) {
     put_back(MessagePtr(matched->second));
   } else {
     const auto tag = tags_.find(receive->tag);
-    tag->second.receives.remove(receive);
+    tag->second.line_of(*receive).remove(receive);
     match(tag);
   }
   finish(receive, Error(Fault::kOther, "the receive was cancelled"));
 }
 
+bool Receiver::has_successor(const Receive& receive) const {
+  const auto tag = tags_.find(receive.tag);
+  if (receive.claim || tag == tags_.end() || tag->second.receives.empty()) return false;
+  return tag->second.receives.back().get() != &receive;
+}
+
 void Receiver::put_back(const MessagePtr& message) {
-  const std::shared_ptr<Receive> taker = std::move(message->taker);
   if (!message->buffer && message->block) {
     message->settled = 0;
     message->checksum = 0;
@@ -68,8 +82,11 @@ void Receiver::put_back(const MessagePtr& message) {
     // The pieces that went to `out` exist nowhere else.
     message->buffer = allocate_heap(message->size);
     if (!message->buffer) throw std::bad_alloc();
-    std::memcpy(message->buffer.get(), taker->out, message->settled);
+    message->memory = Memory::kHeap;
+    std::memcpy(message->buffer.get(), message->receive->out, message->settled);
   }
+  message->receive.reset();
+  message->become(State::kQueued);
   const auto tag = tags_.try_emplace(message->tag).first;
   tag->second.messages.push_front(message);
   match(tag);
@@ -79,53 +96,52 @@ bool Receiver::has_message(std::int64_t tag) {
   const auto found = tags_.find(tag);
   if (found == tags_.end() || found->second.messages.empty()) return ended_.has_value();
   const MessagePtr& message = found->second.messages.front();
-  if (message->parked) {
-    message->wanted = true;
+  if (message->is(State::kParked)) {
+    message->become(State::kPolled);
     schedule(message);
   }
-  return message->whole;
+  return message != arriving_;
 }
 
 void Receiver::on_begin(const Frame& frame, FrameReader& reader) {
   ++begun_;
-  current_ = std::make_shared<Message>();
-  current_->tag = frame.tag;
-  current_->descriptor = reader.take_descriptor();
-  current_->size = reader.payload_bytes();
-  current_->dropped = shut_;
-  if (frame.kind == FrameKind::kBeginBlock) current_->block = frame.data.offset;
-  if (!shut_) {
+  arriving_ = std::make_shared<Message>();
+  arriving_->tag = frame.tag;
+  arriving_->descriptor = reader.take_descriptor();
+  arriving_->size = reader.payload_bytes();
+  if (frame.kind == FrameKind::kBeginBlock) arriving_->block = frame.data.offset;
+  if (shut_) {
+    arriving_->become(State::kDropped);
+  } else {
     const auto tag = tags_.try_emplace(frame.tag).first;
-    tag->second.messages.push_back(current_);
+    tag->second.messages.push_back(arriving_);
     match(tag);
   }
-  if (current_->block) on_data(frame, reader);
+  if (arriving_->block) on_data(frame, reader);
 }
 
 void Receiver::on_data(const Frame& frame, const FrameReader& reader) {
-  Message& message = *current_;
-  message.arrived += frame.data.length;
-  message.senders_checksum = frame.checksum;
-  message.whole = !reader.in_message();
-  if (!message.block) message.pieces.push_back(frame.data);
-  if (!message.parked && (message.taker || !message.block)) schedule(current_);
-  if (message.dropped) drop(current_);
-  if (!message.whole) return;
-  link_.needs_attention |= message.tag == kUrgentTag;
-  current_.reset();
+  const MessagePtr message = reader.in_message() ? arriving_ : std::move(arriving_);
+  message->arrived += frame.data.length;
+  message->senders_checksum = frame.checksum;
+  if (!message->block) message->pieces.push_back(frame.data);
+  if (message->is(State::kDropped)) return drop(message);
+  if (message->block ? message->is(State::kMatched) : !message->is(State::kParked)) {
+    schedule(message);
+  }
+  link_.needs_attention |= !arriving_ && message->tag == kUrgentTag;
 }
 
 void Receiver::on_abort() {
-  const MessagePtr message = std::move(current_);
-  message->whole = true;
-  if (message->dropped) return drop(message);
+  const MessagePtr message = std::move(arriving_);
+  if (message->is(State::kDropped)) return drop(message);
   const auto tag = tags_.try_emplace(message->tag).first;
-  if (const std::shared_ptr<Receive> taker = std::move(message->taker)) {
-    matched_.erase(taker.get());
-    taker->under_way = false;
-    link_.discard(std::move(taker->arrival.payload));
-    taker->arrival.length = 0;
-    tag->second.receives.push_front(taker);
+  if (const std::shared_ptr<Receive> receive = std::move(message->receive)) {
+    matched_.erase(receive.get());
+    receive->under_way = false;
+    link_.discard(std::move(receive->arrival.payload));
+    receive->arrival.length = 0;
+    tag->second.receives.push_front(receive);
   } else {
     tag->second.messages.remove(message);
   }
@@ -135,11 +151,10 @@ void Receiver::on_abort() {
 
 // Gives back all that the message has of the inbox. A block goes once the sender is done with it.
 void Receiver::drop(const MessagePtr& message) {
-  message->dropped = true;
-  message->parked = false;
-  for (const Extent& piece : std::exchange(message->pieces, {})) release(piece.offset);
-  if (message->block && message->whole) {
-    if (!message->viewed) release(*message->block);
+  message->become(State::kDropped);
+  for (const Extent& piece : std::exchange(message->pieces, {})) release(piece);
+  if (message->block && message != arriving_) {
+    if (message->memory != Memory::kView) release({*message->block, message->size});
     message->block.reset();
   }
   // Until then a view must live on, because its end releases the block.
@@ -148,9 +163,9 @@ void Receiver::drop(const MessagePtr& message) {
 }
 
 void Receiver::end(const Error& cause) {
-  if (ended_) return;
-  ended_ = cause;
-  if (current_) on_abort();
+  sender_is_gone_ = true;
+  if (!ended_) ended_ = cause;
+  if (arriving_) on_abort();
   for (auto tag = tags_.begin(); tag != tags_.end();) match(tag++);
 }
 
@@ -158,7 +173,7 @@ void Receiver::shut(const Error& cause) {
   shut_ = true;
   ended_ = cause;
   for (const auto& [receive, message] : std::exchange(matched_, {})) {
-    finish(std::exchange(message->taker, nullptr), cause);
+    finish(std::exchange(message->receive, nullptr), cause);
     drop(message);
   }
   for (auto tag = tags_.begin(); tag != tags_.end();) {
@@ -167,17 +182,18 @@ void Receiver::shut(const Error& cause) {
   }
 }
 
-std::string Receiver::why_stalled(const Receive& receive) const {
+Error Receiver::why_stalled(const Receive& receive) const {
   const std::string peer = link_.peer_name();
   if (receive.under_way) {
-    return peer +
-           " began the message and did not finish it. Check whether it is stopped or cut off";
+    return {Fault::kTimeout, peer + " began the message and did not finish it",
+            "Check whether it is stopped or cut off"};
   }
-  if (std::any_of(parked_.begin(), parked_.end(), [](const MessagePtr& m) { return m->parked; })) {
-    return peer + " has to wait, because the backlog of " +
-           bytes_text(link_.options.backlog_bytes) +
-           " here is full of messages with other tags. Receive those first, or pass a larger "
-           "backlog_bytes";
+  if (has_parked_message()) {
+    return {Fault::kTimeout,
+            peer + " has to wait, because the backlog of " +
+                bytes_text(link_.options.backlog_bytes) +
+                " here is full of messages with other tags",
+            "Receive those first, or pass a larger backlog_bytes"};
   }
   std::string others;
   int listed = 0;
@@ -185,10 +201,10 @@ std::string Receiver::why_stalled(const Receive& receive) const {
     if (tag < 0 || queue.messages.empty()) continue;
     if (++listed > 5) break;
     others +=
-        (listed == 1 ? " Messages are waiting with other tags: " : ", ") + std::to_string(tag);
+        (listed == 1 ? ". Messages are waiting with other tags: " : ", ") + std::to_string(tag);
   }
-  return peer + " has sent nothing with this tag. Check that it gets to its send, or pass a " +
-         "longer timeout." + others;
+  return {Fault::kTimeout, peer + " has sent nothing with this tag" + others,
+          "Check that it gets to its send, or pass a longer timeout"};
 }
 
 }  // namespace shm_tensor

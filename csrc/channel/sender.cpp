@@ -7,8 +7,9 @@ namespace shm_tensor {
 
 Sender::Sender(Link& link)
     : link_(link),
-      blocks_({0, link.transport->outbox().pool_bytes}),
-      staging_({link.transport->outbox().pool_bytes, kStagingBytes}) {}
+      pool_bytes_(link.transport->outbox().pool_bytes),
+      blocks_({0, pool_bytes_}),
+      staging_(link.transport->outbox().staging()) {}
 
 void Sender::start(const std::shared_ptr<Send>& send) {
   if (ended_) return link_.finish(send, link_.explain(kSending, send->tag, *ended_));
@@ -22,6 +23,12 @@ bool Sender::cancel(const std::shared_ptr<Send>& send) {
   queue_.erase(found);
   link_.finish(send, Error(Fault::kOther, "the send was cancelled"));
   return true;
+}
+
+bool Sender::has_successor(const Send& send) const {
+  const auto last = std::find_if(queue_.rbegin(), queue_.rend(),
+                                 [&](const auto& other) { return other->tag == send.tag; });
+  return last != queue_.rend() && last->get() != &send;
 }
 
 bool Sender::step() {
@@ -56,10 +63,22 @@ bool Sender::bring_ready_send_forward() {
   return false;
 }
 
-std::optional<std::uint64_t> Sender::lend(Allocator& from, std::size_t length) {
-  const auto offset = from.allocate(length);
-  if (offset) uses_.emplace(*offset, Use{length, false, true});
+std::optional<std::uint64_t> Sender::allocate(Allocator& from, Use use) {
+  const auto offset = from.allocate(use.length);
+  if (!offset) return std::nullopt;
+  try {
+    link_.transport->outbox().reserve({*offset, use.length});
+  } catch (const Error&) {
+    // A pool that cannot grow is as good as full. The staging area is always reserved.
+    from.release({*offset, use.length});
+    return std::nullopt;
+  }
+  uses_.emplace(*offset, use);
   return offset;
+}
+
+std::optional<std::uint64_t> Sender::lend(Allocator& from, std::size_t length) {
+  return allocate(from, {length, false, true});
 }
 
 void Sender::place(const Send& send) {
@@ -150,7 +169,7 @@ void Sender::fill(Send& send, const Extent& chunk) {
 void Sender::on_release(std::uint64_t offset) {
   const auto use = uses_.find(offset);
   if (use == uses_.end() || !use->second.lent) throw_malformed("a release of what was not lent");
-  if (offset >= link_.transport->outbox().pool_bytes) peer_backlog_.reset();
+  if (offset >= pool_bytes_) peer_backlog_.reset();
   use->second.lent = false;
   free_if_unused(use);
 }
@@ -168,35 +187,43 @@ void Sender::end(const Error& cause) {
 }
 
 std::optional<std::uint64_t> Sender::hold_block(std::size_t size) {
-  const auto offset = blocks_.allocate(size);
-  if (offset) uses_.emplace(*offset, Use{size, true, false});
-  return offset;
+  return allocate(blocks_, {size, true, false});
 }
 
-void Sender::drop_block(std::uint64_t offset) {
+bool Sender::drop_block(std::uint64_t offset) {
   const auto use = uses_.find(offset);
   use->second.held = false;
-  free_if_unused(use);
+  return free_if_unused(use);
 }
 
-void Sender::free_if_unused(std::unordered_map<std::uint64_t, Use>::iterator use) {
-  if (use->second.held || use->second.lent) return;
-  const bool staged = use->first >= link_.transport->outbox().pool_bytes;
-  (staged ? staging_ : blocks_).release({use->first, use->second.length});
+bool Sender::free_if_unused(std::unordered_map<std::uint64_t, Use>::iterator use) {
+  if (use->second.held || use->second.lent) return false;
+  (use->first >= pool_bytes_ ? staging_ : blocks_).release({use->first, use->second.length});
   uses_.erase(use);
+  return true;
 }
 
-std::string Sender::why_stalled() const {
+std::vector<Extent> Sender::unused() const {
+  std::vector<Extent> parts;
+  for (const Allocator* allocator : {&blocks_, &staging_}) {
+    for (const auto& [offset, length] : allocator->free_runs()) parts.push_back({offset, length});
+  }
+  return parts;
+}
+
+Error Sender::why_stalled() const {
   if (peer_backlog_) {
-    return link_.peer_name() + "'s backlog of " + bytes_text(*peer_backlog_) +
-           " is full of messages that it has not asked for. Receive them there, or give it a "
-           "larger backlog_bytes";
+    return {Fault::kTimeout,
+            link_.peer_name() + "'s backlog of " + bytes_text(*peer_backlog_) +
+                " is full of messages that it has not asked for",
+            "Receive them there, or give it a larger backlog_bytes"};
   }
   if (must_poll()) {
-    return "the GPU has not finished computing the tensor. Look for a stuck kernel or collective";
+    return {Fault::kTimeout, "the GPU has not finished computing the tensor",
+            "Look for a stuck kernel or collective"};
   }
-  return link_.peer_name() +
-         " takes no data. Check whether it is stopped or cut off, or pass a longer timeout";
+  return {Fault::kTimeout, link_.peer_name() + " takes no data",
+          "Check whether it is stopped or cut off, or pass a longer timeout"};
 }
 
 }  // namespace shm_tensor

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "channel/link.h"
 #include "transport/allocator.h"
@@ -20,6 +21,8 @@ class Sender {
   void start(const std::shared_ptr<Send>& send);
   // Afterwards the send is done, or is sure never to be delivered. False if it is too late.
   bool cancel(const std::shared_ptr<Send>& send);
+  // Whether a later send with the same tag is queued.
+  bool has_successor(const Send& send) const;
   // Moves up to about one chunk. Returns whether anything changed.
   bool step();
 
@@ -32,12 +35,15 @@ class Sender {
 
   // A block for the caller to fill. Sending all of it needs no copy.
   std::optional<std::uint64_t> hold_block(std::size_t size);
-  void drop_block(std::uint64_t offset);
+  // Returns whether the block is free now, and not lent to the peer.
+  bool drop_block(std::uint64_t offset);
+  // The parts of the outbox that are neither held nor lent.
+  std::vector<Extent> unused() const;
 
   bool busy() const { return !queue_.empty() || !posted_.empty(); }
   // Nothing announces that a Source has become ready, so somebody must keep asking.
   bool must_poll() const { return !queue_.empty() && sources_are_late_; }
-  std::string why_stalled() const;
+  Error why_stalled() const;
 
  private:
   struct Use {
@@ -58,15 +64,17 @@ class Sender {
   };
 
   bool bring_ready_send_forward();
+  std::optional<std::uint64_t> allocate(Allocator& from, Use use);
   std::optional<std::uint64_t> lend(Allocator& from, std::size_t length);
   void place(const Send& send);
   Frame describe(const Send& send, FrameKind kind);
   // Returns how many bytes it dealt with: 0 if it must wait.
   std::size_t advance(Send& send);
   void fill(Send& send, const Extent& chunk);
-  void free_if_unused(std::unordered_map<std::uint64_t, Use>::iterator use);
+  bool free_if_unused(std::unordered_map<std::uint64_t, Use>::iterator use);
 
   Link& link_;
+  const std::size_t pool_bytes_;
   Allocator blocks_;
   Allocator staging_;
   std::unordered_map<std::uint64_t, Use> uses_;

@@ -48,6 +48,13 @@ struct TicketSource final : Source {
   Ticket ticket;
 };
 
+// These are steps of a longer call, which a late interrupt still ends.
+template <typename Kind>
+void run_to_end(Channel& channel, const std::shared_ptr<Kind>& operation,
+                const Deadline& deadline) {
+  if (const auto interrupt = channel.run(operation, deadline)) std::rethrow_exception(interrupt);
+}
+
 void keep_until_exit(std::shared_ptr<void> thing) {
   static std::mutex mutex;
   static auto* const kept = new std::vector<std::shared_ptr<void>>;
@@ -212,7 +219,7 @@ void DeviceLink::deliver(const Receive& receive, Upload& progress, cuda::Pointer
     const auto ticket = decode<Ticket>(receive.arrival.payload.get(), receive.arrival.length);
     if (!copy_from_peer(receive, ticket, to, stream, deadline)) {
       const auto rescue = make_receive(device_rescue_tag(ticket.slot));
-      channel_->run(rescue, deadline);
+      run_to_end(*channel_, rescue, deadline);
       if (rescue->arrival.length != receive.descriptor.tensor_bytes()) {
         throw_malformed("the peer resent a GPU tensor with another size");
       }
@@ -241,9 +248,8 @@ bool DeviceLink::copy_from_peer(const Receive& receive, const Ticket& ticket, cu
   if (verify) {
     lock.unlock();
     if (!pool->await_copy(ticket, deadline)) {
-      throw fail(
-          {Fault::kTimeout, "timed out after " + deadline.text() +
-                                " waiting for a GPU. Look for a stuck kernel or collective"});
+      throw fail({Fault::kTimeout, "timed out after " + deadline.text() + " waiting for a GPU",
+                  "Look for a stuck kernel or collective"});
     }
     lock.lock();
     if (peer_is_leaving_) return false;
@@ -251,7 +257,7 @@ bool DeviceLink::copy_from_peer(const Receive& receive, const Ticket& ticket, cu
     intact = pool->checksums_agree(ticket);
   }
   tell(kDeviceReturnTag, ticket);
-  if (!intact) throw fail({Fault::kIntegrity, kChecksumMismatch});
+  if (!intact) throw fail(checksum_error());
   return true;
 }
 
@@ -293,7 +299,7 @@ void DeviceLink::rescue_loans(const Deadline& deadline) {
   give_up_ipc("the channel is closing");
   tell(kDeviceFarewellTag, Ticket{});
   lock.unlock();
-  channel_->run(make_receive(kDeviceFarewellAckTag), deadline);
+  run_to_end(*channel_, make_receive(kDeviceFarewellAckTag), deadline);
 
   lock.lock();
   collect_returns();
@@ -303,7 +309,7 @@ void DeviceLink::rescue_loans(const Deadline& deadline) {
     stage(*sends.back(), own_->address(loan.ticket), {own_, &own_->written(loan.ticket)});
   }
   lock.unlock();
-  for (const auto& send : sends) channel_->run(send, deadline);
+  for (const auto& send : sends) run_to_end(*channel_, send, deadline);
 }
 
 void DeviceLink::close(const Deadline& deadline, bool free_memory) {
@@ -328,7 +334,8 @@ void DeviceLink::close(const Deadline& deadline, bool free_memory) {
     throw Error(Fault::kTimeout,
                 "rank " + std::to_string(channel_->options().rank) +
                     " closed its channel while a GPU still had copies queued, after " +
-                    deadline.text() + ". Look for a stuck kernel or collective");
+                    deadline.text(),
+                "Look for a stuck kernel or collective");
   }
   if (!free_memory) return;
   own_.reset();

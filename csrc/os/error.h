@@ -20,11 +20,20 @@ enum class Fault : std::uint8_t {
 
 class Error : public std::runtime_error {
  public:
-  Error(Fault fault, const std::string& what) : std::runtime_error(what), fault_(fault) {}
+  Error(Fault fault, const std::string& cause, const std::string& remedy = "")
+      : std::runtime_error(remedy.empty() ? cause : cause + ". " + remedy),
+        fault_(fault),
+        cause_size_(cause.size()) {}
+
   Fault fault() const { return fault_; }
+  std::string cause() const { return {what(), cause_size_}; }
+  std::string remedy() const { return what()[cause_size_] == 0 ? "" : what() + cause_size_ + 2; }
+  // The same error, with `context` before its cause.
+  Error after(const std::string& context) const { return {fault_, context + cause(), remedy()}; }
 
  private:
   Fault fault_;
+  std::size_t cause_size_;
 };
 
 inline std::string errno_text(int code) { return std::generic_category().message(code); }
@@ -32,8 +41,8 @@ inline std::string errno_text(int code) { return std::generic_category().message
 [[noreturn]] inline void throw_errno(const std::string& action, int code = errno,
                                      Fault fault = Fault::kOther) {
   if (code == EMFILE || code == ENFILE) {
-    throw Error(Fault::kOther,
-                "cannot " + action + ": too many open files. Raise the limit with `ulimit -n`");
+    throw Error(Fault::kOther, "cannot " + action + ": too many open files",
+                "Raise the limit with `ulimit -n`");
   }
   throw Error(fault, "cannot " + action + ": " + errno_text(code));
 }

@@ -12,8 +12,7 @@ namespace shm_tensor {
 class Library {
  public:
   Library(const char* name, const char* remedy) : name_(name), handle_(::dlopen(name, RTLD_NOW)) {
-    if (handle_ == nullptr)
-      throw Error(Fault::kUnavailable, name_ + " cannot be loaded. " + remedy);
+    if (handle_ == nullptr) throw Error(Fault::kUnavailable, name_ + " cannot be loaded", remedy);
   }
 
   template <typename Function>

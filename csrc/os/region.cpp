@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 
@@ -15,27 +16,27 @@ namespace shm_tensor {
 namespace {
 
 constexpr std::size_t kHugePage = 2 << 20;
-
-void require_room(std::size_t size, std::size_t reserved) {
-  constexpr std::size_t kSpare = 32 << 20;
-  const MemoryRoom room = memory_room();
-  if (room.bytes >= size - reserved + kSpare) return;
-  throw Error(Fault::kOther, "cannot reserve a pool of " + bytes_text(size) + ": " +
-                                 room.limited_by + " leaves " + bytes_text(room.bytes + reserved) +
-                                 ". Pass a smaller pool_bytes, or give the job more memory");
-}
+constexpr std::size_t kGranule = 1 << 20;
 
 // Past a cgroup's limit fallocate does not fail: the process is killed. So look first, and look
 // again between steps, because the other ranks are reserving theirs too.
-void reserve(const Fd& fd, std::size_t size) {
+void allocate_pages(const Fd& fd, std::size_t offset, std::size_t size) {
   constexpr std::size_t kStep = 16 << 20;
+  constexpr std::size_t kSpare = 32 << 20;
+  const auto refusal = [&](const std::string& why) {
+    return Error(Fault::kOther, "cannot reserve a pool of " + bytes_text(size) + ": " + why,
+                 "Pass a smaller pool_bytes, or give the job more memory");
+  };
   for (std::size_t done = 0; done < size;) {
-    require_room(size, done);
+    if (const MemoryRoom room = memory_room(); room.bytes < size - done + kSpare) {
+      throw refusal(room.limited_by + " leaves " + bytes_text(room.bytes + done));
+    }
     const std::size_t step = std::min(kStep, size - done);
-    if (::fallocate(fd.get(), 0, static_cast<off_t>(done), static_cast<off_t>(step)) == 0) {
+    if (::fallocate(fd.get(), 0, static_cast<off_t>(offset + done), static_cast<off_t>(step)) ==
+        0) {
       done += step;
     } else if (errno != EINTR) {
-      throw_errno("reserve a pool of " + bytes_text(size) + " (try a smaller pool_bytes)");
+      throw refusal(errno_text(errno));
     }
   }
 }
@@ -44,36 +45,70 @@ Buffer own_mapping(void* address, std::size_t size) {
   return {static_cast<std::byte*>(address), [size](std::byte* bytes) { ::munmap(bytes, size); }};
 }
 
-Buffer map_shared(const Fd& fd, std::size_t size) {
-  void* address =
-      ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd.get(), 0);
-  if (address == MAP_FAILED) {
-    throw_errno("map a pool of " + bytes_text(size) + " (try a smaller pool_bytes)");
-  }
-  return own_mapping(address, size);
-}
-
 }  // namespace
 
-Region create_region(std::size_t size) {
-  Fd fd = Fd::open("create shared memory",
-                   [] { return ::memfd_create("shm_tensor", MFD_CLOEXEC | MFD_ALLOW_SEALING); });
-  reserve(fd, size);
-  if (::fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
-    throw_errno("seal shared memory");
+Region::Region(const Fd& fd, std::size_t size, bool populate) : size_(size) {
+  void* address = ::mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                         MAP_SHARED | (populate ? MAP_POPULATE : 0), fd.get(), 0);
+  if (address == MAP_FAILED) {
+    throw Error(Fault::kOther,
+                "cannot map a pool of " + bytes_text(size) + ": " + errno_text(errno),
+                "Pass a smaller pool_bytes");
   }
-  Buffer bytes = map_shared(fd, size);
-  return {std::move(fd), std::move(bytes)};
+  data_ = static_cast<std::byte*>(address);
 }
 
-Buffer map_region(const Fd& fd, std::size_t size) {
+Region::~Region() { ::munmap(data_, size_); }
+
+std::shared_ptr<Region> Region::create(std::size_t size, Reservation when) {
+  Fd fd = Fd::open("create shared memory",
+                   [] { return ::memfd_create("shm_tensor", MFD_CLOEXEC | MFD_ALLOW_SEALING); });
+  const bool at_once = when == Reservation::kAtOnce;
+  if (at_once) allocate_pages(fd, 0, size);
+  if (::ftruncate(fd.get(), static_cast<off_t>(size)) != 0 ||
+      ::fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    throw_errno("seal shared memory");
+  }
+  std::shared_ptr<Region> region(new Region(fd, size, at_once));
+  region->fd_ = std::move(fd);
+  if (!at_once) region->reserved_.resize(size / kGranule + 1);
+  return region;
+}
+
+std::shared_ptr<Region> Region::map(const Fd& fd, std::size_t size) {
   struct stat status{};
   const int seals = ::fcntl(fd.get(), F_GET_SEALS);
   if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || ::fstat(fd.get(), &status) != 0 ||
       static_cast<std::size_t>(status.st_size) != size) {
     throw Error(Fault::kIntegrity, "the peer's pool is not sealed memory of the agreed size");
   }
-  return map_shared(fd, size);
+  const bool is_reserved = static_cast<std::size_t>(status.st_blocks) * 512 >= size;
+  return std::shared_ptr<Region>(new Region(fd, size, is_reserved));
+}
+
+void Region::close_fd() {
+  if (reserved_.empty()) fd_ = Fd();
+}
+
+void Region::reserve(const std::byte* begin, std::size_t length) {
+  if (reserved_.empty() || length == 0) return;
+  const auto granule = [&](const std::byte* at) {
+    return reserved_.begin() + (at - data_) / static_cast<std::ptrdiff_t>(kGranule);
+  };
+  const auto end = granule(begin + length - 1) + 1;
+  const auto first = std::find(granule(begin), end, false);
+  if (first == end) return;
+  const std::size_t offset = (first - reserved_.begin()) * kGranule;
+  allocate_pages(fd_, offset, std::min<std::size_t>((end - first) * kGranule, size_ - offset));
+  std::fill(first, end, true);
+}
+
+void Region::discard(const std::byte* begin, std::size_t length) const {
+  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  const std::size_t offset = begin - data_;
+  const std::size_t from = (offset + page - 1) / page * page;
+  const std::size_t to = (offset + length) / page * page;
+  if (from < to) ::madvise(data_ + from, to - from, MADV_REMOVE);
 }
 
 Buffer map_again(const Buffer& bytes, std::size_t size) {

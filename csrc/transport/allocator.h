@@ -43,6 +43,9 @@ class Allocator {
     add(begin, end - begin);
   }
 
+  // The length of each free run, by its offset.
+  const std::map<std::uint64_t, std::uint64_t>& free_runs() const { return by_offset_; }
+
  private:
   using Runs = std::map<std::uint64_t, std::uint64_t>;
 

@@ -15,8 +15,22 @@ namespace shm_tensor {
 struct Pool {
   Buffer bytes;
   std::size_t pool_bytes = 0;
+  std::shared_ptr<Region> region;  // That holds `bytes`, unless they are on the heap.
+
+  // The pool fills the region from `offset` on.
+  static Pool in(const std::shared_ptr<Region>& region, std::size_t offset = 0) {
+    return {buffer_at(region->bytes(), offset), region->size() - offset - kStagingBytes, region};
+  }
 
   std::size_t size() const { return pool_bytes + kStagingBytes; }
+  Extent staging() const { return {pool_bytes, kStagingBytes}; }
+
+  void reserve(Extent part) const {
+    if (region) region->reserve(bytes.get() + part.offset, part.length);
+  }
+  void discard(Extent part) const {
+    if (region) region->discard(bytes.get() + part.offset, part.length);
+  }
 };
 
 // What should end a sleep.

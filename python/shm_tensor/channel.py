@@ -15,14 +15,13 @@ import torch.distributed as dist
 
 from ._connect.options import Options
 from ._connect.peers import Peers
-from ._connect.pending import Connecting
-from ._connect.rendezvous import Meeting
-from ._native.extension import _C
-from ._native.work import Work
+from ._connect.pending import PendingEnd
+from ._native.extension import _C, uninterrupted
+from ._native.work import WithdrawableWork, Work
 from ._settings import set_up_logging
 from .errors import ShmTensorError
 
-_open_ends: "weakref.WeakSet[Connecting]" = weakref.WeakSet()
+_open_ends: "weakref.WeakSet[PendingEnd]" = weakref.WeakSet()
 _channels: "weakref.WeakKeyDictionary[Channel, None]" = weakref.WeakKeyDictionary()
 
 
@@ -46,13 +45,13 @@ class Channel:
     def __init__(self, store: dist.Store, options: Options) -> None:
         set_up_logging()
         self._timeout = options.timeout
-        self._connecting = Connecting(Meeting(store, options))
-        self._end: Connecting | _C.Endpoint = self._connecting
-        _open_ends.add(self._connecting)
+        self._pending = PendingEnd(store, options)
+        self._end: PendingEnd | _C.Endpoint = self._pending
+        _open_ends.add(self._pending)
         try:
-            self._connecting.wait_unless_peer_is_busy()
+            self._pending.wait_unless_peer_is_busy()
         except BaseException:
-            self._connecting.close(0)
+            self._pending.close(0)
             raise
         _channels[self] = None
         this = weakref.ref(self)
@@ -60,21 +59,21 @@ class Channel:
         def go_native(_: object) -> None:
             with contextlib.suppress(Exception):
                 if (channel := this()) is not None:
-                    channel._end = channel._connecting.connection().endpoint
+                    channel._end = channel._pending.connection().endpoint
 
-        self._connecting.result.add_done_callback(go_native)
+        self._pending.result.add_done_callback(go_native)
 
     def wait_connected(self, timeout: float | timedelta | None = None) -> None:
         """Waits for the end of the handshake, and raises its error if it failed."""
-        self._connecting.wait_for_handshake()
+        self._pending.connection(timeout)
 
     def send(self, t: torch.Tensor, tag: int = 0) -> None:
         """Sends `t`, which may then be overwritten. After a Timeout it has not been sent."""
-        self._end.send(t, tag)
+        return uninterrupted[self._end.send, t, tag]
 
     def isend(self, t: torch.Tensor, tag: int = 0) -> Work[None]:
         """Starts a send, without waiting for the peer. Do not write to `t` before wait()."""
-        return self._end.isend(t, tag)
+        return uninterrupted[self._end.isend, t, tag]
 
     def recv(
         self,
@@ -84,7 +83,7 @@ class Channel:
         timeout: float | timedelta | None = None,
     ) -> torch.Tensor:
         """Returns the next tensor with this tag, in `out` if that is given."""
-        return self._end.recv(tag, out, timeout)
+        return uninterrupted[self._end.recv, tag, out, timeout]
 
     def irecv(
         self,
@@ -95,13 +94,14 @@ class Channel:
     ) -> Work[torch.Tensor]:
         """Starts a receive. `timeout` is for a wait() that is given none."""
         if timeout is None:
-            return self._end.irecv(tag, out)
-        seconds = _C.to_seconds(timeout, self._timeout)
-        return _WorkWithTimeout(self._end.irecv(tag, out), seconds)
+            return uninterrupted[self._end.irecv, tag, out]
+        work = _WorkWithTimeout(_C.to_seconds(timeout, self._timeout))
+        work._work = uninterrupted[self._end.irecv, tag, out]
+        return work
 
     def try_recv(self, tag: int = 0) -> torch.Tensor | None:
         """Returns the next tensor with this tag if all of it is here, and otherwise None."""
-        return self._end.try_recv(tag)
+        return uninterrupted[self._end.try_recv, tag]
 
     def empty(
         self,
@@ -120,7 +120,7 @@ class Channel:
     @property
     def transport(self) -> TransportInfo:
         """ "shm", "rdma" or "distributed", with `reasons` and `cuda`."""
-        connection = self._connecting.connection()
+        connection = self._pending.connection()
         info = TransportInfo(connection.transport)
         info.reasons = dict(connection.reasons)
         info.cuda = connection.endpoint.cuda_route()
@@ -132,7 +132,19 @@ class Channel:
 
     def close(self) -> None:
         """Finishes pending sends and frees the channel. Received tensors stay valid."""
-        self._connecting.close(self._timeout)
+        self._pending.close(self._timeout)
+
+    def _isend(self, t: torch.Tensor, tag: int) -> WithdrawableWork[None]:
+        return self._end.isend(t, tag)
+
+    def _irecv_bytes(
+        self, tag: int, out: torch.Tensor, claim: _C.Claim | None = None
+    ) -> WithdrawableWork[torch.Tensor]:
+        """Starts a receive as gloo does: any message that `out` has room for fills its start."""
+        return self._end.irecv_bytes(tag, out, claim)
+
+    def _abort(self) -> None:
+        self._pending.abort()
 
     def __enter__(self) -> "Channel":
         return self
@@ -147,13 +159,14 @@ class Channel:
             return self.close()
         # Neither hold up the error with a long flush, nor replace it with another.
         with contextlib.suppress(ShmTensorError):
-            self._connecting.close(0.1 if kind is KeyboardInterrupt else min(self._timeout, 1.0))
+            self._pending.close(0.1 if kind is KeyboardInterrupt else min(self._timeout, 1.0))
         return None
 
 
 class _WorkWithTimeout:
-    def __init__(self, work: Work[torch.Tensor], seconds: float) -> None:
-        self._work = work
+    _work: Work[torch.Tensor]
+
+    def __init__(self, seconds: float) -> None:
         self._seconds = seconds
 
     def wait(self, timeout: float | timedelta | None = None) -> torch.Tensor:
@@ -169,8 +182,8 @@ def resolve_store(store: dist.Store | None, rank: int | None, peer: int) -> tupl
         return store, rank
     if not dist.is_initialized():
         raise ShmTensorError(
-            "there is no default process group to find the peer through. Call "
-            "torch.distributed.init_process_group() first, or pass both store= and rank="
+            "there is no default process group to find the peer through",
+            "Call torch.distributed.init_process_group() first, or pass both store= and rank=",
         )
     if store is None:
         store = dist.distributed_c10d._get_default_store()
@@ -219,14 +232,18 @@ def connect(
 
 
 def open_peers(
-    store: dist.Store, rank: int, on_open: Callable[[int], None] | None = None, /, **options: Any
+    store: dist.Store,
+    rank: int,
+    on_open: Callable[[int, Channel], None] | None = None,
+    /,
+    **options: Any,
 ) -> Peers[Channel]:
     """Returns channels that each open on first use. `options` are those of Options.checked."""
 
     def open_channel(peer: int) -> Channel:
         channel = Channel(store, Options.checked(rank, peer, in_background=True, **options))
         if on_open is not None:
-            on_open(peer)
+            on_open(peer, channel)
         return channel
 
     return Peers(open_channel)
@@ -234,7 +251,7 @@ def open_peers(
 
 def channels() -> list[Channel]:
     """Returns every open channel of this process, whoever opened it, oldest first."""
-    return [channel for channel in list(_channels) if channel._connecting.is_open]
+    return [channel for channel in list(_channels) if channel._pending.is_open]
 
 
 @atexit.register

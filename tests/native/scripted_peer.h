@@ -13,7 +13,7 @@ class ScriptedPeer final : public Transport {
 
   explicit ScriptedPeer(std::deque<Frame> script) : script_(std::move(script)) {
     // On the heap, so that ASan sees an access beyond the end.
-    static const Pool pool{allocate_heap(kPoolBytes + kStagingBytes), kPoolBytes};
+    static const Pool pool{allocate_heap(kPoolBytes + kStagingBytes), kPoolBytes, nullptr};
     inbox_ = outbox_ = pool;
   }
 

@@ -41,8 +41,8 @@ TEST_CASE("a killed sender's whole messages arrive, a partial one does not, and 
   const int rounds = read_number_setting("TEST_KILL_ROUNDS", 1, 1'000'000).value_or(8);
   std::mt19937 random(1);
   for (int round = 0; round < rounds; ++round) {
-    const Region tally = create_region(4096);
-    auto& sent = *new (tally.bytes.get()) std::atomic<int>(0);
+    const Buffer tally = Region::create(4096)->bytes();
+    auto& sent = *new (tally.get()) std::atomic<int>(0);
     Listener listener = listen_locally();
     Child child([&] {
       const End end = call(listener.address(), {});

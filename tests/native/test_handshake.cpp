@@ -73,10 +73,10 @@ TEST_CASE("a listener that does not know the secret is not trusted") {
 TEST_CASE("a pool that could shrink, or has another size, is not mapped") {
   const Fd unsealed = Fd::open("create", [] { return ::memfd_create("test", MFD_ALLOW_SEALING); });
   REQUIRE(::ftruncate(unsealed.get(), 4096) == 0);
-  CHECK(failure_of([&] { map_region(unsealed, 4096); }).fault() == Fault::kIntegrity);
-  const Region sealed = create_region(4096);
-  CHECK(failure_of([&] { map_region(sealed.fd, 8192); }).fault() == Fault::kIntegrity);
-  CHECK(map_region(sealed.fd, 4096));
+  CHECK(failure_of([&] { Region::map(unsealed, 4096); }).fault() == Fault::kIntegrity);
+  const auto sealed = Region::create(4096);
+  CHECK(failure_of([&] { Region::map(sealed->fd(), 8192); }).fault() == Fault::kIntegrity);
+  CHECK(Region::map(sealed->fd(), 4096));
 }
 
 TEST_SUITE_END();

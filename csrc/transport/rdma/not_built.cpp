@@ -6,8 +6,8 @@
 namespace shm_tensor {
 
 std::string describe_rdma_port(const RdmaHints&) {
-  throw Error(Fault::kUnavailable,
-              "shm-tensor was built without the verbs headers. Install libibverbs-dev (Debian, "
+  throw Error(Fault::kUnavailable, "shm-tensor was built without the verbs headers",
+              "Install libibverbs-dev (Debian, "
               "Ubuntu) or rdma-core-devel (RHEL), and build it again");
 }
 

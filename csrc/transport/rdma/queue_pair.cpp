@@ -63,9 +63,9 @@ const ibv_mr& QueuePair::register_memory(std::byte* bytes, std::size_t size, int
       limit.rlim_cur != RLIM_INFINITY) {
     throw Error(Fault::kUnavailable,
                 "each RDMA channel locks " + bytes_text(total) + " of memory, but the memlock " +
-                    "limit is " + bytes_text(limit.rlim_cur) +
-                    ". Raise it (`ulimit -l unlimited`, or `docker run --ulimit memlock=-1`), or "
-                    "pass a smaller pool_bytes");
+                    "limit is " + bytes_text(limit.rlim_cur),
+                "Raise it (`ulimit -l unlimited`, or `docker run --ulimit memlock=-1`), or "
+                "pass a smaller pool_bytes");
   }
   throw_errno("register " + bytes_text(size) + " with " + choice_.port.adapter, code,
               Fault::kUnavailable);
@@ -84,8 +84,8 @@ QueuePairTerms QueuePair::terms(const ibv_mr& target) const {
 
 void QueuePair::connect(const QueuePairTerms& peer) {
   if ((peer.is_ethernet != 0) != choice_.port.is_ethernet) {
-    throw Error(Fault::kUnavailable,
-                "one rank chose an InfiniBand port and the other RoCE. Set NCCL_IB_HCA");
+    throw Error(Fault::kUnavailable, "one rank chose an InfiniBand port and the other RoCE",
+                "Set NCCL_IB_HCA");
   }
   ibv_qp_attr receiving{};
   receiving.qp_state = IBV_QPS_RTR;

@@ -114,10 +114,12 @@ class RdmaTransport final : public Transport {
     // Shared mappings, because a fork would copy private pages away from under the adapter.
     const std::size_t out_size = kRingBytes + outbox_.size();
     const std::size_t in_size = kRingBytes + inbox_.size();
-    sent_frames_ = create_region(out_size).bytes;
-    received_frames_ = create_region(in_size).bytes;
-    outbox_.bytes = buffer_at(sent_frames_, kRingBytes);
-    inbox_.bytes = buffer_at(received_frames_, kRingBytes);
+    outbox_ = Pool::in(Region::create(out_size), kRingBytes);
+    outbox_.region->close_fd();
+    inbox_ = Pool::in(Region::create(in_size), kRingBytes);
+    inbox_.region->close_fd();
+    sent_frames_ = outbox_.region->bytes();
+    received_frames_ = inbox_.region->bytes();
 
     pair_.emplace(choose_rdma_port(settings, hints), settings, 2 * kRingFrames + kSpareRequests,
                   kRingFrames + kSpareRequests);

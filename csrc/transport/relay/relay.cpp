@@ -60,10 +60,19 @@ class Relay::End final : public Transport {
   std::shared_ptr<Relay> relay_;
 };
 
-Relay::Relay(std::size_t pool_bytes, std::size_t peer_pool_bytes, Socket socket)
-    : outbox_{create_region(pool_bytes + kStagingBytes).bytes, pool_bytes},
-      inbox_{create_region(peer_pool_bytes + kStagingBytes).bytes, peer_pool_bytes},
-      liveness_(std::move(socket)) {}
+Relay::Relay(std::size_t pool_bytes, std::size_t peer_pool_bytes, Reservation when, Socket socket)
+    : outbox_(Pool::in(Region::create(pool_bytes + kStagingBytes, when))),
+      inbox_(Pool::in(Region::create(peer_pool_bytes + kStagingBytes, when))),
+      liveness_(std::move(socket)) {
+  outbox_.reserve(outbox_.staging());
+  outbox_.region->close_fd();
+  inbox_.region->close_fd();
+}
+
+bool Relay::peer_hung_up() const {
+  pollfd watched{liveness_.socket().fd(), POLLRDHUP, 0};
+  return poll_for(&watched, 1, {});
+}
 
 std::unique_ptr<Transport> Relay::transport() { return std::make_unique<End>(shared_from_this()); }
 

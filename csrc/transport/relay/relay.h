@@ -17,7 +17,7 @@ namespace shm_tensor {
 class Relay : public std::enable_shared_from_this<Relay> {
  public:
   // `socket` may be empty. On one host it reports a death that a forked child would hide.
-  Relay(std::size_t pool_bytes, std::size_t peer_pool_bytes, Socket socket);
+  Relay(std::size_t pool_bytes, std::size_t peer_pool_bytes, Reservation when, Socket socket);
 
   // The channel's end. Its destruction makes take() return a last batch.
   std::unique_ptr<Transport> transport();
@@ -25,10 +25,13 @@ class Relay : public std::enable_shared_from_this<Relay> {
   const Pool& outbox() const { return outbox_; }
   const Pool& inbox() const { return inbox_; }
 
+  // Whether the peer's end of the socket is closed.
+  bool peer_hung_up() const;
+
   // Sending: take(), carry the batch and then its payloads, sent(). False at the deadline.
   bool take(Batch& batch, const Deadline& deadline);
   void sent(const Batch& batch);
-  // Receiving: carry a batch and then its payloads, put().
+  // Receiving: carry a batch, reserve and carry its payloads, put().
   void put(const Batch& batch);
   void lose(const std::string& why);
 

@@ -26,30 +26,29 @@ struct SharedRing {
 
 class ShmTransport final : public Transport {
  public:
-  ShmTransport(Socket socket, std::size_t pool_bytes, const Deadline& deadline)
+  ShmTransport(Socket socket, std::size_t pool_bytes, Reservation when, const Deadline& deadline)
       : socket_(std::move(socket)) {
-    outbox_.pool_bytes = pool_bytes;
     inbox_.pool_bytes = exchange(socket_, PoolTerms{pool_bytes}, deadline).pool_bytes;
+    agree(socket_, deadline, [&] { create_outbox(pool_bytes, when); });
 
-    Region ours;
-    agree(socket_, deadline, [&] {
-      bell_.emplace();
-      ours = create_region(sizeof(SharedRing) + outbox_.size());
-    });
-    out_ = reinterpret_cast<SharedRing*>(ours.bytes.get());
-    outbox_.bytes = buffer_at(ours.bytes, sizeof(SharedRing));
-
-    socket_.send_fd(ours.fd, deadline);
+    socket_.send_fd(outbox_.region->fd(), deadline);
     socket_.send_fd(bell_->fd(), deadline);
-    ours.fd = Fd();  // Makes room for one of the two that are coming.
+    outbox_.region->close_fd();  // Makes room for one of the two that are coming.
     const Fd their_region = socket_.receive_fd(deadline);
-    peer_bell_.emplace(socket_.receive_fd(deadline));
+    peer_bell_ = std::make_shared<Doorbell>(socket_.receive_fd(deadline));
     agree(socket_, deadline, [&] {
-      const Buffer theirs = map_region(their_region, sizeof(SharedRing) + inbox_.size());
-      in_ = reinterpret_cast<SharedRing*>(theirs.get());
-      inbox_.bytes = buffer_at(theirs, sizeof(SharedRing));
+      inbox_ = Pool::in(Region::map(their_region, kRingBytes + inbox_.size()), kRingBytes);
+      in_ = reinterpret_cast<SharedRing*>(inbox_.region->data());
     });
     agree(socket_, deadline, [&] { probe(*this, deadline); });
+  }
+
+  // A loop: the outbox is also the inbox.
+  ShmTransport(std::size_t pool_bytes, Reservation when) {
+    create_outbox(pool_bytes, when);
+    inbox_ = outbox_;
+    in_ = out_;
+    peer_bell_ = bell_;
   }
 
   bool shares_memory() const override { return true; }
@@ -103,6 +102,17 @@ class ShmTransport final : public Transport {
   void wake() override { bell_->ring(); }
 
  private:
+  static constexpr std::size_t kRingBytes = sizeof(SharedRing);
+
+  void create_outbox(std::size_t pool_bytes, Reservation when) {
+    bell_ = std::make_shared<Doorbell>();
+    const auto region = Region::create(kRingBytes + pool_bytes + kStagingBytes, when);
+    region->reserve(region->data(), kRingBytes);
+    out_ = reinterpret_cast<SharedRing*>(region->data());
+    outbox_ = Pool::in(region, kRingBytes);
+    outbox_.reserve(outbox_.staging());
+  }
+
   // Wakes the peer if it has asked for at least this much.
   void ring_peer(Interest needed) {
     std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -114,8 +124,8 @@ class ShmTransport final : public Transport {
   }
 
   Socket socket_;
-  std::optional<Doorbell> bell_;
-  std::optional<Doorbell> peer_bell_;
+  std::shared_ptr<Doorbell> bell_;
+  std::shared_ptr<Doorbell> peer_bell_;
   SharedRing* out_ = nullptr;
   SharedRing* in_ = nullptr;
   std::uint64_t posted_ = 0;
@@ -126,8 +136,12 @@ class ShmTransport final : public Transport {
 }  // namespace
 
 std::unique_ptr<Transport> connect_shm(Socket socket, std::size_t pool_bytes,
-                                       const Deadline& deadline) {
-  return std::make_unique<ShmTransport>(std::move(socket), pool_bytes, deadline);
+                                       const Deadline& deadline, Reservation when) {
+  return std::make_unique<ShmTransport>(std::move(socket), pool_bytes, when, deadline);
+}
+
+std::unique_ptr<Transport> connect_shm_to_self(std::size_t pool_bytes, Reservation when) {
+  return std::make_unique<ShmTransport>(pool_bytes, when);
 }
 
 }  // namespace shm_tensor

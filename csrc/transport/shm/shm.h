@@ -9,6 +9,10 @@ namespace shm_tensor {
 
 // Both sides call this on an authenticated Unix socket. Each makes one memfd and passes it over.
 std::unique_ptr<Transport> connect_shm(Socket socket, std::size_t pool_bytes,
-                                       const Deadline& deadline);
+                                       const Deadline& deadline,
+                                       Reservation when = Reservation::kAtOnce);
+
+// A transport that receives what it sends.
+std::unique_ptr<Transport> connect_shm_to_self(std::size_t pool_bytes, Reservation when);
 
 }  // namespace shm_tensor

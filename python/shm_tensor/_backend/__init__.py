@@ -1,20 +1,30 @@
 """The torch.distributed backend "shm_tensor"."""
 
+import sys
 from typing import Any
 
 import torch.distributed as dist
 
-NAME = "shm_tensor"
+_NAME = "shm_tensor"
 
 
 def _create_backend(group: Any, options: object) -> Any:
-    from .group import _create_group  # Loads the compiled module.
+    # Here, since they load the compiled module.
+    from .collectives import create_nccl
+    from .group import create_backend
+    from .torch_patches import patch_torch
 
-    return _create_group(group, options)
+    patch_torch()
+    # Torch does not pass the devices, and "cpu:shm_tensor,cuda:nccl" needs no second NCCL.
+    config = sys._getframe(1).f_locals.get("backend_config")
+    serves_cuda = config is None or config.get_device_backend_map().get("cuda") == _NAME
+    nccl = create_nccl(group, options) if serves_cuda else None
+    ranks = list(group.global_ranks_in_group or range(group.group_size))
+    return create_backend(group.store, ranks, group.group_rank, group.timeout, nccl, options)
 
 
 def register_backend() -> None:
-    if dist.is_available() and NAME not in dist.Backend.backend_list:
+    if _NAME not in dist.Backend.backend_list:
         dist.Backend.register_backend(
-            NAME, _create_backend, extended_api=True, devices=["cpu", "cuda"]
+            _NAME, _create_backend, extended_api=True, devices=["cpu", "cuda"]
         )

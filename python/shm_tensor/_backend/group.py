@@ -1,181 +1,164 @@
-"""The torch.distributed backend "shm_tensor"."""
+"""A process group's sends and receives, which the native backend hands over."""
 
 import contextlib
-import time
+import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import constants
 
-from .._native.tensors import flat, flat_destination
-from .._native.work import Work
+from .._connect.options import resolve_settings
+from .._native.extension import _C
+from .._native.tensors import flat
+from .._settings import log
 from ..channel import open_peers
-from ..errors import PeerLost, Timeout
+from ..errors import ShmTensorError
+from .any_source import AnyReceive, AnySource
+from .collectives import create_gloo
+from .transfer import Transfer
 
-BACKEND = "shm_tensor"
-
-
-class _Works(dist.Work):
-    def __init__(self, works: Sequence[Any]) -> None:
-        super().__init__()
-        self._works = works
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        for work in self._works:
-            work.wait(timeout or None)  # Zero is torch's "none given".
-        return True
-
-    def is_completed(self) -> bool:
-        return all(work.is_completed() for work in self._works)
+NAME = "shm_tensor"
+_PROBE_TAG = 2**31 - 1
 
 
-class _AnySourceWork(dist.Work):
-    def __init__(self, look: Callable[[], int | None], timeout: timedelta) -> None:
-        super().__init__()
-        self._look = look
-        self._timeout = timeout
-        self._source: int | None = None
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds = (timeout or self._timeout).total_seconds()
-        began = time.monotonic()
-        while not self.is_completed():
-            waited = time.monotonic() - began
-            if waited > seconds:
-                raise Timeout(f"timed out after {seconds:g} s: no rank has sent with this tag")
-            time.sleep(min(waited / 10, 0.02))
-        return True
-
-    def is_completed(self) -> bool:
-        if self._source is None:
-            self._source = self._look()
-        return self._source is not None
-
-    def _source_rank(self) -> int:
-        assert self._source is not None
-        return self._source
-
-
-class _DeviceWork(dist.Work):
-    """Stands for whatever is queued on a GPU."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self._device = device
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        torch.cuda.synchronize(self._device)
-        return True
-
-
-class ShmTensorGroup(dist.ProcessGroup):
-    """Sends and receives go through channels. Collectives reach gloo or NCCL in C++, as usual."""
+class _AnyTransfer(Transfer):
+    __slots__ = ("_ranks",)
 
     def __init__(
-        self, store: dist.Store, ranks: Sequence[int], rank: int, timeout: timedelta
+        self, post: Callable[[], AnyReceive], seconds: float, ranks: Sequence[int]
     ) -> None:
-        super().__init__(rank, len(ranks))  # type: ignore[call-arg]
-        self._channel_store = store
+        super().__init__(post, seconds, source=-1)
         self._ranks = ranks
-        self._limit = timeout
-        self._batch: list[Work[Any]] | None = None
-        own = ranks[rank]
 
-        def announce(peer: int) -> None:
-            store.set(f"calling/{peer}/{own}", "1")
+    def source_rank(self) -> int:
+        peer = self._work.claim.source(0) if isinstance(self._work, AnyReceive) else None
+        return -1 if peer is None else self._ranks.index(peer)
 
-        self._peers = open_peers(store, own, announce, name=BACKEND, timeout=timeout)
-        self._add_collectives(store, rank, len(ranks))
 
-    def _add_collectives(self, store: dist.Store, rank: int, size: int) -> None:
-        kinds: Any = dist.ProcessGroup.BackendType
-        gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, self._limit)
-        self._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
-        if hasattr(self, "_set_default_backend"):
-            self._set_default_backend(kinds.GLOO)
-        if not torch.cuda.is_available():
-            return
-        if not dist.is_nccl_available():
-            self._register_backend(torch.device("cuda"), kinds.GLOO, gloo)
-            return
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = self._limit
-        nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, options)
-        self._register_backend(torch.device("cuda"), kinds.NCCL, nccl)
+def _is_gone(gloo: Any, ranks: Sequence[int], peer: int) -> bool:
+    """Whether gloo has lost its connection to this global rank: it then refuses a receive."""
+    if os.environ.get("TORCH_GLOO_LAZY_INIT"):
+        return False  # There may be no connection yet, and gloo would wait for one.
+    try:
+        gloo.recv([torch.empty(1, device="cpu")], ranks.index(peer), _PROBE_TAG)
+    except RuntimeError:
+        return True
+    return False
 
-    def getBackendName(self) -> str:
-        return BACKEND
 
-    # Left to the base class, these wait for gloo's queue with the GIL held, and deadlock.
-    def allreduce(self, tensors: list[torch.Tensor], *options: Any) -> Any:  # type: ignore[override]
-        backend: Any = self._get_backend(tensors[0].device)
-        return backend.allreduce(tensors, *options)
+class Group:
+    """`ranks` are the members' global ranks. The methods take ranks within the group."""
 
-    def broadcast(self, tensors: list[torch.Tensor], *options: Any) -> Any:  # type: ignore[override]
-        backend: Any = self._get_backend(tensors[0].device)
-        return backend.broadcast(tensors, *options)
+    def __init__(
+        self, store: dist.Store, ranks: Sequence[int], timeout: timedelta, gloo: Any, nccl: Any
+    ) -> None:
+        self.ranks = ranks
+        self.gloo, self.nccl = gloo, nccl
+        self._own = ranks[gloo.rank()]
+        self._pid = os.getpid()
+        # Torch passes its default like any other value, and a variable should win over a default.
+        is_default = timeout in (constants.default_pg_timeout, constants.default_pg_nccl_timeout)
+        settings = resolve_settings(
+            {} if is_default else {"timeout": timeout}, {"timeout": timeout}
+        )
+        self._any_source = AnySource(store, NAME, ranks, self._own, settings["timeout"])
+        self.peers = open_peers(
+            store,
+            self._own,
+            self._any_source.add_channel,
+            name=NAME,
+            label="process group pair",
+            pool_grows=True,
+            may_be_self=True,
+            peer_is_gone=partial(_is_gone, gloo, ranks),
+            **settings,
+        )
 
-    def send(self, tensors: list[torch.Tensor], dstRank: int, tag: int) -> dist.Work:
-        channel = self._peers[self._ranks[dstRank]]
-        return self._track([channel.isend(flat(tensor), tag) for tensor in tensors])
+    @property
+    def collectives(self) -> Any:
+        return self.nccl or self.gloo
 
-    def recv(self, tensors: list[torch.Tensor], srcRank: int, tag: int) -> dist.Work:
-        channel = self._peers[self._ranks[srcRank]]
-        return self._track([channel.irecv(tag, out=flat_destination(tensor)) for tensor in tensors])
+    def send(self, tensor: torch.Tensor, tag: int, peer: int) -> Transfer:
+        post = partial(self.peers[self._global_rank(peer)]._isend, flat(tensor), tag)
+        return Transfer(post, self._any_source.seconds, None)
 
-    def recv_anysource(self, tensors: list[torch.Tensor], tag: int) -> dist.Work:
-        (out,) = map(flat_destination, tensors)
-        own = self._ranks[self.rank()]
+    def recv(self, tensor: torch.Tensor, tag: int, peer: int) -> Transfer:
+        channel = self.peers[self._global_rank(peer)]
+        post = partial(channel._irecv_bytes, tag, _destination(tensor))
+        return Transfer(post, self._any_source.seconds, peer)
 
-        def look() -> int | None:
-            lost = []
-            for index, peer in enumerate(self._ranks):
-                is_open = peer in self._peers.channels
-                if not is_open and not self._channel_store.check([f"calling/{own}/{peer}"]):
-                    continue
-                try:
-                    tensor = self._peers[peer].try_recv(tag)
-                except PeerLost as error:
-                    lost.append(error)
-                    continue
-                if tensor is None:
-                    continue
-                if (tensor.dtype, tensor.shape) != (out.dtype, out.shape):
-                    raise ValueError(
-                        f"rank {peer} sent {tensor.numel()} of {tensor.dtype}, but the tensor to "
-                        f"receive into holds {out.numel()} of {out.dtype}"
-                    )
-                out.copy_(tensor)
-                return index
-            if lost and len(lost) == len(self._ranks) - 1:
-                raise lost[0]
+    def recv_from_any(self, tensor: torch.Tensor, tag: int) -> Transfer:
+        post = partial(self._any_source.post, tag, _destination(tensor), self.peers.__getitem__)
+        return _AnyTransfer(post, self._any_source.seconds, self.ranks)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._any_source.seconds = timeout.total_seconds()
+        for backend in filter(None, (self.gloo, self.nccl)):
+            backend._set_default_timeout(timeout)
+
+    def split(
+        self, store: dist.Store, timeout: timedelta, nccl: Any, members: Sequence[int]
+    ) -> _C.Backend | None:
+        ranks = [self._global_rank(member) for member in members]
+        if self._own not in ranks:
             return None
+        return create_backend(store, ranks, ranks.index(self._own), timeout, nccl)
 
-        return _AnySourceWork(look, self._limit)
+    def merge(
+        self, store: dist.Store, timeout: timedelta, nccl: Any, rank: int, size: int
+    ) -> _C.Backend:
+        return create_backend(store, range(size), rank, timeout, nccl)
 
-    def _track(self, works: Sequence[Work[Any]]) -> dist.Work:
-        if self._batch is not None:
-            self._batch += works
-        return _Works(works)
-
-    # Older torch wraps batch_isend_irecv of CUDA tensors in these, and waits only for the result.
-    def _start_coalescing(self, device: torch.device) -> None:
-        self._batch = []
-
-    def _end_coalescing(self, device: torch.device) -> dist.Work:
-        works, self._batch = self._batch, None
-        return _Works(works) if works else _DeviceWork(device)
+    def close(self) -> None:
+        """Closes the channels. As on gloo, a send that is never received is no error here."""
+        if os.getpid() != self._pid:
+            return
+        self._any_source.close()
+        try:
+            self.peers.close()
+        except ShmTensorError as error:
+            log.warning("shm_tensor: %s", error)
 
     def shutdown(self) -> None:
         try:
-            self._peers.close()
+            self.close()
         finally:
-            with contextlib.suppress(AttributeError):  # Older torch has none.
-                super().shutdown()
+            self._end_collectives("shutdown")
+
+    def abort(self) -> None:
+        self._any_source.close()
+        for channel in self.peers.retire():
+            channel._abort()
+        self._end_collectives("abort")
+
+    def _end_collectives(self, method: str) -> None:
+        for backend in filter(None, (self.nccl, self.gloo)):
+            with contextlib.suppress(AttributeError):  # Older torch has it only for NCCL.
+                getattr(backend, method)()
+
+    def _global_rank(self, rank: int) -> int:
+        if not 0 <= rank < len(self.ranks):
+            raise ValueError(f"there is no rank {rank} in a group of {len(self.ranks)}")
+        return self.ranks[rank]
 
 
-def _create_group(options: Any, _backend_options: object) -> ShmTensorGroup:
-    ranks = options.global_ranks_in_group or range(options.group_size)
-    return ShmTensorGroup(options.store, list(ranks), options.group_rank, options.timeout)
+def _destination(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_contiguous():
+        raise ValueError("the tensor to receive into must be contiguous")
+    return tensor
+
+
+def create_backend(
+    store: dist.Store,
+    ranks: Sequence[int],
+    rank: int,
+    timeout: timedelta,
+    nccl: Any,
+    options: object = None,
+) -> _C.Backend:
+    gloo = create_gloo(store, rank, len(ranks), timeout, options)
+    return _C.Backend(gloo, nccl, Group(store, ranks, timeout, gloo, nccl))

@@ -66,7 +66,7 @@ def _connect_gloo(meeting: Meeting, other: int, connected: threading.Event) -> A
     echo = torch.zeros_like(pattern)
     try:
         group = _gloo_pair(store, 1 - other, limit, meeting.options.ip)
-        # From here gloo itself notices a death, and a peer that leaves has merely finished first.
+        # From here a peer that leaves the meeting has merely finished first.
         connected.set()
         sending = group.send([pattern], other, _DATA_TAG)
         group.recv([echo], other, _DATA_TAG).wait(limit)
@@ -79,15 +79,15 @@ def _connect_gloo(meeting: Meeting, other: int, connected: threading.Event) -> A
         if meeting.seconds_left() == 0:
             raise Timeout(f"timed out connecting through gloo: {_first_line(error)}") from None
         raise Unavailable(
-            f"gloo cannot connect ({_first_line(error)}). Set GLOO_SOCKET_IFNAME to an "
-            "interface that reaches the peer"
+            f"gloo cannot connect ({_first_line(error)})",
+            "Set GLOO_SOCKET_IFNAME to an interface that reaches the peer",
         ) from None
     if not torch.equal(pattern, echo):
         raise Unavailable("a test message arrived damaged")
     return group
 
 
-def _connect_gloo_unless_peer_dies(meeting: Meeting, other: int) -> Any:
+def _connect_gloo_unless_peer_dies(meeting: Meeting, other: int, relay: _C.Relay) -> Any:
     """Gloo would wait out its timeout for a dead peer's call, so it waits on another thread."""
     outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
     connected = threading.Event()
@@ -100,7 +100,11 @@ def _connect_gloo_unless_peer_dies(meeting: Meeting, other: int) -> Any:
 
     threading.Thread(target=connect, name="shm_tensor connect", daemon=True).start()
     meeting.wait_for(lambda: connected.wait(0.05) or outcome.done() or None)
-    return outcome.result(3 * _CONNECT_SECONDS)
+    # A child of a dead peer keeps gloo's socket open, so ours is watched instead.
+    while not concurrent.futures.wait([outcome], 0.05).done:
+        if relay.peer_hung_up() and not concurrent.futures.wait([outcome], _GOODBYE_SECONDS).done:
+            raise meeting.peer_died()
+    return outcome.result()
 
 
 def _carry(relay: _C.Relay, group: Any, other: int, incoming: bool) -> None:
@@ -118,6 +122,8 @@ def _carry(relay: _C.Relay, group: Any, other: int, incoming: bool) -> None:
                 work.wait(_WHOLE_RUN)
             if relay.finish(batch, incoming):
                 return
+    except ShmTensorError as error:  # The inbox cannot grow.
+        relay.lose(f"this rank cannot take its data ({error})")
     except RuntimeError as error:
         relay.lose(f"its process, host or link is down ({_first_line(error)})")
 
@@ -164,7 +170,7 @@ def open_distributed(
     if not dist.is_gloo_available():
         raise Unavailable("this torch was built without gloo")
     other = int(meeting.options.rank < meeting.options.peer)
-    relay = _C.Relay(meeting.ours.pool_bytes, meeting.peer_hello.pool_bytes, watch)
-    group = _connect_gloo_unless_peer_dies(meeting, other)
+    relay = _C.Relay(terms, meeting.peer_hello.pool_bytes, watch)
+    group = _connect_gloo_unless_peer_dies(meeting, other, relay)
     endpoint = relay.open(terms)
     return endpoint, _Carriers(relay, group, other).stop

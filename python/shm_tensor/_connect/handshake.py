@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from .._native.cuda import device_in_use
 from .._native.extension import _C
-from .._settings import TRANSPORTS
+from .._settings import TRANSPORTS, log
 from ..errors import NoTransport, Unavailable
 from .gloo_relay import open_distributed
+from .options import Options
 from .rendezvous import Meeting
 
 _DIAL_SECONDS = 20.0
@@ -23,6 +24,44 @@ class Connection:
     transport: str
     reasons: dict[str, str]  # Against each transport that was passed over.
     finish: Callable[[float], None]  # To call after closing the endpoint, with a deadline.
+
+    def close(self, seconds: float) -> None:
+        try:
+            self.endpoint.close(seconds)
+        except BaseException:
+            self.finish(0)
+            raise
+        self.finish(seconds)
+
+
+def _terms(options: Options, verify: bool) -> _C.Terms:
+    return _C.Terms(
+        options.rank,
+        options.peer,
+        options.pool_bytes,
+        options.backlog_bytes,
+        verify,
+        options.timeout,
+        options.pool_grows,
+    )
+
+
+def connect_to_self(options: Options) -> Connection:
+    endpoint = _C.open_shm_to_self(_terms(options, options.verify))
+    return Connection(
+        endpoint, "shm", dict.fromkeys(TRANSPORTS[1:], "the peer is this rank"), lambda _: None
+    )
+
+
+def _log_connection(options: Options, connection: Connection) -> None:
+    route = connection.transport
+    if route == "distributed":
+        route += f" (not rdma: {connection.reasons['rdma']})"
+    if options.rank < options.peer:
+        log.info(
+            "shm_tensor: %s %d <-> %d uses %s", options.label, options.rank, options.peer, route
+        )
+    log.debug("shm_tensor: connected with %s; passed over: %s", options, connection.reasons)
 
 
 def route_to_master() -> str:
@@ -53,10 +92,12 @@ class Handshake:
             self._local = self._listen(self._meeting.ours.socket_name, is_ip=False)
             try:
                 self._meeting.meet(on_detour)
-                return self._choose()
+                connection = self._choose()
             except Exception as error:
                 self._meeting.leave(str(error))
                 raise
+        _log_connection(self._options, connection)
+        return connection
 
     def _choose(self) -> Connection:
         ours, theirs = self._meeting.ours, self._meeting.peer_hello
@@ -66,16 +107,8 @@ class Handshake:
                 f"it asks for transport={theirs.transport!r} and this rank for "
                 f"{ours.transport!r}. Pass the same on both"
             )
-        options = self._options
         self._secrets = _C.Secrets(bytes.fromhex(ours.secret), bytes.fromhex(theirs.secret))
-        self._terms = _C.Terms(
-            options.rank,
-            options.peer,
-            options.pool_bytes,
-            options.backlog_bytes,
-            ours.verify or theirs.verify,
-            options.timeout,
-        )
+        self._terms = _terms(self._options, ours.verify or theirs.verify)
         attempts = {"shm": self._shm, "rdma": self._rdma, "distributed": self._distributed}
         for name in named or TRANSPORTS:
             try:

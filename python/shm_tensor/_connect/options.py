@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -87,6 +87,8 @@ class Options:
     label: str  # What the log calls the channel.
     ip: str | None  # Our address for other hosts, instead of choosing one.
     in_background: bool  # The caller does not wait for the handshake at all.
+    pool_grows: bool  # The pool is reserved as the traffic asks for it.
+    peer_is_gone: Callable[[int], bool] | None = field(repr=False)  # Asked until the peer has come.
     transport: str
     timeout: float
     pool_bytes: int
@@ -103,17 +105,28 @@ class Options:
         label: str | None = None,
         ip: str | None = None,
         in_background: bool = False,
+        pool_grows: bool = False,
+        peer_is_gone: Callable[[int], bool] | None = None,
+        may_be_self: bool = False,
         defaults: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> "Options":
         rank, peer = whole_number("rank", rank), whole_number("peer", peer)
-        if rank == peer:
+        if rank == peer and not may_be_self:
             raise ValueError(f"rank {rank} cannot connect to itself: peer must be another rank")
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, not {name!r}")
         label = label or f"channel {name!r}"
         return cls(
-            rank, peer, name, label, ip, in_background, **resolve_settings(settings, defaults)
+            rank,
+            peer,
+            name,
+            label,
+            ip,
+            in_background,
+            pool_grows,
+            peer_is_gone,
+            **resolve_settings(settings, defaults),
         )
 
     def describe(self) -> str:

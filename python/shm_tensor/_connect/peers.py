@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
+from ..errors import ShmTensorError
+
 
 class _Closable(Protocol):
     def close(self) -> None: ...
@@ -19,15 +21,25 @@ class Peers(Generic[_Channel]):
     def __init__(self, open_channel: Callable[[int], _Channel]) -> None:
         self.channels: dict[int, _Channel] = {}
         self._open_channel = open_channel
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._is_retired = False
 
     def __getitem__(self, peer: int) -> _Channel:
+        if peer not in self.channels:
+            with self._lock:
+                if self._is_retired:
+                    raise ShmTensorError("the channels are closed", "Connect again")
+                if peer not in self.channels:
+                    self.channels[peer] = self._open_channel(peer)
+        return self.channels[peer]
+
+    def retire(self) -> list[_Channel]:
+        """Returns the channels, for the caller to close. No more will be opened."""
         with self._lock:
-            if peer not in self.channels:
-                self.channels[peer] = self._open_channel(peer)
-            return self.channels[peer]
+            self._is_retired = True
+            return list(self.channels.values())
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:  # Closes them all, even if one raises.
-            for channel in list(self.channels.values()):
+            for channel in self.retire():
                 stack.callback(channel.close)

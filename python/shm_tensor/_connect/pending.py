@@ -12,20 +12,20 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 
-from .._native.extension import _C
-from .._native.work import Work
-from .._settings import log
+from .._native.extension import _C, uninterrupted
+from .._native.work import WithdrawableWork
 from ..errors import ShmTensorError, Timeout
-from .handshake import Connection, Handshake
+from .handshake import Connection, Handshake, connect_to_self
 from .options import Options
-from .rendezvous import Meeting
+from .queued_work import QueuedWork, Start
+from .rendezvous import Meeting, why_absent
 
 _T = TypeVar("_T")
-_Start = Callable[[_C.Endpoint], Work[_T]]
 _GRACE_SECONDS = 2
 _COUNTS = ("messages_sent", "messages_received", "bytes_sent", "bytes_received", "copies")
 
@@ -34,29 +34,23 @@ _latest: "weakref.WeakValueDictionary[object, threading.Thread]" = weakref.WeakV
 _latest_lock = threading.Lock()
 
 
-def _log_connection(options: Options, connection: Connection) -> None:
-    route = connection.transport
-    if route == "distributed":
-        route += f" (not rdma: {connection.reasons['rdma']})"
-    if options.rank < options.peer:
-        log.info(
-            "shm_tensor: %s %d <-> %d uses %s", options.label, options.rank, options.peer, route
-        )
-    log.debug("shm_tensor: connected with %s; passed over: %s", options, connection.reasons)
-
-
-class Connecting:
-    def __init__(self, meeting: Meeting) -> None:
-        self._options = meeting.options
+class PendingEnd:
+    def __init__(self, store: dist.Store, options: Options) -> None:
+        self._options = options
         self._pid = os.getpid()
-        self._deadline = time.monotonic() + meeting.seconds_left()
-        self._cancel: Callable[[], None] = meeting.cancel
-        self._lock = threading.Lock()
-        self._queue: list[_QueuedWork[Any]] = []
+        self._lock = threading.Lock()  # Guards the queue, and the handshake's end.
+        self._queue: list[QueuedWork[Any]] = []
         self._may_return = threading.Event()
-        self._is_closed = False
-        self._has_queued_sends = False
+        self._close_lock = threading.RLock()
+        self._is_closing = self._is_closed = False
+        self._cancel: Callable[[], None] = lambda: None
+        self._thread: threading.Thread | None = None
         self.result: concurrent.futures.Future[Connection] = concurrent.futures.Future()
+        if options.rank == options.peer:
+            self.result.set_result(connect_to_self(options))
+            return
+        meeting = Meeting(store, options)
+        self._cancel = meeting.cancel
         with _latest_lock:
             arguments = (Handshake(meeting), _latest.get(meeting.identity))
             self._thread = threading.Thread(
@@ -70,24 +64,16 @@ class Connecting:
             if previous is not None:
                 previous.join(self._options.timeout)
             connection = handshake.run(self._may_return.set)
-        except ShmTensorError as error:
-            failure = type(error)(f"{self._options.describe()}: {error.cause}", error.remedy)
-            vars(failure).update(vars(error) | vars(failure))
-            self.result.set_exception(failure)
-        except (ValueError, OSError) as error:
-            kind = ValueError if isinstance(error, ValueError) else ShmTensorError
-            self.result.set_exception(kind(f"{self._options.describe()}: {error}"))
-        except BaseException as error:
-            self.result.set_exception(error)
-        else:
-            _log_connection(self._options, connection)
             with self._lock:
-                for work in self._queue:
-                    work.start(connection.endpoint)
-                self._queue.clear()
-                self.result.set_result(connection)
-            if self._is_closed:
-                self.close(0)
+                if not self._is_closed:
+                    while self._queue:
+                        self._queue.pop(0).start(connection.endpoint)
+                    self.result.set_result(connection)
+                    return
+            connection.close(0)
+            raise _closed()
+        except BaseException as error:
+            self.result.set_exception(_in_context(error, self._options))
         finally:
             self._cancel = lambda: None  # Lets go of the store.
             self._may_return.set()
@@ -95,61 +81,76 @@ class Connecting:
     @property
     def is_open(self) -> bool:
         failed = self.result.done() and not self._succeeded()
-        return os.getpid() == self._pid and not self._is_closed and not failed
+        return os.getpid() == self._pid and not self._is_closing and not failed
+
+    def has_ended(self) -> bool:
+        return self.result.done()
 
     def wait_unless_peer_is_busy(self) -> None:
         if self._options.in_background:
             return
-        if not self._may_return.wait(self._options.timeout + _GRACE_SECONDS) or self.result.done():
-            self.wait_for_handshake()
-
-    def wait_for_handshake(self) -> None:
-        """Raises its error. It has a deadline of its own, unless the store has hung."""
-        self._thread.join(max(self._deadline + _GRACE_SECONDS - time.monotonic(), 0.1))
-        if not self.result.done():
-            raise self._timeout(self._options.timeout, "the store does not answer")
-        self.result.result()
-
-    def connection(self, timeout: float | timedelta | None = None) -> Connection:
+        # The handshake has a deadline of its own, unless the store has hung.
+        if not self._may_return.wait(self._options.timeout + _GRACE_SECONDS):
+            raise Timeout(
+                f"{self._options.describe()}: timed out after {self._options.timeout:g} s: the "
+                "store does not answer"
+            )
         if self.result.done():
-            return self.result.result()
-        self._check_usable()
-        seconds = _C.to_seconds(timeout, self._options.timeout)
-        if not concurrent.futures.wait([self.result], seconds).done:
-            raise self._timeout(seconds, "it has not called connect yet")
+            self.result.result()
+
+    def connection(
+        self, timeout: float | timedelta | None = None, doing: str | None = None
+    ) -> Connection:
+        """Waits for the handshake, and raises its error."""
+        options = self._options
+        seconds = _C.to_seconds(timeout, options.timeout)
+        if not self.result.done():
+            self._check_usable()
+            if not concurrent.futures.wait([self.result], seconds).done:
+                where = f"rank {options.rank}, {doing}" if doing else options.describe()
+                cause, remedy = why_absent(options, is_transfer=doing is not None)
+                raise Timeout(f"{where}: timed out after {seconds:g} s: {cause}", remedy)
         return self.result.result()
 
-    def endpoint_within(self, timeout: float | timedelta | None) -> tuple[_C.Endpoint, float]:
-        """The endpoint, and how much of the timeout is left."""
+    def seconds_after_handshake(self, timeout: float | timedelta | None, doing: str) -> float:
+        """Waits for the handshake, and returns how much of the timeout is left."""
         seconds = _C.to_seconds(timeout, self._options.timeout)
+        if self.result.done():
+            self.result.result()
+            return seconds
         began = time.monotonic()
-        endpoint = self.connection(seconds).endpoint
-        return endpoint, max(seconds - (time.monotonic() - began), 0.0)
+        self.connection(seconds, doing)
+        return max(seconds - (time.monotonic() - began), 0.0)
 
     def send(self, t: torch.Tensor, tag: int, /) -> None:
-        self.connection().endpoint.send(t, tag)
+        return uninterrupted[self.connection(None, self._sending(tag)).endpoint.send, t, tag]
 
     def recv(
         self, tag: int, out: torch.Tensor | None, timeout: float | timedelta | None, /
     ) -> torch.Tensor:
-        endpoint, seconds = self.endpoint_within(timeout)
-        return endpoint.recv(tag, out, seconds)
+        seconds = self.seconds_after_handshake(timeout, self._receiving(tag))
+        return uninterrupted[self.connection().endpoint.recv, tag, out, seconds]
 
-    def isend(self, t: torch.Tensor, tag: int, /) -> Work[None]:
-        _C.check_tensor(t)
-        tag, alias = _C.to_tag(tag), t.detach()
-        self._has_queued_sends |= not self.result.done()
-        return self._start_or_queue(lambda endpoint: endpoint.isend(alias, tag), t)
+    def isend(self, t: torch.Tensor, tag: int, /) -> WithdrawableWork[None]:
+        alias, tag = _C.hold_for_send(t), _C.to_tag(tag)
+        return self._post(lambda end: uninterrupted[end.isend, alias, tag], t, self._sending(tag))
 
-    def irecv(self, tag: int, out: torch.Tensor | None, /) -> Work[torch.Tensor]:
+    def irecv(self, tag: int, out: torch.Tensor | None, /) -> WithdrawableWork[torch.Tensor]:
         if out is not None:
             _C.check_destination(out)
         tag = _C.to_tag(tag)
-        return self._start_or_queue(lambda endpoint: endpoint.irecv(tag, out), out)
+        return self._post(lambda end: uninterrupted[end.irecv, tag, out], out, self._receiving(tag))
+
+    def irecv_bytes(
+        self, tag: int, out: torch.Tensor, claim: _C.Claim | None, /
+    ) -> WithdrawableWork[torch.Tensor]:
+        _C.check_destination(out)
+        doing, alias = self._receiving(_C.to_tag(tag)), out.detach()
+        return self._post(lambda end: end.irecv_bytes(tag, alias, claim), out, doing, claim is None)
 
     def try_recv(self, tag: int, /) -> torch.Tensor | None:
         if self.result.done():
-            return self.connection().endpoint.try_recv(tag)
+            return uninterrupted[self.connection().endpoint.try_recv, tag]
         self._check_usable()
         _C.to_tag(tag)
         return None
@@ -162,78 +163,121 @@ class Connecting:
             return self.connection().endpoint.stats()
         return {**dict.fromkeys(_COUNTS, 0), "pool_misses": 0, "wait_seconds": 0.0}
 
+    def take_back(self, work: QueuedWork[Any]) -> bool:
+        """Removes a work from the queue, unless it has started or another waits behind it."""
+        with self._lock:
+            if work not in self._queue:
+                return False
+            later = self._queue[self._queue.index(work) + 1 :]
+            if work.is_ordered and any(w.is_ordered and w.doing == work.doing for w in later):
+                return False
+            self._queue.remove(work)
+            return True
+
     def close(self, seconds: float, /) -> None:
+        """Flushes and closes. A second thread that calls it waits for the first."""
         if os.getpid() != self._pid:
             return
+        if not self._close_lock.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
+            raise Timeout(
+                f"{self._options.describe()}: timed out after {seconds:g} s: another thread is "
+                "still closing the channel"
+            )
         try:
-            if not self._is_closed:
-                # The peer still counts on this end, and queued sends are to be flushed.
-                concurrent.futures.wait([self.result], seconds)
+            if not self._is_closing:
+                self._is_closing = True
+                self._flush_and_close(seconds)
         finally:
-            was_closed, self._is_closed = self._is_closed, True
-            self._cancel()
-        if self._succeeded():
-            connection = self.result.result()
-            try:
-                connection.endpoint.close(seconds)
-            except BaseException:
-                connection.finish(0)
-                raise
-            connection.finish(seconds)
-            return
-        if self._thread is not threading.current_thread():
-            self._thread.join(0.1)
-        if not was_closed and self._has_queued_sends:
-            raise self._timeout(seconds, "it never connected, and tensors are unsent")
+            self._close_lock.release()
 
-    def _start_or_queue(self, start: _Start[_T], t: torch.Tensor | None) -> Work[_T]:
-        self._check_usable()
+    def abort(self) -> None:
+        """Closes at once, and drops what is unsent."""
+        if os.getpid() == self._pid and not self._is_closing:
+            self._is_closing = True
+            if (connection := self._stop_handshake()) is not None:
+                connection.endpoint.abort()
+                connection.close(0)
+
+    def _flush_and_close(self, seconds: float) -> None:
+        patience = seconds  # A peer that is on its way to connect() counts on this end.
+        if self._options.in_background:
+            # This peer may never use the channel.
+            patience = min(seconds, _C.LAST_CHANCE_SECONDS) if self._has_queued_sends() else 0
+        try:
+            concurrent.futures.wait([self.result], patience)
+        except BaseException:
+            seconds = 0
+            raise
+        finally:
+            is_unsent = self._has_queued_sends()
+            if (connection := self._stop_handshake()) is not None:
+                connection.close(seconds)
+        if connection is None and is_unsent:
+            raise Timeout(
+                f"{self._options.describe()}: it never connected, and tensors are unsent",
+                "Check that each send has its receive",
+            )
+
+    def _stop_handshake(self) -> Connection | None:
+        """Returns the connection if there is one. Otherwise there will be none."""
         with self._lock:
-            if self.result.done():
-                return start(self.connection().endpoint)
-            work = _QueuedWork(self, start, t)
-            self._queue.append(work)
-            return work
+            self._is_closed = True
+            self._queue.clear()
+            if self._succeeded():
+                return self.result.result()
+        self._cancel()
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join(0.5)
+        return None
+
+    def _post(
+        self, start: Start[_T], t: torch.Tensor | None, doing: str, is_ordered: bool = True
+    ) -> WithdrawableWork[_T]:
+        self._check_usable()
+        if not self.result.done():
+            work = QueuedWork(self, start, t, doing, is_ordered)
+            try:
+                with self._lock:
+                    if not self.result.done():
+                        self._queue.append(work)
+                        return work
+            except BaseException:  # A signal: the caller will not get the work.
+                work._withdraw()
+                raise
+        return start(self.connection().endpoint)
+
+    def _sending(self, tag: int) -> str:
+        return f"sending to rank {self._options.peer} with tag {tag}"
+
+    def _receiving(self, tag: int) -> str:
+        return f"receiving from rank {self._options.peer} with tag {tag}"
+
+    def _has_queued_sends(self) -> bool:
+        return any(work.is_send for work in list(self._queue))
 
     def _succeeded(self) -> bool:
         return self.result.done() and self.result.exception() is None
 
     def _check_usable(self) -> None:
         if os.getpid() != self._pid:
-            raise ShmTensorError("a channel cannot be used in a forked child")
-        if self._is_closed:
-            raise ShmTensorError("the channel is closed. Connect again")
+            raise ShmTensorError(
+                "a channel cannot be used in a forked child", "Use it in the process that connected"
+            )
+        if self._is_closing:
+            raise _closed()
 
-    def _timeout(self, seconds: float, why: str) -> Timeout:
-        return Timeout(f"{self._options.describe()}: timed out after {seconds:g} s: {why}")
+
+def _closed() -> ShmTensorError:
+    return ShmTensorError("the channel is closed", "Connect again")
 
 
-class _QueuedWork(Generic[_T]):
-    def __init__(self, owner: Connecting, start: _Start[_T], t: torch.Tensor | None) -> None:
-        self._stream = None
-        if t is not None and t.is_cuda:
-            # Behind what is queued now, and not behind what the caller queues while we connect.
-            self._stream = torch.cuda.Stream(t.device)
-            self._stream.wait_stream(torch.cuda.current_stream(t.device))
-        self._owner = owner
-        self._starters = [start]  # Emptied, so as not to keep the tensor.
-        self._started: concurrent.futures.Future[Work[_T]] = concurrent.futures.Future()
-
-    def start(self, endpoint: _C.Endpoint) -> None:
-        try:
-            if self._stream is not None:
-                # Not restored: going back to this thread's GPU 0 would open a context there.
-                torch.cuda.set_stream(self._stream)
-            self._started.set_result(self._starters.pop()(endpoint))
-        except Exception as error:
-            self._started.set_exception(error)
-
-    def wait(self, timeout: float | timedelta | None = None) -> _T:
-        _, seconds = self._owner.endpoint_within(timeout)
-        return self._started.result().wait(seconds)
-
-    def is_completed(self) -> bool:
-        if not self._owner.result.done():
-            return False
-        failed = not self._started.done() or self._started.exception() is not None
-        return failed or self._started.result().is_completed()
+def _in_context(error: BaseException, options: Options) -> BaseException:
+    """Returns the handshake's error, with the two ranks and the name before its cause."""
+    if isinstance(error, ShmTensorError):
+        named = type(error)(f"{options.describe()}: {error.cause}", error.remedy)
+        vars(named).update(vars(error) | vars(named))
+        return named
+    if isinstance(error, (ValueError, OSError)):
+        kind = ValueError if isinstance(error, ValueError) else ShmTensorError
+        return kind(f"{options.describe()}: {error}")
+    return error

@@ -5,16 +5,14 @@ So what an earlier attempt left in the store, even a killed one, cannot pair wit
 """
 
 import contextlib
-import errno
 import json
 import os
 import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -24,10 +22,13 @@ import torch.distributed as dist
 from .._native.extension import _C
 from ..errors import PeerLost, ShmTensorError, Timeout, Unavailable
 from .options import Options
+from .store import KeySpace
 
 _T = TypeVar("_T")
 # How long a restarted peer has to replace the greeting of its killed predecessor.
 _RESTART_GRACE_SECONDS = 0.5
+# The least time for a handshake that nobody waits for, from when the peer has come.
+_BACKGROUND_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -66,21 +67,26 @@ def _process_start() -> float:
     return int(ticks) / os.sysconf("SC_CLK_TCK")
 
 
-@contextlib.contextmanager
-def _store_errors() -> Iterator[None]:
-    try:
-        yield
-    except ShmTensorError:
-        raise
-    except RuntimeError as error:
-        if os.strerror(errno.EMFILE) in str(error):
-            raise ShmTensorError(
-                "cannot use the store: too many open files. Raise the limit with `ulimit -n`"
-            ) from None
-        raise PeerLost(
-            f"the store does not answer ({str(error).splitlines()[0]}). The process that "
-            "hosts it, usually rank 0 or torchrun, has probably ended"
-        ) from None
+def _pair(name: str, rank: int, peer: int) -> str:
+    return f"{quote(name, safe='', errors='surrogatepass')}/{min(rank, peer)}-{max(rank, peer)}"
+
+
+def is_calling(keys: KeySpace, name: str, caller: int, callee: int) -> bool:
+    """Whether `caller` is waiting for `callee` to open a channel of this name."""
+    return bool(keys.get(f"{_pair(name, caller, callee)}/hello/{caller}"))
+
+
+def why_absent(options: Options, is_transfer: bool = False) -> tuple[str, str]:
+    """Returns the cause and the remedy for a peer that has not come."""
+    if options.in_background and is_transfer:
+        return (
+            f"rank {options.peer} has not begun to send to this rank or to receive from it",
+            "Check that it gets there, or pass a longer timeout",
+        )
+    return (
+        f"rank {options.peer} has not called connect({options.rank}, name={options.name!r})",
+        "Check that it gets there and uses the same store, or pass a longer timeout",
+    )
 
 
 class Meeting:
@@ -102,24 +108,19 @@ class Meeting:
         self._start = time.monotonic()
         self._cancelled = threading.Event()
         self._is_waiting = False
-        low, high = sorted((options.rank, options.peer))
-        self._pair = f"{quote(options.name, safe='', errors='surrogatepass')}/{low}-{high}"
-        # A prefix cannot be read back, so a random one stands for it in the store underneath.
-        with _store_errors():
-            space = store.compare_set("shm_tensor", "", secrets.token_hex(8))
-        self._space = f"shm_tensor/{space.decode()}/"
-        while isinstance(store, dist.PrefixStore):
-            store = store.underlying_store
-        self._store = store
+        self._pair = _pair(options.name, options.rank, options.peer)
+        self._seconds = options.timeout
+        self._keys = KeySpace(store)
         if options.in_background:
-            self._use_own_connection()
-        self.identity = (self._space, self._pair, options.rank)
+            self._seconds = max(options.timeout, _BACKGROUND_SECONDS)
+            self._keys.use_own_connection(self._seconds)
+        self.identity = (self._keys.prefix, self._pair, options.rank)
 
     def cancel(self) -> None:
         self._cancelled.set()
 
     def seconds_left(self) -> float:
-        return max(self._start + self.options.timeout - time.monotonic(), 0.0)
+        return max(self._start + self._seconds - time.monotonic(), 0.0)
 
     def meet(self, on_detour: Callable[[], None]) -> Hello:
         """Waits for the peer. Calls `on_detour` once if the peer is itself waiting for another."""
@@ -129,14 +130,29 @@ class Meeting:
         self._set_waiting(not self.options.in_background)
         dead_since: dict[str, float] = {}
 
+        began = time.monotonic()
+        next_probe = began + 0.2
+
         def look() -> Hello | None:
+            nonlocal next_probe
+            if self.options.in_background:
+                self._start = (
+                    time.monotonic()
+                )  # Each call that needs the peer has its own deadline.
             hello = self._read_hello(f"{self._pair}/hello/{peer}")
             hello = hello or self._read_hello(f"{self.ours.nonce}/echo")
             if self._is_waiting and self.get(f"waiting/{peer}") not in (b"", self._pair.encode()):
                 self._set_waiting(False)
-                self._use_own_connection()
+                self._keys.use_own_connection(self.seconds_left())
                 on_detour()
             if hello is None:
+                if self.options.peer_is_gone is not None and time.monotonic() > next_probe:
+                    next_probe = time.monotonic() + min(time.monotonic() - began, 10) / 2
+                    if self.options.peer_is_gone(peer):
+                        raise PeerLost(
+                            "it is gone or has destroyed its process group",
+                            "Look for the cause in that rank's log",
+                        )
                 return None
             self.put(f"{hello.nonce}/echo", greeting)
             if self._read_hello(f"{self.ours.nonce}/echo") == hello:
@@ -145,15 +161,11 @@ class Meeting:
             if hello.written >= _process_start() and self._is_dead(hello):
                 since = dead_since.setdefault(hello.nonce, time.monotonic())
                 if time.monotonic() - since > _RESTART_GRACE_SECONDS:
-                    self._forget(hello)
-                    raise self._died()
+                    self._keys.clear_if(f"{self._pair}/hello/{peer}", hello.encode())
+                    raise self.peer_died()
             return None
 
-        self.theirs = self._poll(
-            look,
-            f"rank {peer} has not called connect({rank}, name={self.options.name!r}). Check that "
-            "it gets there and uses the same store, or pass a longer timeout",
-        )
+        self.theirs = self._poll(look, *why_absent(self.options))
         self._set_waiting(False)
         # Withdrawn, or a peer that reconnects would take it for that of a dead process.
         self.put(f"{self._pair}/hello/{rank}", b"")
@@ -202,7 +214,7 @@ class Meeting:
         if farewell := self.get(f"{self.peer_hello.nonce}/left"):
             raise PeerLost(f"it gave up: {farewell.decode()}")
         if is_dead:
-            raise self._died()
+            raise self.peer_died()
 
     def leave(self, reason: str) -> None:
         with contextlib.suppress(PeerLost):
@@ -212,20 +224,16 @@ class Meeting:
                 self.put(f"{self._pair}/hello/{self.options.rank}", b"")
 
     def put(self, key: str, value: bytes) -> None:
-        with _store_errors():
-            self._store.set(self._space + key, value)  # type: ignore[arg-type]
+        self._keys.put(key, value)
 
     def get(self, key: str) -> bytes:
-        """Empty if it is not there. A blocking get would hold up every other user of the store."""
-        with _store_errors():
-            key = self._space + key
-            return self._store.get(key) if self._store.check([key]) else b""
+        return self._keys.get(key)
 
-    def _poll(self, look: Callable[[], _T | None], why_timeout: str) -> _T:
+    def _poll(self, look: Callable[[], _T | None], cause: str, remedy: str = "") -> _T:
         began = time.monotonic()
         while (found := look()) is None:
             if self.seconds_left() == 0:
-                raise Timeout(f"timed out after {self.options.timeout:g} s: {why_timeout}")
+                raise Timeout(f"timed out after {self._seconds:g} s: {cause}", remedy)
             pause = min(max((time.monotonic() - began) / 10, 0.0005), 0.1, self.seconds_left())
             if self._cancelled.wait(pause):
                 raise ShmTensorError("the channel was closed before it was connected")
@@ -240,26 +248,15 @@ class Meeting:
             self.put(f"{fields['nonce']}/echo", self.ours.encode())
             raise ShmTensorError(
                 f"the peer speaks protocol {fields['version']} and this rank protocol "
-                f"{self.ours.version}. Install the same shm-tensor on both"
+                f"{self.ours.version}",
+                "Install the same shm-tensor on both",
             )
         return Hello(**fields)
-
-    def _forget(self, hello: Hello) -> None:
-        key = f"{self._space}{self._pair}/hello/{self.options.peer}"
-        with _store_errors():
-            self._store.compare_set(key, hello.encode().decode(), "")
 
     def _set_waiting(self, is_waiting: bool) -> None:
         if is_waiting != self._is_waiting:
             self.put(f"waiting/{self.options.rank}", self._pair.encode() if is_waiting else b"")
         self._is_waiting = is_waiting
-
-    def _use_own_connection(self) -> None:
-        """The caller is about to go on, and a wait of its own would lock the shared connection."""
-        if isinstance(self._store, dist.TCPStore):
-            with _store_errors():
-                limit = timedelta(seconds=max(self.seconds_left(), 1))
-                self._store = dist.TCPStore(self._store.host, self._store.port, timeout=limit)
 
     def _is_dead(self, hello: Hello) -> bool:
         """On one host, a peer lives for as long as its socket's name is taken."""
@@ -272,5 +269,5 @@ class Meeting:
             return False
         return True
 
-    def _died(self) -> PeerLost:
-        return PeerLost("its process ended during connect. Look for the cause in that rank's log")
+    def peer_died(self) -> PeerLost:
+        return PeerLost("its process ended during connect", "Look for the cause in that rank's log")

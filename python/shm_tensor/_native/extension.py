@@ -1,11 +1,17 @@
 """Loads the compiled module, once the guard has accepted this torch."""
 
+import atexit
+
 from .. import _torch_guard as _torch_guard
 
 # isort: split
 from .. import _C, errors
 from . import cuda
 
-__all__ = ["_C"]
+__all__ = ["_C", "uninterrupted"]
+
+# `uninterrupted[f, *arguments]` calls f, with no signal handler between its end and the caller's.
+uninterrupted = _C.uninterrupted
 
 _C.register_callbacks(errors, cuda)
+atexit.register(_C.retire_janitor)

@@ -15,3 +15,8 @@ class Work(Protocol[_Result_co]):
 
     def is_completed(self) -> bool:
         """Whether wait() would return, or raise, at once."""
+
+
+class WithdrawableWork(Work[_Result_co], Protocol):
+    def _withdraw(self) -> bool:
+        """Takes the operation back, unless it is too late or another waits behind it."""

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <pthread.h>
+
+#include <csignal>
+
+namespace shm_tensor {
+
+// Sets up one of our own threads. Signals then go to the caller's threads, whose waits they end.
+inline void block_signals_and_name_thread(const char* name) {
+  pthread_setname_np(pthread_self(), name);
+  sigset_t signals;
+  sigfillset(&signals);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&signals, fault);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
+}  // namespace shm_tensor

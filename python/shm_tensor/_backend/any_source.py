@@ -1,0 +1,180 @@
+"""Receives from any source.
+
+Each is posted on every open channel, with one Claim that only the first message can take. While any
+is pending, a thread opens a channel to each rank that has begun to connect.
+"""
+
+import atexit
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from .._connect.rendezvous import is_calling
+from .._connect.store import KeySpace
+from .._native.extension import _C
+from .._native.work import WithdrawableWork
+from ..channel import Channel
+from ..errors import PeerLost, ShmTensorError, Timeout
+
+_LOOK_SECONDS = 0.1
+_IDLE_SECONDS = 1.0
+_everywhere: "weakref.WeakSet[AnySource]" = weakref.WeakSet()
+
+
+class AnyReceive:
+    def __init__(self, owner: "AnySource", tag: int, out: torch.Tensor) -> None:
+        self.tag, self.out = tag, out
+        self.claim = _C.Claim()
+        self.works: dict[int, WithdrawableWork[torch.Tensor]] = {}
+        self.refusals: dict[int, ShmTensorError] = {}  # From channels that failed to connect.
+        self._owner = owner
+
+    def post_on(self, peer: int, channel: Channel) -> None:
+        try:
+            self.works[peer] = channel._irecv_bytes(self.tag, self.out, self.claim)
+        except ShmTensorError as error:
+            self.refusals[peer] = error
+
+    def wait(self, timeout: float | timedelta | None = None) -> torch.Tensor:
+        seconds = _C.to_seconds(timeout, self._owner.seconds)
+        deadline = time.monotonic() + seconds
+        left = seconds
+        while (peer := self.claim.source(min(left, _LOOK_SECONDS))) is None:
+            if (failure := self._failure()) is not None:
+                raise failure
+            if (left := deadline - time.monotonic()) <= 0:
+                raise Timeout(
+                    f"rank {self._owner.rank}, receiving from any rank with tag {self.tag}: timed "
+                    f"out after {seconds:g} s: no rank has sent with this tag",
+                    "Check that one gets to its send, or pass a longer timeout",
+                )
+        self._owner.settle(self)
+        return self.works[peer].wait(max(deadline - time.monotonic(), 0))
+
+    def is_completed(self) -> bool:
+        if (peer := self.claim.source(0)) is None:
+            return self._failure() is not None
+        self._owner.settle(self)
+        return self.works[peer].is_completed()
+
+    def _withdraw(self) -> bool:
+        is_withdrawn = self.claim.withdraw()
+        self._owner.settle(self)
+        peer = self.claim.source(0)
+        return is_withdrawn if peer is None else self.works[peer]._withdraw()
+
+    def _failure(self) -> ShmTensorError | None:
+        """Returns why no message can come any more, if that is so."""
+        if self._owner.failure is not None:
+            return self._owner.failure
+        lost = {*self.refusals, *(p for p, work in list(self.works.items()) if work.is_completed())}
+        others = set(self._owner.ranks) - {self._owner.rank}
+        if not others or not others <= lost or self.claim.source(0) is not None:
+            return None
+        return PeerLost(
+            f"rank {self._owner.rank}, receiving from any rank with tag {self.tag}: every other "
+            "rank is gone or has closed the group",
+            "Look for the cause in their logs",
+        )
+
+
+class AnySource:
+    """A group's pending receives from any source. Ranks are global."""
+
+    def __init__(
+        self, store: dist.Store, name: str, ranks: Sequence[int], rank: int, seconds: float
+    ) -> None:
+        self.ranks, self.rank, self.seconds = ranks, rank, seconds
+        self.failure: ShmTensorError | None = None
+        self._store, self._name = store, name
+        self._lock = threading.Lock()
+        self._channels: dict[int, Channel] = {}
+        self._pending: dict[AnyReceive, None] = {}  # In the order of posting.
+        self._watcher: threading.Thread | None = None
+        self._closed = threading.Event()
+        _everywhere.add(self)
+
+    def add_channel(self, peer: int, channel: Channel) -> None:
+        with self._lock:
+            self._channels[peer] = channel
+            for receive in self._pending:
+                receive.post_on(peer, channel)
+
+    def post(
+        self, tag: int, out: torch.Tensor, open_channel: Callable[[int], object]
+    ) -> AnyReceive:
+        _C.check_destination(out)
+        receive = AnyReceive(self, _C.to_tag(tag), out)
+        with self._lock:
+            # The channel that was served last goes last, so that no sender starves.
+            for peer, channel in self._channels.items():
+                receive.post_on(peer, channel)
+            self._pending[receive] = None
+            if self._watcher is None and not self._closed.is_set():
+                self.failure = None
+                self._watcher = threading.Thread(
+                    target=self._watch, args=(open_channel,), name="shm_tensor any", daemon=True
+                )
+                self._watcher.start()
+        return receive
+
+    def settle(self, receive: AnyReceive) -> None:
+        """Takes a receive that has its message, or was withdrawn, off the other channels."""
+        with self._lock:
+            if self._pending.pop(receive, False) is not None:
+                return
+            source = receive.claim.source(0)
+            if source in self._channels:
+                self._channels[source] = self._channels.pop(source)
+            for peer in receive.works.keys() - {source}:
+                receive.works.pop(peer)._withdraw()
+
+    def close(self) -> None:
+        self.failure = ShmTensorError("the process group has been destroyed")
+        self._closed.set()
+        if (watcher := self._watcher) not in (None, threading.current_thread()):
+            assert watcher is not None
+            watcher.join(1)
+
+    def _watch(self, open_channel: Callable[[int], object]) -> None:
+        keys, pause, busy_at = None, 0.001, time.monotonic()
+        try:
+            while not self._closed.wait(pause):
+                began = time.monotonic()
+                with self._lock:
+                    pending, known = list(self._pending), {*self._channels, self.rank}
+                    if not pending and began - busy_at > _IDLE_SECONDS:
+                        self._watcher = None
+                        return
+                for receive in pending:
+                    busy_at = began
+                    if receive.claim.source(0) is not None:
+                        self.settle(receive)  # Its Work may have been dropped.
+                    elif receive.out.is_cuda:
+                        torch.cuda.set_device(receive.out.device)
+                for peer in (peer for peer in self.ranks if pending and peer not in known):
+                    if keys is None:
+                        keys = KeySpace(self._store)
+                        keys.use_own_connection(self.seconds)
+                    if is_calling(keys, self._name, peer, self.rank):
+                        open_channel(peer)
+                # At most a tenth of the time goes to the store, however large the group is.
+                pause = max(min(pause * 1.5, 0.02), 10 * (time.monotonic() - began))
+        except PeerLost:
+            pass  # With the store gone no rank can connect, but those that have can still send.
+        except ShmTensorError as error:
+            self.failure = self.failure or error
+            self._watcher = None
+
+
+@atexit.register
+def _stop_watchers() -> None:
+    for source in list(_everywhere):
+        with contextlib.suppress(RuntimeError):
+            source.close()

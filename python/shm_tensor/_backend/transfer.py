@@ -1,0 +1,47 @@
+"""One send or receive of the backend, as the native Work drives it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._native.work import WithdrawableWork
+
+
+class Transfer:
+    """Takes its operation back when a wait fails, and posts it again if it is waited for anew.
+
+    dist.recv() and dist.send() lose their Work with the exception. Left pending, the receive would
+    swallow the next message, and a second try of the send would double it.
+    """
+
+    __slots__ = ("_post", "_seconds", "_source", "_work")
+
+    def __init__(
+        self, post: Callable[[], WithdrawableWork[Any]], seconds: float, source: int | None
+    ) -> None:
+        """`source` is None for a send."""
+        self._post = post
+        self._seconds = seconds
+        self._source = source
+        self._work: WithdrawableWork[Any] | None = post()
+
+    def wait(self, seconds: float | None) -> None:
+        work = self._work or self._post_again()
+        try:
+            work.wait(self._seconds if seconds is None else seconds)
+        except BaseException:
+            # Who gives a send's wait a timeout holds the Work, and may leave it to finish.
+            if (seconds is None or self._source is not None) and work._withdraw():
+                self._work = None
+            raise
+
+    def is_completed(self) -> bool:
+        return (self._work or self._post_again()).is_completed()
+
+    def source_rank(self) -> int:
+        if self._source is None:
+            raise RuntimeError("a send has no source rank")
+        return self._source
+
+    def _post_again(self) -> WithdrawableWork[Any]:
+        self._work = self._post()
+        return self._work

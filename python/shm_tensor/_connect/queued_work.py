@@ -1,0 +1,65 @@
+"""An isend or irecv that was posted before the handshake ended."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Generic, Protocol, TypeVar
+
+import torch
+
+from .._native.extension import _C
+from .._native.work import WithdrawableWork
+
+_T = TypeVar("_T")
+Start = Callable[[_C.Endpoint], WithdrawableWork[_T]]
+
+
+class Queue(Protocol):
+    def seconds_after_handshake(self, timeout: float | timedelta | None, doing: str) -> float: ...
+    def has_ended(self) -> bool: ...
+    def take_back(self, work: "QueuedWork[_T]") -> bool: ...
+
+
+class QueuedWork(Generic[_T]):
+    def __init__(
+        self, queue: Queue, start: Start[_T], t: torch.Tensor | None, doing: str, is_ordered: bool
+    ) -> None:
+        self.doing = doing  # As in "sending to rank 1 with tag 0".
+        self.is_send = doing.startswith("sending")
+        self.is_ordered = is_ordered  # False for a receive that is shared with other channels.
+        self._stream = None
+        if t is not None and t.is_cuda:
+            # Behind what is queued now, and not behind what the caller queues while we connect.
+            self._stream = torch.cuda.Stream(t.device)
+            self._stream.wait_stream(torch.cuda.current_stream(t.device))
+        self._queue = queue
+        self._start: Start[_T] | None = start
+        self._started: Future[WithdrawableWork[_T]] = Future()
+
+    def start(self, endpoint: _C.Endpoint) -> None:
+        start, self._start = self._start, None  # It holds the tensor.
+        assert start is not None
+        try:
+            if self._stream is not None:
+                # Not restored: going back to this thread's GPU 0 would open a context there.
+                torch.cuda.set_stream(self._stream)
+            self._started.set_result(start(endpoint))
+        except Exception as error:
+            self._started.set_exception(error)
+
+    def wait(self, timeout: float | timedelta | None = None) -> _T:
+        seconds = self._queue.seconds_after_handshake(timeout, self.doing)
+        return self._started.result().wait(seconds)
+
+    def is_completed(self) -> bool:
+        return self._queue.has_ended() and (
+            not self._is_running() or self._started.result().is_completed()
+        )
+
+    def _withdraw(self) -> bool:
+        return self._queue.take_back(self) or (
+            self._is_running() and self._started.result()._withdraw()
+        )
+
+    def _is_running(self) -> bool:
+        return self._started.done() and self._started.exception() is None

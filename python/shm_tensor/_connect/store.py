@@ -1,0 +1,63 @@
+"""Our keys in a torch.distributed store."""
+
+import contextlib
+import errno
+import os
+import secrets
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from ..errors import PeerLost, ShmTensorError
+
+
+@contextlib.contextmanager
+def _store_errors() -> Iterator[None]:
+    try:
+        yield
+    except ShmTensorError:
+        raise
+    except RuntimeError as error:
+        if os.strerror(errno.EMFILE) in str(error):
+            raise ShmTensorError(
+                "cannot use the store: too many open files", "Raise the limit with `ulimit -n`"
+            ) from None
+        raise PeerLost(
+            f"the store does not answer ({str(error).splitlines()[0]})",
+            "The process that hosts it, usually rank 0 or torchrun, has probably ended",
+        ) from None
+
+
+class KeySpace:
+    """Reads and writes keys without ever waiting for one, which would hold up other users."""
+
+    def __init__(self, store: dist.Store) -> None:
+        # A prefix cannot be read back, so a random one replaces it in the store underneath.
+        with _store_errors():
+            space = store.compare_set("shm_tensor", "", secrets.token_hex(8))
+        self.prefix = f"shm_tensor/{space.decode()}/"
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        self._store = store
+
+    def use_own_connection(self, seconds: float) -> None:
+        """Stops sharing the caller's connection, which any wait of the caller's locks."""
+        if isinstance(self._store, dist.TCPStore):
+            with _store_errors():
+                limit = timedelta(seconds=max(seconds, 1))
+                self._store = dist.TCPStore(self._store.host, self._store.port, timeout=limit)
+
+    def put(self, key: str, value: bytes) -> None:
+        with _store_errors():
+            self._store.set(self.prefix + key, value)  # type: ignore[arg-type]
+
+    def get(self, key: str) -> bytes:
+        """Returns the value, or nothing if the key is not there."""
+        with _store_errors():
+            key = self.prefix + key
+            return self._store.get(key) if self._store.check([key]) else b""
+
+    def clear_if(self, key: str, value: bytes) -> None:
+        with _store_errors():
+            self._store.compare_set(self.prefix + key, value.decode(), "")
