@@ -268,7 +268,7 @@ def assert_back_to(before):
 @pytest.mark.parametrize("ending", ["closed", "dropped", "peer killed", "never connected"])
 def test_no_descriptor_thread_or_mapping_is_left(on_ranks, ending):
     def body(rank):
-        before, files = census(), os.listdir("/dev/shm")
+        before = census()
         if ending == "never connected":
             with pytest.raises(shm_tensor.Timeout):
                 rank.connect(name=str(rank.number), timeout=0.3).recv()
@@ -276,7 +276,8 @@ def test_no_descriptor_thread_or_mapping_is_left(on_ranks, ending):
         channel = rank.connect()
         channel.send(torch.ones(5))
         channel.recv()
-        assert census()["pools"] == 2 and not any("shm_tensor" in name for name in files)
+        assert census()["pools"] == 2
+        assert "/dev/shm/" not in Path("/proc/self/maps").read_text()
         rank.meet()
         if ending == "peer killed" and rank.number == 1:
             die()

@@ -1,17 +1,14 @@
 """The pool, through the channel, against a queue for each tag."""
 
 from collections import defaultdict, deque
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
-import torch.distributed as dist
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
 
-import shm_tensor
-from support.ranks import run_ranks
+from support.ranks import both_ends, run_ranks
 from support.tensors import assert_identical, noise
 
 POOL = 16384
@@ -21,13 +18,7 @@ tags = st.integers(0, 2)
 class Pool(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        store = dist.HashStore()
-
-        def connect(rank):
-            return shm_tensor.connect(1 - rank, store=store, rank=rank, pool_bytes=POOL, timeout=30)
-
-        with ThreadPoolExecutor() as threads:
-            self.sender, self.receiver = threads.map(connect, (0, 1))
+        self.sender, self.receiver = both_ends(pool_bytes=POOL)
         self.seed = 0
         self.expected = defaultdict(deque)
         self.held = []  # Tensors on either side, each with what it must go on holding.

@@ -5,11 +5,13 @@ import faulthandler
 import gc
 import multiprocessing.connection
 import os
+import re
 import signal
 import sys
 import tempfile
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -120,3 +122,27 @@ def run_ranks(body, world=2, *, seconds=90, may_die=(), **defaults):
                     os.killpg(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
     return [results[number] for number in range(world)]
+
+
+def both_ends(**options):
+    """Returns the two ends of a new channel, both in this process."""
+    store, options = dist.HashStore(), {"timeout": 30, "pool_bytes": 1 << 20, **options}
+    with ThreadPoolExecutor() as threads:
+        return list(
+            threads.map(lambda n: shm_tensor.connect(1 - n, store=store, rank=n, **options), (0, 1))
+        )
+
+
+def eventually(condition, seconds=10):
+    """Whether the condition comes true. For what another thread is about to do."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
+
+
+def memory_mib(kind):
+    """This process's `RssAnon` or `RssShmem`."""
+    return int(re.search(rf"{kind}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024

@@ -14,7 +14,7 @@ from torch.distributed import constants
 from .._connect.options import resolve_settings
 from .._native.extension import _C
 from .._native.tensors import flat
-from .._settings import log
+from .._settings import log, set_up_logging
 from ..channel import open_peers
 from ..errors import ShmTensorError
 from .any_source import AnyReceive, AnySource
@@ -56,6 +56,7 @@ class Group:
     def __init__(
         self, store: dist.Store, ranks: Sequence[int], timeout: timedelta, gloo: Any, nccl: Any
     ) -> None:
+        set_up_logging()
         self.ranks = ranks
         self.gloo, self.nccl = gloo, nccl
         self._own = ranks[gloo.rank()]

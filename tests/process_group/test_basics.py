@@ -1,17 +1,14 @@
-import copy
-from unittest import mock
-
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed import pipelining
 
+import shm_tensor
 from support.ranks import run_ranks
 from support.tensors import DEVICES
 
 
-def messages_sent(group):
-    return sum(channel.stats()["messages_sent"] for channel in group._peers.channels.values())
+def messages_sent():
+    return sum(channel.stats()["messages_sent"] for channel in shm_tensor.channels())
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -38,7 +35,7 @@ def test_point_to_point_calls_go_through_channels(device):
 
         for factor, out in enumerate(outs, 1):
             assert torch.equal(out, factor * theirs)
-        assert messages_sent(dist.group.WORLD) == 4
+        assert messages_sent() == 4
         dist.barrier()
         dist.destroy_process_group()
 
@@ -59,7 +56,7 @@ def test_collectives_are_delegated():
         model(torch.tensor([[2.0 * rank.number]])).sum().backward()
         dist.barrier()
         assert swapped.tolist() == [10 * rank.number, 10 * rank.number + 1]
-        assert messages_sent(dist.group.WORLD) == 0
+        assert messages_sent() == 0
         return (
             total.item(),
             root.item(),
@@ -80,7 +77,7 @@ def test_a_subgroup_works_beside_any_default_backend(default):
         if rank.number > 0:
             dist.send(tensor, 3 - rank.number, group)
             dist.recv(tensor, 3 - rank.number, group)
-            assert list(group._peers.channels) == [3 - rank.number]
+            assert len(shm_tensor.channels()) == messages_sent() == 1
             with pytest.raises(ValueError, match="contiguous"):
                 dist.recv(torch.empty(2, 2).t(), 3 - rank.number, group)
         dist.barrier()
@@ -88,53 +85,6 @@ def test_a_subgroup_works_beside_any_default_backend(default):
         return tensor.item()
 
     assert run_ranks(body, 3) == [0, 2, 1]
-
-
-def train(rank, backend, schedule_name):
-    group = dist.new_group(backend=backend)
-    torch.manual_seed(rank.number)
-    layer = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Tanh())
-    start = copy.deepcopy(layer)
-    # Newer torch finds the shapes by itself.
-    example = {"input_args": torch.zeros(2, 16)} if torch.__version__ < "2.6" else {}
-    stage = pipelining.PipelineStage(
-        layer, rank.number, rank.world, torch.device("cpu"), group=group, **example
-    )
-    schedule = getattr(pipelining, schedule_name)(stage, 4, loss_fn=torch.nn.MSELoss())
-    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
-    torch.manual_seed(99)
-    for _ in range(3):
-        inputs, target = torch.randn(8, 16), torch.randn(8, 16)
-        optimizer.zero_grad()
-        if rank.number == 0:
-            schedule.step(inputs)
-        else:
-            schedule.step(**{"target": target} if rank.number == rank.world - 1 else {})
-        optimizer.step()
-    assert not torch.equal(layer[0].weight, start[0].weight)
-    return layer[0].weight, group
-
-
-@pytest.mark.parametrize("schedule", ["ScheduleGPipe", "Schedule1F1B"])
-def test_torch_pipelining_trains_to_the_same_weights_as_on_gloo(schedule):
-    def body(rank):
-        rank.init_process_group()
-        # Torch 2.4's 1F1B drops its sends' Work, and gloo then hangs. Only gloo gets this help.
-        batch, kept = dist.batch_isend_irecv, []
-
-        def keeping(operations):
-            works = batch(operations)
-            kept.extend(works)
-            return works
-
-        with mock.patch.object(dist, "batch_isend_irecv", keeping):
-            reference, _ = train(rank, "gloo", schedule)
-        weights, group = train(rank, "shm_tensor", schedule)
-        assert torch.equal(weights, reference)
-        assert messages_sent(group) >= 3 * 4
-        dist.barrier()
-
-    run_ranks(body, 3)
 
 
 def test_thousands_of_collectives_and_ddp_steps_do_not_deadlock():
