@@ -12,7 +12,7 @@ FUZZ_SECONDS ?= 600
 unexport MAKEFLAGS
 
 .PHONY: demo test test-backend test-package test-native test-rdma test-old-abi test-matrix lint \
-	test-cuda-build \
+	test-cuda-build test-torch-suite \
 	lint-python lint-cpp format fuzz bench-rdma dev install guest build/plain build/asan build/tsan
 
 demo:
@@ -47,6 +47,9 @@ test-package: install
 test-backend: dev
 	"$(DEV)/python" -m pytest tests/backend -n 2 --dist loadfile $(ARGS)
 
+test-torch-suite: install
+	$(INSTALLED)/python -m pytest tests/torch_suite $(ARGS)
+
 test-matrix: dev
 	"$(DEV)/python" -m pytest tests/matrix $(ARGS)
 
@@ -59,7 +62,7 @@ test-old-abi: dev
 	$(call with_torch,2.4.0)
 	build/torch-2.4.0/bin/shm-tensor selftest
 	build/torch-2.4.0/bin/python -m pip install --quiet pytest pytest-timeout
-	build/torch-2.4.0/bin/python -m pytest tests/training/test_process_group.py tests/channel/test_connecting.py
+	build/torch-2.4.0/bin/python -m pytest tests/process_group tests/channel/test_connecting.py
 
 test-cuda-build: dev
 	export TORCH_EXT_BUILD_CUDA=on TORCH_CUDA_ARCH_LIST="8.0 9.0a" && $(call with_torch,2.14.1)

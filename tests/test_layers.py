@@ -1,10 +1,24 @@
 """Which part may depend on which."""
 
+import ast
+import importlib.util
 import re
 
 from support.commands import ROOT, python
 
 LAYERS = ["os", "wire", "driver", "kernels", "transport", "channel", "device", "binding"]
+# The parts in one set do not import each other.
+PYTHON_LAYERS = [
+    {"errors", "_settings", "_C", "_torch_guard"},
+    {"_checks", "_native"},
+    {"_connect"},
+    {"channel"},
+    {"pipeline"},
+    {"_backend", "megatron", "_legacy"},
+    {"__init__"},
+    {"cli"},
+    {"__main__"},
+]
 
 
 def includes():
@@ -28,13 +42,50 @@ def test_only_the_binding_includes_torch_or_python():
     assert {source[0] for source, target, _ in includes() if target[0] in foreign} == {"binding"}
 
 
-def test_the_package_imports_neither_megatron_nor_the_backend_and_the_backend_not_torch(tmp_path):
+def imports():
+    """Yields each part of the package, with the full name of each thing that it imports."""
+    for path in (ROOT / "python/shm_tensor").rglob("*.py"):
+        parts = path.relative_to(ROOT / "python").with_suffix("").parts
+        source = "__main__" if parts[-1] == "__main__" else parts[1]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                relative = "." * node.level + (node.module or "")
+                module = importlib.util.resolve_name(relative, ".".join(parts[:-1]))
+                yield from ((source, f"{module}.{alias.name}") for alias in node.names)
+            elif isinstance(node, ast.Import):
+                yield from ((source, alias.name) for alias in node.names)
+
+
+def test_a_part_of_the_package_imports_only_those_above_it():
+    level = {part: number for number, parts in enumerate(PYTHON_LAYERS) for part in parts}
+    edges = {
+        (source, name.split(".")[1]) for source, name in imports() if name.startswith("shm_tensor.")
+    }
+    edges = {(source, target if target in level else "__init__") for source, target in edges}
+    assert ("channel", "_connect") in edges
+    assert {(a, b) for a, b in edges if a != b and level[b] >= level[a]} == set()
+    assert {source for source, target in edges if target == "_C"} == {"_native"}
+
+
+def test_the_package_never_imports_the_build_backend():
+    assert [edge for edge in imports() if edge[1].startswith("torch_ext_build")] == []
+
+
+def loaded_by(module, path, *names):
+    script = f"import sys, {module}; print([name for name in {names} if name in sys.modules])"
+    return python("-c", script, PYTHONPATH=str(path)).stdout
+
+
+def test_importing_the_package_loads_no_megatron_and_the_backend_no_torch(tmp_path):
     (tmp_path / "megatron.py").touch()
-    path = f"{ROOT / 'build_backend'}:{tmp_path}"
-    script = (
-        "import sys, torch_ext_build, torch_ext_build.cli; assert 'torch' not in sys.modules;"
-        "[sys.modules.pop(name) for name in list(sys.modules) if 'torch_ext_build' in name];"
-        "import shm_tensor;"
-        "print([name for name in ('megatron', 'torch_ext_build') if name in sys.modules])"
+    assert loaded_by("shm_tensor", tmp_path, "torch", "megatron") == "['torch']\n"
+    assert loaded_by("torch_ext_build.cli", ROOT / "build_backend", "torch") == "[]\n"
+
+
+def test_the_import_does_not_depend_on_the_scripts_name(tmp_path):
+    script = tmp_path / "shm-tensor"
+    script.write_text(
+        "import shm_tensor, torch.distributed as dist\n"
+        "print(shm_tensor.connect.__name__, 'shm_tensor' in dist.Backend.backend_list)"
     )
-    assert python("-c", script, PYTHONPATH=path).stdout == "[]\n"
+    assert python(script, "doctor").stdout == "connect True\n"

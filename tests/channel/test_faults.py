@@ -7,6 +7,7 @@ import os
 import random
 import resource
 import signal
+import statistics
 import subprocess
 import threading
 import time
@@ -18,6 +19,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import shm_tensor
+from shm_tensor._connect import gloo_relay
 from support.commands import python
 from support.ranks import KILLED, die, run_ranks
 from support.tensors import MIB, assert_identical, noise
@@ -93,8 +95,24 @@ def kill_round(on_ranks, seed):
 def test_a_killed_peer_is_lost_and_only_its_whole_messages_arrive(on_ranks):
     delays = [kill_round(on_ranks, seed) for seed in range(KILL_ROUNDS)]
     print(f"slowest of {KILL_ROUNDS} rounds: PeerLost {max(delays):.2f} s after the kill")
-    # Far from the channel's timeout, which is what a missed death would wait for.
-    assert max(delays) < 10
+    # A missed death waits for the channel's timeout. A busy machine moves only the slowest.
+    assert max(delays) < 10 and statistics.median(delays) < 0.5
+
+
+def test_a_peer_that_dies_as_gloo_connects_is_lost_though_its_child_keeps_gloos_socket():
+    def body(rank):
+        def connect_and_die(*arguments):
+            group = connect(*arguments)
+            time.sleep(0.3)  # Until the survivor waits for the test message.
+            fork_a_child_that_lives_on()
+            return group, die()
+
+        if rank.number == 1:
+            connect, gloo_relay._gloo_pair = gloo_relay._gloo_pair, connect_and_die
+        with pytest.raises(shm_tensor.PeerLost):
+            rank.connect(transport="distributed", timeout=600)
+
+    assert run_ranks(body, seconds=30, may_die=[1]) == [None, KILLED]
 
 
 def test_a_restarted_peer_can_connect_again(on_ranks):
@@ -196,7 +214,7 @@ def test_ctrl_c_ends_every_kind_of_wait(on_ranks):
 
     delays = on_ranks(body)[0]
     print(f"slowest: {max(delays):.3f} s after Ctrl-C")
-    assert max(delays) < 10
+    assert max(delays) < 10 and statistics.median(delays) < 0.25
 
 
 def test_a_forked_child_is_refused_and_data_loader_workers_do_no_harm(on_ranks):

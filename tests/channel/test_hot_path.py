@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -27,7 +28,9 @@ for mark in ("warm", "begin", "end"):
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_busy_ends_make_no_system_call(tmp_path):
     log = tmp_path / "calls"
-    subprocess.run(["strace", "-o", log, sys.executable, "-c", BUSY], check=True, timeout=300)
-    calls = log.read_text().partition('"begin"')[2].partition('"end"')[0].splitlines()
-    # Its own two marks, and a little room for the progress thread's look every ten seconds.
-    assert 2 <= len(calls) < 20, calls[:20]
+    command = ["strace", "--follow-forks", "-o", log, sys.executable, "-c", BUSY]
+    subprocess.run(command, check=True, timeout=300)
+    lines = log.read_text().partition('"begin"')[2].partition('"end"')[0].splitlines()
+    calls = [line for line in lines if re.match(r"\d+ +\w+\(", line)]
+    # The last mark, and a little room for the progress threads' look every ten seconds.
+    assert 1 <= len(calls) < 30, calls[:30]

@@ -25,8 +25,10 @@ add_executable(native_tests
   test_device.cpp
   test_faults.cpp
   test_handshake.cpp
+  test_matching.cpp
   test_memory_limit.cpp
   test_ports.cpp
+  test_region.cpp
   test_wire.cpp)
 set_target_properties(native_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(native_tests SYSTEM PRIVATE "${DOCTEST_INCLUDE_DIR}")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
 
 from .._native.extension import _C
 
@@ -82,6 +83,14 @@ def _ask_the_backend(method: str) -> _Patch:
     return patch
 
 
+def _get_ddp_logging_data(original: _Patch, model: Any) -> Any:
+    """Names our backend, which torch's C++ calls "custom"."""
+    data = original(model)
+    if data.get("backend_name") == "custom" and our_backend(model.process_group):
+        data["backend_name"] = model.process_group.name()
+    return data
+
+
 _ORIGINAL_NAME = dist.ProcessGroup.name
 
 
@@ -110,3 +119,4 @@ def patch_torch() -> None:
     for name in ("_get_sequence_number_for_group", "_set_sequence_number_for_group", "name"):
         _install(name, _ask_the_backend(name), dist.ProcessGroup)
     _install("_get_backend_name", _ask_the_backend("name"), dist.ProcessGroup)
+    _install("_get_ddp_logging_data", _get_ddp_logging_data, DistributedDataParallel)
