@@ -13,7 +13,7 @@ class Channel::Call {
   explicit Call(Channel& channel) : channel_(channel) {
     if (channel.in_forked_child()) {
       throw Error(Fault::kOther,
-                  "a channel cannot be used in a forked child, such as a DataLoader worker. "
+                  "a channel cannot be used in a forked child, such as a DataLoader worker",
                   "Use it in the process that connected");
     }
     lock = channel.mutex_.acquire();

@@ -15,7 +15,7 @@ class PeerLost(ShmTensorError):
 
 
 class Timeout(ShmTensorError, TimeoutError):
-    """A wait reached its deadline. The channel is still usable."""
+    """A wait reached its deadline. A channel that has connected is still usable."""
 
 
 class IntegrityError(ShmTensorError):

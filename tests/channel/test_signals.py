@@ -2,6 +2,7 @@
 
 import random
 import signal
+import sys
 import threading
 import time
 
@@ -10,6 +11,9 @@ import torch
 
 from support.ranks import both_ends, eventually, run_ranks
 
+pytestmark = pytest.mark.skipif(
+    sys.version_info < (3, 11), reason="this Python runs handlers before it stores a call's result"
+)
 ROUNDS = 400
 SIZES = [1, 1, 5_000, 100_000, 400_000]  # The last two do not fit the pool.
 
