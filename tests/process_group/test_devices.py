@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 import shm_tensor
 from shm_tensor._backend.collectives import create_nccl
-from shm_tensor._backend.group import create_backend
 from shm_tensor._native.extension import _C
 from support.commands import ROOT
 from support.ranks import run_ranks
@@ -88,10 +87,10 @@ def test_coalescing_reaches_the_gpus_backend_and_cpu_tensors_do_not():
     def body(rank):
         # Gloo has no coalescing and says so, which shows that it was asked.
         for_gpus = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
-        backend = create_backend(rank.store, [0], 0, timedelta(seconds=30), for_gpus)
-        group = dist.ProcessGroup(rank.store, 0, 1)
-        for device in map(torch.device, ("cpu", "cuda")):
-            group._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, backend)
+        with mock.patch("shm_tensor._backend.collectives.create_nccl", return_value=for_gpus):
+            rank.init_process_group("shm_tensor")
+        group = dist.group.WORLD
+        backend = group._get_backend(torch.device("cuda"))
         with pytest.raises(RuntimeError, match="gloo does not implement startCoalescing"):
             group._start_coalescing(torch.device("cuda"))
         group.allreduce([torch.ones(1)]).wait()
@@ -116,9 +115,13 @@ def test_coalesced_sends_and_receives_are_waited_for_as_one():
     assert run_ranks(body) == [[2, 3, 4], [1, 2, 3]]
 
 
-# With supportsCoalescing, batch_isend_irecv would give one Work, and not one for each as on gloo.
-# NCCL takes its group's id from its options. The rest is NCCL's own way to replace ranks.
-LEFT = {"supportsCoalescing", "setGroupUid", "shrink", "supportsShrinking"}
+LEFT = {
+    "supportsCoalescing",  # batch_isend_irecv would give one Work, and not one for each operation.
+    *("setGroupUid", "getBoundDeviceId", "setBoundDeviceId"),  # NCCL is told in other ways.
+    *("supportsShrinking", "shrink"),  # These and the next change a live group's ranks.
+    *("supportsReconfigure", "get_reconfigure_handle", "reconfigure"),
+    "clone",  # Of Options.
+}
 
 
 def test_each_method_of_this_torchs_backend_is_served_or_known_to_be_left():

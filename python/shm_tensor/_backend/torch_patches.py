@@ -77,7 +77,7 @@ def _split_group(
 def _ask_the_backend(method: str) -> _Patch:
     def patch(original: _Patch, group: Any) -> Any:
         backend = our_backend(group)
-        is_default = backend is not None and _ORIGINAL_NAME(group) == "custom"
+        is_default = backend is not None and _ORIGINAL_NAME(group) in ("custom", backend.name())
         return getattr(backend, method)() if is_default else original(group)
 
     return patch
