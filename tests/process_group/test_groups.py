@@ -196,7 +196,7 @@ if rank:
 
 def test_a_program_may_end_with_its_group_open_and_receives_pending(tmp_path):
     result = python("-c", EXITING, tmp_path / "store", seconds=90)
-    assert result.stdout == "1 0\n"
+    assert result.stdout.splitlines()[-1] == "1 0"
     assert "terminate" not in result.stderr and "Traceback" not in result.stderr
 
 

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import shm_tensor
+from support.ranks import run_ranks
 
 STEPS = 200
 # For each schedule, the stages of each of two ranks.
@@ -83,7 +84,11 @@ def test_each_pipelining_schedule(beside_gloo, name):
         assert dist.get_backend() == "gloo" or messages_sent() >= 4 * STEPS
         return weights
 
-    beside_gloo(body, seconds=200)
+    if name == "ScheduleZBVZeroBubble" and torch.__version__ < "2.9":
+        # There a rank sends to itself, which gloo cannot.
+        run_ranks(lambda rank: (rank.init_process_group("shm_tensor"), body(rank)), seconds=200)
+    else:
+        beside_gloo(body, seconds=200)
 
 
 def test_ddp(beside_gloo):
