@@ -95,10 +95,6 @@ class Pipeline:
             )
         return self._towards[way]
 
-    def _wait_until_connected(self) -> None:
-        for channel in self._towards.values():
-            channel.wait_connected()
-
 
 def connect(
     prev_rank: int | None,
@@ -117,7 +113,8 @@ def connect(
     store, rank = resolve_store(store, rank, max(prev_rank or 0, next_rank or 0))
     pipeline = Pipeline(open_peers(store, rank, name=name, **options), prev_rank, next_rank)
     try:
-        pipeline._wait_until_connected()
+        for channel in pipeline.channels.values():
+            channel.wait_connected()
     except BaseException as error:
         pipeline.__exit__(type(error), error, None)
         raise

@@ -2,8 +2,8 @@
 
 import time
 
-from shm_tensor._connect.options import DEFAULT_TIMEOUT as _JOIN_SECONDS
 from shm_tensor._connect.options import whole_number as _whole_number
+from shm_tensor._legacy import lane as _lane
 from shm_tensor._legacy import slots as _slots
 from shm_tensor._legacy import stage as _stage
 from shm_tensor.errors import Timeout as _Timeout
@@ -53,8 +53,7 @@ def thread_pool(
 ) -> None:
     """Starts an iteration."""
     lanes = _state.lanes
-    if _whole_number("tensor_shape", tensor_shape) != _state.numel:
-        raise ValueError(f"tensor_shape is {tensor_shape} elements, but numel is {_state.numel}")
+    _lane.check_capacity("tensor_shape", _whole_number("tensor_shape", tensor_shape), _state.numel)
     forward = (total_num_microbatches_to_send_forward, total_num_microbatches_to_recv_forward)
     backward = (total_num_microbatches_to_send_backward, total_num_microbatches_to_recv_backward)
     counts = [forward, (0, 0) if forward_only else backward]
@@ -78,10 +77,11 @@ def join_threads() -> None:
         if all(d[0] >= c[0] and d[1] >= c[1] for d, c in zip(done, _counts, strict=True)):
             break
         waited = time.monotonic() - began
-        if waited > _JOIN_SECONDS:
+        if waited > _state.timeout:
             raise _Timeout(
-                f"join_threads timed out after {_JOIN_SECONDS} s. Forward and backward, (sent, "
-                f"received) is {done}, and thread_pool was told {_counts}"
+                f"join_threads timed out after {_state.timeout:g} s: forward and backward, (sent, "
+                f"received) is {done}, and thread_pool was told {_counts}",
+                "Check those counts, or raise SHM_TENSOR_TIMEOUT",
             )
         time.sleep(min(waited / 10, 0.01))
     _counts.clear()

@@ -66,7 +66,7 @@ class Caller:
         module.init_forward_rdma(self.numel, self.stage, self.next, self.prev, self.stage)
         module.init_backward_rdma(self.numel, self.stage, self.next, self.prev, self.stage)
 
-    def begin(self, forward_only=True):
+    def begin(self, forward_only=True, tensor_shape=None):
         at_last, at_first = (
             self.total - self.microbatches * end for end in (self.last, self.first)
         )
@@ -74,7 +74,7 @@ class Caller:
             plain.thread_pool(
                 *(self.chunks, self.stages, self.total, self.last, self.first),
                 *(self.next, self.prev, self.stage, at_last, at_first, at_first, at_last),
-                *(self.numel, forward_only),
+                *(tensor_shape or self.numel, forward_only),
             )
 
     def end(self, forward_only=True):
@@ -87,8 +87,8 @@ class Caller:
     def shut_down(self):
         (plain.clean_rdma if self.module is plain else pre_alloc.join_threads)()
 
-    def wait_for(self, k):
-        while (tensor := self.module.get_forward_tensor(k)) is None:
+    def wait_for(self, k, direction="forward"):
+        while (tensor := getattr(self.module, f"get_{direction}_tensor")(k)) is None:
             time.sleep(0.001)
         return tensor
 
@@ -99,12 +99,12 @@ def send_across(module, make, numel, **options):
     def body(rank):
         tensors = make()
         caller = Caller(module, rank, numel, len(tensors), **options)
-        caller.begin()
+        caller.begin(tensor_shape=tensors[0].numel())
         for k, tensor in enumerate(tensors):
             if caller.first:
                 module.put_forward_tensor(k=k, tensor=tensor)
                 tensor.data = torch.empty(1, dtype=tensor.dtype, device=tensor.device)
-        for k, tensor in reversed(list(enumerate(tensors))):
+        for k, tensor in enumerate(tensors):
             if caller.last:
                 got = caller.wait_for(k)
                 assert got.is_leaf and got._base is None
@@ -167,6 +167,79 @@ def test_slots_follow_the_rules_through_training_and_evaluation(module, stages, 
     run_ranks(body, stages)
 
 
+def wait_for_arrival():
+    """Returns once all that the other rank has put is here, without getting any of it."""
+    (channel,) = shm_tensor.channels()
+    channel.send(torch.ones(1), tag=1000)
+    channel.recv(tag=1000)
+
+
+@both
+def test_a_forward_slot_waits_for_the_earlier_slots_of_its_chunk_only(module):
+    def body(rank):
+        caller, answers = Caller(module, rank, microbatches=4, chunks=2), []
+        for iteration in range(2):
+            caller.begin()
+            for k in range(8) if caller.first else (0, 1, 4, 5):
+                module.put_forward_tensor(k, torch.ones(8))
+            wait_for_arrival()
+            # Each sweep goes from the last slot, and takes the first that answers.
+            for _ in range(4 if caller.first else 8):
+                sweep = (k for k in range(7, -1, -1) if module.get_forward_tensor(k) is not None)
+                answers.append(next(sweep))
+            caller.end()
+            rank.meet(iteration)
+        return answers
+
+    assert run_ranks(body) == [[2, 3, 6, 7] * 2, [2, 3, 6, 7, 0, 1, 4, 5] * 2]
+
+
+@both
+def test_backward_slots_can_be_got_in_any_order(module):
+    def body(rank):
+        caller = Caller(module, rank, microbatches=3)
+        for k in (2, 0, 1):
+            if caller.last:
+                module.put_backward_tensor(k, torch.tensor([k]))
+            else:
+                assert caller.wait_for(k, "backward").item() == k
+            rank.meet(k)
+
+    run_ranks(body)
+
+
+@both
+def test_numel_is_a_capacity(module):
+    send_across(module, lambda: [torch.arange(float(n)) for n in (4, 8, 1, 0)], 8)
+
+
+def test_thread_pool_refuses_a_shape_beyond_numel():
+    def body(rank):
+        caller = Caller(plain, rank, numel=8)
+        with pytest.raises(ValueError, match="tensor_shape has 9 elements, but numel is 8"):
+            caller.begin(tensor_shape=9)
+        rank.meet()
+
+    run_ranks(body)
+
+
+@both
+def test_the_variables_choose_the_pool_and_the_transport(module, monkeypatch):
+    monkeypatch.setenv("SHM_TENSOR_POOL_BYTES", "64KiB")
+    monkeypatch.setenv("SHM_TENSOR_TRANSPORT", "distributed")
+
+    def body(rank):
+        caller = Caller(module, rank, numel=4)
+        (channel,) = shm_tensor.channels()
+        with pytest.raises(ValueError, match="pool of 65536 bytes"):
+            channel.empty(1 << 20)
+        run_iteration(caller, 0, forward_only=False)
+        rank.meet()
+        return str(channel.transport)
+
+    assert run_ranks(body) == ["distributed"] * 2
+
+
 @both
 @pytest.mark.parametrize("device", DEVICES)
 class TestDefectsOfTheOriginals:
@@ -193,7 +266,7 @@ class TestDefectsOfTheOriginals:
 
 
 @both
-def test_a_wrong_size_or_k_raises_instead_of_overrunning_or_hanging(module):
+def test_a_larger_tensor_or_a_wrong_k_raises_instead_of_overrunning_or_hanging(module):
     def body(rank):
         caller = Caller(module, rank, numel=8, microbatches=2)
         put = module.put_forward_tensor if caller.first else module.put_backward_tensor
@@ -201,7 +274,6 @@ def test_a_wrong_size_or_k_raises_instead_of_overrunning_or_hanging(module):
         put(0, torch.ones(8))
         for reason, call in [
             ("9 elements, but numel is 8", lambda: put(1, torch.ones(9))),
-            ("7 elements, but numel is 8", lambda: put(1, torch.ones(7))),
             ("k must be from 0 to 1, not 2", lambda: put(2, torch.ones(8))),
             ("k must be from 0 to 1, not -1", lambda: module.get_forward_tensor(-1)),
             ("k must be from 0 to 1, not 2", lambda: module.get_backward_tensor(2)),
@@ -250,29 +322,30 @@ def test_polling_ends_when_the_neighbour_dies(module):
     assert run_ranks(body, may_die=[0]) == [KILLED, None]
 
 
-def test_join_threads_has_a_deadline_and_keeps_what_was_not_yet_got():
+def test_join_threads_has_a_deadline_and_keeps_what_was_not_yet_got(monkeypatch):
+    monkeypatch.setenv("SHM_TENSOR_TIMEOUT", "2s")
+
     def body(rank):
         caller = Caller(plain, rank)
         caller.begin()
         if caller.first:
             plain.put_forward_tensor(0, torch.ones(8))
-        plain._JOIN_SECONDS = 0.3
-        with pytest.raises(shm_tensor.Timeout, match="join_threads timed out"):
+        with pytest.raises(shm_tensor.Timeout, match="join_threads timed out after 2 s"):
             caller.end()
-        plain._JOIN_SECONDS = 30
         rank.meet()
         if caller.first:
             plain.put_forward_tensor(1, torch.zeros(8))
         caller.end()
+        assert plain.get_forward_tensor(1) is None  # Slot 0 goes first.
         return caller.first or [plain.get_forward_tensor(k).sum().item() for k in range(2)]
 
-    assert run_ranks(body) == [True, [8, 0]]
+    assert run_ranks(body, seconds=20) == [True, [8, 0]]
 
 
 def test_check_send_finish_is_true_once_and_the_pool_follows_numel():
     def body(rank):
         caller = Caller(pre_alloc, rank, numel=1024)
-        (channel,) = pre_alloc._state._pipeline.channels.values()
+        (channel,) = shm_tensor.channels()
         with pytest.raises(ValueError, match="pool of 16384 bytes"):
             channel.empty(1 << 20)
         answers = []
@@ -309,19 +382,28 @@ def test_cpu_tensors_are_accepted_and_join_threads_does_not_hang(module):
 
 
 @both
-def test_a_slow_receiver_is_not_fatal_and_shutdown_flushes_without_sleeping(module):
+def test_shutdown_delivers_what_is_still_queued_for_a_slow_receiver(module, monkeypatch):
+    # With no backlog, what does not fit the pool leaves only as the receiver asks for it.
+    monkeypatch.setenv("SHM_TENSOR_POOL_BYTES", "1MiB")
+    monkeypatch.setenv("SHM_TENSOR_BACKLOG_BYTES", "0")
+
     def body(rank):
         caller = Caller(module, rank, numel=100_000, microbatches=40)
+        tensors = [noise(100_000, seed=k, dtype=torch.float32) for k in range(40)]
         if caller.first:
-            for k in range(40):
-                module.put_forward_tensor(k, noise(100_000, seed=k, dtype=torch.float32))
-            time.sleep = lambda _: pytest.fail("shutdown slept")
+            for k, tensor in enumerate(tensors):
+                module.put_forward_tensor(k, tensor)
+            (channel,) = shm_tensor.channels()
+            assert channel.stats()["messages_sent"] < 40
+            rank.tell("shutting down")
             caller.shut_down()
-        rank.meet()
-        for k in range(40 * caller.last):
-            assert_identical(caller.wait_for(k), noise(100_000, seed=k, dtype=torch.float32))
+            assert not shm_tensor.channels()
+            return
+        rank.hear("shutting down")
+        for k, tensor in enumerate(tensors):
+            assert_identical(caller.wait_for(k), tensor)
 
-    run_ranks(body)
+    run_ranks(body, seconds=30)
 
 
 @both
@@ -373,8 +455,7 @@ def test_node_ips_is_the_address_that_the_fallback_transport_uses():
     def body(rank):
         rank.init_process_group()
         os.environ["GLOO_SOCKET_IFNAME"] = "nosuch0"  # Fatal, unless node_ips takes its place.
-        configure = plain._state.configure
-        plain._state.configure = lambda *args: configure(*args, transport="distributed")
+        os.environ["SHM_TENSOR_TRANSPORT"] = "distributed"
         caller = Caller(plain, rank, numel=4, node_ips=["127.0.0.1", "127.0.0.2"])
         run_iteration(caller, 0, forward_only=False)
         caller.shut_down()

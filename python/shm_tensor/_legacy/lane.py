@@ -1,60 +1,79 @@
 """One direction's slots on one stage, through one iteration after another."""
 
-import functools
 from collections import deque
-from collections.abc import Callable
 
 import torch
 
 from .._connect.options import whole_number
 from .._native.work import Work
-from ..pipeline import Direction, Pipeline
+from ..channel import Channel
+from ..pipeline import Direction
 from .slots import Slots
 
 
+def check_capacity(what: str, elements: int, numel: int) -> None:
+    """Raises if `elements` exceeds numel. Sequence and context parallelism send fewer."""
+    if elements > numel:
+        raise ValueError(
+            f"{what} has {elements} elements, but numel is {numel}. Give init_shared_memory the "
+            "size of the largest tensor"
+        )
+
+
 class Lane:
-    """A slot is a microbatch of the Pipeline, whose order keeps iterations apart."""
+    """Sends and receives one direction's slots.
+
+    Each slot has a tag, and the order of a tag's messages keeps iterations apart.
+    """
 
     def __init__(
         self,
-        pipeline: Pipeline,
         direction: Direction,
         slots: Slots,
         numel: int,
         *,
-        sends_across_wrap: bool,
+        source: Channel | None,
+        destination: Channel | None,
         receives_across_wrap: bool,
+        sends_across_wrap: bool,
     ) -> None:
-        self._pipeline = pipeline
         self._direction = direction
         self._total = slots.total
         self._numel = numel
-        self._arrivals = slots.arrivals(wraps=sends_across_wrap)
-        # Bound ahead of time, because the caller polls in a tight loop.
-        self._polls: dict[int, Callable[[], torch.Tensor | None]] = {}
-        for k in slots.arrivals(wraps=receives_across_wrap).values():
-            channel, tag = pipeline._source(direction, k)
-            self._polls[k] = functools.partial(channel.try_recv, tag)
+        self._source = source
+        self._destination = destination
+        # With two stages, both directions share a channel.
+        first_tag = slots.total if direction == "backward" else 0
+        self._send_tags = {
+            k: first_tag + arrival for k, arrival in slots.arrivals(wraps=sends_across_wrap).items()
+        }
+        self._receive_tags = {
+            k: first_tag + k for k in slots.arrivals(wraps=receives_across_wrap).values()
+        }
+        # The caller pairs each forward tensor with its chunk's next labels, whatever the slot.
+        # A gradient needs no labels, so backward slots have no order.
+        self._predecessors = slots.predecessors() if direction == "forward" else {}
         self._sends: deque[Work[None]] = deque()
         self._put: set[int] = set()
         # A slot gives one tensor an iteration, even if a quick neighbour has sent the next one's.
-        self._awaited = dict(self._polls)
+        self._awaited = dict(self._receive_tags)
         self._collected: dict[int, torch.Tensor] = {}
+        self._given: set[int] = set()
 
     @property
     def sends_per_iteration(self) -> int:
-        return len(self._arrivals)
+        return len(self._send_tags)
 
     @property
     def receives_per_iteration(self) -> int:
-        return len(self._polls)
+        return len(self._receive_tags)
 
     @property
     def received(self) -> int:
-        return len(self._polls) - len(self._awaited)
+        return len(self._receive_tags) - len(self._awaited)
 
     def sent(self) -> int:
-        """How many of this iteration's tensors have left. Raises if one has failed."""
+        """Returns how many of this iteration's tensors have left. Raises if one has failed."""
         while self._sends and self._sends[0].is_completed():
             self._sends.popleft().wait()
         return len(self._put) - len(self._sends)
@@ -63,11 +82,8 @@ class Lane:
         k = self._checked(k)
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"tensor must be a tensor, not {type(tensor).__name__}")
-        if tensor.numel() != self._numel:
-            raise ValueError(
-                f"the tensor has {tensor.numel()} elements, but numel is {self._numel}"
-            )
-        if k not in self._arrivals:
+        check_capacity("the tensor", tensor.numel(), self._numel)
+        if self._destination is None or k not in self._send_tags:
             raise ValueError(
                 f"{self._direction} slot k={k} is in the final chunk, which ends on this stage"
             )
@@ -76,35 +92,44 @@ class Lane:
                 f"{self._direction} slot k={k} has been put already in this iteration. End one "
                 "with join_threads(), or in the pre_alloc module with check_send_finish()"
             )
-        self._sends.append(self._pipeline.isend(self._direction, self._arrivals[k], tensor))
+        self._sends.append(self._destination.isend(tensor, self._send_tags[k]))
         self._put.add(k)
         self.sent()
 
     def get(self, k: int) -> torch.Tensor | None:
-        poll = self._awaited.get(k)
-        if poll is None:
-            tensor = self._collected.pop(k if k in self._polls else self._checked(k), None)
-        elif (tensor := poll()) is not None:
-            del self._awaited[k]
+        """Returns slot k if it has arrived and its turn has come, and otherwise None."""
+        if k not in self._receive_tags:
+            k = self._checked(k)
+        if k in self._predecessors and self._predecessors[k] not in self._given:
+            return None
+        tensor = self._poll(k) if k in self._awaited else self._collected.pop(k, None)
         if tensor is None:
             return None
+        self._given.add(k)
         # Detached, because Megatron refuses to free a tensor that is a view.
         leaf = tensor.view(-1).detach()
         return leaf.requires_grad_(leaf.is_floating_point() or leaf.is_complex())
 
     def collect(self, count: int) -> None:
         """Takes in what has arrived, up to `count` in this iteration, and keeps it for get()."""
-        for k, poll in list(self._awaited.items()):
-            if self.received < count and (tensor := poll()) is not None:
-                del self._awaited[k]
+        for k in list(self._awaited):
+            if self.received < count and (tensor := self._poll(k)) is not None:
                 self._collected[k] = tensor
 
     def reopen_for_sending(self) -> None:
         self._put.clear()
 
     def reopen_for_receiving(self) -> None:
-        self._awaited = dict(self._polls)
+        self._awaited = dict(self._receive_tags)
         self._collected.clear()
+        self._given.clear()
+
+    def _poll(self, k: int) -> torch.Tensor | None:
+        assert self._source is not None  # An open end awaits nothing.
+        tensor = self._source.try_recv(self._awaited[k])
+        if tensor is not None:
+            del self._awaited[k]
+        return tensor
 
     def _checked(self, k: int) -> int:
         return whole_number("k", k, 0, self._total - 1)

@@ -36,3 +36,9 @@ class Slots:
             return {k: k for k in range(self.total)}
         group = self.stages * self.chunks
         return {k: k + self.stages for k in range(self.total) if k % group < group - self.stages}
+
+    def predecessors(self) -> dict[int, int]:
+        """Maps each slot to the one before it in its chunk. A chunk's first slot is left out."""
+        other_chunks = self.stages * (self.chunks - 1)
+        before = {k: k - 1 - (0 if k % self.stages else other_chunks) for k in range(self.total)}
+        return {k: earlier for k, earlier in before.items() if earlier >= 0}

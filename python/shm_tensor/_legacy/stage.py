@@ -3,14 +3,13 @@
 import ipaddress
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from .._connect.options import whole_number
-from ..channel import open_peers, resolve_store
+from .._connect.options import resolve_settings, whole_number
+from .._connect.peers import Peers
+from ..channel import Channel, open_peers, resolve_store
 from ..errors import ShmTensorError
-from ..pipeline import Pipeline
 from .lane import Lane
 from .slots import Slots
 
@@ -41,16 +40,22 @@ class Stage:
     def __init__(self, module: str) -> None:
         self._module = module
         self._slots: Slots | None = None
-        self._pipeline: Pipeline | None = None
+        self._peers: Peers[Channel] | None = None
         self._lanes: tuple[Lane, Lane] | None = None
 
     def configure(
-        self, numel: int, rank: int, slots: Slots, node_ips: NodeIps, **options: Any
+        self, numel: int, rank: int, slots: Slots, node_ips: NodeIps, **defaults: object
     ) -> None:
+        """Checks and keeps the settings. The SHM_TENSOR_* variables win over `defaults`."""
         numel, rank = whole_number("numel", numel, 1), whole_number("rank", rank)
-        options |= {"name": self._module, "ip": _own_ip(node_ips, rank)}
+        ip, settings = _own_ip(node_ips, rank), resolve_settings({}, defaults)
         self.shut_down()
-        self.numel, self._rank, self._slots, self._options = numel, rank, slots, options
+        self.numel, self._rank, self._slots = numel, rank, slots
+        self._ip, self._settings = ip, settings
+
+    @property
+    def timeout(self) -> float:
+        return float(self._settings["timeout"])
 
     @property
     def lanes(self) -> tuple[Lane, Lane]:
@@ -77,27 +82,28 @@ class Stage:
         is_first, is_last = stage == 0, stage == slots.stages - 1
         is_ring = slots.chunks > 1
         store, rank = resolve_store(None, self._rank, 0)
-        self._pipeline = pipeline = Pipeline(
-            open_peers(store, rank, **self._options),
-            whole_number("prev_rank", prev_rank) if is_ring or not is_first else None,
-            whole_number("next_rank", next_rank) if is_ring or not is_last else None,
-        )
+        peers = open_peers(store, rank, name=self._module, ip=self._ip, **self._settings)
+        self._peers = peers
+        before = peers[whole_number("prev_rank", prev_rank)] if is_ring or not is_first else None
+        after = peers[whole_number("next_rank", next_rank)] if is_ring or not is_last else None
         self._lanes = (
             Lane(
-                pipeline,
                 "forward",
                 slots,
                 self.numel,
-                sends_across_wrap=is_last,
+                source=before,
+                destination=after,
                 receives_across_wrap=is_first,
+                sends_across_wrap=is_last,
             ),
             Lane(
-                pipeline,
                 "backward",
                 slots,
                 self.numel,
-                sends_across_wrap=is_first,
+                source=after,
+                destination=before,
                 receives_across_wrap=is_last,
+                sends_across_wrap=is_first,
             ),
         )
 
@@ -106,8 +112,9 @@ class Stage:
     ) -> None:
         """Waits until both neighbours are connected."""
         self.init_forward_rdma(numel, rank, next_rank, prev_rank, pipeline_rank)
-        assert self._pipeline is not None
-        self._pipeline._wait_until_connected()
+        assert self._peers is not None
+        for channel in self._peers.channels.values():
+            channel.wait_connected()
 
     def put_forward_tensor(self, k: int, tensor: torch.Tensor) -> None:
         """Starts sending slot k to the next stage."""
@@ -118,21 +125,25 @@ class Stage:
         self.lanes[1].put(k, tensor)
 
     def get_forward_tensor(self, k: int) -> torch.Tensor | None:
-        """Slot k from the previous stage, flat, or None if it is not here yet."""
+        """Returns slot k from the previous stage, flat, or None.
+
+        It is None until it has arrived and the earlier slots of its chunk have been returned.
+        """
         return self.lanes[0].get(k)
 
     def get_backward_tensor(self, k: int) -> torch.Tensor | None:
-        """Slot k from the next stage, flat, or None if it is not here yet."""
+        """Returns slot k from the next stage, flat, or None if it is not here yet."""
         return self.lanes[1].get(k)
 
     def shut_down(self) -> None:
         """Finishes pending sends and closes the channels."""
-        pipeline, self._pipeline, self._lanes = self._pipeline, None, None
-        if pipeline is not None:
-            pipeline.close()
+        peers, self._peers, self._lanes = self._peers, None, None
+        if peers is not None:
+            peers.close()
 
     def _too_early(self) -> ShmTensorError:
         return ShmTensorError(
-            f"{self._module} is not initialised. Call init_shared_memory, init_forward_rdma and "
-            "init_backward_rdma first, in that order"
+            f"{self._module} is not initialised",
+            "Call init_shared_memory, init_forward_rdma and init_backward_rdma first, in that "
+            "order",
         )
