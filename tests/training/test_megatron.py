@@ -66,7 +66,7 @@ def test_an_unknown_signature_is_refused_by_name_and_nothing_is_replaced(monkeyp
     module = types.ModuleType("p2p_communication")
     module._p2p_ops = module._batched_p2p_ops = original = shm_tensor.megatron.p2p._p2p_ops
     module._communicate_shapes = lambda tensor_send_next, novelty: None
-    monkeypatch.setitem(sys.modules, shm_tensor.megatron.p2p._MODULE, module)
+    monkeypatch.setitem(sys.modules, shm_tensor.megatron.p2p.MODULE, module)
     with pytest.raises(shm_tensor.ShmTensorError, match=r"_communicate_shapes .*novelty"):
         shm_tensor.megatron.enable()
     assert module._batched_p2p_ops is original

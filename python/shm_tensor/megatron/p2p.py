@@ -1,57 +1,27 @@
 """Replaces the three private functions through which Megatron's pipeline sends."""
 
-import contextlib
 import importlib
 import inspect
 import logging
+import sys
 from collections.abc import Callable
-from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from .._connect.options import resolve_settings
-from .._connect.peers import Peers
 from .._native.tensors import flat, flat_destination
-from .._native.work import Work
 from .._settings import set_up_logging
-from ..channel import Channel, open_peers, resolve_store
 from ..errors import ShmTensorError
+from . import _hops
+from ._transfer import Kind, Transfer, receive, send
 
-# A tag for each direction: with two stages the next rank is also the previous one.
-_FORWARD, _BACKWARD, _FORWARD_SHAPE, _BACKWARD_SHAPE = range(4)
-_MODULE = "megatron.core.pipeline_parallel.p2p_communication"
-
-_options: dict[str, Any] = {}
-_peers_by_world: dict[object, Peers[Channel]] = {}
+MODULE = "megatron.core.pipeline_parallel.p2p_communication"
 
 
-def _world_timeout() -> dict[str, timedelta]:
-    """So that --distributed-timeout-minutes governs the pipeline as before."""
-    world: Any = dist.group.WORLD
-    for device in ("cuda", "cpu"):
-        with contextlib.suppress(RuntimeError, AttributeError):
-            return {"timeout": world._get_backend(torch.device(device)).options._timeout}
-    return {}
-
-
-def _peers() -> Peers[Channel]:
-    world = dist.distributed_c10d._get_default_store()  # A new one comes with each init.
-    if world not in _peers_by_world:
-        while _peers_by_world:  # Those of a process group that has been destroyed.
-            _peers_by_world.popitem()[1].close()
-        store, rank = resolve_store(None, None, 0)
-        _peers_by_world[world] = open_peers(
-            store,
-            rank,
-            name="megatron",
-            label="pipeline hop",
-            defaults=_world_timeout(),
-            **_options,
-        )
-    return _peers_by_world[world]
+class UnsupportedMegatron(ShmTensorError):
+    """This Megatron sends in a way that is unknown here. Private: callers catch ShmTensorError."""
 
 
 def _p2p_ops(
@@ -63,24 +33,36 @@ def _p2p_ops(
     group: object,
     prev_pipeline_rank: int,
     next_pipeline_rank: int,
-) -> dict[str, Work[Any]]:
-    peers, works = _peers(), dict[str, Work[Any]]()
+) -> dict[str, Transfer[Any]]:
+    _refuse_virtual_ranks()
+    transfers: dict[str, Transfer[Any]] = {}
     # Sends first: the neighbours are waiting for them.
-    for name, tensor, peer, tag in (
-        ("send_next", tensor_send_next, next_pipeline_rank, _FORWARD),
-        ("send_prev", tensor_send_prev, prev_pipeline_rank, _BACKWARD),
-        ("recv_prev", tensor_recv_prev, prev_pipeline_rank, _FORWARD),
-        ("recv_next", tensor_recv_next, next_pipeline_rank, _BACKWARD),
+    for name, tensor, peer, kind in (
+        ("send_next", tensor_send_next, next_pipeline_rank, Kind.ACTIVATION),
+        ("send_prev", tensor_send_prev, prev_pipeline_rank, Kind.GRADIENT),
+        ("recv_prev", tensor_recv_prev, prev_pipeline_rank, Kind.ACTIVATION),
+        ("recv_next", tensor_recv_next, next_pipeline_rank, Kind.GRADIENT),
     ):
         if tensor is not None and name.startswith("send"):
-            works[name] = peers[peer].isend(flat(tensor), tag)
+            transfers[name] = send(kind, peer, flat(tensor))
         elif tensor is not None:
-            works[name] = peers[peer].irecv(tag, out=flat_destination(tensor))
-    return works
+            transfers[name] = receive(kind, peer, flat_destination(tensor))
+    return transfers
 
 
-def _batched_p2p_ops(**arguments: Any) -> list[Work[Any]]:
+def _batched_p2p_ops(*, bypass_controller: bool = False, **arguments: Any) -> list[Transfer[Any]]:
+    """Starts the same transfers. Only MegatronApp's virtual ranks need `bypass_controller`."""
     return list(_p2p_ops(**arguments).values())
+
+
+def _refuse_virtual_ranks() -> None:
+    """Raises if MegatronApp has renumbered the ranks: tensors would go to the wrong process."""
+    layer = sys.modules.get("megatron.virtual_tensor_parallel_communication")
+    if not getattr(layer, "normal_communication", True):
+        raise UnsupportedMegatron(
+            "MegatronApp is using virtual ranks, which channels cannot reach",
+            "Leave out --forward-backward-disaggregating, or run without shm_tensor.megatron",
+        )
 
 
 _Shapes = tuple[list[int], list[int]]
@@ -92,19 +74,23 @@ def _exchange_shapes(
     prev_rank: int,
     next_rank: int,
 ) -> _Shapes:
-    """Both pairs are (forward, backward). Shapes go as CPU tensors, so no GPU has to stop."""
-    peers, tags = _peers(), (_FORWARD_SHAPE, _BACKWARD_SHAPE)
-    works = [
-        peers[peer].isend(torch.tensor(tensor.shape, dtype=torch.int64, device="cpu"), tag)
-        for tensor, peer, tag in zip(sends, (next_rank, prev_rank), tags, strict=True)
+    """Returns the neighbours' shapes. Every pair is (forward, backward).
+
+    Shapes go as CPU tensors, so that no GPU has to stop.
+    """
+    _refuse_virtual_ranks()
+    kinds = (Kind.ACTIVATION_SHAPE, Kind.GRADIENT_SHAPE)
+    transfers = [
+        send(kind, peer, torch.tensor(tensor.shape, dtype=torch.int64, device="cpu"))
+        for tensor, peer, kind in zip(sends, (next_rank, prev_rank), kinds, strict=True)
         if tensor is not None
     ]
     from_prev, from_next = (
-        peers[peer].recv(tag).tolist() if wanted else [0, 0, 0]
-        for wanted, peer, tag in zip(receives, (prev_rank, next_rank), tags, strict=True)
+        receive(kind, peer).wait().tolist() if wanted else [0, 0, 0]
+        for wanted, peer, kind in zip(receives, (prev_rank, next_rank), kinds, strict=True)
     )
-    for work in works:
-        work.wait()
+    for transfer in transfers:
+        transfer.wait()
     return from_prev, from_next
 
 
@@ -140,22 +126,25 @@ def _parameters(function: Callable[..., Any]) -> str:
 
 
 def _replacements(module: ModuleType) -> list[tuple[Any, str, Callable[..., Any]]]:
-    """What to set where. Raises, before anything is changed, if a signature is unknown."""
+    """Returns what to set where. Raises if a signature is unknown."""
     owner = getattr(module, "P2PCommunicator", module)
     shapes = _shapes_function if owner is module else _shapes_method
-    plan: list[tuple[Any, str, Callable[..., Any], Callable[..., Any]]] = [
-        (module, "_p2p_ops", _p2p_ops, _p2p_ops),
-        (module, "_batched_p2p_ops", _batched_p2p_ops, _p2p_ops),
-        (owner, "_communicate_shapes", shapes, shapes),
+    stock = _parameters(_p2p_ops)
+    megatron_app = stock.replace(")", ", bypass_controller)")
+    plan: list[tuple[Any, str, Callable[..., Any], list[str]]] = [
+        (module, "_p2p_ops", _p2p_ops, [stock]),
+        (module, "_batched_p2p_ops", _batched_p2p_ops, [stock, megatron_app]),
+        (owner, "_communicate_shapes", shapes, [_parameters(shapes)]),
     ]
-    for holder, name, ours, model in plan:
+    for holder, name, ours, known in plan:
         theirs = getattr(holder, name, None)
-        if theirs is ours or (callable(theirs) and _parameters(theirs) == _parameters(model)):
+        if theirs is ours or (callable(theirs) and _parameters(theirs) in known):
             continue
         found = f"takes {_parameters(theirs)}" if callable(theirs) else "does not exist"
-        raise ShmTensorError(
-            f"this Megatron is not supported: {name} in {_MODULE} {found}, and shm_tensor "
-            f"replaces one that takes {_parameters(model)}. Use megatron-core 0.12 to 0.21"
+        raise UnsupportedMegatron(
+            f"this Megatron is not supported: {name} in {MODULE} {found}, and shm_tensor "
+            f"replaces one that takes {known[0]}",
+            "Use megatron-core 0.12 to 0.21",
         )
     return [(holder, name, ours) for holder, name, ours, _ in plan]
 
@@ -168,19 +157,16 @@ def enable(**options: Any) -> None:
     """
     resolve_settings(options)
     try:
-        module = importlib.import_module(_MODULE)
+        module = importlib.import_module(MODULE)
     except ModuleNotFoundError as error:
         raise ShmTensorError(
-            f"Megatron cannot be imported ({error}). Install megatron-core, or put Megatron-LM "
-            "on PYTHONPATH"
+            f"Megatron cannot be imported ({error})",
+            "Install megatron-core, or put Megatron-LM on PYTHONPATH",
         ) from error
-    for holder, name, replacement in _replacements(module):
+    replacements = _replacements(module)
+    _hops.close_with_the_world()
+    for holder, name, replacement in replacements:
         setattr(holder, name, replacement)
-    _options.update(options)
+    _hops.options.update(options)
     # Which transport a run got matters enough to show without any logging set up.
     set_up_logging(logging.INFO)
-
-
-def channels() -> dict[int, Channel]:
-    """The channels that the pipeline has opened so far, by the neighbour's global rank."""
-    return {rank: c for peers in _peers_by_world.values() for rank, c in peers.channels.items()}
