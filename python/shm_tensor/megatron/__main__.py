@@ -1,40 +1,63 @@
-"""torchrun ... -m shm_tensor.megatron SCRIPT ARGS: runs an unedited Megatron script."""
+"""torchrun ... -m shm_tensor.megatron [OPTIONS] SCRIPT ARGS: runs an unedited Megatron script."""
 
+import ctypes
+import multiprocessing.sharedctypes
+import multiprocessing.util
 import os
 import runpy
 import sys
 
-from .. import _attach_to_torch
-from .._checks.launch import check_every_init
+from .._connect.options import resolve_settings
+from .._settings import set_up_logging
 from ..errors import ShmTensorError
-from . import enable, patch_checkpointing
-
-_USAGE = "usage: torchrun [OPTIONS] -m shm_tensor.megatron SCRIPT [ARGS...]"
+from . import _command_line, p2p
+from ._patching import patch_process
 
 
 def main() -> None:
-    if len(sys.argv) < 2:
-        sys.exit(_USAGE)
-    if sys.argv[1] in ("-h", "--help"):
-        print(_USAGE)
-        return
-    sys.argv = sys.argv[1:]
-    script = sys.argv[0]
-    if not os.path.isfile(script):
-        sys.exit(f"shm_tensor.megatron: there is no script {script!r}\n{_USAGE}")
-    # As `python SCRIPT` does, and first, since a Megatron-LM checkout has megatron/ beside it.
-    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-    _attach_to_torch()
+    sys.argv, variables = _command_line.parse(sys.argv[1:])
+    os.environ.update(variables)
+    _set_import_path(sys.argv[0])
+    pipeline_patched = multiprocessing.sharedctypes.RawValue(ctypes.c_bool)
     try:
-        check_every_init()
-        enable()
-    except ShmTensorError as error:
+        resolve_settings({})  # Reports a bad variable now, and not in the middle of an import.
+        set_up_logging()
+        patch_process(pipeline_patched)
+    except (ShmTensorError, ValueError) as error:
         sys.exit(f"shm_tensor.megatron: {error}")
+    # A negative priority runs it at exit once the children have been joined, and not in them.
+    warning = multiprocessing.util.Finalize(
+        None, _warn_unless_patched, (pipeline_patched,), exitpriority=-1
+    )
     try:
-        patch_checkpointing()
-    except ShmTensorError as error:  # The script may never save.
-        print(f"shm_tensor.megatron: checkpointing is not patched: {error}", file=sys.stderr)
-    runpy.run_path(script, run_name="__main__")
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except BaseException as error:
+        if not isinstance(error, SystemExit) or error.code:
+            warning.cancel()  # It would only distract from the failure.
+        if isinstance(error, p2p.UnsupportedMegatron):
+            sys.exit(f"shm_tensor.megatron: {error}")
+        raise
+
+
+def _set_import_path(script: str) -> None:
+    """Puts the script's folder first, as `python SCRIPT` does.
+
+    `python -m` has put the working folder there. It goes last, so that a megatron/ in it does
+    not hide the one that the script would get by itself.
+    """
+    if not getattr(sys.flags, "safe_path", False) and sys.path[0] == os.getcwd():
+        sys.path.append(sys.path.pop(0))
+    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+
+
+def _warn_unless_patched(pipeline_patched: ctypes.c_bool) -> None:
+    if not pipeline_patched.value:
+        print(
+            f"shm_tensor.megatron: warning: the script never imported {p2p.MODULE}, so no "
+            "pipeline ran on shm_tensor. If it starts its ranks as other programs, start those "
+            "with -m shm_tensor.megatron",
+            file=sys.stderr,
+        )
 
 
 if __name__ == "__main__":
