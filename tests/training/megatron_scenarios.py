@@ -75,7 +75,7 @@ def train(settings, data_seed):
 
 
 def tensors_sent():
-    return sum(c.stats()["messages_sent"] for c in shm_tensor.megatron.channels().values())
+    return sum(channel.stats()["messages_sent"] for channel in shm_tensor.channels())
 
 
 def compare(rank, stages, shards, names):

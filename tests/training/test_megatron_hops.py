@@ -19,6 +19,10 @@ KEYWORDS = f"*, {', '.join(TENSORS)}, group, prev_pipeline_rank, next_pipeline_r
 LARGE = 1 << 22  # Elements that, with no backlog, leave only as the peer receives them.
 abort = getattr(dist.distributed_c10d, "_abort_process_group", None)
 needs_abort = pytest.mark.skipif(abort is None, reason="this torch cannot abort a group")
+each_end = pytest.mark.parametrize(
+    "end", [destroy_process_group, pytest.param(abort, marks=needs_abort)], ids=["destroy", "abort"]
+)
+each_backend = pytest.mark.parametrize("backend", ["gloo", "shm_tensor"])
 
 
 def enable(batched_extra="", **options):
@@ -53,14 +57,15 @@ def pools_mapped():
     return Path("/proc/self/maps").read_text().count("memfd:")
 
 
-@pytest.mark.parametrize("end", [destroy_process_group, pytest.param(abort, marks=needs_abort)])
+@each_end
+@each_backend
 @pytest.mark.parametrize("transport", ["shm", "distributed"])
-def test_a_hop_closes_with_the_world_and_opens_again_with_the_next(end, transport):
+def test_a_hop_closes_with_the_world_and_opens_again_with_the_next(end, backend, transport):
     def body(rank):
         module, store, before = enable(timeout=10, transport=transport), rank.store, pools_mapped()
         for life in range(2):
             rank.store = dist.PrefixStore(str(life), store)
-            rank.init_process_group()
+            rank.init_process_group(backend)
             pass_gradient(module, float(life))
             assert transport != "shm" or pools_mapped() > before
             rank.meet("passed")
@@ -74,6 +79,68 @@ def test_a_hop_closes_with_the_world_and_opens_again_with_the_next(end, transpor
             rank.meet("ended")
 
     run_ranks(body)
+
+
+@each_end
+@each_backend
+def test_a_hop_closes_with_the_last_pipeline_group_that_used_it(end, backend):
+    def body(rank):
+        module = enable(timeout=10)
+        rank.init_process_group(backend)
+        before = pools_mapped()
+        for life in range(2):
+            first, last = dist.new_group(), dist.new_group()
+            pass_gradient(module, group=first)
+            pass_gradient(module, group=last)
+            (hop,) = shm_tensor.channels()
+            end(first)
+            pass_gradient(module, float(life), group=last)
+            assert shm_tensor.channels() == [hop]
+            rank.meet(f"passed {life}")
+            if rank.number == 0:
+                with pytest.raises(shm_tensor.PeerLost, match="gradient from the next stage"):
+                    pass_gradient(module, group=last)
+            end(last)
+            assert not shm_tensor.channels() and pools_mapped() == before
+
+    run_ranks(body)
+
+
+def test_the_hop_of_another_pipeline_group_stays_open():
+    def body(rank):
+        module = enable(timeout=10)
+        rank.init_process_group()
+        groups = {peer: dist.new_group([0, peer]) for peer in (1, 2)}
+
+        def send_forward(peer):
+            route = {"group": groups[peer], "prev_pipeline_rank": 0, "next_pipeline_rank": peer}
+            if rank.number == 0:
+                start(module, tensor_send_next=torch.tensor([peer]), **route).wait()
+            elif rank.number == peer:
+                assert start(module, tensor_recv_prev=torch.tensor([0]), **route).wait() == peer
+
+        send_forward(1)
+        send_forward(2)
+        destroy_process_group(groups[1])
+        send_forward(2)
+        still_open = len(shm_tensor.channels())
+        rank.meet()
+        return still_open
+
+    assert run_ranks(body, 3) == [1, 0, 1]
+
+
+@each_backend
+def test_a_hop_waits_as_long_as_the_world_would(backend):
+    def body(rank):
+        module = enable()
+        rank.init_process_group(backend, seconds=3)
+        pass_gradient(module)
+        with pytest.raises(shm_tensor.Timeout, match="after 3 s"):
+            start(module, tensor_recv_next=torch.empty(4)).wait()
+        rank.meet()
+
+    run_ranks(body, seconds=30)
 
 
 def test_a_hop_outlives_a_subgroup_and_delivers_what_was_sent_before_the_end():

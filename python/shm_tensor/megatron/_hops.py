@@ -1,46 +1,55 @@
-"""The pipeline's channels, which live as long as the default process group."""
+"""The pipeline's channels, which live as long as the process groups that use them."""
 
 import contextlib
-import functools
-import sys
 import threading
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
-from .._connect.peers import Peers
 from .._settings import log
 from ..channel import Channel, open_peers, resolve_store
 from ..errors import ShmTensorError
+from ._group_ends import after_group_ends, name_of
+
+
+@dataclass
+class _Hop:
+    """All groups share the channel to a neighbour: up to 0.16, Megatron never frees its own."""
+
+    channel: Channel
+    groups: set[str | None] = field(default_factory=set)  # None ends only with the world.
+
 
 options: dict[str, Any] = {}
 """The settings for hops that are yet to open."""
 
-_lock = threading.Lock()
-_peers: Peers[Channel] | None = None
-# The latest group's channels. Kept once it has ended, for their stats.
+_lock = threading.RLock()
+_open: dict[int, _Hop] = {}
+# Kept for their stats once all have closed, until the next one opens.
 _channels: dict[int, Channel] = {}
 
 
 def hop(peer: int) -> Channel:
     """Returns the channel to a global rank, opening it on first use."""
-    global _peers, _channels
     with _lock:
-        if _peers is None:
+        if peer not in _open:
             store, rank = resolve_store(None, None, 0)
-            _peers = open_peers(
-                store,
-                rank,
-                name="megatron",
-                label="pipeline hop",
-                defaults=_world_timeout(),
-                **options,
-            )
-            _channels = _peers.channels
-        return _peers[peer]
+            names = {"name": "megatron", "label": "pipeline hop"}
+            channel = open_peers(store, rank, defaults=_world_timeout(), **names, **options)[peer]
+            if not _open:
+                _channels.clear()
+            _open[peer], _channels[peer] = _Hop(channel), channel
+        return _open[peer].channel
+
+
+def tie_to_group(peer: int, group: object) -> None:
+    """Records that `group` uses the hop to `peer`. A hop closes with the last such group."""
+    with _lock:
+        if peer in _open:
+            _open[peer].groups.add(name_of(group))
 
 
 def channels() -> dict[int, Channel]:
@@ -48,48 +57,29 @@ def channels() -> dict[int, Channel]:
     return dict(_channels)
 
 
-def close_with_the_world() -> None:
-    """Makes the hops close whenever torch drops or replaces its default process group.
-
-    torch has no callback for that. Destroy and abort both end in one private function, and
-    wrapping it also catches callers that have imported them by name.
-    """
-    original = getattr(distributed_c10d, "_update_default_pg", None)
-    if original is None:
-        raise ShmTensorError(
-            f"torch {torch.__version__} has no _update_default_pg, by which the pipeline's "
-            "channels close with the process group",
-            "Use torch 2.4 to 2.14",
-        )
-    if getattr(original, "closes_hops", False):
-        return
-
-    @functools.wraps(original)
-    def update_default_pg(*args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        is_abort = sys._getframe(1).f_code.co_name == "_abort_process_group"
-        _close(ShmTensorError("the process group was aborted") if is_abort else sys.exc_info()[1])
-
-    vars(update_default_pg)["closes_hops"] = True
-    vars(distributed_c10d)["_update_default_pg"] = update_default_pg
+def close_with_their_groups() -> None:
+    after_group_ends(_close_unused)
 
 
-def _close(failure: BaseException | None) -> None:
-    """Closes every hop. After a failure, pending sends get only a moment to leave."""
-    global _peers
+def _close_unused(group: str | None, failure: BaseException | None) -> None:
+    """Closes the hops that only `group` still used, or all for None."""
     with _lock:
-        peers, _peers = _peers, None
-    if peers is None:
-        return
+        unused = [peer for peer, one in _open.items() if group is None or one.groups == {group}]
+        closing = [_open.pop(peer).channel for peer in unused]
+        for one in _open.values():
+            one.groups.discard(group)
+    with contextlib.ExitStack() as stack:  # Closes them all, even after an interrupt.
+        for channel in closing:
+            stack.callback(_close, channel, failure)
+
+
+def _close(channel: Channel, failure: BaseException | None) -> None:
+    """Closes a channel. After a failure, pending sends get only a moment to leave."""
     try:
-        if failure is None or (isinstance(failure, SystemExit) and not failure.code):
-            peers.close()
-        else:
-            for channel in peers.channels.values():
-                channel.__exit__(type(failure), failure, None)
+        channel.__exit__(None if failure is None else type(failure), failure, None)
     except ShmTensorError as error:
         # Raising would leave torch's tables half cleared, and no later init could succeed.
-        log.warning("shm_tensor: closing the pipeline's hops: %s", error)
+        log.warning("shm_tensor: closing a pipeline hop: %s", error)
 
 
 def _world_timeout() -> dict[str, timedelta]:

@@ -43,10 +43,13 @@ def _p2p_ops(
         ("recv_prev", tensor_recv_prev, prev_pipeline_rank, Kind.ACTIVATION),
         ("recv_next", tensor_recv_next, next_pipeline_rank, Kind.GRADIENT),
     ):
-        if tensor is not None and name.startswith("send"):
+        if tensor is None:
+            continue
+        if name.startswith("send"):
             transfers[name] = send(kind, peer, flat(tensor))
-        elif tensor is not None:
+        else:
             transfers[name] = receive(kind, peer, flat_destination(tensor))
+        _hops.tie_to_group(peer, group)
     return transfers
 
 
@@ -164,7 +167,7 @@ def enable(**options: Any) -> None:
             "Install megatron-core, or put Megatron-LM on PYTHONPATH",
         ) from error
     replacements = _replacements(module)
-    _hops.close_with_the_world()
+    _hops.close_with_their_groups()
     for holder, name, replacement in replacements:
         setattr(holder, name, replacement)
     _hops.options.update(options)
