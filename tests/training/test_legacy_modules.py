@@ -1,5 +1,6 @@
 """MegatronApp's two modules, called as MegatronApp calls them."""
 
+import functools
 import inspect
 import os
 import random
@@ -165,6 +166,72 @@ def test_slots_follow_the_rules_through_training_and_evaluation(module, stages, 
         caller.shut_down()
 
     run_ranks(body, stages)
+
+
+def train_step(caller, weights, inputs, labels, pauses):
+    """Runs the first slot that answers and takes labels in order, as MegatronApp's schedule does.
+
+    `weights` has one matrix for each of this stage's chunks.
+    """
+    module, stages, group = caller.module, caller.stages, caller.stages * caller.chunks
+    inputs, labels, saved = iter(inputs), iter(labels), {}
+
+    def forward(k):
+        chunk = k % group // stages
+        x = next(inputs) if caller.first and chunk == 0 else module.get_forward_tensor(k)
+        if x is None:
+            return False
+        y = torch.tanh(x @ weights[chunk])
+        if caller.last and chunk == caller.chunks - 1:
+            y = y @ next(labels)
+        else:
+            module.put_forward_tensor(k, y)
+        saved[k + (caller.chunks - 1 - 2 * chunk) * stages] = x, y  # By backward slot.
+        return True
+
+    def backward(k):
+        if k not in saved:
+            return False
+        x, y = saved[k]
+        gradient = torch.ones_like(y) if y.ndim == 0 else module.get_backward_tensor(k)
+        if gradient is None:
+            return False
+        y.backward(gradient)
+        if x.requires_grad:
+            module.put_backward_tensor(k, x.grad)
+        return True
+
+    todo = [(run, k) for run in (forward, backward) for k in range(caller.total)]
+    caller.begin(forward_only=False)
+    while todo:
+        for run, k in todo:
+            if run(k):
+                todo.remove((run, k))
+                break
+            time.sleep(pauses.choice([0, 0, 0, 0.001]))  # The rank loses its core in mid-sweep.
+    caller.end(forward_only=False)
+
+
+@both
+@pytest.mark.parametrize("stages", [2, 4])
+def test_a_polling_schedule_gives_an_unsplit_models_gradients_in_every_step(module, stages):
+    def body(rank):
+        caller = Caller(module, rank, numel=8, microbatches=2 * stages, chunks=2)
+        pauses, wrong_steps = random.Random(rank.number), []
+        for step in range(100):
+            torch.manual_seed(step)
+            inputs, labels = torch.randn(2, caller.microbatches, 8, dtype=torch.float64)
+            whole = (torch.randn(2 * stages, 8, 8, dtype=torch.float64) / 3).requires_grad_()
+            outputs = functools.reduce(lambda x, weight: torch.tanh(x @ weight), whole, inputs)
+            (outputs * labels).sum().backward()
+            own = whole.detach()[rank.number :: stages].requires_grad_()
+            train_step(caller, own, inputs, labels, pauses)
+            if not torch.allclose(own.grad, whole.grad[rank.number :: stages]):
+                wrong_steps.append(step)
+        caller.shut_down()
+        return wrong_steps
+
+    assert run_ranks(body, stages) == [[]] * stages
 
 
 def wait_for_arrival():
