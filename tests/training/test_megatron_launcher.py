@@ -80,6 +80,15 @@ def test_the_megatron_that_the_script_picks_is_patched_and_not_one_in_the_workin
         assert Path(file).is_relative_to(expected) and home.startswith("shm_tensor.")
 
 
+def test_a_script_named_by_a_relative_path_finds_the_megatron_above_its_folder(tmp_path):
+    folder = stand_in(tmp_path) / "examples"
+    folder.mkdir()
+    pick = "import os, sys\nsys.path.insert(0, os.path.dirname(os.path.dirname(__file__)))\n"
+    (folder / "train.py").write_text(pick + IMPORT + "print(p2p.__file__)")
+    result = python("-m", "shm_tensor.megatron", "train.py", cwd=folder)
+    assert Path(result.stdout.strip()).is_relative_to(tmp_path)
+
+
 def test_an_unsupported_megatron_stops_the_script_even_if_it_tries_again(tmp_path):
     source = f"try:\n    {IMPORT}except Exception:\n    pass\n{IMPORT}print('ran')"
     result = launch(stand_in(tmp_path, "novelty"), source, check=False)

@@ -30,7 +30,8 @@ def main() -> None:
         None, _warn_unless_patched, (pipeline_patched,), exitpriority=-1
     )
     try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        # Python makes __file__ absolute too, and scripts find their Megatron by it.
+        runpy.run_path(os.path.join(os.getcwd(), sys.argv[0]), run_name="__main__")
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
             warning.cancel()  # It would only distract from the failure.
