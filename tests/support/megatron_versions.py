@@ -6,16 +6,21 @@ import sys
 import tempfile
 from pathlib import Path
 
-# Releases after 0.16 need Python 3.12.
-NEWEST = "0.21.0" if sys.version_info >= (3, 12) else "0.16.1"
+# The newest release that imports as it is on every Python, and beside a torch without triton.
+NEWEST = "0.16.1"
+# It has megatron.training too. A script that uses it imports support.megatron_needs first.
+LATEST = "0.21.0"
 
 
 def megatron_path(version: str) -> Path:
     """The folder to put on PYTHONPATH for that megatron-core."""
-    return installed(f"megatron-core=={version}")
+    options = []
+    if version == LATEST and sys.version_info < (3, 12):
+        options = ["--python-version=3.12", "--only-binary=:all:", "--ignore-requires-python"]
+    return installed(f"megatron-core=={version}", *options)
 
 
-def installed(requirement: str) -> Path:
+def installed(requirement: str, *pip_options: str) -> Path:
     """A folder with just that package, installed on first use."""
     # The wheels hold compiled modules, so each Python gets its own copy.
     name = f"{requirement.replace('==', '-')}-{sys.implementation.cache_tag}"
@@ -27,9 +32,8 @@ def installed(requirement: str) -> Path:
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
         target = Path(scratch, name)
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-        subprocess.run(
-            [*pip, "--no-deps", "--target", target, requirement], check=True, timeout=500
-        )
+        pip += [*pip_options, "--no-deps", "--target", str(target), requirement]
+        subprocess.run(pip, check=True, timeout=500)
         try:
             target.rename(folder)
         except OSError:

@@ -6,6 +6,9 @@ import re
 import sys
 import zlib
 
+import support.megatron_needs  # noqa: F401
+
+# isort: split
 import small_gpt
 import torch
 from megatron.core import parallel_state, tensor_parallel

@@ -9,13 +9,13 @@ import pytest
 
 import shm_tensor
 from support.commands import ROOT, python, torchrun
-from support.megatron_versions import NEWEST, megatron_path
+from support.megatron_versions import LATEST, NEWEST, megatron_path
 
 EXAMPLE = ROOT / "examples" / "megatron_gpt"
 MICROBATCHES = 8
 
 
-@pytest.mark.parametrize("version", ["0.12.3", NEWEST])
+@pytest.mark.parametrize("version", ["0.12.3", NEWEST, LATEST])
 def test_every_schedule_gives_the_loss_and_gradients_of_one_unsplit_model(version, tmp_path):
     path = os.pathsep.join(map(str, [megatron_path(version), EXAMPLE, ROOT / "tests"]))
     script, output = Path(__file__).with_name("megatron_scenarios.py"), tmp_path / "results.json"
@@ -47,6 +47,41 @@ def test_the_launcher_trains_the_unedited_example_and_logs_the_hop():
     assert re.findall("shm_tensor: .*", result.stderr) == [
         "shm_tensor: pipeline hop 0 <-> 1 uses shm"
     ]
+
+
+PRETRAIN = """
+    --pipeline-model-parallel-size 2 --num-layers 4 --hidden-size 32 --num-attention-heads 4
+    --seq-length 16 --max-position-embeddings 16 --micro-batch-size 2 --global-batch-size 8
+    --train-iters 8 --lr 0.01 --clip-grad 0 --hidden-dropout 0 --attention-dropout 0
+    --tokenizer-type NullTokenizer --vocab-size 32 --mock-data --num-workers 0
+    --log-interval 1 --eval-interval 3 --eval-iters 1 --no-one-logger
+    --distributed-backend gloo --transformer-impl local --use-cpu-initialization
+    --no-masked-softmax-fusion --no-bias-gelu-fusion --no-bias-dropout-fusion --no-rope-fusion
+    --no-persist-layer-norm --no-gradient-accumulation-fusion
+"""
+
+
+def test_megatrons_training_loop_saves_and_resumes_with_the_losses_that_gloo_gives(tmp_path):
+    def pretrain(*launcher, more=()):
+        result = torchrun(
+            2,
+            *launcher,
+            Path(__file__).with_name("megatron_pretrain.py"),
+            *PRETRAIN.split(),
+            *more,
+            PYTHONPATH=os.pathsep.join(map(str, [megatron_path(LATEST), ROOT / "tests"])),
+            TORCH_COMPILE_DISABLE="1",
+        )
+        assert ("pipeline hop 0 <-> 1 uses shm" in result.stderr) == bool(launcher)
+        assert "shm_tensor.megatron:" not in result.stderr
+        return re.findall(r"iteration +(\d+)/.*lm loss: (\S+)", result.stdout)
+
+    on_gloo = pretrain()
+    assert len(on_gloo) == 8 and float(on_gloo[-1][1]) < float(on_gloo[0][1])
+    launcher = ["-m", "shm_tensor.megatron", "--verify"]
+    saving = ["--save", tmp_path, "--load", tmp_path, "--save-interval=4", "--exit-interval=4"]
+    assert pretrain(*launcher, more=saving) == on_gloo[:4]
+    assert pretrain(*launcher, more=saving) == on_gloo[4:]
 
 
 def test_the_launcher_passes_arguments_on_and_checks_the_scripts_own_init(tmp_path):
