@@ -15,7 +15,10 @@ from .._native.tensors import flat, flat_destination
 from .._settings import set_up_logging
 from ..errors import ShmTensorError
 from . import _hops
+from ._hops import channels
 from ._transfer import Kind, Transfer, receive, send
+
+__all__ = ["channels", "enable"]
 
 MODULE = "megatron.core.pipeline_parallel.p2p_communication"
 
