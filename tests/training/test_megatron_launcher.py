@@ -112,6 +112,7 @@ def rank(methods):
     if methods:
         return start(methods)
     {IMPORT}
+    assert "shm_tensor" in dist.Backend.backend_list
     print(p2p._p2p_ops.__module__.partition(".")[0], os.environ["SHM_TENSOR_VERIFY"])
     try:
         init_process_group("gloo", store=dist.HashStore(), rank=3, world_size=2)

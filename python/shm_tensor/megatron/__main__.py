@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 
+from .. import _attach_to_torch
 from .._connect.options import resolve_settings
 from .._settings import set_up_logging
 from ..errors import ShmTensorError
@@ -22,6 +23,7 @@ def main() -> None:
     try:
         resolve_settings({})  # Reports a bad variable now, and not in the middle of an import.
         set_up_logging()
+        _attach_to_torch()  # A spawned child does this as it imports the package.
         patch_process(pipeline_patched)
     except (ShmTensorError, ValueError) as error:
         sys.exit(f"shm_tensor.megatron: {error}")

@@ -6,7 +6,6 @@ import multiprocessing.spawn
 import sys
 from typing import Any
 
-from .. import _attach_to_torch
 from .._checks.launch import check_every_init
 from ..errors import ShmTensorError
 from . import p2p
@@ -27,7 +26,6 @@ def patch_process(pipeline_patched: ctypes.c_bool) -> None:
         p2p.enable()
         pipeline_patched.value = True
 
-    _attach_to_torch()
     check_every_init()
     after_import(p2p.MODULE, patch_pipeline)
     after_import(_CHECKPOINT_MODULE, _patch_checkpointing)
