@@ -2,6 +2,8 @@
 
 import json
 import os
+import resource
+import subprocess
 import sys
 
 import pytest
@@ -192,16 +194,92 @@ def test_a_file_of_another_kind_is_named(refusal, source, content, message):
     assert message in refusal(source, source)
 
 
-def test_no_weight_is_loaded(check, tmp_path):
+def run_in_128_mib(*paths, prelude="", **variables):
+    """Runs the command, which then prints the heavy packages that it has imported."""
+    script = (
+        f"import runpy, sys\n{prelude}\ntry: runpy.run_module('shm_tensor', run_name='__main__')\n"
+        "finally: print(sys.modules.keys() & {'torch', 'safetensors', 'shm_tensor._C'})"
+    )
+    return subprocess.run(
+        [sys.executable, "-c", script, "check-export", *paths],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (128 << 20, 128 << 20)),
+        env={**os.environ, **variables},
+        capture_output=True,
+        text=True,
+        timeout=30,
+    )
+
+
+def test_a_shard_is_neither_mapped_nor_loaded_and_torch_is_not_imported(tmp_path):
     size = 1 << 40  # Sparse, so it takes no room; reading it would outlast the test.
     header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
     huge = tmp_path / "huge.safetensors"
     huge.write_bytes(len(header).to_bytes(8, "little") + header)
     os.truncate(huge, 8 + len(header) + size)
-    try:
-        assert check(huge, huge) == (0, set())
-    finally:
-        huge.unlink()
+    result = run_in_128_mib(huge, huge)
+    huge.unlink()
+    assert result.returncode == 0 and result.stdout.endswith("compared.\nset()\n"), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "message"),
+    [
+        (INDEX, 1 << 40, "is over the limit of 100,000,000"),
+        ("config.json", 1 << 40, "is over the limit of 100,000,000"),
+        (INDEX, 99_000_000, "not enough memory"),
+        (FIRST, 99_000_000, "not enough memory"),
+    ],
+)
+def test_a_huge_index_or_header_gets_one_line(source, name, size, message):
+    (source / name).write_bytes((size - 8).to_bytes(8, "little") if name == FIRST else b"{ ")
+    os.truncate(source / name, size)
+    result = run_in_128_mib(source, source)
+    (source / name).unlink()
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and message in line
+
+
+@pytest.mark.parametrize("name", [INDEX, FIRST])
+@pytest.mark.parametrize(
+    "make",
+    [
+        os.mkfifo,
+        os.mkdir,
+        lambda path: path.symlink_to("gone"),
+        lambda path: path.symlink_to(path),
+        lambda path: path.symlink_to("/dev/zero"),
+        lambda path: path.touch(),
+        lambda path: path.write_bytes(b"\4\0\0\0\0\0\0\0\x80\x81{}"),
+    ],
+    ids=["fifo", "folder", "dangling", "loop", "device", "empty", "not-utf-8"],
+)
+def test_something_else_in_a_files_place_gets_one_line(source, name, make):
+    (source / name).unlink()
+    make(source / name)
+    result = run_in_128_mib(source, source)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and name in line
+
+
+def test_a_file_that_may_not_be_read_gets_one_line(source):
+    (source / FIRST).chmod(0)
+    become_nobody = (
+        "import os, locale, shutil, encodings.utf_8_sig\n"
+        "runpy.run_module('shm_tensor.cli.check_export')\n"
+        f"os.chdir({str(source)!r}); os.geteuid() or os.seteuid(65534)"
+    )
+    result = run_in_128_mib(".", ".", prelude=become_nobody)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and f"cannot read {FIRST}: Permission denied" in line
+
+
+@pytest.mark.parametrize("name", ["two\nlines", "\ud800", "\x1b[2J", "\u6743\u91cd"])
+def test_any_name_stays_on_its_line_in_any_locale(source, export, name):
+    sharded(export, weights(), indexed=[*weights(), name])
+    result = run_in_128_mib(source, export, PYTHONIOENCODING="ascii")
+    finding, _verdict, _modules = result.stdout.splitlines()
+    assert result.returncode == 1 and f"dangling   {ascii(name)[1:-1]}: " in finding
+    assert len(run_in_128_mib(export, source).stderr.splitlines()) == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -213,7 +291,13 @@ def test_an_index_saved_on_windows_is_read(check, source, export, encoding):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("{", "not valid JSON"), ("[]", "JSON object"), ('{"weight_map": {"a": 1}}', "weight_map")],
+    [
+        ("{", "not valid JSON"),
+        ("[]", "JSON object"),
+        ('{"weight_map": {"a": 1}}', "weight_map"),
+        ('{"weight_map": {"a": "%s"}}' % ("long" * 99), "File name too long"),
+        pytest.param("[" * 100_000, "not valid JSON", id="deep"),
+    ],
 )
 def test_a_broken_index_gets_one_line(refusal, source, export, text, message):
     (sharded(export, weights()) / INDEX).write_text(text)
@@ -224,11 +308,6 @@ def test_a_wrong_path_or_a_damaged_source_gets_one_line(refusal, source, export)
     assert f"cannot read {export}: No such file" in refusal(source, export)
     (source / FIRST).unlink()
     assert "is not a whole checkpoint" in refusal(source, single(export, weights()))
-
-
-def test_the_extra_is_named_when_safetensors_is_absent(refusal, source, monkeypatch):
-    monkeypatch.setitem(sys.modules, "safetensors", None)
-    assert 'pip install ".[export]"' in refusal(source, source)
 
 
 def test_a_header_nested_too_deeply_for_python_is_refused(refusal, source):

@@ -2,12 +2,16 @@
 
 import argparse
 import importlib
+import os
 import re
 import sys
 from collections.abc import Sequence
 
+from .._native.stamp import read_stamp
 from .._settings import TRANSPORTS, parse_size
 from ..errors import ShmTensorError
+from .output import print_error
+from .variables import bad_variables
 
 _NEED_THE_EXTENSION = ("info", "selftest", "bench")
 
@@ -48,16 +52,31 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _run(arguments: argparse.Namespace) -> int:
+    if arguments.command in _NEED_THE_EXTENSION:
+        read_stamp()  # Says so if nothing was built.
+        importlib.import_module("shm_tensor._torch_guard")
+        # Here, and not once in each rank.
+        if errors := bad_variables(with_extension=True):
+            raise ShmTensorError("; ".join(errors), "Correct or unset it")
+    module = importlib.import_module(f"{__name__}.{arguments.command.replace('-', '_')}")
+    status: int = module.run(arguments)
+    sys.stdout.flush()
+    return status
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        if arguments.command in _NEED_THE_EXTENSION:
-            importlib.import_module("shm_tensor._torch_guard")
-        module = importlib.import_module(f"{__name__}.{arguments.command.replace('-', '_')}")
-        status: int = module.run(arguments)
-    except (ImportError, ShmTensorError) as error:
+        return _run(arguments)
+    except ImportError as error:  # The guard's has a command to copy on each of its lines.
         print(f"shm-tensor: {error}", file=sys.stderr)
-        return 1
+    except (ShmTensorError, ValueError) as error:
+        print_error(error)
+    except BrokenPipeError:  # As under `| head`. Python flushes once more when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except MemoryError:
+        print_error(ShmTensorError("there is not enough memory", "Raise the limit"))
     except KeyboardInterrupt:
         return 130
-    return status
+    return 1

@@ -5,9 +5,10 @@ import json
 from collections import Counter
 from dataclasses import asdict
 
+from .._checks.export.checkpoint import Checkpoint, read_checkpoint
 from .._checks.export.findings import Finding, compare, is_derived
-from .._checks.export.headers import Checkpoint, read_checkpoint
 from ..errors import ShmTensorError
+from .output import print_line
 
 _FAILURES_LAST = ("note", "warning", "failure")
 _NOTES_SHOWN_PER_KIND = 3
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _read_source(location: str) -> Checkpoint:
-    """A weight that the source lacks could not be missed in the export, so it must be whole."""
+    """Reads the source, which must be whole: a weight that it lacks would never be missed."""
     source = read_checkpoint(location)
     flaws = [f"{file}: {why}" for file, (kind, why) in source.damage.items() if kind != "no-index"]
     flaws += [
@@ -46,8 +47,9 @@ def _read_source(location: str) -> Checkpoint:
     if flaws or not source.tensors:
         raise ShmTensorError(
             f"the source {location} is not a whole checkpoint "
-            f"({flaws[0] if flaws else 'it has no tensors'}). Give the original safetensors "
-            "checkpoint first, and download it again if it is damaged"
+            f"({flaws[0] if flaws else 'it has no tensors'})",
+            "Give the original safetensors checkpoint first, and download it again if it is "
+            "damaged",
         )
     return source
 
@@ -59,7 +61,7 @@ def _print_findings(findings: list[Finding]) -> None:
         label = f"{finding.level:8}{finding.kind:11}"
         seen[label] += 1
         if finding.level != "note" or seen[label] <= _NOTES_SHOWN_PER_KIND:
-            print(f"{label}{finding.name}: {finding.detail}")
+            print_line(f"{label}{finding.name}: {finding.detail}")
         elif seen[label] == notes[finding.kind]:
             print(f"{label}and {seen[label] - _NOTES_SHOWN_PER_KIND} more, which --json lists")
 

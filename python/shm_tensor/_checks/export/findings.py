@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from .headers import Checkpoint, Header
+from .checkpoint import Checkpoint
+from .header import Header
 
 _DERIVED = re.compile(
     r"(^|\.)((original_)?inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask)$"
@@ -67,7 +68,7 @@ def compare(source: Checkpoint, export: Checkpoint) -> Iterator[Finding]:
 
 
 def _base_prefix(bare: Checkpoint, full: Checkpoint) -> str:
-    """A model with a head keeps its base model's tensors under one more name."""
+    """Returns the prefix under which `full`, a model with a head, keeps the tensors of `bare`."""
     model_type = (full.config or {}).get("model_type", "model")
     for prefix in ("model.", "transformer.", f"{model_type}."):
         if not any(name.startswith(prefix) for name in bare.tensors) and any(
@@ -102,7 +103,7 @@ def _harmless(
 
 
 def _ties_embeddings(*checkpoints: Checkpoint) -> bool:
-    """Equal shapes prove nothing: an untied output layer has the embedding's shape too."""
+    """Whether the configs tie the output layer. Its shape is the embedding's either way."""
     verdicts = []
     for config in filter(None, (checkpoint.config for checkpoint in checkpoints)):
         text = config.get("text_config")
