@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import shm_tensor
+from shm_tensor._native.stamp import read_stamp
 from shm_tensor.cli import main
+from shm_tensor.cli.doctor import environment, transfers
 from support.commands import python, torchrun
 from support.megatron_versions import megatron_path
 from support.tensors import DEVICES
@@ -54,12 +56,12 @@ def test_a_bad_size_is_named(capsys):
     assert "'lots' is not a size" in capsys.readouterr().err
 
 
-def test_doctor_names_each_problem_with_a_remedy_and_prints_no_secret():
+def test_doctor_names_each_problem_with_a_remedy():
     launch = {"RANK": "3", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
-    extra = {"HF_TOKEN": "s3cret", "PYTHONPATH": str(megatron_path("0.12.3"))}
+    extra = {"NCCL_IB_DISABLE": "1", "PYTHONPATH": str(megatron_path("0.12.3"))}
     result = python("-m", "shm_tensor", "doctor", "--json", check=False, **launch, **extra)
     report = json.loads(result.stdout)
-    assert result.returncode == 1 and "s3cret" not in result.stdout
+    assert result.returncode == 1
     expected = {
         "build": "ok",
         "shm": "ok",
@@ -69,6 +71,43 @@ def test_doctor_names_each_problem_with_a_remedy_and_prints_no_secret():
     }
     assert expected.items() <= statuses(report).items()
     assert all(check["remedy"] for check in report["checks"] if check["status"] != "ok")
+    (rdma,) = (check["detail"] for check in report["checks"] if check["check"] == "rdma")
+    assert rdma and "no transport works" not in rdma and "falls back" not in rdma
+
+
+def test_doctor_keeps_a_launch_problem_apart_from_its_remedy(monkeypatch):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2. 5"}.items():
+        monkeypatch.setenv(name, value)
+    (finding,) = environment.check_launch()
+    assert finding.detail == "WORLD_SIZE='2. 5' is not a whole number"
+    assert finding.remedy == "Correct it where it is exported"
+
+
+def test_doctor_keeps_a_gpus_problem_apart_from_its_remedy(monkeypatch):
+    stamp = read_stamp() | {"cuda": {"enabled": True, "archs": ["8.0"]}}
+    monkeypatch.setattr(transfers, "read_stamp", lambda: stamp)
+    monkeypatch.setattr(transfers._torch_guard, "_stamp", lambda: stamp)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Acme Corp. X")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    finding = next(transfers.checks(deadline=0)["gpu"]())
+    assert finding.status == "failure" and finding.detail.endswith("Acme Corp. X is 9.0")
+    assert "8.0 9.0" in finding.remedy and "Acme" not in finding.remedy
+
+
+@pytest.mark.parametrize("command", ["info", "selftest", "bench", "doctor"])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("POOL_BYTES", "lots"), ("TIMEOUT", "0"), ("LOG", "a\nb"), ("LAUNCH_CHECK", "quiet")],
+)
+def test_a_bad_variable_gets_one_line(command, name, value, monkeypatch, capfd):
+    monkeypatch.setenv(f"SHM_TENSOR_{name}", value)
+    monkeypatch.setenv("LOCAL_RANK", "1")  # Spares doctor the checkpoint trial.
+    assert main([command]) == 1
+    lines = "".join(capfd.readouterr()).splitlines()
+    (line,) = (line for line in lines if not line.startswith("ok "))
+    assert f"SHM_TENSOR_{name}: " in line and "Correct or unset it" in line
 
 
 def test_doctor_tries_each_neighbour_under_torchrun():
@@ -78,12 +117,13 @@ def test_doctor_tries_each_neighbour_under_torchrun():
         assert [reports[rank][f"rank {peer}"] for peer in {0, 1, 2} - {rank}] == ["ok", "ok"]
 
 
-def test_doctor_works_when_the_guard_refuses_the_import(tmp_path):
+def test_doctor_works_when_the_guard_refuses_the_import_and_hides_a_password(tmp_path):
     package = tmp_path / "shm_tensor"
     for module in (shm_tensor, shm_tensor._C):  # Two folders, in an editable install.
         shutil.copytree(Path(module.__file__).parent, package, dirs_exist_ok=True)
     stamp = json.loads((package / "_torch_stamp.json").read_text())
     stamp["torch"]["version"] = "2.1.0"
+    stamp["rebuild"] = "pip install git+https://ann:s3@cret@git.example/shm-tensor@main"
     (package / "_torch_stamp.json").write_text(json.dumps(stamp))
     # Without site, so that an editable install's finder does not take the copy's place.
     path = f"{tmp_path}:{Path(torch.__file__).parents[1]}"
@@ -95,6 +135,8 @@ def test_doctor_works_when_the_guard_refuses_the_import(tmp_path):
     first = result.stdout.splitlines()[0]
     assert result.returncode == 1 and first.startswith("failure build") and "2.1.0" in first
     assert "ok      launch" in result.stdout
+    assert "https://****@git.example/shm-tensor@main" in first
+    assert "cret" not in result.stdout + result.stderr
 
 
 def test_a_package_with_a_like_name_is_not_taken_for_the_command(tmp_path):

@@ -1,6 +1,7 @@
 """Real ranks, started by hand and by torchrun."""
 
 import json
+import re
 import sys
 
 from kit.processes import HERE, assert_all_say, loopback, ranks, run_together, torchrun
@@ -12,9 +13,13 @@ def job(way, environments, **keywords):
     return run_together([sys.executable, JOB, way, json.dumps(keywords)], environments)
 
 
-def test_a_wrong_world_size_under_torchrun_is_refused_without_a_wait():
-    refused = torchrun(JOB, "hooked", json.dumps({"world_size": 8, "timeout": 3600}))
-    assert_all_say([refused], "the argument world_size=8 contradicts WORLD_SIZE=2", succeed=False)
+def test_a_wrong_world_size_under_torchrun_is_named_at_once_and_at_the_timeout():
+    outcome = torchrun(JOB, "hooked", json.dumps({"world_size": 8, "timeout": 2}))
+    cause = "the argument world_size=8 contradicts WORLD_SIZE=2"
+    assert_all_say([outcome], f"shm-tensor: warning: {cause}", succeed=False)
+    assert re.search(
+        f"gave up after 2 s: missing ranks .*-7 in a world of 8; {cause}", outcome.text
+    )
 
 
 def test_torchrun_inside_one_slurm_task_forms_its_group():

@@ -121,15 +121,22 @@ def _runs_on(arch: str, gpu: list[int]) -> bool:
     return gpu >= built and (gpu[0] == built[0] or (arch.endswith("+PTX") and suffix != "f"))
 
 
+def _device_error(cause: str, remedy: str) -> RuntimeError:
+    error = RuntimeError(f"{cause}. {remedy}")
+    vars(error).update(cause=cause, remedy=remedy)
+    return error
+
+
 def check_device(device: object = None) -> None:
     """Raise RuntimeError unless the package has code for this GPU (default: the current one).
 
     Each of its binaries that has been loaded must have some, as they may differ.
+    The error has the two halves of its text as `cause` and `remedy`.
     """
     stamp = _stamp()
     name, cuda = stamp["project"], stamp["cuda"]
     if not cuda["enabled"]:
-        raise RuntimeError(f"{name} was built without CUDA: {cuda['reason']}. {_rebuild_advice()}")
+        raise _device_error(f"{name} was built without CUDA: {cuda['reason']}", _rebuild_advice())
     _require_code(name, cuda["archs"], device)
     with open("/proc/self/maps", "rb") as maps:
         loaded = os.fsdecode(maps.read())
@@ -144,10 +151,10 @@ def _require_code(name: str, archs: list[str], device: object) -> None:
     major, minor = torch.cuda.get_device_capability(device)
     # What only calls CUDA's libraries has no code of its own, and runs on any GPU.
     if archs and not any(_runs_on(arch, [major, minor]) for arch in archs):
-        raise RuntimeError(
+        raise _device_error(
             f"{name} was built for GPU architectures {' '.join(archs)}, but "
-            f"{torch.cuda.get_device_name(device)} is {major}.{minor}. "
-            + _rebuild_advice(" ".join([*archs, f"{major}.{minor}"]))
+            f"{torch.cuda.get_device_name(device)} is {major}.{minor}",
+            _rebuild_advice(" ".join([*archs, f"{major}.{minor}"])),
         )
 
 

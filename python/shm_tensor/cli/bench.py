@@ -57,7 +57,7 @@ def _one_way_seconds(rank: Rank, step: Step, seconds: float, *, alone: bool) -> 
 
 
 def _channel_cpu_seconds() -> float:
-    """Of this thread and the channels' own. Gloo's threads wake up by themselves."""
+    """Returns the CPU time of this thread and the channels'. Gloo's wake up by themselves."""
     seconds = time.thread_time()
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):
@@ -67,7 +67,7 @@ def _channel_cpu_seconds() -> float:
 
 
 def _idle_core_percent(rank: Rank, channel: Channel, seconds: float) -> float:
-    """What the leading rank uses while it waits in recv() for a silent peer."""
+    """Returns what the leading rank uses while it waits in recv() for a silent peer."""
     began, used = time.perf_counter(), _channel_cpu_seconds()
     if rank.leads:
         channel.recv()
@@ -86,7 +86,7 @@ def _nccl_group(rank: Rank) -> dist.ProcessGroup | None:
 
 
 def _show_progress(rank: Rank, done: float | None, label: str = "") -> None:
-    """Not tqdm, so that installing needs nothing but torch."""
+    """Draws a progress bar. Not with tqdm, so that installing needs nothing but torch."""
     if rank.leads and sys.stderr.isatty():
         bar = "" if done is None else f"[{'#' * round(30 * done):<30}] {done:4.0%}  {label}"
         print(f"\r\x1b[K{bar}", end="", file=sys.stderr, flush=True)
@@ -151,7 +151,7 @@ def _bench(rank: Rank) -> None:
         "pool_bytes": max(DEFAULT_POOL_BYTES, 2 * max(arguments.sizes)),
     }
     with (
-        connect(rank.peer, name="bench", **options) as plain,
+        connect(rank.peer, name="bench", verify=False, **options) as plain,
         connect(rank.peer, name="bench-verified", verify=True, **options) as verified,
     ):
         report = _measure(rank, plain, verified) | {

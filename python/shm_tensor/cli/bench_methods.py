@@ -93,7 +93,8 @@ def kernel_share_of_copy(device: torch.device) -> float | None:
     def launch() -> None:
         addresses = (target.data_ptr(), source.data_ptr())
         if code := _C.launch_copy_checksum(*addresses, source.nbytes, total.data_ptr(), stream):
-            raise ShmTensorError(f"the checksum kernel failed with CUDA error {code}")
+            cause = f"the checksum kernel failed with CUDA error {code}"
+            raise ShmTensorError(cause, "Run shm-tensor doctor")
 
     def seconds(step: Step) -> float:
         step()

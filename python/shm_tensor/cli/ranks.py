@@ -17,6 +17,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from ..errors import ShmTensorError
+from .output import print_error
 
 STEP_SECONDS = 120
 _RUN_SECONDS = 3600
@@ -58,7 +59,8 @@ def _child(
     try:
         body(Rank(rank == 0, 1 - rank, _select_device(arguments.device, rank), arguments, queues))
     except (ShmTensorError, ValueError) as error:
-        sys.exit(f"shm-tensor: {error}")
+        print_error(error)
+        sys.exit(1)
     dist.destroy_process_group()
 
 
@@ -67,11 +69,10 @@ def _start_two(body: Callable[[Rank], None], arguments: argparse.Namespace) -> i
     queues = [context.Queue() for _ in range(2)] if arguments.device == "cuda" else []
     with tempfile.TemporaryDirectory() as folder:
         store_file = os.path.join(folder, "store")
+        # What one rank sends on, the other receives from.
         ranks = [
-            context.Process(
-                target=_child, args=(body, arguments, rank, store_file, queues[:: 1 - 2 * rank])
-            )
-            for rank in range(2)
+            context.Process(target=_child, args=(body, arguments, 0, store_file, queues)),
+            context.Process(target=_child, args=(body, arguments, 1, store_file, queues[::-1])),
         ]
         deadline = time.monotonic() + _RUN_SECONDS
         try:
@@ -81,7 +82,8 @@ def _start_two(body: Callable[[Rank], None], arguments: argparse.Namespace) -> i
                 if any(process.exitcode for process in ranks):
                     break
                 if not multiprocessing.connection.wait(running, deadline - time.monotonic()):
-                    raise ShmTensorError(f"the two ranks did not finish in {_RUN_SECONDS} s")
+                    cause = f"the two ranks did not finish in {_RUN_SECONDS} s"
+                    raise ShmTensorError(cause, "Run shm-tensor doctor")
             codes = [process.exitcode or 0 for process in ranks]
         finally:
             for process in ranks:
@@ -89,13 +91,15 @@ def _start_two(body: Callable[[Rank], None], arguments: argparse.Namespace) -> i
                     process.kill()
                     process.join(5)
     if min(codes) < 0:
-        raise ShmTensorError(f"a rank was ended by {signal.Signals(-min(codes)).name}")
+        cause = f"a rank was ended by {signal.Signals(-min(codes)).name}"
+        raise ShmTensorError(cause, "Check the memory limit, and run shm-tensor doctor")
     return int(any(codes))
 
 
 def run_on_two_ranks(body: Callable[[Rank], None], arguments: argparse.Namespace) -> int:
     if arguments.device == "cuda" and not torch.cuda.is_available():
-        raise ShmTensorError(f"--device cuda needs a GPU, and torch {torch.__version__} finds none")
+        cause = f"--device cuda needs a GPU, and torch {torch.__version__} finds none"
+        raise ShmTensorError(cause, "Check nvidia-smi and CUDA_VISIBLE_DEVICES")
     if not under_torchrun():
         return _start_two(body, arguments)
     dist.init_process_group("gloo", timeout=timedelta(seconds=_RUN_SECONDS))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from ..channel import Channel, connect
+from ..channel import Channel, TransportInfo, connect
 from ..errors import IntegrityError
 from .ranks import STEP_SECONDS, Rank, run_on_two_ranks
 
@@ -37,7 +37,8 @@ def _expect(case: str, got: torch.Tensor, sent: torch.Tensor) -> None:
     )
     if not same_type or not torch.equal(_bytes_of(got), _bytes_of(sent)):
         raise IntegrityError(
-            f"selftest failed ({case}): {sent.dtype}{list(sent.shape)} did not arrive as sent"
+            f"selftest failed ({case}): {sent.dtype}{list(sent.shape)} did not arrive as sent",
+            "Report this as a bug, with the output of shm-tensor doctor",
         )
 
 
@@ -71,7 +72,8 @@ def _maker(leads: bool, device: torch.device) -> _Make:
     return make
 
 
-def _test(rank: Rank) -> None:
+def exchange_all(rank: Rank) -> TransportInfo:
+    """Sends and checks every case, without and with checksums. Returns the transport used."""
     for verify in (False, True):
         with connect(
             rank.peer,
@@ -87,8 +89,14 @@ def _test(rank: Rank) -> None:
                 _exchange(channel, case, ours, theirs)
                 if rank.leads:
                     print(f"ok  {case}{', with verify' if verify else ''}", flush=True)
-            if rank.leads and verify:
-                print(f"transport: {channel.transport!r}", flush=True)
+            transport = channel.transport
+    return transport
+
+
+def _test(rank: Rank) -> None:
+    transport = exchange_all(rank)
+    if rank.leads:
+        print(f"transport: {transport!r}", flush=True)
 
 
 def run(arguments: argparse.Namespace) -> int:

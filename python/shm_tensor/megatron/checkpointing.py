@@ -48,9 +48,8 @@ def _strategy_module(name: str) -> Any:
             "psutil": "Run: pip install psutil",
             "pkg_resources": 'Run: pip install "setuptools<70"',
         }.get(absent or "", "Install what it needs, or a newer megatron-core")
-        raise ShmTensorError(
-            f"cannot import megatron-core's checkpoint code ({error}). {remedy}"
-        ) from error
+        cause = f"cannot import megatron-core's checkpoint code ({error})"
+        raise ShmTensorError(cause, remedy) from error
 
 
 def _plans_objects_twice(planner_class: Any) -> bool:
@@ -74,7 +73,7 @@ def _plan_objects_once(planner_class: Any) -> None:
 
 
 def _miscalls_write_item(writer_class: Any) -> bool:
-    """Has Megatron's worker function write one empty object to /dev/null."""
+    """Whether Megatron's worker fails in _write_item, on an empty object sent to /dev/null."""
     item = WriteItem(MetadataIndex("object"), WriteItemType.BYTE_IO)
     results: queue.Queue[tuple[int, object]] = queue.Queue()
     unfinished: queue.Queue[int] = queue.Queue()
@@ -99,7 +98,7 @@ def _miscalls_write_item(writer_class: Any) -> bool:
 
 
 def _transforms() -> list[Any]:
-    """What goes before the stream in a call of this torch's _write_item."""
+    """Returns what goes before the stream in a call of this torch's _write_item."""
     if "transforms" in inspect.signature(filesystem._write_item).parameters:
         return [filesystem._StorageWriterTransforms()]
     return []
@@ -115,7 +114,7 @@ def _write_item(*arguments: Any) -> Any:
 
 
 def _carry_into_spawned_writers(writer_class: Any) -> None:
-    """A spawned writer imports Megatron afresh. All it gets from us is the pickled function."""
+    """Makes the pickled save function patch its own process, which imports Megatron afresh."""
     original = writer_class.get_save_function_and_args
 
     @functools.wraps(original)

@@ -1,128 +1,120 @@
-"""Waits until every rank has reached the store, and says meanwhile which ones have not."""
+"""Says which ranks are missing while torch waits for them.
 
-import itertools
-import socket
-import sys
+It only watches, from a thread: torch does the waiting, so no launch depends on the roll call.
+"""
+
+import atexit
+import contextlib
+import math
+import threading
 import time
 from collections import Counter
-from datetime import timedelta
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch.distributed as dist
 
-from ...errors import ShmTensorError, Timeout
+from .absence import describe_absence
+from .problems import Problem, merge, report
+from .stores import CONNECT_SECONDS
 
+_SIGN_IN_SECONDS = 1.0
 _FIRST_REPORT_SECONDS = 10.0
 _LONGEST_SILENCE_SECONDS = 60.0
 
 
 class RollCall:
-    def __init__(self, rank: int, world_size: int, timeout: timedelta) -> None:
-        self._rank = rank
-        self._world_size = world_size
-        self._limit = timeout.total_seconds()
+    """Watches for as long as its `with` block lasts, and longer if told to linger."""
+
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        limit: float,
+        key: str,
+        open_store: Callable[[], dist.Store],
+        unopened: Problem,
+        doubts: Sequence[Problem],
+    ) -> None:
+        self.absence: Problem | None = None  # As of the last look.
+        self._rank, self._size, self._limit, self._key = rank, size, limit, key
+        self._open_store, self._unopened, self._doubts = open_store, unopened, doubts
+        self._store: dist.Store | None = None
+        self._has_signed_in = False
+        self._is_reporter = True
+        self._is_lingering = False
         self._start = time.monotonic()
-        self._next_report = min(_FIRST_REPORT_SECONDS, self._limit / 4)
+        self._ended = threading.Event()
+        self._thread: threading.Thread | None = None
 
-    def host_store(self, host: str, port: int, use_libuv: bool) -> dist.Store:
-        """Multi-tenant, so that the store torch opens next shares this server."""
-        try:
-            return dist.TCPStore(
-                host,
-                port,
-                is_master=True,
-                timeout=self._time_left(),
-                wait_for_workers=False,
-                multi_tenant=True,
-                use_libuv=use_libuv,
-            )
-        except RuntimeError as error:
-            raise ShmTensorError(
-                f"rank 0 cannot open the store at {host}:{port} ({_first_line(error)}). Check that "
-                "the address is this node's, that no other job has the port, and that only one "
-                "process has rank 0"
-            ) from error
+    def __enter__(self) -> None:
+        if self._size > 1:
+            self._thread = threading.Thread(target=self._watch, name="shm_tensor roll", daemon=True)
+            with contextlib.suppress(RuntimeError):  # The process may have no more threads.
+                self._thread.start()
 
-    def join_store(self, host: str, port: int, owner: str) -> dist.Store:
-        # TCPStore would retry by itself, but without a word on who is awaited.
-        while True:
-            try:
-                socket.create_connection((host, port), min(5.0, self._limit)).close()
-                return dist.TCPStore(host, port, is_master=False, timeout=self._time_left())
-            except (OSError, RuntimeError) as error:
-                obstacle = _first_line(error)
-            if self._is_report_due():
-                self._report(
-                    f"{owner} has not opened the store at {host}:{port} ({obstacle}). Check that "
-                    "it was started, and that this address and port reach its node"
-                )
-            self._pause()
+    def __exit__(self, *_: object) -> None:
+        if self._thread is not None and self._thread.is_alive():
+            self._ended.set()
+            self._thread.join(3 * CONNECT_SECONDS)
+        self._store = None
 
-    def wait_for_all(self, store: dist.Store) -> None:
-        # Entries of an earlier attempt can only end the wait early, and then torch waits as usual.
-        names, count = (f"shm_tensor/roll_call/{self._world_size}/{key}" for key in ("names", "n"))
-        absence = "not all ranks have arrived. Look for the cause in rank 0's log"
-        try:
-            cast(Any, store).append(names, f"{self._rank} ")  # torch's stubs lack this method.
-            store.add(count, 1)
-            while True:
-                is_due = self._is_report_due()
-                # The list grows with the job, so only the counter is polled.
-                if is_due or store.add(count, 0) >= self._world_size:
-                    arrivals = Counter(map(int, store.get(names).split()))
-                    if len(arrivals) == self._world_size:
-                        return
-                    absence = self._describe(arrivals)
-                    if is_due:
-                        self._report(absence, aloud=self._rank == min(arrivals))
-                self._pause()
-        except ShmTensorError:
-            raise
-        except RuntimeError as error:
-            raise ShmTensorError(
-                f"the store closed while rank {self._rank} was waiting: {absence}"
-            ) from error
+    def linger(self) -> None:
+        """Watches on, until all ranks have come, the time is up or the group is destroyed."""
+        self._is_lingering = True
+        self._ended.clear()
+        self.__enter__()
+        atexit.register(self.__exit__)  # A thread that returns from torch after exit would abort.
 
-    def _describe(self, arrivals: Counter[int]) -> str:
-        missing = [rank for rank in range(self._world_size) if rank not in arrivals]
-        repeated = sorted(rank for rank, times in arrivals.items() if times > 1)
-        return (
-            f"missing {_name_ranks(missing)} in a world of {self._world_size}"
-            + (f", and {_name_ranks(repeated)} arrived more than once" if repeated else "")
-            + ". Check in their logs that they started and reached this call, with the same "
-            "address, port and world size"
-        )
-
-    def _is_report_due(self) -> bool:
-        return self._waited() >= min(self._next_report, self._limit)
-
-    def _report(self, absence: str, aloud: bool = True) -> None:
-        waited = self._waited()
-        if waited >= self._limit:
-            raise Timeout(f"rank {self._rank} gave up after {self._limit:g} s: {absence}")
-        self._next_report = waited + min(waited, _LONGEST_SILENCE_SECONDS)
-        if aloud:
-            line = f"rank {self._rank} has waited {waited:.0f} of {self._limit:g} s: {absence}"
-            print(f"shm-tensor: {line}", file=sys.stderr, flush=True)
-
-    def _pause(self) -> None:
-        time.sleep(min(0.01 + self._waited() / 10, 0.5))
-
-    def _waited(self) -> float:
+    def waited(self) -> float:
         return time.monotonic() - self._start
 
-    def _time_left(self) -> timedelta:
-        return timedelta(seconds=max(self._limit - self._waited(), 1))
+    def sign_in_late(self, store: dist.Store) -> None:
+        """Signs in a rank that did not have to wait, for the sake of those that still watch."""
+        with contextlib.suppress(RuntimeError):
+            self._sign_in(store)
 
+    def _sign_in(self, store: dist.Store) -> None:
+        if not self._has_signed_in:
+            cast(Any, store).append(self._key, f"{self._rank} ")  # torch's stubs lack this method.
+            self._has_signed_in = True
 
-def _name_ranks(ranks: list[int]) -> str:
-    """As in "rank 3" or "ranks 1, 4-7"."""
-    runs = []
-    for _, pairs in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]):
-        first, *rest = (rank for _, rank in pairs)
-        runs.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(runs)}"
+    def _watch(self) -> None:
+        first_report = next_report = min(_FIRST_REPORT_SECONDS, self._limit / 4)
+        pause = min(_SIGN_IN_SECONDS, self._limit / 8)
+        while not self._ended.wait(pause) and (waited := self.waited()) < self._limit:
+            if self._is_lingering and not dist.is_initialized():
+                break
+            # The list grows with the job, so it is read only once the wait is a long one.
+            self._look(read_names=waited >= first_report)
+            if self._is_lingering and waited >= first_report and self.absence is None:
+                break
+            if waited >= next_report and not self._ended.is_set():
+                next_report = waited + min(waited, _LONGEST_SILENCE_SECONDS)
+                self._report(waited)
+            pause = max(min(waited / 4, next_report - waited, (self._limit - waited) / 2), 0.02)
+        self._store = None
 
+    def _look(self, read_names: bool) -> None:
+        try:
+            if self._store is None:
+                store = self._open_store()
+                self._sign_in(store)
+                self._store, self.absence = store, None
+            if read_names:
+                arrivals = Counter(map(int, self._store.get(self._key).split()))
+                stands_in_for_rank_0 = self._is_lingering and 0 not in arrivals
+                self._is_reporter = self._rank == min(arrivals) or stands_in_for_rank_0
+                self.absence = describe_absence(arrivals, self._size)
+        except Exception as error:  # A script's own store may raise anything.
+            if not self._has_signed_in and isinstance(error, OSError):
+                cause = f"{self._unopened.cause} ({error.strerror or error})"
+                self.absence = Problem("warning", cause, self._unopened.remedy)
+            self._store = None
 
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
+    def _report(self, waited: float) -> None:
+        if self.absence is not None and self._is_reporter:
+            of_limit = f" of {self._limit:g}" if math.isfinite(self._limit) else ""
+            verb = "has run ahead for" if self._is_lingering else "has waited"
+            cause, remedy = merge([self.absence, *self._doubts])
+            report(f"rank {self._rank} {verb} {waited:.0f}{of_limit} s: {cause}. {remedy}")

@@ -1,6 +1,7 @@
 """shm-tensor doctor. It imports the extension only after the guard has accepted it."""
 
 import argparse
+import importlib.util
 import json
 import os
 import sys
@@ -43,15 +44,16 @@ def _examine(deadline: float) -> tuple[list[Finding], bool]:
     # First, because its process takes longest.
     checkpoint = environment.start_checkpoint_trial(deadline - 1)
     build = environment.check_build()
+    variables = environment.check_variables(with_extension=build.status == "ok")
     checks: dict[str, _Check] = {"memlock": environment.check_memlock}
-    if "torch" in sys.modules:
+    if importlib.util.find_spec("torch") is not None:
         checks["launch"] = environment.check_launch
-    if build.status == "ok":
+    if build.status == "ok" and not variables:  # With a bad one, every transfer would fail.
         from . import transfers
 
         checks |= transfers.checks(deadline - 1)
     findings, all_ended = _run_side_by_side(checks | {"checkpoint": checkpoint}, deadline)
-    return [build, *findings], all_ended
+    return [build, *variables, *findings], all_ended
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,4 +1,7 @@
-"""Saves and loads a tiny distributed checkpoint with the installed megatron-core."""
+"""Saves and loads a tiny distributed checkpoint with the installed megatron-core.
+
+Doctor runs it as a program, which prints its finding as JSON.
+"""
 
 import contextlib
 import tempfile
@@ -9,6 +12,10 @@ import torch
 import torch.distributed as dist
 
 from ...errors import ShmTensorError
+from ...megatron.checkpointing import patch_checkpointing
+from .findings import Finding, failure, ok, warning
+
+_REMEDY = "Install a megatron-core that is newer than this torch"
 
 
 def try_checkpoint() -> None:
@@ -31,10 +38,7 @@ def try_checkpoint() -> None:
     finally:
         dist.destroy_process_group()
     if not torch.equal(loaded["weight"], weight) or loaded["extra"] != extra:
-        raise ShmTensorError(
-            f"a checkpoint came back changed, as {loaded}. Install a megatron-core that was "
-            "released after this torch"
-        )
+        raise ShmTensorError(f"a checkpoint came back changed, as {loaded}", _REMEDY)
 
 
 def _without_need_of_a_gpu() -> contextlib.AbstractContextManager[object]:
@@ -42,3 +46,31 @@ def _without_need_of_a_gpu() -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
     # Megatron calls these even for CPU tensors.
     return mock.patch.multiple(torch.cuda, synchronize=lambda: None, current_device=lambda: "cpu")
+
+
+def _try_with_and_without_patches() -> Finding:
+    try:
+        try_checkpoint()
+    except Exception as error:
+        if not patch_checkpointing():
+            raise
+        try_checkpoint()
+        return warning(
+            "checkpoint",
+            f"Megatron's save works only when patched; otherwise {error!r:.200}",
+            "Call shm_tensor.megatron.patch_checkpointing(), or use its launcher",
+        )
+    return ok("checkpoint", "Megatron saves and loads")
+
+
+def _examine() -> Finding:
+    try:
+        return _try_with_and_without_patches()
+    except ShmTensorError as error:
+        return failure("checkpoint", error.cause, error.remedy)
+    except Exception as error:
+        return failure("checkpoint", f"{error!r:.400}", _REMEDY)
+
+
+if __name__ == "__main__":
+    _examine().print_json()

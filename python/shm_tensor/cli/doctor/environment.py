@@ -1,35 +1,20 @@
 """The checks that work without the extension."""
 
-import contextlib
 import importlib
 import importlib.util
 import os
 import platform
 import resource
-import signal
-import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
 from ..._native.stamp import read_stamp
 from ...errors import ShmTensorError
+from ..variables import bad_variables
 from .findings import Finding, failure, ok, warning
-
-_TRIAL = """
-from shm_tensor.megatron import patch_checkpointing
-from shm_tensor.cli.doctor.checkpoint_trial import try_checkpoint
-try:
-    try_checkpoint()
-    print("ok")
-except Exception as error:
-    if not patch_checkpointing():
-        raise
-    try_checkpoint()
-    print("patched", repr(error)[:200])
-"""
+from .trials import start_trial
 
 
 def check_build() -> Finding:
@@ -38,7 +23,7 @@ def check_build() -> Finding:
         for module in ("_torch_guard", "_native.extension"):
             importlib.import_module(f"shm_tensor.{module}")
     except ShmTensorError as error:
-        return failure("build", str(error), "pip install .")
+        return failure("build", error.cause, error.remedy)
     except (ImportError, OSError) as error:
         return failure("build", str(error), read_stamp()["rebuild"])
     return ok(
@@ -47,6 +32,11 @@ def check_build() -> Finding:
         f"{sys.modules['torch'].__version__}; Python {platform.python_version()}, "
         f"Linux {platform.release()}",
     )
+
+
+def check_variables(with_extension: bool) -> list[Finding]:
+    errors = bad_variables(with_extension)
+    return [failure("variables", error, "Correct or unset it") for error in errors]
 
 
 def check_memlock() -> Iterator[Finding]:
@@ -71,38 +61,10 @@ def check_launch() -> Iterator[Finding]:
     variables = " ".join(f"{name}={value}" for name, value in launch_variables(os.environ).items())
     problems = launch_problems(os.environ)
     for problem in problems:
-        detail, _, remedy = problem.partition(". ")
-        yield failure("launch", detail, remedy or "Correct the variable")
+        report = failure if problem.level == "failure" else warning
+        yield report("launch", problem.cause, problem.remedy)
     if not problems:
         yield ok("launch", variables or "no launcher's variables are set")
-
-
-def start_python(
-    arguments: list[str], deadline: float
-) -> Callable[[], tuple[int | None, str, str]]:
-    """Returns a function that gives the status (None if it was too slow), output and last error."""
-    alone = {name: value for name, value in os.environ.items() if name != "TORCHELASTIC_RUN_ID"}
-    process = subprocess.Popen(
-        [sys.executable, *arguments],
-        env=alone,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        errors="replace",
-        start_new_session=True,
-    )
-
-    def finish() -> tuple[int | None, str, str]:
-        try:
-            output, errors = process.communicate(timeout=max(deadline - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            return None, "", ""
-        raised = [line for line in errors.splitlines() if "Error" in line or "shm-tensor:" in line]
-        return process.returncode, output, (raised or [f"status {process.returncode}"])[-1][:400]
-
-    return finish
 
 
 def start_checkpoint_trial(deadline: float) -> Callable[[], Iterator[Finding]]:
@@ -112,26 +74,5 @@ def start_checkpoint_trial(deadline: float) -> Callable[[], Iterator[Finding]]:
         return lambda: iter([ok("checkpoint", "not tried, as megatron-core is not installed")])
     if os.environ.get("LOCAL_RANK", "0") != "0":
         return lambda: iter([])
-    finish = start_python(["-c", _TRIAL], deadline)
-
-    def findings() -> Iterator[Finding]:
-        status, output, error = finish()
-        verdict, _, cause = (output.splitlines() or [""])[-1].partition(" ")
-        if status is None:
-            yield warning(
-                "checkpoint", "Megatron's save and load did not end in time", "Run doctor again"
-            )
-        elif status != 0:
-            yield failure(
-                "checkpoint", error, "Install a megatron-core that is newer than this torch"
-            )
-        elif verdict == "patched":
-            yield warning(
-                "checkpoint",
-                f"Megatron's save works only when patched; otherwise {cause}",
-                "Call shm_tensor.megatron.patch_checkpointing(), or use its launcher",
-            )
-        else:
-            yield ok("checkpoint", "Megatron saves and loads")
-
-    return findings
+    finish = start_trial("checkpoint", deadline, "Try a save in your own script for more")
+    return lambda: iter([finish()])

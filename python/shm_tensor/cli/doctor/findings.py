@@ -1,7 +1,8 @@
 """One line of the report."""
 
+import json
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 
 @dataclass(frozen=True)
@@ -15,10 +16,14 @@ class Finding:
         remedy = f"  Remedy: {self.remedy}" if self.remedy else ""
         return f"{self.status:<8}{self.check:<14}{self.detail}{remedy}"
 
+    def print_json(self) -> None:
+        """Hands the finding to doctor, from a trial in a process of its own."""
+        print(f"\n{json.dumps(asdict(self))}", flush=True)
+
 
 def _printable(text: str) -> str:
-    """On one line, and without the password that a rebuild command's URL may hold."""
-    return re.sub(r"(?<=://)[^/@\s]+@", "****@", " ".join(text.split()))
+    """Returns the text on one line, without the password that a URL in it may hold."""
+    return re.sub(r"(?<=://)[^/\s]+@", "****@", " ".join(text.split()))
 
 
 def ok(check: str, detail: str) -> Finding:

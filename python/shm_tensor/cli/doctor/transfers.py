@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +14,10 @@ from ... import _torch_guard
 from ..._native.stamp import read_stamp
 from ..._settings import TRANSPORTS
 from ...channel import TransportInfo, connect
-from ...errors import IntegrityError, ShmTensorError
+from ...errors import IntegrityError, NoTransport, ShmTensorError
 from ..ranks import under_torchrun
-from .environment import start_python
 from .findings import Finding, failure, ok, warning
+from .trials import start_trial
 
 _REMEDIES = {
     "shm": "Ranks on this host will use a slower transport until that is mended",
@@ -32,34 +31,30 @@ def _check_gpus(deadline: float) -> Iterator[Finding]:
         yield ok("gpu", f"torch {torch.__version__} sees none; CPU tensors work")
         return
     cuda, rebuild = read_stamp()["cuda"], read_stamp()["rebuild"]
-    if not cuda["enabled"]:
+    if cuda["enabled"]:
+        yield from _check_architectures(cuda["archs"])
+    else:
         detail = f"CUDA tensors go through host memory: {cuda['reason']}"
         yield warning("gpu", detail, f"Install a toolkit that matches torch, then: {rebuild}")
-    gpus = range(torch.cuda.device_count() * cuda["enabled"])
-    for name, gpu in {torch.cuda.get_device_name(gpu): gpu for gpu in gpus}.items():
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        yield start_trial("cuda", deadline, "Run shm-tensor selftest --device cuda for more")()
+
+
+def _check_architectures(archs: list[str]) -> Iterator[Finding]:
+    models = {torch.cuda.get_device_name(gpu): gpu for gpu in range(torch.cuda.device_count())}
+    for name, gpu in models.items():
         try:
             _torch_guard.check_device(gpu)
         except RuntimeError as error:
-            detail, _, remedy = str(error).partition(". ")
-            yield failure("gpu", detail, remedy)
+            yield _failure_from("gpu", error, "Check the driver with nvidia-smi")
         else:
-            yield ok("gpu", f"{name} suits the built architectures, {' '.join(cuda['archs'])}")
-    if os.environ.get("LOCAL_RANK", "0") == "0":
-        yield _try_cuda(deadline)
+            yield ok("gpu", f"{name} suits the built architectures, {' '.join(archs)}")
 
 
-def _try_cuda(deadline: float) -> Finding:
-    """IPC works only between processes, so this one cannot be tried with two threads."""
-    status, output, error = start_python(
-        ["-m", "shm_tensor", "selftest", "--device=cuda"], deadline
-    )()
-    route = "".join(re.findall(r"CUDA tensors: (.*)\)>", output))
-    remedy = "Run shm-tensor selftest --device cuda for more"
-    if status is None:
-        return warning("cuda", "the trial did not end in time", remedy)
-    if status != 0:
-        return failure("cuda", error, remedy)
-    return ok("cuda", "IPC works") if route == "ipc" else warning("cuda", route, remedy)
+def _failure_from(check: str, error: BaseException, fallback: str) -> Finding:
+    """Reports our errors and the guard's by their cause and remedy, and others by their text."""
+    cause, remedy = getattr(error, "cause", str(error)), getattr(error, "remedy", "")
+    return failure(check, cause, remedy or fallback)
 
 
 def _exchange(
@@ -78,7 +73,7 @@ def _exchange(
     ) as channel:
         sending = channel.isend(pattern + rank)
         if not torch.equal(channel.recv(), pattern + peer):
-            raise IntegrityError("a test tensor arrived damaged")
+            raise IntegrityError("a test tensor arrived damaged", "Report this output as a bug")
         sending.wait()
         return channel.transport
 
@@ -89,9 +84,7 @@ def _check_transport(name: str, deadline: float) -> Iterator[Finding]:
         with ThreadPoolExecutor() as threads:
             list(threads.map(exchange, (0, 1), (1, 0)))
     except ShmTensorError as error:
-        cause = re.sub(
-            r"^rank \d.*?: (no transport works\. \w+: )?| A named transport.*", "", str(error)
-        )
+        cause = error.reasons[name] if isinstance(error, NoTransport) else error.cause
         yield (failure if name == "shm" else warning)(name, cause, _REMEDIES[name])
     else:
         yield ok(name, "a tensor went each way")
@@ -114,7 +107,7 @@ def _check_neighbours(deadline: float) -> Iterator[Finding]:
     for peer, trial in sorted(trials.items()):
         check = f"rank {peer}"
         if (problem := trial.exception()) is not None:
-            yield failure(check, str(problem), remedy)
+            yield _failure_from(check, problem, remedy)
         elif (transport := trial.result()) == "distributed":
             yield warning(check, f"reached by {transport!r}", "For more speed, make RDMA work")
         else:

@@ -1,0 +1,31 @@
+"""Describes which ranks have not arrived."""
+
+import itertools
+from collections import Counter
+
+from .problems import Problem
+
+
+def describe_absence(arrivals: Counter[int], size: int) -> Problem | None:
+    """Returns None if all have come. `arrivals` counts how often each rank signed in."""
+    missing = [rank for rank in range(size) if rank not in arrivals]
+    if not missing:
+        return None
+    cause = f"missing {_name_ranks(missing)} in a world of {size}"
+    if repeated := sorted(rank for rank, times in arrivals.items() if times > 1):
+        cause += f", and {_name_ranks(repeated)} arrived more than once"
+    return Problem(
+        "warning",
+        cause,
+        "Check in their logs that they started and reached this call, with the same address, port "
+        "and world size. A rank that does not run this check counts as missing",
+    )
+
+
+def _name_ranks(ranks: list[int]) -> str:
+    """Returns text such as "rank 3" or "ranks 1, 4-7"."""
+    runs = []
+    for _, pairs in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]):
+        first, *rest = (rank for _, rank in pairs)
+        runs.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(runs)}"

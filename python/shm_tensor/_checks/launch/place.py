@@ -1,0 +1,97 @@
+"""Works out a process's rank and world size, and where their sources disagree."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import parse_qsl, urlparse
+
+from .environment import VARIABLES, Claim, read_number, read_task
+from .problems import Level, Problem, Refusal
+
+
+@dataclass(frozen=True)
+class Place:
+    """Each list goes from the outermost launcher to the caller's argument. The last one counts."""
+
+    ranks: list[Claim]
+    sizes: list[Claim]
+    # One of the two comes from a source that torch does not read.
+    is_filled_in: bool
+
+    @property
+    def rank(self) -> int:
+        return self.ranks[-1].value
+
+    @property
+    def size(self) -> int:
+        return self.sizes[-1].value
+
+    def problems(self) -> Iterator[Problem]:
+        for claims, meaning, alternative in (
+            (self.sizes, "the number of processes that were started", "start that many processes"),
+            (self.ranks, "this process's place in the job", "give each process its own rank"),
+        ):
+            for other in claims[1:]:
+                if other.value != claims[0].value:
+                    cause = f"{other} contradicts {claims[0]}, {meaning}"
+                    remedy = _remedy(claims[0], other, alternative)
+                    yield Problem(self._level_of_contradicting(other), cause, remedy)
+        if self.sizes and self.size < 1:
+            cause = f"{self.sizes[-1]} leaves no room for a rank"
+            yield Problem("failure", cause, "Set it to the number of processes")
+        elif self.sizes and self.ranks and not 0 <= self.rank < self.size:
+            yield Problem(
+                "failure",
+                f"{self.ranks[-1]} is outside the world: {self.sizes[-1]} allows ranks 0 to "
+                f"{self.size - 1}",
+                "The world size must count the processes of all nodes",
+            )
+
+    def _level_of_contradicting(self, claim: Claim) -> Level:
+        if self.is_filled_in:
+            return "failure"  # torch alone would refuse, and we do not guess.
+        return "hint" if claim.source in VARIABLES and self._is_one_of_a_tasks() else "warning"
+
+    def _is_one_of_a_tasks(self) -> bool:
+        """Whether the numbers fit tasks that each start several ranks, as with DeepSpeed."""
+        if not (self.ranks and self.sizes) or self.sizes[0].value < 1:
+            return False
+        per_task, rest = divmod(self.size, self.sizes[0].value)
+        return per_task > 1 and rest == 0 and self.rank // per_task == self.ranks[0].value
+
+
+def read_place(
+    environ: Mapping[str, str], url: str = "env://", rank: Any = -1, world_size: Any = -1
+) -> Place:
+    """Collects the claims of the launchers and of init_process_group's arguments."""
+    parts, task = urlparse(url), read_task(environ)
+    query = dict(parse_qsl(parts.query))
+    lists, is_filled_in = [], False
+    for name, value, launchers in (
+        ("rank", rank, task.rank),
+        ("world_size", world_size, task.size),
+    ):
+        argument, variable = _argument(name, value, query), read_number(environ, name.upper())
+        if not (argument or variable) and (text := environ.get(name.upper(), "").strip()):
+            cause = f"{name.upper()}={text!r} is not a whole number"
+            raise Refusal(cause, "Correct it where it is exported")
+        lists.append(list(filter(None, (launchers, variable, argument))))
+        is_filled_in |= not (argument or (variable and parts.scheme == "env"))
+    return Place(lists[0], lists[1], is_filled_in)
+
+
+def _argument(name: str, value: Any, query: Mapping[str, str]) -> Claim | None:
+    source = f"init_method's {name}" if name in query else f"the argument {name}"
+    try:
+        if name in query:
+            return Claim(source, int(query[name]))
+        return None if value is None or value == -1 else Claim(source, operator.index(value))
+    except (TypeError, ValueError):
+        raise Refusal(f"{source}={query.get(name, value)!r} is not an int", "Convert it") from None
+
+
+def _remedy(first: Claim, other: Claim, alternative: str) -> str:
+    if other.source in VARIABLES:
+        return f"Unset {other.source} or set it from {first.source} in each task, or {alternative}"
+    return f"Leave the argument out, or {alternative}"
