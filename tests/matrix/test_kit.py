@@ -58,13 +58,9 @@ model.half().save_pretrained("export", max_shard_size="50MB")
 
 
 @pytest.fixture(scope="module")
-def kit(tmp_path_factory):
-    """The package without its extension, which these parts must not need, for any torch."""
-    folder = tmp_path_factory.mktemp("kit")
-    package = shutil.copytree(ROOT / "python" / "shm_tensor", folder / "shm_tensor")
-    for name in ("__init__.py", "megatron/__init__.py"):
-        (package / name).write_text("")
-    return folder
+def kit():
+    """Returns the folder of the unbuilt package, which suits any torch."""
+    return ROOT / "python"
 
 
 @pytest.fixture
@@ -118,7 +114,7 @@ def test_checked_launches_form_a_group_or_name_who_is_missing(row, kit, torch):
     assert_all_say(alone, "missing ranks 1-2 in a world of 3", succeed=False)
 
 
-def test_the_socket_timeout_becomes_a_refusal(row, kit):
+def test_the_socket_timeout_gets_its_cause(row, kit):
     row("`world_size=8` with 2 processes", with_torch("2.4.0"))
     for way, text in (("stock", "Socket Timeout"), ("hooked", "=8 contradicts WORLD_SIZE=2")):
         arguments = (LAUNCH, way, '{"world_size": 8, "timeout": 5}')
