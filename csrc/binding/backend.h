@@ -31,7 +31,7 @@ class ShmTensorBackend final : public ForwardingBackend {
       : ForwardingBackend(std::move(gloo), std::move(nccl)), group_(std::move(group)) {}
 
   // Torch 2.4 ends a group only by dropping it.
-  ~ShmTensorBackend() override {
+  ~ShmTensorBackend() override {  // NOLINT(bugprone-exception-escape): only pybind11's own bugs.
     if (Py_IsInitialized() == 0) return;
     const WithGil gil;
     const py::error_scope keeps_the_exception_in_flight;
@@ -164,7 +164,7 @@ inline void bind_backend(py::module_& module) {
   py::module_::import("torch.distributed");  // Registers the base class.
   py::class_<ShmTensorBackend, c10d::Backend, c10::intrusive_ptr<ShmTensorBackend>>(module,
                                                                                     "Backend")
-      .def(py::init([](BackendPtr gloo, std::optional<BackendPtr> nccl, py::object group) {
+      .def(py::init([](BackendPtr gloo, const std::optional<BackendPtr>& nccl, py::object group) {
         return c10::make_intrusive<ShmTensorBackend>(std::move(gloo), nccl.value_or(BackendPtr()),
                                                      std::move(group));
       }))

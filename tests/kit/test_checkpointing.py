@@ -7,7 +7,7 @@ from kit.processes import HERE, assert_all_say, ranks, run_together
 
 from shm_tensor import ShmTensorError
 from shm_tensor.megatron import patch_checkpointing
-from support.megatron_versions import NEWEST, megatron_path
+from support.megatron_versions import LATEST, NEWEST, megatron_path
 
 TRIAL = "from shm_tensor.cli.doctor.checkpoint_trial import try_checkpoint; try_checkpoint()"
 
@@ -33,6 +33,16 @@ def test_every_way_to_save_is_cured_and_a_newer_megatron_loads_the_result(tmp_pa
     assert_all_say(job("0.12.3", tmp_path, "patch", *ways), "1 changes: ['FileSystemWriterAsync")
     loads = [f"load-{way}" for way in ways]
     assert_all_say(job(NEWEST, tmp_path, *loads, "patch"), "0 changes")
+
+
+def test_a_megatron_without_a_writer_of_its_own_needs_no_patch_and_passes_the_trial():
+    script = (
+        "import support.megatron_needs; from shm_tensor.megatron import patch_checkpointing;"
+        f"changes = patch_checkpointing(); {TRIAL}; print('saved after', changes)"
+    )
+    path = f"{megatron_path(LATEST)}:{HERE.parent}"
+    outcomes = run_together([sys.executable, "-c", script], [{"PYTHONPATH": path}])
+    assert_all_say(outcomes, "saved after []")
 
 
 def test_an_absent_megatron_is_named_with_its_remedy():

@@ -130,7 +130,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("methods", ["fork", "forkserver", "spawn spawn"])
 def test_ranks_that_the_script_starts_are_patched_and_checked(tmp_path, methods):
     result = launch(stand_in(tmp_path), SPAWNER, ["--verify"], methods.split(), seconds=60)
-    assert result.stdout.split() == ["shm_tensor", "True", "ShmTensorError"]
+    assert result.stdout.split() == ["shm_tensor", "True", "Refusal"]
     assert NEVER_PATCHED not in result.stderr
 
 

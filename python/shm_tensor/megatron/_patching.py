@@ -12,7 +12,6 @@ from . import p2p
 from ._import_hook import after_import
 
 _CHECKPOINT_MODULE = "megatron.core.dist_checkpointing.strategies.torch"
-_WRITER_MODULE = "megatron.core.dist_checkpointing.strategies.filesystem_async"
 
 
 def patch_process(pipeline_patched: ctypes.c_bool) -> None:
@@ -33,8 +32,6 @@ def patch_process(pipeline_patched: ctypes.c_bool) -> None:
 
 
 def _patch_checkpointing() -> None:
-    if _WRITER_MODULE not in sys.modules:
-        return  # Each release with a flaw has imported it by now, and the newest have none.
     from .checkpointing import patch_checkpointing  # Slow to import.
 
     try:

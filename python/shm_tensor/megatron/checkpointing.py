@@ -4,7 +4,7 @@ Each flaw is found by provoking it, because builds that share a version string b
 """
 
 import functools
-import importlib
+import importlib.util
 import inspect
 import io
 import os
@@ -18,6 +18,8 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemT
 
 from ..errors import ShmTensorError
 
+_STRATEGIES = "megatron.core.dist_checkpointing.strategies"
+
 
 def patch_checkpointing() -> list[str]:
     """Cures the installed megatron-core's saves, and returns one sentence for each change.
@@ -26,11 +28,13 @@ def patch_checkpointing() -> list[str]:
     and megatron-core, or when called again.
     """
     planner = _strategy_module("torch").MCoreSavePlanner
-    writing = _strategy_module("filesystem_async")
     changes = []
     if _plans_objects_twice(planner):
         _plan_objects_once(planner)
         changes.append("MCoreSavePlanner adds each ShardedObject to the save plan only once")
+    if importlib.util.find_spec(f"{_STRATEGIES}.filesystem_async") is None:
+        return changes  # Newer releases have no writer of their own.
+    writing = _strategy_module("filesystem_async")
     if _miscalls_write_item(writing.FileSystemWriterAsync):
         writing._write_item = _write_item
         _carry_into_spawned_writers(writing.FileSystemWriterAsync)
@@ -40,7 +44,7 @@ def patch_checkpointing() -> list[str]:
 
 def _strategy_module(name: str) -> Any:
     try:
-        return importlib.import_module(f"megatron.core.dist_checkpointing.strategies.{name}")
+        return importlib.import_module(f"{_STRATEGIES}.{name}")
     except ImportError as error:
         absent = error.name if isinstance(error, ModuleNotFoundError) else None
         remedy = {
