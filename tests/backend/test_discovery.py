@@ -44,14 +44,21 @@ def test_a_torch_that_cannot_be_imported_is_read_from_its_files(plan, venv, torc
     assert imported["cxx11_abi"] is bool(abi)
 
 
-def test_condas_torch_uses_its_environments_pybind11_and_no_macros(venv, torches):
-    root = torches.install(venv.site)
-    (root / "include").rename(venv.root / "headers")
+@pytest.mark.parametrize("linked", ["headers", "libraries"])
+def test_condas_torch_uses_its_environments_headers_and_no_macros(venv, torches, linked):
+    root, prefix = torches.install(venv.site), venv.root / "prefix"
+    prefix.mkdir()
+    (root / "include").rename(prefix / "include")
     (root / "include").mkdir()
-    (root / "include/ATen").symlink_to(venv.root / "headers/ATen")
+    if linked == "headers":
+        (root / "include/ATen").symlink_to(prefix / "include/ATen")
+    else:
+        (root / "lib").rename(prefix / "lib")
+        (root / "lib").symlink_to(prefix / "lib")
     edit(root / "_C.py", "_cxxabi1011", "_libstdcpp_gxx_abi_1xxx_use_cxx11_abi_1")
     torch = import_torch(inspect_interpreter(venv.python, {}), root)
-    assert (torch.include_dirs[-1], torch.pybind11_macros) == (venv.root / "headers", {})
+    assert torch.include_dirs[2:] == [prefix / "include", prefix / "include/torch/csrc/api/include"]
+    assert torch.pybind11_macros == {}
 
 
 def test_a_broken_or_old_torch_is_one_message(venv, torches):

@@ -50,7 +50,7 @@ def _variables(plan: Plan) -> dict[str, _Value | Sequence[_Value]]:
         "_TorchExt_ABI_DEFINITION": abi,
         "_TorchExt_CXX_STANDARD": torch.cxx_standard,
         "_TorchExt_TORCH_ROOT": torch.root,
-        "_TorchExt_TORCH_INCLUDE_DIRS": torch.include_dirs,
+        "_TorchExt_TORCH_INCLUDE_DIRS": [path for path in torch.include_dirs if path.is_dir()],
         "_TorchExt_PYBIND11_DEFINITIONS": pybind11_macros,
         "_TorchExt_PYTHON_INCLUDE_DIRS": python_include_dirs(),
         "_TorchExt_MODULE_SUFFIX": sysconfig.get_config_var("EXT_SUFFIX"),

@@ -57,7 +57,7 @@ def read_torch(root: Path, origin: str = "read from its files") -> Torch:
         **{name: values.get(name) for name in ("git_version", "cuda", "hip")},
         # Old-ABI libraries hold __cxx11 symbols too, so only this overload tells.
         "cxx11_abi": any("__cxx11" in symbol for symbol in checks),
-        "archs": _text(root / "include/ATen/cuda/CUDAConfig.h"),
+        "archs": _text(_header_dir(root) / "ATen/cuda/CUDAConfig.h"),
         "pybind11": pybind11.groupdict() if pybind11 else {},
     }
     return _facts(root, report, origin)
@@ -75,7 +75,6 @@ def _version_file(root: Path) -> dict[str, str]:
 def _facts(root: Path, report: dict[str, Any], origin: str) -> Torch:
     config = _text(root / "share/cmake/Torch/TorchConfig.cmake")
     standard = re.search(r"CXX_STANDARD\s+(\d+)", config)
-    headers = (root / "include/ATen").resolve().parent
     return Torch(
         root=root,
         version=report["version"],
@@ -86,9 +85,16 @@ def _facts(root: Path, report: dict[str, Any], origin: str) -> Torch:
         hip=report["hip"],
         archs=archs_in(report["archs"]) if report["cuda"] else (),
         pybind11_macros=_needed_macros(report["pybind11"]),
-        shared_pybind11=None if (root / "include/pybind11").is_dir() else headers,
+        shared_pybind11=None if (root / "include/pybind11").is_dir() else _header_dir(root),
         origin=origin,
     )
+
+
+def _header_dir(root: Path) -> Path:
+    """Return the folder that really holds ATen. conda's is beside that of the libraries."""
+    if (root / "include/ATen").exists():
+        return (root / "include/ATen").resolve().parent
+    return (root / "lib/libc10.so").resolve().parents[1] / "include"
 
 
 def _needed_macros(reported: dict[str, str | None]) -> dict[str, str]:

@@ -52,7 +52,8 @@ class Torch:
     hip: str | None
     archs: tuple[Arch, ...]
     pybind11_macros: dict[str, str]
-    # conda's torch bundles no pybind11, and uses the one in the environment's include folder.
+    # conda's torch bundles no pybind11, and uses the one in the environment's include folder,
+    # where its own headers are too.
     shared_pybind11: Path | None = None
     origin: str = field(default="imported", compare=False)
     is_broken: bool = field(default=False, compare=False)  # importing it has failed
@@ -63,8 +64,8 @@ class Torch:
 
     @property
     def include_dirs(self) -> list[Path]:
-        own = [self.root / "include", self.root / "include/torch/csrc/api/include"]
-        return [*own, self.shared_pybind11] if self.shared_pybind11 else own
+        folders = filter(None, (self.root / "include", self.shared_pybind11))
+        return [folder / part for folder in folders for part in ("", "torch/csrc/api/include")]
 
     @property
     def cuda_major(self) -> int | None:

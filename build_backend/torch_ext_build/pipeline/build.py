@@ -59,7 +59,7 @@ def build_wheel(
 
 def _announce_and_check(request: Request, plan: Plan, metadata_directory: str | None) -> None:
     log(f"building {request.project.name}\n{describe(plan)}")
-    if not (plan.torch.root / "include/ATen/ATen.h").is_file():
+    if not any((folder / "ATen/ATen.h").is_file() for folder in plan.torch.include_dirs):
         raise BuildError(f"the torch in {plan.torch.root} has no C++ headers. Reinstall torch.")
     require_compiler(plan.compilers, plan.torch.cxx_standard)
     # Only the metadata shows what a setup.py has in install_requires.
