@@ -4,6 +4,7 @@
 
 #include "binding/backend.h"
 #include "binding/connecting.h"
+#include "binding/fast_call.h"
 #include "binding/work.h"
 
 namespace shm_tensor::binding {
@@ -19,6 +20,15 @@ py::object hold_for_send(py::handle t) {
         storage_over({pin, static_cast<std::byte*>(pin->bytes())}, alias.storage().nbytes()));
   }
   return to_python(alias);
+}
+
+py::object send_tensor(const std::shared_ptr<Endpoint>& self, PyObject* const* t_and_tag) {
+  SendWork(self, t_and_tag[0], t_and_tag[1]).run();
+  return py::none();
+}
+
+py::object receive_tensor(const std::shared_ptr<Endpoint>& self, PyObject* const* tag_out_timeout) {
+  return Receiving(*self, tag_out_timeout[0], tag_out_timeout[1]).run(tag_out_timeout[2]);
 }
 
 void bind_channel(py::module_& module) {
@@ -40,15 +50,14 @@ void bind_channel(py::module_& module) {
 
   using Self = const std::shared_ptr<Endpoint>&;
   py::class_<Endpoint, std::shared_ptr<Endpoint>>(module, "Endpoint", py::module_local())
-      .def("send", [](Self self, py::handle t, py::handle tag) { SendWork(self, t, tag).run(); })
+      .def_property_readonly("send", &bind_fast<send_tensor, 2, Endpoint>)
+      .def_property_readonly("recv", &bind_fast<receive_tensor, 3, Endpoint>)
       .def("isend",
            [](Self self, py::handle t, py::handle tag) {
              SendWork work(self, t, tag);
              work.start();
              return work;
            })
-      .def("recv", [](Endpoint& self, py::handle tag, py::handle out,
-                      py::handle timeout) { return Receiving(self, tag, out).run(timeout); })
       .def("irecv",
            [](Self self, py::handle tag, py::handle out) {
              return std::make_unique<ReceiveWork>(self,

@@ -46,7 +46,7 @@ class Channel:
         set_up_logging()
         self._timeout = options.timeout
         self._pending = PendingEnd(store, options)
-        self._end: PendingEnd | _C.Endpoint = self._pending
+        self._use(self._pending)
         _open_ends.add(self._pending)
         try:
             self._pending.wait_unless_peer_is_busy()
@@ -59,7 +59,7 @@ class Channel:
         def go_native(_: object) -> None:
             with contextlib.suppress(Exception):
                 if (channel := this()) is not None:
-                    channel._end = channel._pending.connection().endpoint
+                    channel._use(channel._pending.connection().endpoint)
 
         self._pending.result.add_done_callback(go_native)
 
@@ -69,7 +69,7 @@ class Channel:
 
     def send(self, t: torch.Tensor, tag: int = 0) -> None:
         """Sends `t`, which may then be overwritten. After a Timeout it has not been sent."""
-        return uninterrupted[self._end.send, t, tag]
+        return uninterrupted[self._send, t, tag]
 
     def isend(self, t: torch.Tensor, tag: int = 0) -> Work[None]:
         """Starts a send, without waiting for the peer. Do not write to `t` before wait()."""
@@ -83,7 +83,7 @@ class Channel:
         timeout: float | timedelta | None = None,
     ) -> torch.Tensor:
         """Returns the next tensor with this tag, in `out` if that is given."""
-        return uninterrupted[self._end.recv, tag, out, timeout]
+        return uninterrupted[self._recv, tag, out, timeout]
 
     def irecv(
         self,
@@ -133,6 +133,9 @@ class Channel:
     def close(self) -> None:
         """Finishes pending sends and frees the channel. Received tensors stay valid."""
         self._pending.close(self._timeout)
+
+    def _use(self, end: PendingEnd | _C.Endpoint) -> None:
+        self._end, self._send, self._recv = end, end.send, end.recv
 
     def _isend(self, t: torch.Tensor, tag: int) -> WithdrawableWork[None]:
         return self._end.isend(t, tag)
