@@ -33,7 +33,7 @@ py::object bind_fast(std::shared_ptr<Self> self) {
     }
   };
   static PyMethodDef method{"transfer",
-                            reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)),
+                            reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)),
                             METH_FASTCALL, nullptr};
   const py::capsule capsule(new Holder(std::move(self)),
                             [](void* holder) { delete static_cast<Holder*>(holder); });
