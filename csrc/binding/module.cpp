@@ -36,10 +36,12 @@ void bind_channel(py::module_& module) {
   py::class_<SendWork>(module, "SendWork", py::module_local())
       .def("wait", &SendWork::wait, no_timeout)
       .def("is_completed", &SendWork::is_completed)
+      .def("_is_committed", &SendWork::is_committed)
       .def("_withdraw", &SendWork::withdraw);
   py::class_<ReceiveWork>(module, "ReceiveWork", py::module_local())
       .def("wait", &ReceiveWork::wait, no_timeout)
       .def("is_completed", &ReceiveWork::is_completed)
+      .def("_is_committed", &ReceiveWork::is_committed)
       .def("_withdraw", &ReceiveWork::withdraw);
   py::class_<Claim, std::shared_ptr<Claim>>(module, "Claim", py::module_local())
       .def(py::init<>())

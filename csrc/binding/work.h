@@ -43,6 +43,10 @@ class SendWork {
     return without_gil([&] { return endpoint_->channel->withdraw(send_); });
   }
 
+  bool is_committed() const {
+    return without_gil([&] { return endpoint_->channel->is_committed(send_); });
+  }
+
  private:
   std::shared_ptr<Endpoint> endpoint_;
   std::shared_ptr<Send> send_;
@@ -67,6 +71,7 @@ class ReceiveWork {
   py::object wait(py::handle timeout) const { return receiving_->wait(timeout); }
   bool is_completed() const { return receiving_->is_completed(); }
   bool withdraw() const { return receiving_->withdraw(); }
+  bool is_committed() const { return is_completed() && !receiving_->operation()->error; }
 
  private:
   std::shared_ptr<Endpoint> endpoint_;

@@ -143,6 +143,11 @@ bool Channel::withdraw(const std::shared_ptr<Receive>& receive) {
   return true;
 }
 
+bool Channel::is_committed(const std::shared_ptr<Send>& send) {
+  const Call call(*this);
+  return send->done ? !send->error : !sender_.is_queued(send);
+}
+
 void Channel::drop_finished() { const Call call(*this); }
 
 Buffer Channel::allocate(std::size_t size) {

@@ -47,6 +47,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   // Takes a pending operation back, unless it is too late or another with its tag waits behind it.
   bool withdraw(const std::shared_ptr<Send>& send);
   bool withdraw(const std::shared_ptr<Receive>& receive);
+  // Whether a send has succeeded, or its last frame is posted and only a failure can stop it.
+  bool is_committed(const std::shared_ptr<Send>& send);
   // Lets go of what finished operations hold, as every other call does too.
   void drop_finished();
 

@@ -186,7 +186,7 @@ Error Receiver::why_stalled(const Receive& receive) const {
   const std::string peer = link_.peer_name();
   if (receive.under_way) {
     return {Fault::kTimeout, peer + " began the message and did not finish it",
-            "Check whether it is stopped or cut off"};
+            "Check whether it is stopped, cut off, or has timed out itself"};
   }
   if (has_parked_message()) {
     return {Fault::kTimeout,

@@ -25,6 +25,10 @@ bool Sender::cancel(const std::shared_ptr<Send>& send) {
   return true;
 }
 
+bool Sender::is_queued(const std::shared_ptr<Send>& send) const {
+  return std::find(queue_.begin(), queue_.end(), send) != queue_.end();
+}
+
 bool Sender::has_successor(const Send& send) const {
   const auto last = std::find_if(queue_.rbegin(), queue_.rend(),
                                  [&](const auto& other) { return other->tag == send.tag; });

@@ -22,6 +22,7 @@ class Sender {
   // Afterwards the send is done, or is sure never to be delivered. False if it is too late.
   bool cancel(const std::shared_ptr<Send>& send);
   // Whether a later send with the same tag is queued.
+  bool is_queued(const std::shared_ptr<Send>& send) const;
   bool has_successor(const Send& send) const;
   // Moves up to about one chunk. Returns whether anything changed.
   bool step();

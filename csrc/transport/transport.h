@@ -75,6 +75,7 @@ class Transport {
   Pool inbox_;
 };
 
-constexpr const char* kPeerDied = "its process ended without closing the channel";
+constexpr const char* kPeerDied =
+    "its process ended, or aborted the group, without closing the channel";
 
 }  // namespace shm_tensor

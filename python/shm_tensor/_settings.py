@@ -16,6 +16,7 @@ _SECONDS = {
     **dict.fromkeys(("h", "hour", "hours"), 3600.0),
     "ms": 0.001,
 }
+_CENTURY = 3.2e9
 _NUMBER = r"((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e\d{1,2})?)\s*"
 
 log = logging.getLogger("shm_tensor")
@@ -45,7 +46,10 @@ def parse_seconds(text: str) -> float:
     match = re.fullmatch(_NUMBER + "([a-z]*)", text.lower())
     if match is None or match[2] not in _SECONDS:
         raise ValueError(f"{text!r} is not a time such as 600, 90s or 10min")
-    return float(match[1]) * _SECONDS[match[2]]
+    seconds = float(match[1]) * _SECONDS[match[2]]
+    if seconds > _CENTURY:
+        raise ValueError(f"{text!r} is more than a century")
+    return seconds
 
 
 def parse_switch(text: str) -> bool:
@@ -65,7 +69,7 @@ def set_up_logging(default_level: int | None = None) -> None:
     `default_level` applies if neither the variable nor the program has chosen a level.
     """
     name = read_variable(
-        "SHM_TENSOR_LOG", lambda text: parse_choice(text, "warning", "info", "debug")
+        "SHM_TENSOR_LOG", lambda text: parse_choice(text, "error", "warning", "info", "debug")
     )
     if name is None and default_level is None:
         return

@@ -97,9 +97,11 @@ class Model(RuleBasedStateMachine):
             self.unmatched[tag].append(self.receives[-1])
             self.match(tag)
 
-    @precondition(lambda self: self.receives)
+    # These have no preconditions, which must not depend on whether a hurried call was in time.
     @rule(place=places)
     def wait(self, place):
+        if not self.receives:
+            return
         receive = self.receives[place % len(self.receives)]
         if receive.values is not None:
             self.receives = [other for other in self.receives if other is not receive]
@@ -114,15 +116,15 @@ class Model(RuleBasedStateMachine):
         elif receive.out is not None:
             assert eventually(lambda: torch.equal(receive.out, receive.values))
 
-    @precondition(lambda self: self.receives)
     @rule(place=places)
     def drop_a_work(self, place):
-        self.receives[place % len(self.receives)].work = None
+        if self.receives:
+            self.receives[place % len(self.receives)].work = None
 
-    @precondition(lambda self: self.held)
     @rule(place=places)
     def drop_a_tensor(self, place):
-        del self.held[place % len(self.held)]
+        if self.held:
+            del self.held[place % len(self.held)]
 
     @precondition(lambda self: self.seed > 4)
     @rule()

@@ -59,6 +59,7 @@ def test_variables_are_defaults_and_an_argument_wins(monkeypatch):
         "TRANSPORT=tcp",
         "TIMEOUT=soon",
         "TIMEOUT=0",
+        "TIMEOUT=1e30",
         "POOL_BYTES=-1",
         "POOL_BYTES=0",
         "POOL_BYTES=9999t",
@@ -79,7 +80,7 @@ def test_a_bad_variable_is_named_by_every_way_in(monkeypatch, setting):
     run_ranks(body, 1)
 
 
-@pytest.mark.parametrize(("level", "lines"), [("", 0), ("warning", 0), ("INFO", 1)])
+@pytest.mark.parametrize(("level", "lines"), [("", 0), ("error", 0), ("warning", 0), ("INFO", 1)])
 def test_the_log_says_which_transport_was_chosen(capfd, level, lines):
     def body(_):
         logging.root.handlers.clear()

@@ -4,6 +4,7 @@ import random
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -231,3 +232,37 @@ def test_a_tensor_that_is_too_small_leaves_the_message_in_place(transport, sourc
         dist.barrier()
 
     run_ranks(body)
+
+
+@pytest.mark.parametrize("hurried", ["send", "receive", "receive from any"])
+def test_a_timeout_at_the_moment_of_success_neither_loses_nor_doubles(
+    transport, hurried, monkeypatch
+):
+    rounds = 1500
+    monkeypatch.setenv("SHM_TENSOR_POOL_BYTES", "1m")
+    monkeypatch.setenv("SHM_TENSOR_BACKLOG_BYTES", "0")
+
+    def body(rank):
+        rank.init_process_group("shm_tensor", 30)
+        source = None if hurried == "receive from any" else 0
+        transfer = partial(dist.recv, src=source) if rank.number else partial(dist.send, dst=1)
+        values, seen, timeouts = torch.zeros(20_000, dtype=torch.long), [], 0
+        transfer(values)
+        dist.barrier()
+        is_hurried = (hurried == "send") != rank.number
+        if is_hurried:
+            dist.distributed_c10d._set_pg_timeout(timedelta(milliseconds=1))
+        pauses = random.Random(0)
+        while seen[-1:] != [rounds - 1]:
+            time.sleep(0 if is_hurried else pauses.uniform(0, 0.003))
+            try:
+                transfer(values.fill_(len(seen)))
+                seen.append(int(values[-1]))
+            except shm_tensor.Timeout:
+                timeouts += 1
+                assert is_hurried and timeouts < 20_000
+        rank.meet()
+        return seen == list(range(rounds)), timeouts
+
+    (sent, one), (arrived, other) = run_ranks(body)
+    assert sent and arrived and one + other > 10

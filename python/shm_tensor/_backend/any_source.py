@@ -69,6 +69,10 @@ class AnyReceive:
         peer = self.claim.source(0)
         return is_withdrawn if peer is None else self.works[peer]._withdraw()
 
+    def _is_committed(self) -> bool:
+        peer = self.claim.source(0)
+        return peer is not None and self.works[peer]._is_committed()
+
     def _failure(self) -> ShmTensorError | None:
         """Returns why no message can come any more, if that is so."""
         if self._owner.failure is not None:

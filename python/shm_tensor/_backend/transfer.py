@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._native.work import WithdrawableWork
+from ..errors import Timeout
 
 
 class Transfer:
@@ -28,10 +29,13 @@ class Transfer:
         work = self._work or self._post_again()
         try:
             work.wait(self._seconds if seconds is None else seconds)
-        except BaseException:
-            # Who gives a send's wait a timeout holds the Work, and may leave it to finish.
-            if (seconds is None or self._source is not None) and work._withdraw():
+        except BaseException as error:
+            if seconds is not None and self._source is None:
+                raise  # Who gives a send's wait a timeout holds the Work, and may let it finish.
+            if work._withdraw():
                 self._work = None
+            elif isinstance(error, Timeout) and work._is_committed():
+                return  # It got through between the deadline and now.
             raise
 
     def is_completed(self) -> bool:

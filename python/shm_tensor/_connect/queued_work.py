@@ -61,5 +61,8 @@ class QueuedWork(Generic[_T]):
             self._is_running() and self._started.result()._withdraw()
         )
 
+    def _is_committed(self) -> bool:
+        return self._is_running() and self._started.result()._is_committed()
+
     def _is_running(self) -> bool:
         return self._started.done() and self._started.exception() is None

@@ -11,6 +11,8 @@ import torch.distributed as dist
 
 from ..errors import PeerLost, ShmTensorError
 
+_LONGEST_SECONDS = 2e6  # poll() takes milliseconds in 32 bits.
+
 
 @contextlib.contextmanager
 def _store_errors() -> Iterator[None]:
@@ -45,7 +47,7 @@ class KeySpace:
         """Stops sharing the caller's connection, which any wait of the caller's locks."""
         if isinstance(self._store, dist.TCPStore):
             with _store_errors():
-                limit = timedelta(seconds=max(seconds, 1))
+                limit = timedelta(seconds=min(max(seconds, 1), _LONGEST_SECONDS))
                 self._store = dist.TCPStore(self._store.host, self._store.port, timeout=limit)
 
     def put(self, key: str, value: bytes) -> None:

@@ -20,3 +20,6 @@ class Work(Protocol[_Result_co]):
 class WithdrawableWork(Work[_Result_co], Protocol):
     def _withdraw(self) -> bool:
         """Takes the operation back, unless it is too late or another waits behind it."""
+
+    def _is_committed(self) -> bool:
+        """Whether the message has been received, or has left beyond recall."""
