@@ -1,5 +1,6 @@
 """The examples and samples, compiled against the real torch that runs the tests."""
 
+import re
 import shutil
 import tarfile
 
@@ -27,6 +28,7 @@ def test_the_backend_installs_without_torch_and_its_command_builds_the_cmake_exa
     venv.pip("install", BACKEND, env=offline)
     assert not list(venv.site.glob("torch"))
     command = venv.root / "bin/torch-ext-build"
+    assert re.fullmatch(r"torch-ext-build \d+\.\d+\.\d+\n", run(command, "--version").stdout)
     source = EXAMPLES / "cmake_extension"
     built = run(
         command, "wheel", source, "-o", "out", real_torch.setting, env=offline | CPU, cwd=tmp_path

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -100,3 +101,32 @@ def test_causal_conv1d_holds_exactly_the_architecture_asked_for(
     assert gpu_code_in(only(venv.site, "causal_conv1d_cuda.*.so")) == {"sm_90"}
     assert venv.stamp("causal_conv1d_cuda")["cuda"]["archs"] == ["9.0"]
     venv.execute("import causal_conv1d_cuda as c, causal_conv1d; c.causal_conv1d_fwd")
+
+
+COMPILES_AT_RUN_TIME = """
+import os, torch
+from torch.utils.cpp_extension import load_inline
+kernel = "__global__ void twice(float* x) { *x *= 2; } int runtime() { return CUDART_VERSION; }"
+host = "int runtime(); torch::Tensor plus_runtime(torch::Tensor t) { return t + runtime(); }"
+module = load_inline("late", host, kernel, functions="plus_runtime")
+major, minor = map(int, torch.version.cuda.split("."))
+assert module.plus_runtime(torch.tensor(0)) == 1000 * major + 10 * minor
+assert not torch.cuda.is_available()
+os.write(1, f"{module.__file__}\\n".encode())
+"""
+
+
+@pytest.mark.parametrize("torch", ["2.4.0", "2.8.0", CUDA_13_TORCH])
+def test_ranks_compile_cuda_at_run_time_with_a_toolkit_fetched_once(
+    row, new_venv, command, without_toolkit, tmp_path, torch
+):
+    venv = new_venv(torch)
+    row("`run`, with `load_inline` of a kernel on two ranks; nvcc is fetched on the way", venv)
+    (tmp_path / "train.py").write_text(COMPILES_AT_RUN_TIME)
+    env = without_toolkit | {"TORCH_EXTENSIONS_DIR": tmp_path, "CUDA_VISIBLE_DEVICES": ""}
+    torchrun = [venv.python, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    job = [*torchrun, "--nproc-per-node=2", tmp_path / "train.py"]
+    result = run(command, "run", "-Ctorch.archs=8.6", "--", *job, env=env)
+    first, second = result.stdout.split()
+    assert first == second and gpu_code_in(Path(first)) == {"sm_86"}
+    assert result.stderr.count("torch-ext-build: fetching") == 1

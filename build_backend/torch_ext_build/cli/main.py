@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
 from collections.abc import Sequence
 
 from .._util.errors import BuildError, expected_failures
 from .._util.log import log
-from . import check, plan, toolkit, wheel
+from . import check, plan, run, toolkit, wheel
 
 EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
@@ -20,12 +21,18 @@ def _setting(text: str) -> tuple[str, str]:
     return key.strip(), value
 
 
+def _version() -> str:
+    found = importlib.metadata.distributions(name="torch-ext-build")
+    return next((distribution.version for distribution in found), "(not installed)")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torch-ext-build", description="Build and check extensions for the installed torch."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (plan, wheel, check, toolkit):
+    for module in (plan, wheel, run, check, toolkit):
         module.add_parser(commands)
     for command in commands.choices.values():
         command.add_argument(

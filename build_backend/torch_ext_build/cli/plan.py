@@ -6,17 +6,23 @@ import argparse
 import json
 from pathlib import Path
 
+from .._util.errors import BuildError
 from ..pipeline.request import Request
 from ..planning.report import as_json, describe
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser("plan", help="show each decision and its reason; build nothing")
+    parser.add_argument(
+        "folder", type=Path, nargs="?", default=Path(), metavar="FOLDER", help="default: this one"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    plan = Request.from_command(arguments.config, Path.cwd()).plan()
+    if not arguments.folder.is_dir():
+        raise BuildError(f"{arguments.folder} is not a folder. Name a project's source folder.")
+    plan = Request.from_command(arguments.config, arguments.folder.resolve()).plan()
     print(json.dumps(as_json(plan), indent=2) if arguments.json else describe(plan))
     return 0

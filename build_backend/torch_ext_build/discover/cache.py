@@ -34,6 +34,16 @@ def can_hold_programs(folder: Path) -> bool:
     return bool(is_plain) and runs_programs and os.access(folder, os.W_OK)
 
 
+def require_lasting_cache(settings: Settings, what: str) -> Path:
+    """Return the cache, for programs that are needed after this process has ended."""
+    if not can_hold_programs(cache := cache_folder(settings)):
+        raise BuildError(
+            f"{what} cannot be kept in {cache}. Name a folder that is writable, may hold "
+            "programs and has no spaces in its path: -C torch.cache-dir=FOLDER"
+        )
+    return cache.resolve()
+
+
 @functools.cache
 def program_folder(cache: Path) -> Path:
     """Return the cache, else a temporary folder: a read-only home must not stop a build."""

@@ -18,6 +18,12 @@ def start() -> None:
     options: Options = json.loads(os.environ[STARTUP_VARIABLE])
     if options["python_abi"] not in EXTENSION_SUFFIXES[0]:
         return  # some tool's own Python
+    if "run" in options:
+        # Such a process may be training, so it is told nothing untrue of GPUs or variables.
+        imports.after_import(
+            "torch.utils.cpp_extension", lambda module: _under_run(module, options)
+        )
+        return
     environ.install(options["guesses"])
     imports.see_target(options["sys_path"], options["torch_parent"])
     if not options["is_rocm"]:
@@ -25,3 +31,9 @@ def start() -> None:
     imports.after_import(
         "torch.utils.cpp_extension", lambda helpers: torch_patches.follow_plan(helpers, options)
     )
+
+
+def _under_run(helpers: object, options: Options) -> None:
+    from .jit import follow_plan_at_run_time  # late, since every Python starts here
+
+    follow_plan_at_run_time(helpers, options)

@@ -7,7 +7,19 @@ from typing import TypedDict
 STARTUP_VARIABLE = "_TORCH_EXT_BUILD_STARTUP"
 
 
-class Options(TypedDict):
+class RunOptions(TypedDict):
+    key: str  # names the folder of the modules that are compiled at run time
+    cache: str
+    fetch_command: list[str] | None  # runs the words after it under a plan with a fetched toolkit
+    folder: str  # where `run` was started
+    replaced: dict[str, str | None]  # what the variables that it has set were before
+
+
+class _OnlyUnderRun(TypedDict, total=False):
+    run: RunOptions
+
+
+class Options(_OnlyUnderRun):
     python_abi: str
     sys_path: list[str]
     torch_parent: str

@@ -1,0 +1,94 @@
+"""`torch-ext-build run`: becomes a command whose compiles, whenever they come, follow the plan."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import shutil
+import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from .._util.errors import BuildError
+from .._util.log import log
+from ..config import ConfigSettings
+from ..config.settings import given_settings
+from ..discover.cache import require_lasting_cache
+from ..discover.interpreter import inspect_interpreter
+from ..model.facts import Sourced
+from ..model.plan import Plan
+from ..pipeline.command import command_environment
+from ..pipeline.request import Request
+from ..planning.plan import fetch_command
+
+EXIT_CANNOT_RUN, EXIT_NOT_FOUND = 126, 127  # as a shell's
+# A script's first line, or the second where pip has wrapped a long or odd path for /bin/sh.
+_SCRIPTS_PYTHON = re.compile(
+    rb"""#!(?:/bin/sh\n'''exec' ["']?| ?)(/[^\n]*?/python[\d.t]*)["']?\s"""
+)
+
+
+def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="run a command under the plan: a script that compiles at run time, make or pip",
+        usage="%(prog)s [-h] [-C KEY=VALUE] -- COMMAND [ARGUMENT ...]",
+    )
+    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if not words or not words[0]:
+        raise BuildError("there is no command. Run: torch-ext-build run -- python train.py")
+    request = Request.from_command(arguments.config, Path.cwd())
+    cache = require_lasting_cache(request.settings, "the launcher")
+    is_named = request.settings.python is not None
+    if not is_named and (python := _python_with_torch(words[0])):
+        chosen = Sourced(str(python), "the command's interpreter")
+        request = replace(request, settings=replace(request.settings, python=chosen))
+
+    mode = request.settings.fetch_toolkit.value
+    plan = request.plan(fetch=mode != "off" and "on" in (mode, request.settings.cuda.value))
+    may_fetch = plan.lacks_toolkit and mode == "auto"
+    if plan.lacks_toolkit:
+        until = "until a run-time compile needs one" if may_fetch else "and none will be fetched"
+        log(f"there is no CUDA toolkit {until}. To fetch it now, run: {fetch_command(plan.target)}")
+    again = _again_with_toolkit(arguments.config, plan) if may_fetch else None
+    environ = command_environment(plan, cache, os.environ, again, python_first=is_named)
+
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(words[0], words, environ)
+    except OSError as error:
+        log(f"error: cannot run {words[0]!r}: {error.strerror}.")
+        return EXIT_NOT_FOUND if isinstance(error, FileNotFoundError) else EXIT_CANNOT_RUN
+
+
+def _python_with_torch(program: str) -> Path | None:
+    """Return the interpreter that a program is or starts, as torchrun does, if it has torch."""
+    if (found := shutil.which(program)) is None:
+        return None
+    python = Path(found).absolute()
+    try:
+        if not re.fullmatch(r"python[\d.t]*", python.name):
+            with python.open("rb") as file:
+                named = _SCRIPTS_PYTHON.match(file.read(4096))
+            if named is None:
+                return None
+            python = Path(os.fsdecode(named[1]))
+        return python if inspect_interpreter(python, dict(os.environ)).torch_dir else None
+    except (BuildError, OSError):
+        return None
+
+
+def _again_with_toolkit(config: ConfigSettings, plan: Plan) -> list[str]:
+    """Return the start of a command like this one, which first fetches a toolkit."""
+    python = str(plan.target.interpreter.executable)
+    settings = {**given_settings(config), "python": python, "fetch-toolkit": "on"}
+    options = [f"-Ctorch.{key}={value}" for key, value in settings.items()]
+    return [sys.executable, "-m", "torch_ext_build", "run", *options, "--"]

@@ -1,0 +1,46 @@
+"""A lock on a folder that no killed process can leave behind."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import sys
+import time
+from collections.abc import Iterator
+
+_PATIENCE_SECONDS = 24 * 3600  # as for a build
+_QUIET_SECONDS = 30
+
+
+@contextlib.contextmanager
+def locked(folder: str) -> Iterator[int | None]:
+    """Yield the lock's descriptor, or None on a file system without locks.
+
+    A child that inherits it keeps the lock only if this process is killed.
+    """
+    os.makedirs(folder, exist_ok=True)
+    with open(os.path.join(folder, ".torch-ext-build.lock"), "ab") as file:
+        if not _acquire(file.fileno(), folder):
+            yield None
+            return
+        try:
+            yield file.fileno()
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _acquire(descriptor: int, folder: str) -> bool:
+    began, is_announced = time.monotonic(), False
+    while (waited := time.monotonic() - began) < _PATIENCE_SECONDS:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            time.sleep(0.05)
+        except OSError:
+            return False
+        if waited > _QUIET_SECONDS and not is_announced:
+            print(f"torch-ext-build: waiting for another build in {folder}", file=sys.stderr)
+            is_announced = True
+    raise TimeoutError(f"another build has held {folder} for {waited:.0f} s. Stop that build.")
