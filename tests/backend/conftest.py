@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from backend.projects import Tiny
+from backend.stacks import Stack
 from backend.standins import StandInTorches
 from backend.support import CACHE, PACKAGES, Venv, copy_project
 from backend.wheelhouse import Wheelhouse, link_packages
@@ -58,3 +59,8 @@ def tiny(venv: Venv, torches: StandInTorches, offline: Any, tmp_path: Path) -> T
     torches.install(venv.site, abi=0, standard=20)
     link_packages(venv, "setuptools", "packaging")
     return Tiny(tmp_path / "tiny", venv, offline)
+
+
+@pytest.fixture
+def stack(tiny: Tiny, tmp_path: Path) -> Stack:
+    return Stack(tmp_path / "work", tiny.target, dict(tiny.env))

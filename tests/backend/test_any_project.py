@@ -95,7 +95,7 @@ def test_declared_requirements_win_and_the_target_supplies_the_rest(tiny, wheelh
     """
     text = pyproject("setuptools.build_meta", "setuptools", "declared", "torch==2.4.0")
     tiny.write(body, {"pyproject.toml": text})
-    log = tiny.build(isolated=True, env=wheelhouse.environment(tmp_path, index)).stderr
+    log = tiny.build("-v", isolated=True, env=wheelhouse.environment(tmp_path, index)).stderr
     assert "SEEN 2 2 2.8.0 2.8.0 True" in log
     assert "asks to be built with torch==2.4.0, but the target has torch 2.8.0" in log
 

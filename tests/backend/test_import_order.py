@@ -8,7 +8,7 @@ from backend.support import BACKEND, run
 PACKAGE = BACKEND / "torch_ext_build"
 LAYERS = [
     *("_util", "runtime", "model", "config", "binary", "discover", "planning", "toolkit"),
-    *("audit", "builders", "pipeline", "cli"),
+    *("audit", "builders", "pipeline", "stack", "cli"),
 ]
 
 
@@ -47,7 +47,7 @@ def test_shipped_code_needs_only_the_standard_library():
 def test_only_the_commands_need_more_than_the_build_tools():
     allowed = {*sys.stdlib_module_names, "packaging", "tomli", "tomllib", "scikit_build_core"}
     for source, target in imports():
-        assert target[0] or target[1] in allowed or source[0] == "cli", (source, target)
+        assert target[0] or target[1] in allowed or source[0] in ("stack", "cli"), (source, target)
 
 
 def test_importing_shipped_code_runs_nothing():

@@ -101,7 +101,7 @@ def test_our_guess_of_the_jobs_leaves_room_for_a_projects_default(tiny, given, e
     print("JOBS", os.environ.setdefault("MAX_JOBS", "own"), seen, indexed.isdecimal())
     options["ext_modules"] = []
     """
-    assert f"JOBS {expected}\n" in tiny.write(body).build(env=given).stderr
+    assert f"JOBS {expected}\n" in tiny.write(body).build("-v", env=given).stderr
 
 
 def test_a_rocm_torchs_helpers_are_left_to_do_their_own_work(tiny, torches):
@@ -110,7 +110,7 @@ def test_a_rocm_torchs_helpers_are_left_to_do_their_own_work(tiny, torches):
     helpers = "CUDA_HOME = CUDAExtension = 'its own'\n_get_num_workers = lambda verbose: None"
     (root / "utils/cpp_extension.py").write_text(helpers)
     body = "from torch.utils import cpp_extension as c; print('SEEN', c.CUDA_HOME, c.CUDAExtension)"
-    log = tiny.write(body).build().stderr
+    log = tiny.write(body).build("-v").stderr
     assert "SEEN its own its own" in log
     assert "install a CUDA build" not in log
 

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
+from .redact import redact
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -62,7 +64,7 @@ def handle_build_errors(hook: Callable[P, R]) -> Callable[P, R]:
                 return hook(*args, **kwargs)
         except BuildError as error:
             sys.stdout.flush()
-            raise SystemExit(f"{ERROR_PREFIX}{error}") from None
+            raise SystemExit(ERROR_PREFIX + redact(str(error))) from None
 
     return wrapper
 

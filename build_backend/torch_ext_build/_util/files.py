@@ -96,7 +96,7 @@ def locked(folder: Path, seconds: float) -> Iterator[tuple[int, ...]]:
         if time.monotonic() > deadline:
             raise BuildError(f"another build has held {path} for {seconds:g} s. Stop that build.")
         if not is_announced:
-            log(f"waiting for another build in {folder}")
+            log(f"waiting for another build in {folder}", important=True)
             is_announced = True
         time.sleep(0.1)
     try:

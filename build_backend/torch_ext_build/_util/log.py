@@ -1,9 +1,50 @@
-"""Messages to the user."""
+"""Messages to the user, and the output of the tools that we run."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator, Sequence
+
+from .redact import redact
+
+PREFIX = "torch-ext-build: "
 
 
-def log(text: str) -> None:
-    print(f"torch-ext-build: {text}", file=sys.stderr, flush=True)
+class Sink:
+    """Where text goes. This one prints all of it."""
+
+    def message(self, text: str, *, important: bool) -> None:
+        print(f"{PREFIX}{text}", file=sys.stderr, flush=True)
+
+    def output(self, lines: Sequence[str]) -> None:
+        print("".join(f"{line}\n" for line in lines), end="", file=sys.stderr, flush=True)
+
+
+class Silence(Sink):
+    def message(self, text: str, *, important: bool) -> None:
+        pass
+
+    def output(self, lines: Sequence[str]) -> None:
+        pass
+
+
+_sinks = [Sink()]
+
+
+def log(text: str, *, important: bool = False) -> None:
+    """Write a message. An important one is shown even where the others go only to a log."""
+    _sinks[-1].message(redact(text), important=important or text.startswith("warning: "))
+
+
+def log_output(lines: Sequence[str]) -> None:
+    _sinks[-1].output(list(map(redact, lines)))
+
+
+@contextlib.contextmanager
+def logging_to(sink: Sink) -> Iterator[None]:
+    _sinks.append(sink)
+    try:
+        yield
+    finally:
+        _sinks.pop()

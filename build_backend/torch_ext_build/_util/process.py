@@ -27,8 +27,9 @@ def follow(
     cwd: str | Path | None = None,
     pass_fds: Sequence[int] = (),
     stop_with_parent: bool = False,
+    interval: float = 1,
 ) -> int:
-    """Run a command and return its status. `on_output` gets new lines, or none, every second.
+    """Run a command and return its status. `on_output` gets new lines, or none, at intervals.
 
     `stop_with_parent` is for hooks: a front end that is killed leaves them running.
     """
@@ -45,7 +46,7 @@ def follow(
     parent, deadline = os.getppid(), time.monotonic() + seconds
     with process:
         try:
-            for lines in _output(process):
+            for lines in _output(process, interval):
                 on_output(lines)
                 if time.monotonic() > deadline:
                     raise BuildError(f"{command[0]} did not finish within {seconds / 3600:g} h.")
@@ -57,13 +58,13 @@ def follow(
     return process.returncode
 
 
-def _output(process: subprocess.Popen[bytes]) -> Iterator[list[str]]:
+def _output(process: subprocess.Popen[bytes], interval: float) -> Iterator[list[str]]:
     """Yield lines until the process ends. A server that it started may keep the pipe open."""
     assert process.stdout is not None
     pipe, rest = process.stdout.fileno(), b""
     while True:
         has_ended = process.poll() is not None
-        is_ready = bool(select.select([pipe], [], [], 0 if has_ended else 1)[0])
+        is_ready = bool(select.select([pipe], [], [], 0 if has_ended else interval)[0])
         data = os.read(pipe, 1 << 16) if is_ready else b""
         if has_ended and not data:
             yield [os.fsdecode(rest)] if rest else []

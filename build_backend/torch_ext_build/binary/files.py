@@ -16,7 +16,7 @@ from ..model.facts import Interpreter
 from ..runtime.guard import STAMP_NAME
 from .wheel import reading_wheel
 
-_SHARED_OBJECT = re.compile(r".*\.so(\.\d+)*")
+SHARED_OBJECT = re.compile(r".*\.so(\.\d+)*")
 
 
 @contextlib.contextmanager
@@ -24,7 +24,7 @@ def wheel_binaries(wheel: Path) -> Iterator[dict[str, Path]]:
     with scratch_folder() as folder:
         with reading_wheel(wheel) as archive:
             for name in archive.namelist():
-                if _SHARED_OBJECT.fullmatch(name) or name.endswith(STAMP_NAME):
+                if SHARED_OBJECT.fullmatch(name) or name.endswith(STAMP_NAME):
                     archive.extract(name, folder)
         yield folder_binaries(folder)
 
@@ -34,9 +34,9 @@ def folder_binaries(root: Path, *, importable_only: bool = False) -> dict[str, P
     for folder, children, files in os.walk(root):
         if importable_only:
             children[:] = [name for name in children if _is_importable(Path(folder), name, root)]
-        for path in (Path(folder, name) for name in files if _SHARED_OBJECT.fullmatch(name)):
+        for path in (Path(folder, name) for name in files if SHARED_OBJECT.fullmatch(name)):
             # Linker scripts and placeholders are named .so too.
-            if _starts_as_elf(path):
+            if starts_as_elf(path):
                 found[str(path.relative_to(root))] = path
     return dict(sorted(found.items()))
 
@@ -66,7 +66,7 @@ def _editable_folders(interpreter: Interpreter) -> Iterator[Path]:
                 yield Path(unquote(urlsplit(origin["url"]).path))
 
 
-def _starts_as_elf(path: Path) -> bool:
+def starts_as_elf(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             return file.read(4) == b"\x7fELF"

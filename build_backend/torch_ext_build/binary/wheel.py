@@ -73,9 +73,12 @@ class UnpackedWheel:
         return next((folder for folder in folders if folder.endswith(".dist-info")), None)
 
     @property
+    def metadata_file(self) -> Path:
+        return self.root / f"{self._dist_info}/METADATA"
+
+    @property
     def metadata(self) -> Message:
-        name = f"{self._dist_info}/METADATA"
-        return read_metadata(self.root / name) if name in self else Message()
+        return read_metadata(self.metadata_file) if self.metadata_file.is_file() else Message()
 
     def write(self, name: PurePosixPath, data: bytes, *, like: str) -> None:
         """Add or replace a file. A new one gets the date and the install scheme of `like`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -57,6 +58,9 @@ def check(request: Request, paths: Sequence[Path], *, installed: bool, as_json: 
     fitting = len(verdicts) - failures
     count = f"{fitting} of {len(verdicts)} binaries fit" if verdicts else "no binary here uses"
     print(f"{count} torch {torch.version} ({target.interpreter.executable})")
+    if installed and failures:
+        python = shlex.quote(f"torch.python={target.interpreter.executable}")
+        print(f"To rebuild what does not fit, run: torch-ext-build repair -C {python}")
     return not failures
 
 

@@ -7,8 +7,8 @@ import importlib.metadata
 from collections.abc import Sequence
 
 from .._util.errors import BuildError, expected_failures
-from .._util.log import log
-from . import check, plan, run, toolkit, wheel
+from .._util.log import Silence, Sink, log, logging_to
+from . import cache, check, install, plan, repair, run, toolkit, wheel
 
 EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (plan, wheel, run, check, toolkit):
+    for module in (plan, wheel, install, repair, run, check, toolkit, cache):
         module.add_parser(commands)
     for command in commands.choices.values():
         command.add_argument(
@@ -44,7 +44,23 @@ def _parser() -> argparse.ArgumentParser:
             metavar="KEY=VALUE",
             help="a setting, as for pip: torch.python=PATH, torch.archs=9.0, torch.cuda=off",
         )
+        _add_verbosity(command, argparse.SUPPRESS)  # or it would undo one before the command
+    _add_verbosity(parser, 0)
     return parser
+
+
+def _add_verbosity(parser: argparse.ArgumentParser, default: object) -> None:
+    options = (("-v", "--verbose", 1, "show compiler output"), ("-q", "--quiet", -1, "only errors"))
+    for short, long, level, text in options:
+        parser.add_argument(
+            short,
+            long,
+            action="store_const",
+            dest="verbosity",
+            const=level,
+            default=default,
+            help=text,
+        )
 
 
 def _config(pairs: Sequence[tuple[str, str]]) -> dict[str, str | list[str]]:
@@ -59,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     arguments.config = _config(arguments.config_settings)
     try:
-        with expected_failures():
+        with expected_failures(), logging_to(Silence() if arguments.verbosity < 0 else Sink()):
             return int(arguments.run(arguments))
     except BuildError as error:
         log(f"error: {error}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -37,7 +38,8 @@ class Project:
 
     @property
     def name(self) -> str:
-        return str(self.table("project").get("name", self.root.name))
+        folder = re.sub(r"_[0-9a-f]{32}$", "", self.root.name)  # less pip's random tail
+        return str(self.table("project").get("name", folder))
 
     @property
     def dependencies(self) -> list[str]:

@@ -21,6 +21,7 @@ Mode = Literal["auto", "on", "off"]
 CONFIG_PREFIX = "torch."
 ENV_PREFIX = "TORCH_EXT_BUILD_"
 TABLE = "torch-ext-build"
+PACKAGES_KEY = "packages"  # the table of habits within it
 _YES = ("true", "on", "yes", "y", "1")
 _NO = ("false", "off", "no", "n", "0")
 
@@ -149,6 +150,14 @@ def given_settings(config: ConfigSettings) -> dict[str, str]:
     return {_normal(k): _as_text(_normal(k), v, source) for k, v in source.values.items()}
 
 
+def chosen_settings(settings: Settings) -> dict[str, str]:
+    """Return the settings that are not defaults as text, by key, whatever their source."""
+    chosen = {key: getattr(settings, key.replace("-", "_")) for key in _PARSERS}
+    if not settings.archs_override_project:
+        del chosen["archs"]  # it came from TORCH_CUDA_ARCH_LIST, which means less
+    return {k: str(v.value) for k, v in chosen.items() if v and v.source != _AUTO.source}
+
+
 def as_variables(config: ConfigSettings) -> dict[str, str]:
     """Return our config settings as variables, which reach us through another backend."""
     return {_variable_name(key): text for key, text in given_settings(config).items()}
@@ -171,7 +180,7 @@ def _table(project: Project) -> Mapping[str, object]:
     for name in project.table("tool"):
         if name != TABLE and difflib.get_close_matches(_normal(name), [TABLE], cutoff=0.85):
             raise BuildError(f"unknown table [tool.{name}]. Did you mean [tool.{TABLE}]?")
-    return project.table("tool", TABLE)
+    return {k: v for k, v in project.table("tool", TABLE).items() if k != PACKAGES_KEY}
 
 
 def _with_prefix(values: Mapping[str, object], prefix: str) -> dict[str, object]:

@@ -18,6 +18,10 @@ from .isolation import has_build_environment, is_build_environment, is_isolated
 
 __all__ = ["candidates", "find_target", "is_build_environment", "is_isolated", "own_interpreter"]
 
+STAGE_VARIABLE = (
+    "_TORCH_EXT_BUILD_STAGE"  # the packages that `install` has yet to put in the target
+)
+
 
 def find_target(
     setting: Sourced[str] | None, frontend: Frontend, *, any_python: bool = False
@@ -83,6 +87,8 @@ def _users_environment(frontend: Frontend) -> dict[str, str]:
         folders = filter(None, original.get("PYTHONPATH", "").split(os.pathsep))
         environ["PYTHONPATH"] = os.pathsep.join(str(frontend.cwd / folder) for folder in folders)
         environ["PYTHONNOUSERSITE"] = original.get("PYTHONNOUSERSITE", "")
+    if staged := environ.get(STAGE_VARIABLE):
+        environ["PYTHONPATH"] = os.pathsep.join(filter(None, (staged, environ.get("PYTHONPATH"))))
     return environ
 
 

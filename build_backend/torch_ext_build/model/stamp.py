@@ -18,7 +18,7 @@ _PIP_INSTALL = "pip install --no-cache-dir --force-reinstall --no-deps"
 class WheelCommand:
     """The arguments of the `torch-ext-build wheel` that made a wheel, less the builder's paths."""
 
-    source: str  # an sdist's file name, or "."
+    source: str  # an sdist's file name, ".", name==version or a URL
     settings: Mapping[str, str]
     options: Sequence[str]
 

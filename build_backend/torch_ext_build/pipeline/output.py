@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-import sys
 from pathlib import Path
 
 from .._util.errors import ERROR_PREFIX
+from .._util.log import log_output
 from ..config.habits import setup_py_line
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
@@ -39,8 +39,7 @@ class BuildOutput:
         self.own_error: str | None = None  # from our own backend, in the child
 
     def follow(self, lines: list[str]) -> None:
-        shown = [text for line in lines for text in self._read(line)]
-        print("".join(f"{text}\n" for text in shown), end="", file=sys.stderr, flush=True)
+        log_output([text for line in lines for text in self._read(line)])
 
     @property
     def first_error(self) -> str:

@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -24,7 +24,7 @@ from ..discover.isolation import is_isolated
 from ..discover.resources import measure_resources
 from ..discover.target_torch import TorchLocator
 from ..discover.torch import probe_torch
-from ..model.facts import Facts
+from ..model.facts import Facts, Torch
 from ..model.plan import Plan
 from ..model.stamp import WheelCommand
 from ..planning.plan import (
@@ -36,6 +36,7 @@ from ..planning.plan import (
 )
 from ..toolkit.choose import choose_toolkit
 from ..toolkit.fetch import fetch_toolkit
+from .inputs import Reads
 
 T = TypeVar("T")
 COMMAND_VARIABLE = "_TORCH_EXT_BUILD_COMMAND"  # how `wheel` tells our own hooks of itself
@@ -50,6 +51,8 @@ class Request:
     isolated: bool = False  # true where the user expects downloads
     command: WheelCommand | None = None
     temporary_folders: tuple[Path, ...] = ()  # the command's own: an unpacked sdist, a venv
+    known_torch: Torch | None = None  # saves importing it again for each of several packages
+    reads: Reads = field(default_factory=Reads, compare=False)  # its sessions add to them
 
     @classmethod
     def from_hook(cls, config: ConfigSettings | None) -> Request:
@@ -76,7 +79,7 @@ class Request:
     @cached_property
     def _facts_without_cuda(self) -> Facts:
         target, root = self.locator.locate_torch()
-        torch = probe_torch(target.interpreter, root)
+        torch = self.known_torch or probe_torch(target.interpreter, root)
         return Facts(
             target,
             torch,

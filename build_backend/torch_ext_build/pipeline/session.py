@@ -138,3 +138,12 @@ def open_session(
             digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:8]
             session.build_key = f"torch-{'.'.join(map(str, plan.torch.release))}-{digest}"
         yield session
+        reads = request.reads
+        for kind, found in (
+            ("variable", reads.variables),
+            ("file", reads.files),
+            ("folder", reads.folders),
+        ):
+            found.update(session.entries(kind))
+            for text in found:  # as a hook, for the command that has called it
+                journal.record(kind, text)

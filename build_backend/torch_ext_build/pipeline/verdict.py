@@ -39,6 +39,24 @@ class Judge:
         borrow_site: bool = False,
     ) -> None:
         """Judge the files under `root`. `borrow_site` lets them find the target's wheels there."""
+        verdicts = self.verdicts(root, files, binaries, is_loaded_by_path, borrow_site=borrow_site)
+        text = "\n".join(verdict.describe() for verdict in verdicts)
+        if not all(verdict.fits for verdict in verdicts):
+            raise self._error(verdicts, text)
+        outcome = "has warnings" if verdicts else "passed"
+        summary = f"the audit against torch {self.plan.torch.version} {outcome}\n{text}"
+        log(summary.strip(), important=bool(verdicts))
+
+    def verdicts(
+        self,
+        root: Path,
+        files: dict[str, Path],
+        binaries: Binaries,
+        is_loaded_by_path: Callable[[str], bool],
+        *,
+        borrow_site: bool,
+    ) -> list[Verdict]:
+        """Return the verdicts that have findings, after the audit and the trial load."""
         found = {v.name: list(v.findings) for v in Auditor(self.plan.torch).audit(files)}
         for name in binaries.objects.keys() - found.keys():
             found[name] = runpath_findings(binaries.objects[name])
@@ -47,12 +65,7 @@ class Judge:
                 self._link_neighbours(root, binaries)
             for name, finding in self._load(root, binaries, is_loaded_by_path).items():
                 found[name].append(finding)
-        verdicts = self._verdicts(found)
-        text = "\n".join(verdict.describe() for verdict in verdicts)
-        if not all(verdict.fits for verdict in verdicts):
-            raise self._error(verdicts, text)
-        outcome = "has warnings" if verdicts else "passed"
-        log(f"the audit against torch {self.plan.torch.version} {outcome}\n{text}".strip())
+        return self._verdicts(found)
 
     def _verdicts(self, found: Mapping[str, list[Finding]]) -> list[Verdict]:
         verdicts = (Verdict(name, tuple(findings)) for name, findings in sorted(found.items()))
@@ -88,8 +101,10 @@ class Judge:
                 entries[name] = None
         if not entries:
             return {}
-        packages = sorted(path.parent.name for path in root.glob("*/__init__.py"))
-        return load_findings(root, entries, packages, self.requirements, self.plan)
+        packages = {path.parent.name for path in root.glob("*/__init__.py")}
+        # A binary may lie in another distribution's package, as TransformerEngine's does.
+        packages |= {name.partition("/")[0] for name in entries if "/" in name}
+        return load_findings(root, entries, sorted(packages), self.requirements, self.plan)
 
     def _error(self, verdicts: Sequence[Verdict], text: str) -> BuildError:
         fatal = [finding for verdict in verdicts for finding in verdict.findings if finding.fatal]

@@ -100,6 +100,7 @@ def _rebuild_advice(archs: str | None = None) -> str:
         ]
         prefix, what = "", f'"$({shlex.join(words)})"'
         where = ", in its source folder" if source == "." else f", in the folder of {source}"
+        where = "" if "==" in source or "://" in source else where
     else:
         source = _installed_source()
         prefix = f"TORCH_EXT_BUILD_ARCHS={shlex.quote(archs)} " if archs else ""
@@ -112,7 +113,7 @@ def _rebuild_advice(archs: str | None = None) -> str:
     )
 
 
-def _runs_on(arch: str, gpu: list[int]) -> bool:
+def runs_on(arch: str, gpu: list[int]) -> bool:
     built = _numbers(arch)
     suffix = arch.removesuffix("+PTX")[-1]
     if suffix == "a":
@@ -150,7 +151,7 @@ def _require_code(name: str, archs: list[str], device: object) -> None:
     torch = sys.modules["torch"]
     major, minor = torch.cuda.get_device_capability(device)
     # What only calls CUDA's libraries has no code of its own, and runs on any GPU.
-    if archs and not any(_runs_on(arch, [major, minor]) for arch in archs):
+    if archs and not any(runs_on(arch, [major, minor]) for arch in archs):
         raise _device_error(
             f"{name} was built for GPU architectures {' '.join(archs)}, but "
             f"{torch.cuda.get_device_name(device)} is {major}.{minor}",
@@ -193,7 +194,9 @@ def _check_torch() -> None:
     if found := incompatibility(stamp, running):
         raise ImportError(
             f"{stamp['project']} was built for torch {stamp['torch']['version']}, but torch "
-            f"{running['version']} is installed: {found[1]}. {_rebuild_advice()}"
+            f"{running['version']} is installed: {found[1]}. To rebuild all that no longer fits, "
+            f"run: torch-ext-build repair -C {shlex.quote(f'torch.python={sys.executable}')}\n"
+            + _rebuild_advice()
         )
     # Starting CUDA at import would break fork, so the GPUs are looked at when torch starts it.
     if stamp["cuda"]["enabled"] and (when_cuda_starts := getattr(torch.cuda, "_lazy_call", None)):

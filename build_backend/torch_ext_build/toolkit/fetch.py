@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import re
 from pathlib import Path
 
 from .._util.errors import BuildError
@@ -45,8 +44,7 @@ def fetch_toolkit(cache: Path, cuda: str, python: Interpreter, frontend: Fronten
         if follow(command, output.extend, env=env, seconds=_SECONDS):
             lines = list(filter(str.strip, output))
             errors = [line for line in lines if "error" in line.lower()] or lines or ["no output"]
-            cause = re.sub(r"://[^/@\s]+@", "://", errors[-1].strip())  # no credentials
-            raise BuildError(f"fetching CUDA {cuda} failed ({cause})")
+            raise BuildError(f"fetching CUDA {cuda} failed ({errors[-1].strip()})")
 
     def install(scratch: Path, *requirements: str) -> Path:
         installer = install_command(python.executable, frontend, environ)
@@ -56,7 +54,8 @@ def fetch_toolkit(cache: Path, cuda: str, python: Interpreter, frontend: Fronten
 
     def from_pypi(new: Path) -> None:
         wanted = f"{_WHEELS}=={major}.{minor}.*"
-        log(f"fetching {wanted} into {folder}: about 100 MB, 270 MB on disk, under {_LICENCE}")
+        size = "about 100 MB, 270 MB on disk"
+        log(f"fetching {wanted} into {folder}: {size}, under {_LICENCE}", important=True)
         with scratch_folder(new.parent) as scratch:
             for part in (install(scratch, wanted) / f"nvidia/cu{major}").iterdir():
                 part.rename(new / part.name)
@@ -64,7 +63,8 @@ def fetch_toolkit(cache: Path, cuda: str, python: Interpreter, frontend: Fronten
     def from_conda_forge(new: Path) -> None:
         log(
             f"fetching nvcc {major}.{minor} from conda-forge into {folder}: about 130 MB, 370 MB "
-            f"on disk, under {_LICENCE}. py-rattler (BSD licence) does it, and is not kept"
+            f"on disk, under {_LICENCE}. py-rattler (BSD licence) does it, and is not kept",
+            important=True,
         )
         with scratch_folder(new.parent) as scratch:
             script = [SCRIPTS / "fetch_conda.py", install(scratch, *_CONDA_CLIENT)]

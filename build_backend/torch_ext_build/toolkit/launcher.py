@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import shlex
@@ -100,4 +101,6 @@ def install_launcher(plan: Plan, home: Path, *, editable: bool, own_cmake: bool)
         write_script(new / "before-compiler", before)
 
     make_folder_once(folder, fill)
+    with contextlib.suppress(OSError):
+        os.utime(folder)  # for `cache prune`
     return Launcher(folder, {name: folder / path for name, path in named.items()})

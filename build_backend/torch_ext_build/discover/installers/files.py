@@ -14,9 +14,12 @@ from ...config.pyproject import parse_toml
 def read_text(path: Path) -> str:
     """Return a regular file's text. A pipe is left alone, as reading it could block."""
     try:
-        data = path.read_bytes() if os.path.isfile(path) else b""
+        return decode(path.read_bytes()) if os.path.isfile(path) else ""
     except OSError:
         return ""
+
+
+def decode(data: bytes) -> str:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # from PowerShell's >
     return data.decode("utf-16" if wide else "utf-8-sig", "replace")
 

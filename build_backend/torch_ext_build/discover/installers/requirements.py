@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -57,7 +57,7 @@ class Requirements:
             for text in read_toml(path, "project").get("dependencies", []):
                 self.add(text, constraint=constraint)
         else:
-            for line in self._lines(path):
+            for _, line in logical_lines(read_text(path), self.frontend.environ):
                 text, *options = re.split(r"(?:^|\s)(?=-)", line, maxsplit=1)
                 if text:
                     self.add(text, constraint=constraint)
@@ -85,16 +85,6 @@ class Requirements:
             constraints.write_text("\n".join(self.constraints), "utf-8", "replace")
             yield ["-r", named, "-c", constraints]
 
-    def _lines(self, path: Path) -> Iterator[str]:
-        # A backslash does not continue a line that is all comment.
-        lines = ("" if x.lstrip().startswith("#") else x for x in read_text(path).splitlines())
-        for line in "\n".join([*lines, ""]).replace("\\\n", "").splitlines():
-            code = re.sub(r"\s#.*", "", line).strip()
-            yield re.sub(r"\$\{([A-Z0-9_]+)\}", self._variable, code)
-
-    def _variable(self, match: re.Match[str]) -> str:
-        return self.frontend.environ.get(match[1]) or match[0]
-
     def _follow(self, line: str, folder: Path) -> None:
         try:
             arguments = _LINE.parse(shlex.split(line))
@@ -111,6 +101,20 @@ class Requirements:
         for link in arguments.values("--find-links"):
             base = folder if os.path.exists(folder / link) else self.frontend.cwd
             self.index_lines.append(f"--find-links={as_url(link, base)}")
+
+
+def logical_lines(text: str, environ: Mapping[str, str]) -> Iterator[tuple[int, str]]:
+    """Yield a file's lines with their numbers: joined, without comments, and with ${NAME} set."""
+    start, joined = 0, ""
+    for number, line in enumerate([*text.splitlines(), ""], 1):
+        # A backslash does not continue a line that is all comment.
+        start, joined = start or number, joined + ("" if line.lstrip()[:1] == "#" else line)
+        if joined.endswith("\\"):
+            joined = joined[:-1]
+            continue
+        if code := re.sub(r"\s#.*", "", joined).strip():
+            yield start, re.sub(r"\$\{([A-Z0-9_]+)\}", lambda m: environ.get(m[1]) or m[0], code)
+        start, joined = 0, ""
 
 
 def torch_pins(texts: Sequence[str]) -> tuple[Pin, ...]:

@@ -109,6 +109,25 @@ def _report(command: Command) -> None:
         journal.record("compiled", "")
     if command.links and links_torch(command):
         journal.record("module", os.path.basename("".join(command.values("-o")[-1:])))
+    if Disk.source_root:
+        _report_inputs(command, Disk.source_root)
+
+
+def _report_inputs(command: Command, root: str) -> None:
+    """Report the headers' folders and the libraries outside the project, for the wheel cache."""
+    folders = [*command.values("-I", "-isystem"), *map(os.path.dirname, command.sources)]
+    files = [
+        os.path.join(folder, f"lib{name}{suffix}")
+        for folder in command.values("-L")
+        for name in command.values("-l")
+        for suffix in (".so", ".a")
+    ]
+    if any(word.endswith(("-march=native", "-mcpu=native")) for word in command.words):
+        files.append("/proc/cpuinfo")
+    for kind, paths in (("folder", folders), ("file", [*files, *command.values("input")])):
+        for path in dict.fromkeys(map(os.path.abspath, paths)):
+            if not is_inside(path, root) and os.path.exists(path):
+                journal.record(kind, path)
 
 
 def _planned(rules: Rules, program: list[str], given: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ import os
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 
-from . import environ, imports, torch_patches
+from . import environ, imports, reads, torch_patches
 from .options import STARTUP_VARIABLE, Options
 
 
@@ -25,6 +25,7 @@ def start() -> None:
         )
         return
     environ.install(options["guesses"])
+    reads.watch_files()
     imports.see_target(options["sys_path"], options["torch_parent"])
     if not options["is_rocm"]:
         imports.after_import("torch", lambda torch: torch_patches.answer_for_gpu(torch, options))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from ..launcher.main import LAUNCHER_VARIABLE
 from ..launcher.shim import compiler_words, write_shim
+from .reads import note_listed, note_variable
 
 
 def install(guesses: dict[str, str]) -> None:
@@ -18,7 +20,11 @@ def install(guesses: dict[str, str]) -> None:
             return guesses[name] if name in guesses and name not in self else self._real(name)
 
         def _real(self, name: str) -> Any:
+            note_variable(name)
             return super().__getitem__(name)
+
+        def __iter__(self) -> Iterator[str]:
+            return map(note_listed, super().__iter__())
 
         def get(self, name: str, default: Any = None) -> Any:
             try:

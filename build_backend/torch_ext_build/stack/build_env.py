@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -27,14 +27,14 @@ _INSTALL_SECONDS = 3600
 class BuildEnvironment:
     """A venv of the target's Python. It never gets a torch of its own."""
 
-    def __init__(self, folder: Path, target: Interpreter, torch_root: Path) -> None:
+    def __init__(
+        self, folder: Path, target: Interpreter, torch_root: Path, provided: Collection[str]
+    ) -> None:
+        self._provided = {"torch", "torch-ext-build", *provided}
         self.folder, self.python = folder, folder / "bin/python"
         self._target, self._torch = target, installed_version(torch_root) or "0"
         self._installed: set[str] = set()
-        result = run([target.executable, "-m", "venv", "--without-pip", folder])
-        if not result.ok:
-            raise BuildError(f"cannot make a venv in {folder}: {result.error_summary}")
-        self._site = next(folder.glob("lib/*/site-packages"))
+        self._site = make_venv(target, folder)
         self._path_file = self._site / "target.pth"
 
     def install(self, requirements: set[str]) -> None:
@@ -48,12 +48,7 @@ class BuildEnvironment:
         self._unlink_nvidia_wheels()
         log(f"installing for the build: {', '.join(map(_without_url, wanted))}")
         self._path_file.unlink(missing_ok=True)  # or the target's copies would satisfy them
-        # A stand-in for torch's metadata keeps requirements that depend on it from bringing one.
-        record = self._site / f"torch-{self._torch}.dist-info"
-        record.mkdir()
-        metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {self._torch}\n"
-        (record / "METADATA").write_text(metadata, encoding="utf-8")
-        (record / "RECORD").write_text(f"{record.name}/METADATA,,\n{record.name}/RECORD,,\n")
+        record = pretend_torch(self._site, self._torch)
         environ = {**os.environ, "PYTHONPATH": "", "PIP_USER": "0", "TMPDIR": str(self.folder)}
         self._run([*install_command(self.python, this_process(), environ), *wanted], environ)
         shutil.rmtree(record, ignore_errors=True)
@@ -82,13 +77,13 @@ class BuildEnvironment:
             part.unlink()
 
     def _is_new(self, text: str) -> bool:
-        """Whether to install a requirement. torch and this backend come from elsewhere."""
+        """Whether to install a requirement. What is built for torch comes from the target."""
         requirement = parse_requirement(text)
         name = canonicalize_name(requirement.name)
         applies = requirement.marker is None or requirement.marker.evaluate()
         if name == "torch" and applies and not requirement.specifier.contains(self._torch, True):
             log(f"the project asks to be built with {text}, but the target has torch {self._torch}")
-        return name not in ("torch", "torch-ext-build")
+        return name not in self._provided
 
     def _run(self, command: list[str], environ: Mapping[str, str]) -> None:
         output = BuildOutput(self.folder)
@@ -97,6 +92,24 @@ class BuildEnvironment:
                 f"installing the build requirements failed: {output.first_error}\n"
                 "  With --no-isolation the target's own are used, and no index is needed."
             )
+
+
+def make_venv(python: Interpreter, folder: Path) -> Path:
+    """Make an empty venv, and return its site-packages."""
+    result = run([python.executable, "-m", "venv", "--without-pip", folder])
+    if not result.ok:
+        raise BuildError(f"cannot make a venv in {folder}: {result.error_summary}")
+    return next(folder.glob("lib/*/site-packages"))
+
+
+def pretend_torch(site: Path, version: str) -> Path:
+    """Write metadata that satisfies a requirement on torch, so that no installer brings one."""
+    record = site / f"torch-{version}.dist-info"
+    record.mkdir()
+    metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n"
+    (record / "METADATA").write_text(metadata, encoding="utf-8")
+    (record / "RECORD").write_text(f"{record.name}/METADATA,,\n{record.name}/RECORD,,\n")
+    return record
 
 
 def parse_requirement(text: str) -> Requirement:

@@ -1,0 +1,48 @@
+"""`torch-ext-build cache`: shows and prunes the cache."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from .._util.errors import BuildError
+from ..discover.cache import CACHE_FORMAT, cache_folder
+from ..pipeline.cache_upkeep import prune, size_of
+from ..pipeline.request import Request
+
+_DAYS = 30
+
+
+def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser("cache", help="show or prune the cache")
+    parser.add_argument("action", choices=("dir", "info", "prune"))
+    parser.add_argument(
+        "--days",
+        type=int,
+        metavar="N",
+        help=f"prune what has not been used for N days (default: {_DAYS}; 0 for all)",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    cache = cache_folder(Request.from_command(arguments.config, Path.cwd()).settings)
+    if arguments.days is not None and (arguments.action != "prune" or arguments.days < 0):
+        raise BuildError("--days is for prune, and takes 0 or more, as in: cache prune --days 7")
+    if arguments.action == "dir":
+        print(cache.parent)
+    elif arguments.action == "prune":
+        count, size = prune(cache, _DAYS if arguments.days is None else arguments.days)
+        print(f"removed {count} {'entry' if count == 1 else 'entries'} ({_megabytes(size)})")
+    else:
+        print(f"{'folder':<11}{cache.parent}\n{'format':<11}{CACHE_FORMAT}")
+        counted = {"wheels": "*/[!.]*/*.whl", "toolkits": "*/[!.]*", "logs": "*"}
+        for name, pattern in counted.items():
+            count = len(list((cache / name).glob(pattern)))
+            print(f"{name:<11}{count} ({_megabytes(size_of(cache / name))})")
+        print(f"{'total':<11}{_megabytes(size_of(cache))}")
+    return 0
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:.1f} MB"

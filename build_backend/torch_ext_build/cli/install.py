@@ -1,0 +1,66 @@
+"""`torch-ext-build install`: builds what must be built, and installs it beside torch."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from .._util.errors import BuildError
+from .._util.log import log
+from ..config.packages import load_habits
+from ..config.pyproject import Project
+from ..config.uv_project import native_packages, pinned_sources
+from ..pipeline.request import Request
+from ..stack.installation import Installation
+from ..stack.outcome import FAILED, table
+from ..stack.pip import Pip
+from ..stack.resolution import Resolution
+from ..stack.sources import Source, parse_source
+from .stack_options import add_isolation, add_sources, open_workspace, read_sources, using_indexes
+
+
+def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser("install", help="build and install packages, keeping this torch")
+    add_sources(parser)
+    parser.add_argument("--dry-run", action="store_true", help="only show what would be done")
+    add_isolation(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    request = Request.from_command(arguments.config, Path.cwd())
+    project = request.project
+    request = replace(request, project=Project(project.root, {}))  # it is not what is built
+    names = {*load_habits(project), *pinned_sources(project), *native_packages(project)}
+    wanted = read_sources(arguments, project, names)
+    if not (arguments.sources or arguments.requirement):
+        wanted.sources = _projects_natives(project)
+    with open_workspace(arguments, request, wanted) as workspace, using_indexes(workspace, wanted):
+        resolution = Resolution(workspace, Pip(workspace), wanted)
+        installation = Installation(workspace, resolution, arguments.dry_run)
+        outcomes = installation.prepare()
+        failures = sum(outcome.result == FAILED for outcome in outcomes)
+        count = 0 if failures or arguments.dry_run else installation.install()
+    if outcomes and (failures or arguments.dry_run or arguments.verbosity >= 0):
+        print(table(outcomes, dry_run=arguments.dry_run), flush=True)
+    if failures:
+        kept = "" if arguments.dry_run else " Nothing was installed, and what was built is cached."
+        raise BuildError(f"{failures} of {len(outcomes)} packages failed.{kept}")
+    if not arguments.dry_run:
+        what = f"installed {count} package{'s' * (count != 1)}" if count else "nothing to install"
+        log(f"{what} for torch {workspace.torch.version} in {workspace.python.executable}")
+    return 0
+
+
+def _projects_natives(project: Project) -> list[Source]:
+    """Return the project's no-build-isolation-package, less what another of them includes."""
+    natives, habits = native_packages(project), load_habits(project)
+    if not natives:
+        raise BuildError(
+            "nothing to install. Name sources or -r FILE, or run this in a project that lists "
+            "no-build-isolation-package in [tool.uv]."
+        )
+    from_repositories = natives.keys() & pinned_sources(project).keys() & habits.keys()
+    included = {name for whole in from_repositories for name in habits[whole].includes}
+    return [parse_source(text) for name, text in natives.items() if name not in included]

@@ -1,0 +1,94 @@
+"""`torch-ext-build repair`: rebuilds each installed distribution that does not fit this torch."""
+
+from __future__ import annotations
+
+import argparse
+import select
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from .._util.errors import BuildError
+from .._util.log import log
+from .._util.redact import redact
+from ..config.pyproject import Project
+from ..pipeline.request import Request
+from ..stack.installation import Installation
+from ..stack.outcome import FAILED, Outcome, table
+from ..stack.pip import Pip
+from ..stack.repair import Broken, find_broken
+from ..stack.requirements_file import Wanted
+from ..stack.resolution import Resolution
+from .check import EXIT_DOES_NOT_FIT
+from .stack_options import add_isolation, open_workspace, using_indexes
+
+
+def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser("repair", help="rebuild what no longer fits this torch")
+    parser.add_argument("--dry-run", action="store_true", help="only list what does not fit")
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
+    add_isolation(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    request = Request.from_command(arguments.config, Path.cwd())
+    wanted = Wanted(projects=[request.project])
+    request = replace(request, project=Project(request.project.root, {}))
+    with open_workspace(arguments, request, wanted) as workspace:
+        broken = find_broken(workspace)
+    where = f"torch {workspace.torch.version} in {workspace.python.executable}"
+    if not broken:
+        log(f"everything fits {where}")
+        return 0
+    print(_listing(broken, where), flush=True)
+    wanted.sources = [each.source for each in broken if each.source]
+    if arguments.dry_run:
+        return 0
+    if not wanted.sources or not (arguments.yes or _is_confirmed(len(wanted.sources))):
+        return EXIT_DOES_NOT_FIT
+
+    with open_workspace(arguments, request, wanted) as workspace, using_indexes(workspace, wanted):
+        workspace.recipes = {each.name: each.recipe for each in broken if each.recipe}
+        replaced = {each.name: "it did not fit" for each in broken if each.source}
+        resolution = Resolution(
+            workspace, Pip(workspace), wanted, is_repair=True, replaced=replaced
+        )
+        installation = Installation(workspace, resolution)
+        outcomes = installation.prepare()
+        installation.install()
+    outcomes += [Outcome(b.name, b.version, FAILED, "", b.obstacle) for b in broken if not b.source]
+    failures = sum(outcome.result == FAILED for outcome in outcomes)
+    if failures or arguments.verbosity >= 0:
+        print(table(outcomes, dry_run=False), flush=True)
+    log(
+        f"{failures} could not be repaired, and stay as they were"
+        if failures
+        else f"everything fits {where}"
+    )
+    return EXIT_DOES_NOT_FIT if failures else 0
+
+
+def _listing(broken: Sequence[Broken], where: str) -> str:
+    lines = [f"These do not fit {where}:"]
+    for each in broken:
+        lines += [f"  {each.name} {each.version}".rstrip(), f"    {each.reason}"]
+        if each.source and each.recipe:
+            settings = [f"-C torch.{key}={value}" for key, value in each.recipe.settings.items()]
+            variables = [f"{name}={value}" for name, value in each.recipe.variables.items()]
+            using = f", with {' '.join([*variables, *settings])}" if settings or variables else ""
+            lines.append(f"    to be rebuilt from {each.source.typed}{using}")
+        else:
+            lines.append(f"    cannot be rebuilt: {each.obstacle}")
+    return redact("\n".join(lines))
+
+
+def _is_confirmed(count: int) -> bool:
+    print(f"Rebuild {count} package{'s' * (count > 1)}? [y/N] ", end="", flush=True)
+    # A pipe that nobody writes to would never answer.
+    has_answer = sys.stdin and (sys.stdin.isatty() or select.select([sys.stdin], [], [], 5)[0])
+    if not (answer := sys.stdin.readline() if has_answer else ""):
+        print()
+        raise BuildError("there is nobody to ask. Pass --yes.")
+    return answer.strip().lower() in ("y", "yes")

@@ -1,0 +1,71 @@
+"""What `wheel`, `install` and `repair` share: their options, and the making of their workspace."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from .._util.files import scratch_folder
+from ..config.packages import load_habits
+from ..config.pyproject import Project
+from ..config.settings import CONFIG_PREFIX, chosen_settings
+from ..discover.cache import cache_folder
+from ..pipeline.request import Request
+from ..stack.indexes import index_variables
+from ..stack.progress import Progress
+from ..stack.requirements_file import Wanted
+from ..stack.sources import parse_source
+from ..stack.workspace import Workspace, variables_set
+
+
+def add_sources(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "sources", nargs="*", metavar="SOURCE", help="a folder, an sdist, name==version or a URL"
+    )
+    parser.add_argument(
+        "-r",
+        "--requirement",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a requirements file, or a pyproject.toml",
+    )
+
+
+def add_isolation(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-isolation", action="store_true", help="use the build tools that the target has"
+    )
+
+
+def read_sources(arguments: argparse.Namespace, project: Project, names: Collection[str]) -> Wanted:
+    """Return what is asked for. `names` are the bare words that stand for packages."""
+    wanted = Wanted([parse_source(text, names=names) for text in arguments.sources])
+    for name in arguments.requirement:
+        wanted.read(name)
+    wanted.projects.append(project)
+    return wanted
+
+
+@contextlib.contextmanager
+def open_workspace(
+    arguments: argparse.Namespace, request: Request, wanted: Wanted, *, for_wheel: bool = False
+) -> Iterator[Workspace]:
+    """Yield a workspace. Except `for_wheel`, the request's settings hold for every package."""
+    config = dict(arguments.config)
+    if not for_wheel:
+        config |= {CONFIG_PREFIX + k: v for k, v in chosen_settings(request.settings).items()}
+        config["torch.python"] = str(request.locator.target.interpreter.executable)
+    habits = load_habits(*reversed(wanted.projects))
+    logs = cache_folder(request.settings) / "logs"
+    progress = Progress(logs, arguments.verbosity, shows_plans=for_wheel)
+    with scratch_folder() as scratch, progress.shown():
+        isolated = not arguments.no_isolation
+        yield Workspace(request, config, habits, progress, scratch, isolated, natives={*habits})
+
+
+def using_indexes(workspace: Workspace, wanted: Wanted) -> contextlib.AbstractContextManager[None]:
+    prefix = Path(workspace.python.executable).parents[1]
+    return variables_set(index_variables(wanted.projects[0], prefix, wanted.index_options))

@@ -1,0 +1,137 @@
+"""What a build has read besides its project: variables, and files elsewhere.
+
+They are known only afterwards. So they are stored with the result, and compared at each lookup.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .._util.redact import redact
+from .source_tree import digest_of, files_under, fingerprint
+
+# Compilers, CMake and setuptools read these for every project.
+_OF_TOOLS = re.compile(
+    r"(C|CPP|CXX|CUDA|LD|AR|NVCC_(PRE|AP)PEND_)FLAGS|CC|CXX|CPP|AR|LD(CXX)?SHARED|CUDAHOSTCXX"
+    r"|CUDAARCHS|C(_INCLUDE_|PLUS_INCLUDE_)?PATH|LIBRARY_PATH|LD_RUN_PATH|PKG_CONFIG_PATH|FORCE_CUDA"
+    r"|SOURCE_DATE_EPOCH|DIST_EXTRA_CONFIG|PYTORCH_(NVCC|ROCM_ARCH)|(CMAKE|SKBUILD|SETUPTOOLS)_\w+"
+)
+# These decide where and how fast a wheel is built, or reach it only through the plan.
+_IRRELEVANT = re.compile(
+    r"PATH|HOME|PWD|OLDPWD|USER|LOGNAME|SHELL|SHLVL|HOSTNAME|TERM|COLUMNS|LINES|LANG|LANGUAGE|CI"
+    r"|TE?MP(DIR)?|(NO|FORCE)_COLOR|VERBOSE|MAKEFLAGS|VIRTUAL_ENV|LD_LIBRARY_PATH|(?i:\w+_proxy)"
+    r"|\w*MAX_JOBS|NVCC_THREADS|CMAKE_BUILD_PARALLEL_LEVEL|CMAKE_\w+_LAUNCHER|TORCH_CUDA_ARCH_LIST"
+    r"|CUDA_(HOME|PATH|VISIBLE_DEVICES)|(OMP|MKL|OPENBLAS)_NUM_THREADS|_\w*|PYTHON[A-Z]+"
+    r"|(LC|XDG|PIP|UV|CONDA|S?CCACHE|SSH|TORCH_EXT_BUILD|_?PYPROJECT_HOOKS|PEP517)_\w+"
+)
+_SECRET = re.compile(r"(?i)TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(^|_)KEY")
+_SYSTEM_FOLDER = re.compile(r"/usr(/local)?/include(/\w+-linux-gnu)?|.*/include/python[\d.t]+")
+_CPU = Path("/proc/cpuinfo")
+_MOST_FILES = 20_000  # in one outside folder; a wheel that depends on more is never reused
+
+
+@dataclass
+class Reads:
+    """What the processes of a build have reported."""
+
+    variables: set[str] = field(default_factory=set)
+    files: set[str] = field(default_factory=set)
+    folders: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Places:
+    """The folders against which a path is stored, so that it holds in another checkout or venv."""
+
+    project: Path
+    sites: Sequence[Path]  # the stage first
+    has_neighbours: bool  # false for a fetched project, beside which lies nothing of its own
+
+    def name_of(self, path: Path) -> str:
+        if site := next((site for site in self.sites if path.is_relative_to(site)), None):
+            return f"site:{path.relative_to(site)}"
+        return f"path:{path}"
+
+    def paths_of(self, name: str) -> list[Path]:
+        kind, _, text = name.partition(":")
+        if kind == "site":
+            return [site / text for site in self.sites if (site / text).exists()][:1]
+        return [Path(os.path.normpath(self.project / text))]
+
+    def fingerprint(self, name: str) -> str:
+        if name == f"path:{_CPU}":  # for -march=native
+            return digest_of(re.findall(r"(?m)^(?:flags|Features).*", _CPU.read_text())[:1])
+        marks = []
+        for path in self.paths_of(name):
+            for file in files_under(path, [self.project]) if path.is_dir() else [path]:
+                marks.append((os.path.relpath(file, path), fingerprint(file)))
+                if len(marks) > _MOST_FILES:
+                    return os.urandom(16).hex()
+        return digest_of(marks)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    names: Sequence[str]  # of variables, set or not
+    values: Mapping[str, str]  # digests of those that were set
+    files: Mapping[str, str]  # fingerprints, by their names in `Places`
+
+    @classmethod
+    def of(
+        cls, names: Collection[str], paths: Iterable[str], environ: Mapping[str, str], at: Places
+    ) -> Inputs:
+        kept = sorted(name for name in names if not _IRRELEVANT.fullmatch(name))
+        return cls(kept, _digests(kept, environ), {name: at.fingerprint(name) for name in paths})
+
+    def changed_variables(self, environ: Mapping[str, str]) -> list[str]:
+        now = _digests(self.names, environ)
+        return sorted(
+            name for name in {*now, *self.values} if now.get(name) != self.values.get(name)
+        )
+
+    def changed_files(self, at: Places) -> list[str]:
+        return [n.partition(":")[2] for n, mark in self.files.items() if at.fingerprint(n) != mark]
+
+    def repeatable(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """Return the variables that were set and may be written down, for a later rebuild."""
+        values = {name: environ[name] for name in self.values if name in environ}
+        return {n: v for n, v in values.items() if not _SECRET.search(n) and redact(v) == v}
+
+
+def _digests(names: Collection[str], environ: Mapping[str, str]) -> dict[str, str]:
+    whole, prefixes = set(names), tuple(name for name in names if name.endswith("_"))
+    return {
+        name: digest_of(value)
+        for name, value in environ.items()
+        if (name in whole or name.startswith(prefixes) or _OF_TOOLS.fullmatch(name))
+        and not _IRRELEVANT.fullmatch(name)
+    }
+
+
+def outside_paths(reads: Reads, at: Places, known: Sequence[Path]) -> set[str]:
+    """Return the names of what was read outside the project and the `known` folders."""
+    names = set()
+    for text in {*filter(os.path.isfile, reads.files), *reads.folders}:
+        path = Path(text)
+        if path.parent.name == "__pycache__":  # a module, which Python took from its bytecode
+            path = path.parent.with_name(f"{path.name.partition('.')[0]}.py")
+        is_in_site = any(map(path.is_relative_to, at.sites))
+        spellings = (path, Path(os.path.realpath(path)))
+        is_known = any(p.is_relative_to(f) for p in spellings for f in (at.project, *known))
+        is_staged = path.is_relative_to(at.sites[0])  # though the stage is in a known folder
+        if (
+            (is_known and not is_staged)
+            or path in at.sites
+            or _SYSTEM_FOLDER.fullmatch(text)
+            or not path.exists()
+        ):
+            continue
+        names.add(at.name_of(path))
+        if at.has_neighbours and not is_in_site and path != _CPU:
+            # The build may have named it either way, so both must still hold the same.
+            names.add(f"beside:{os.path.relpath(path, at.project)}")
+    return names

@@ -1,0 +1,1 @@
+"""Several packages at once: their sources, and installing and repairing them."""

@@ -1,0 +1,229 @@
+"""Makes one package's metadata and wheel, with its habits, or takes them from the cache."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import platform
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from .._util.files import scratch_folder
+from .._util.log import log
+from .._util.redact import redact
+from .._util.run import run
+from ..config import ConfigSettings
+from ..config.habits import force_build_variable
+from ..config.packages import Habits
+from ..config.settings import CONFIG_PREFIX, backend_settings, chosen_settings, given_settings
+from ..discover.target import STAGE_VARIABLE
+from ..model.archs import format_archs
+from ..model.facts import VIEWS_NVCC
+from ..model.plan import Plan
+from ..model.stamp import WheelCommand
+from ..model.variant import identity
+from ..pipeline.cache import Entry, Slot
+from ..pipeline.inputs import Inputs, Places, outside_paths
+from ..pipeline.request import Request
+from ..pipeline.source_tree import SourceTree, digest_of
+from ..planning.flags import site_dirs
+from .front_end import FrontEnd
+from .installed import Receipt, Recipe
+from .package import Package
+from .workspace import Workspace, variables_set
+
+# The settings that decide a wheel. Others name the builder's folders or its size.
+DECISIVE_SETTINGS = ("cuda", "archs", "min-arch", "allow-cuda-mismatch", "audit", "guard")
+_IN_STAMP = ("cuda", "archs", "min-arch", "allow-cuda-mismatch", "audit", "fetch-toolkit")
+_BUILD_OPTION = "--build-option"
+
+
+@dataclass
+class Builder:
+    """Valid within `builder_for`, which sets the package's variables."""
+
+    workspace: Workspace
+    package: Package
+    request: Request
+    config: ConfigSettings
+    scratch: Path
+    # The packages that it needs and that we build, each with its version and source.
+    neighbours: Mapping[str, str]
+    provided: Collection[str]
+    plan: Plan | None = None
+    _asked: Recipe = field(default_factory=Recipe)
+
+    @property
+    def habits(self) -> Habits:
+        return self.workspace.habits.get(self.package.name, Habits())
+
+    def follow_habits(self, *, cuda: bool, force_build: bool) -> None:
+        """Set the variables and options that the package needs, unless the user has."""
+        self._asked = Recipe(
+            given_settings(self.config), backend_settings(self.config), {**os.environ}
+        )
+        planned = self.plan.cuda if self.plan else None
+        # A mere guess is withheld, so that the project's own default counts.
+        archs = planned.archs if planned and (planned.archs_given or planned.has_gpu) else ()
+        variables = self.habits.variables_for(cuda=cuda, archs=archs)
+        if force_build and (name := force_build_variable(self.package.root)):
+            variables.setdefault(name, "TRUE")
+        os.environ.update({n: v for n, v in variables.items() if not os.environ.get(n)})
+        options = [*self.habits.build_options, *(self.habits.cuda_build_options if cuda else ())]
+        if options and _BUILD_OPTION not in self.config:
+            self.config = {**self.config, _BUILD_OPTION: options}
+
+    def make_plan(self, *, fetch: bool) -> Plan:
+        may_fetch = fetch and self.request.settings.fetch_toolkit.value != "off"
+        self.plan = self.request.plan(fetch=may_fetch, exact=self.habits.exact_cuda)
+        return self.plan
+
+    def front_end(self) -> FrontEnd:
+        editable = self.package.editable
+        return FrontEnd.open(
+            self.request, self.config, self.scratch, provided=self.provided, editable=editable
+        )
+
+    @property
+    def _places(self) -> Places:
+        package = self.package
+        return Places(package.top or package.root, self.workspace.sites, not package.top)
+
+    def slot(self, kind: str) -> Slot:
+        """Return the place in the cache for its "wheels" or its "metadata"."""
+        settings = chosen_settings(self.request.settings)
+        key = [
+            _own_code(),
+            self.package.digest,
+            self.workspace.torch_build,
+            [platform.machine(), platform.libc_ver(), self.request.isolated],
+            [(name, settings.get(name)) for name in DECISIVE_SETTINGS if name != "archs"],
+            sorted(backend_settings(self.config).items()),
+            self.habits,
+        ]
+        if kind == "wheels" and self.plan:
+            key += [_toolchain(self.plan), self.package.spelling]
+            key += [sorted({**self.workspace.protected, **self.neighbours}.items())]
+        return Slot(self.workspace.cache / kind / digest_of(key))
+
+    def look_up(self, slot: Slot) -> tuple[Entry | None, str]:
+        """Return the entry whose build has read what this one would, or else why there is none."""
+        differences = []
+        for entry in slot.entries():
+            changed = entry.inputs.changed_variables(os.environ)
+            changed = changed or entry.inputs.changed_files(self._places)
+            if not changed:
+                return entry, ""
+            differences.append(changed)
+        if differences:
+            return None, f"the cached build had another {', '.join(min(differences, key=len)[:3])}"
+        return None, "no wheel for this torch is published or cached"
+
+    def store(self, slot: Slot, file: Path) -> Inputs:
+        """Add what has just been made to the cache, and return what its making has read."""
+        package, reads, workspace = self.package, self.request.reads, self.workspace
+        reads.folders.update(map(str, package.tree.includes_outside()))
+        plan = self.plan
+        known = [
+            workspace.scratch,
+            workspace.cache,
+            workspace.torch.root,
+            Path(__file__).parents[1],
+        ]
+        known += [workspace.python.executable.parents[1] / "include"]
+        known += [plan.cuda.toolkit.root] if plan and plan.cuda else []
+        known += [site / "nvidia" for site in site_dirs(plan)] if plan else []
+        paths = outside_paths(reads, self._places, known)
+        names = {*reads.variables, *package.tree.mentioned_variables()}
+        inputs = Inputs.of(names, paths, os.environ, self._places)
+        if package.has_changed():
+            why = (
+                "has changed during the build" if package.tree.is_whole else "is too large to read"
+            )
+            log(f"{package.root} {why}, so the result is not cached", important=bool(self.plan))
+        elif not package.editable:
+            slot.add(file, inputs)
+        return inputs
+
+    def receipt(self, inputs: Inputs) -> Receipt:
+        workspace, settings = self.workspace, self.request.settings
+        variables = inputs.repeatable(self._asked.variables)
+        if settings.archs and not settings.archs_override_project:
+            variables[settings.archs.source] = settings.archs.value
+        kept = {k: v for k, v in self._asked.settings.items() if k in DECISIVE_SETTINGS}
+        return Receipt(
+            "" if self.package.has_changed() else self.package.digest,
+            identity(workspace.torch),
+            workspace.torch_build,
+            settings.archs.value if settings.archs else format_archs(workspace.gpus),
+            Recipe(kept, _without_secrets(self._asked.backend_settings), variables),
+            inputs,
+        )
+
+    def metadata(self) -> str:
+        """Return the package's METADATA."""
+        slot = self.slot("metadata")
+        entry, _ = self.look_up(slot)
+        if not (file := entry and entry.copy_to(self.scratch)):
+            self.request = replace(self.request, known_torch=self.workspace.imported_torch)
+            with self.package.noting_products():
+                file = self.front_end().make_metadata(self.scratch / "metadata")
+            self.store(slot, file)
+        self.package.note_metadata(file.read_text(encoding="utf-8", errors="replace"))
+        return self.package.metadata
+
+
+@contextlib.contextmanager
+def builder_for(
+    workspace: Workspace,
+    package: Package,
+    *,
+    neighbours: Mapping[str, str] | None = None,
+    provided: Collection[str] = (),
+    shares_torch: bool = False,
+) -> Iterator[Builder]:
+    recipe = workspace.recipes.get(package.name, Recipe())
+    config = {
+        **{CONFIG_PREFIX + key: value for key, value in recipe.settings.items()},
+        **recipe.backend_settings,
+        **workspace.config,
+        **package.backend_settings,
+    }
+    if "TORCH_CUDA_ARCH_LIST" in os.environ and "torch.archs" not in workspace.config:
+        config.pop("torch.archs", None)
+    variables = {**recipe.variables, **os.environ, STAGE_VARIABLE: str(workspace.stage)}
+    with variables_set(variables), scratch_folder(workspace.scratch) as scratch:
+        given = given_settings(config)
+        command = WheelCommand(
+            package.spelling,
+            {key: given[key] for key in _IN_STAMP if key in given},
+            [] if workspace.isolated else ["--no-isolation"],
+        )
+        request = replace(
+            Request.from_command(config, package.root),
+            isolated=workspace.isolated,
+            command=command,
+            temporary_folders=(workspace.scratch,),
+            known_torch=workspace.imported_torch if shares_torch else None,
+        )
+        yield Builder(workspace, package, request, config, scratch, neighbours or {}, provided)
+
+
+def _without_secrets(settings: ConfigSettings) -> dict[str, str | list[str]]:
+    return {key: value for key, value in settings.items() if redact(str(value)) == str(value)}
+
+
+@functools.cache
+def _own_code() -> str:
+    return SourceTree.read(Path(__file__).parents[1]).files_digest
+
+
+def _toolchain(plan: Plan) -> list[object]:
+    programs = [plan.compilers.cc, plan.compilers.cxx]
+    parts: list[object] = [[words[1:] for words in programs]]
+    if cuda := plan.cuda:
+        programs += [(str(cuda.view / VIEWS_NVCC),), (str(cuda.toolkit.host_compiler),)]
+        parts += [cuda.archs, cuda.archs_given, cuda.archs_override_project, cuda.has_gpu]
+    return [*parts, *(run([*words, "--version"]).output for words in programs if words)]

@@ -1,0 +1,69 @@
+"""A distribution that pip would install."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from packaging.utils import canonicalize_name
+
+from .._util.redact import without_credentials
+from ..config.pyproject import requirements_among
+from .installed import origin_url
+from .outcome import Outcome
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    url: str  # as pip spells it, with no credentials
+    version: str = field(compare=False)
+    dependencies: Sequence[str] = field(compare=False)  # their names, whatever the markers say
+    origin: Mapping[str, Any] = field(compare=False)  # as in direct_url.json
+    download_url: str = field(compare=False, repr=False)
+    is_direct: bool = field(compare=False)
+    is_requested: bool = field(compare=False)
+
+    @classmethod
+    def from_report(cls, item: Mapping[str, Any]) -> Candidate:
+        metadata, found = item["metadata"], item["download_info"]
+        needed = requirements_among(metadata.get("requires_dist", []))
+        origin = {**found, "url": without_credentials(found["url"])}
+        return cls(
+            canonicalize_name(metadata["name"]),
+            origin_url(origin),
+            metadata["version"],
+            [canonicalize_name(requirement.name) for requirement in needed],
+            origin,
+            found["url"],
+            item["is_direct"],
+            item["requested"],
+        )
+
+    @property
+    def is_wheel(self) -> bool:
+        return urlsplit(self.url).path.endswith(".whl")
+
+    @property
+    def is_pure(self) -> bool:
+        return urlsplit(self.url).path.endswith("-any.whl")
+
+    @property
+    def sha256(self) -> str:
+        return str(self.origin.get("archive_info", {}).get("hashes", {}).get("sha256", ""))
+
+    @property
+    def spelling(self) -> str:
+        """The source as the stamp names it, with no path of this machine."""
+        if not self.is_direct:
+            return f"{self.name}=={self.version}"
+        if self.url.startswith("file:"):
+            return "." if "dir_info" in self.origin else os.path.basename(self.origin["url"])
+        return self.url
+
+    def outcome(self, result: str, reason: str) -> Outcome:
+        source = self.url if self.is_direct else "index"
+        return Outcome(self.name, self.version, result, source, reason)

@@ -1,0 +1,187 @@
+"""Whether a distribution may stay or be taken as it is, and if not, why."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from .._util.run import run
+from .._util.versions import release_of
+from ..audit.checks import Verdict
+from ..audit.policy import for_installed
+from ..binary.contents import Binaries
+from ..binary.elf import ElfError, SharedObject
+from ..binary.symbols import TORCH_LIBRARY
+from ..config.packages import Habits
+from ..config.settings import backend_settings, chosen_settings
+from ..model.archs import Arch, format_archs, generation, parse_arch_list
+from ..model.variant import Variant
+from ..pipeline.inputs import Places
+from ..pipeline.source_tree import file_digest
+from ..runtime.guard import runs_on
+from .builder import DECISIVE_SETTINGS
+from .installed import Installed, Receipt
+from .package import Package
+from .sources import Source, place_of, split_git_url
+from .workspace import Workspace
+
+# As in 2.8.3+cu12torch2.8 and 2.1.2+pt28cu128.
+_LABEL = re.compile(r"\+.*?(?:torch(\d)\.?(\d+)|pt(\d)(\d+))")
+
+
+def first_failure(verdicts: Iterable[Verdict]) -> str | None:
+    for verdict in verdicts:
+        for finding in (finding for finding in verdict.findings if finding.fatal):
+            return f"{verdict.name}: {finding.message.partition('. Rebuild')[0].rstrip('.')}"
+    return None
+
+
+def misfit(
+    workspace: Workspace, files: Mapping[str, Path], version: str, receipt: Receipt | None = None
+) -> str | None:
+    """Return why these binaries cannot run on the target's torch, if they cannot."""
+    torch = workspace.torch
+    if receipt and receipt.torch_build == workspace.torch_build:
+        return None
+    verdicts = workspace.auditor.audit(dict(files))
+    if failure := first_failure(map(for_installed, verdicts)):
+        return failure
+    # Symbols can resolve though layouts have changed, so a binary's own word counts too.
+    binaries = Binaries(files if verdicts else {})
+    if not any(map(binaries.is_tied_to_torch, binaries.objects)):
+        return None
+    if receipt and (found := Variant(receipt.torch).incompatibility(torch)):
+        return f"it was built for torch {receipt.torch['version']}: {found[1]}"
+    if label := _LABEL.search(version):
+        release = ".".join(filter(None, label.groups()))
+        if release_of(release) != torch.release:
+            return f"its version says that it was built for torch {release}"
+    return None
+
+
+def lacking_gpus(
+    workspace: Workspace, files: Mapping[str, Path], receipt: Receipt | None = None
+) -> str | None:
+    """Return which of the wanted GPUs the binaries have no code for, if they have any code."""
+    settings = workspace.request.settings
+    # An image exports TORCH_CUDA_ARCH_LIST for every build, and few packages support all of it.
+    asked = settings.archs if receipt or settings.archs_override_project else None
+    wanted = _archs_in(asked.value) if asked else list(workspace.gpus)
+    if not wanted or (
+        receipt and receipt.archs == (asked.value if asked else format_archs(wanted))
+    ):
+        return None
+    binaries = Binaries(files)
+    if not any(map(binaries.uses_torch, binaries.objects)):
+        return None
+    built = binaries.variant(binaries.objects, workspace.torch).archs
+    lacking = [w for w in wanted if not any(runs_on(str(a), [w.major, w.minor]) for a in built)]
+    return f"it has no code for GPU {format_archs(lacking)}" if built and lacking else None
+
+
+def _archs_in(text: str) -> list[Arch]:
+    found: list[Arch] = []
+    with contextlib.suppress(ValueError, KeyError):  # a plan says what is wrong, or what `all` is
+        for entry in parse_arch_list(text):
+            found += [entry] if isinstance(entry, Arch) else generation(entry.name)
+    return found
+
+
+def outdated(workspace: Workspace, installed: Installed) -> str | None:
+    """Return why `install` must replace a distribution, whatever its source.
+
+    Only what is asked for now counts. A setting that is left out asks for no change.
+    """
+    receipt, habits = installed.receipt, workspace.habits.get(installed.name)
+    uses_torch = any(needed.name.lower() == "torch" for needed in installed.requirements)
+    if installed.name in workspace.protected or not (
+        receipt or habits or uses_torch or _is_extension(installed)
+    ):
+        return None
+    files = installed.binaries
+    if reason := misfit(workspace, files, installed.version, receipt):
+        return f"the installed one does not fit ({reason})"
+    if reason := lacking_gpus(workspace, files, receipt):
+        return f"the installed one does not fit ({reason})"
+    if habits and habits.source and habits.compiled and not (files or receipt):
+        return "the installed one has no compiled module"
+    return _changed_request(workspace, installed, receipt, habits or Habits()) if receipt else None
+
+
+def _is_extension(installed: Installed) -> bool:
+    """Whether it may use torch without saying so. Reading every binary's symbols is slow."""
+    for path in installed.binaries.values():
+        with contextlib.suppress(ElfError):
+            if any(map(TORCH_LIBRARY.fullmatch, SharedObject(path).needed)):
+                return True
+    return False
+
+
+def _changed_request(
+    workspace: Workspace, installed: Installed, receipt: Receipt, habits: Habits
+) -> str | None:
+    settings, before = chosen_settings(workspace.request.settings), receipt.recipe
+    changed = [
+        key
+        for key in DECISIVE_SETTINGS
+        if key in settings and key not in ("archs", "audit") and installed.binaries
+        if settings[key] != before.settings.get(key)
+    ]
+    given = backend_settings(workspace.config)
+    changed += [key for key, value in given.items() if before.backend_settings.get(key) != value]
+    environ = {**habits.variables, **os.environ}
+    changed += [name for name in receipt.inputs.changed_variables(environ) if name in environ]
+    return f"the installed one was built with another {', '.join(changed[:3])}" if changed else None
+
+
+def is_from(installed: Installed, source: Source) -> bool:
+    """Whether a distribution was installed from that place, whatever it now holds."""
+    origin = installed.origin
+    if source.path and source.path.is_dir() and "dir_info" in origin:
+        return installed.folder == source.path
+    is_same = place_of(origin.get("url", "")) == place_of(source.url)
+    return is_same and origin.get("subdirectory", "") == source.subdirectory
+
+
+def is_current(workspace: Workspace, installed: Installed, source: Source) -> bool:
+    """Whether a distribution is known to hold what its place now holds, with nothing fetched."""
+    origin, receipt = installed.origin, installed.receipt
+    if not is_from(installed, source):
+        return False
+    if source.url.startswith("git+"):
+        commit = origin.get("vcs_info", {}).get("commit_id", "")
+        repository, ref = split_git_url(source.url)
+        if re.fullmatch("[0-9a-f]{7,64}", ref) and commit.startswith(ref):
+            return True
+        return bool(commit) and commit == _commit_of(repository, ref or "HEAD")
+    if source.path and source.path.is_dir():
+        if not receipt or installed.is_editable != source.editable:
+            return False
+        return is_built_from(workspace, receipt, Package(source.path, None, workspace.cache))
+    archive = origin.get("archive_info", {})
+    known = {*archive.get("hashes", {}).values(), archive.get("hash", "").partition("=")[2]}
+    if source.path:
+        return source.path.is_file() and file_digest(source.path) in known
+    # A branch's archive changes under its URL.
+    return ".whl" in source.url or any(digest and digest in source.url for digest in known)
+
+
+def is_built_from(workspace: Workspace, receipt: Receipt, package: Package) -> bool:
+    places = Places(package.top or package.root, workspace.sites, not package.top)
+    return receipt.source == package.digest and not receipt.inputs.changed_files(places)
+
+
+def _commit_of(repository: str, ref: str) -> str | None:
+    environ = {**os.environ, "GIT_TERMINAL_PROMPT": "0"}
+    listed = run(["git", "ls-remote", "--", repository, ref, f"{ref}^{{}}"], env=environ).output
+    commits = {name: commit for commit, name in map(str.split, listed.splitlines())}
+    names = (
+        f"refs/heads/{ref}",
+        f"refs/tags/{ref}^{{}}",
+        f"refs/tags/{ref}",
+        ref,
+    )  # as pip's order
+    return next((commits[name] for name in names if name in commits), None)

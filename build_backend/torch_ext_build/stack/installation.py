@@ -1,0 +1,192 @@
+"""Gets a wheel that fits for everything that is missing, and only then installs them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from packaging.utils import parse_wheel_filename
+
+from .._util.errors import BuildError
+from . import wheels
+from .candidate import Candidate
+from .freshness import is_built_from
+from .installed import Receipt
+from .making import make, with_undeclared
+from .outcome import BUILT, FAILED, KEPT, Outcome
+from .package import Package
+from .published import Published
+from .resolution import Resolution
+from .workspace import Workspace
+
+_MOST_ROUNDS = 50
+
+
+class Installation:
+    def __init__(self, workspace: Workspace, resolution: Resolution, dry_run: bool = False) -> None:
+        self._workspace, self._resolution, self._dry_run = workspace, resolution, dry_run
+        self._published = Published(workspace, resolution, dry_run)
+        self._candidates: dict[str, Candidate] = {}  # by name, each after what it needs
+        self._outcomes: dict[Candidate, Outcome] = {}
+        self._receipts: dict[Candidate, Receipt | None] = {}
+
+    def prepare(self) -> list[Outcome]:
+        """Resolve, fetch and build. Each of those can teach something that needs another round."""
+        resolution = self._resolution
+        resolution.prepare()
+        for _ in range(_MOST_ROUNDS):
+            self._candidates = self._in_order(resolution.resolve())
+            done = len(self._outcomes)
+            if self._candidates and resolution.with_dependencies and not (done or self._dry_run):
+                self._require_writable_target()
+            if not self._get_wheels():
+                continue
+            # A setup.py may import a package that has only now been built.
+            waiting = any("No module named" in each.reason for each in resolution.failures.values())
+            if self._dry_run or not waiting or done == len(self._outcomes):
+                candidates = self._candidates.values()
+                kept = resolution.kept(candidates) if resolution.with_dependencies else []
+                return [
+                    *kept,
+                    *(self._outcomes[c] for c in candidates),
+                    *resolution.failures.values(),
+                ]
+            resolution.failures.clear()
+        raise BuildError("the packages' requirements change with each build. Pin their versions.")
+
+    def _require_writable_target(self) -> None:
+        """Let pip refuse now, and not after hours of compiling, as it does for Debian's Python."""
+        with self._workspace.progress.task("pip", "checking the target", is_brief=True):
+            self._resolution.pip.install(self._workspace.scratch, {}, dry_run=True)
+
+    def _builds_with(self, candidate: Candidate) -> list[str]:
+        return (
+            [] if candidate.is_wheel else self._resolution.package_of(candidate).build_requirements
+        )
+
+    def _in_order(self, candidates: Sequence[Candidate]) -> dict[str, Candidate]:
+        """Put each after what it needs. In a cycle, only what it needs for its build counts."""
+        unvisited, ordered = {each.name: each for each in candidates}, {}
+
+        def visit(name: str, waiting: set[str]) -> None:
+            each = unvisited.get(name)
+            if each and waiting.isdisjoint(self._builds_with(each)):
+                del unvisited[name]
+                for needed in (*self._builds_with(each), *each.dependencies):
+                    visit(needed, {*waiting, name})
+                ordered[name] = each
+
+        for candidate in candidates:
+            visit(candidate.name, set())
+        return ordered
+
+    def _get_wheels(self) -> bool:
+        """Fetch, build and load in order. Return False as soon as pip must be asked again."""
+        resolution, candidates = self._resolution, self._candidates.values()
+        lessons = resolution.lessons
+        new = [each for each in candidates if each.is_wheel and each not in self._outcomes]
+        self._outcomes |= self._published.fetch(new)
+        for each in candidates:
+            if resolution.lessons != lessons:
+                break
+            if each in self._published.unloaded:
+                self._published.load(each, self._outcomes[each])
+            elif each not in self._outcomes:
+                self._outcomes[each] = self._make(each, resolution.package_of(each))
+        return resolution.lessons == lessons
+
+    def _has_failed(self, name: str) -> bool:
+        candidate = self._candidates.get(name)
+        return candidate in self._outcomes and self._outcomes[candidate].result == FAILED
+
+    def _make(self, candidate: Candidate, package: Package) -> Outcome:
+        workspace, resolution, dry_run = self._workspace, self._resolution, self._dry_run
+        if self._is_installed(candidate, package):
+            return candidate.outcome(KEPT, "already installed")
+        if failed := next(filter(self._has_failed, package.build_requirements), None):
+            return candidate.outcome(FAILED, f"its build needs {failed}, which has failed.")
+        package.spelling = candidate.spelling
+        provided = [each.name for each in self._receipts]
+        fetch = resolution.with_dependencies or workspace.isolated
+        title = f"{candidate.name} {candidate.version}"
+        try:
+            with workspace.progress.task(
+                title, "looking" if dry_run else "building", is_brief=dry_run
+            ) as task:
+                neighbours = self._neighbours(candidate)
+                made = make(workspace, package, neighbours, provided, dry_run=dry_run, fetch=fetch)
+                task.outcome = "built" if made.result == BUILT else "from the cache"
+        except BuildError as error:
+            return replace(candidate.outcome(FAILED, str(error)), log=task.log)
+        self._receipts[candidate] = made.receipt
+        if made.wheel:
+            wheels.stage(workspace, made.wheel)
+            self._note_requirements(package, made.wheel)
+        why = resolution.why_not_reused(candidate.name) if made.result == BUILT else None
+        return replace(candidate.outcome(made.result, why or made.reason), wheel=made.wheel)
+
+    def _is_installed(self, candidate: Candidate, package: Package) -> bool:
+        """Whether a source that had to be fetched has turned out to be the installed one."""
+        old, resolution = self._workspace.installed.get(candidate.name), self._resolution
+        if not (old and old.receipt and resolution.with_dependencies):
+            return False
+        if candidate.name in resolution.replaced or old.is_editable != package.editable:
+            return False
+        given = package.backend_settings.items()
+        is_same = old.origin.get("url") == candidate.origin["url"] and all(
+            old.receipt.recipe.backend_settings.get(key) == value for key, value in given
+        )
+        return is_same and is_built_from(self._workspace, old.receipt, package)
+
+    def _neighbours(self, candidate: Candidate) -> dict[str, str]:
+        """Return the sources of the packages that it needs and that we build, now or earlier."""
+        found = {}
+        for name in (*self._builds_with(candidate), *candidate.dependencies):
+            new, old = self._candidates.get(name), self._workspace.installed.get(name)
+            if new and not new.is_wheel:
+                found[name] = self._resolution.package_of(new).digest
+            elif not new and old and old.receipt:
+                found[name] = old.receipt.source
+        return found
+
+    def _note_requirements(self, package: Package, wheel: Path) -> None:
+        """Tell the resolution if a wheel needs more than its source had said."""
+        expected = package.requirements
+        package.note_metadata(with_undeclared(self._workspace, package, wheels.metadata_of(wheel)))
+        if self._resolution.with_dependencies and not package.requirements <= expected:
+            self._resolution.true_metadata[package.digest] = package.metadata
+
+    def install(self) -> int:
+        """Install what has a wheel and needs nothing that has failed. Return how many."""
+        folder, versions, ready = self._workspace.scratch / "install", {}, self._ready()
+        folder.mkdir()
+        for each in (each for each in self._candidates.values() if each.name in ready):
+            if wheel := self._outcomes[each].wheel:
+                wheel = wheel.replace(folder / wheel.name)
+                origin = each.origin if each.is_direct else None
+                if not each.is_wheel and self._resolution.package_of(each).editable:
+                    origin = {**each.origin, "dir_info": {"editable": True}}
+                wheels.label(wheel, origin, self._receipts.get(each))
+                versions[each.name] = str(parse_wheel_filename(wheel.name)[1])
+        if versions:
+            with self._workspace.progress.task("pip", "installing", is_brief=True):
+                self._resolution.pip.install(folder, versions)
+        return len(versions)
+
+    def _ready(self) -> set[str]:
+        """Return the requested packages of which nothing has failed, and what they need."""
+        candidates, ready = self._candidates, set()
+        if not any(map(self._has_failed, candidates)):
+            return set(candidates)
+        for root in (each for each in candidates.values() if each.is_requested):
+            names = [root.name]
+            for name in names:  # grows as it goes
+                needed = dict.fromkeys(candidates[name].dependencies)
+                names += [other for other in needed if other in candidates and other not in names]
+            failed, outcome = next(filter(self._has_failed, names), None), self._outcomes[root]
+            if not failed:
+                ready.update(names)
+            elif failed != root.name:
+                outcome.result, outcome.reason = FAILED, f"it needs {failed}, which has failed."
+        return ready

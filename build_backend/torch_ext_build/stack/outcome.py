@@ -1,0 +1,53 @@
+"""What has become of each package, and the table that says so."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._util.redact import redact
+
+BUILT, CACHED, PUBLISHED, KEPT, FAILED = "built", "cached", "published", "kept", "failed"
+_INTENTIONS = {BUILT: "build", CACHED: "reuse", PUBLISHED: "download", KEPT: "keep", FAILED: "fail"}
+_RESULTS = {BUILT: "built", CACHED: "reused", PUBLISHED: "reused", KEPT: "kept", FAILED: "FAILED"}
+
+
+@dataclass
+class Outcome:
+    name: str
+    version: str
+    result: str
+    source: str
+    reason: str = ""  # or the error
+    log: Path | None = None
+    wheel: Path | None = None
+    is_minor: bool = False  # an ordinary dependency
+
+
+def table(outcomes: Iterable[Outcome], *, dry_run: bool) -> str:
+    """Return a row for each package, and then each failure. Only a dry run lists the minor ones."""
+    outcomes, words = list(outcomes), _INTENTIONS if dry_run else _RESULTS
+    rows = [
+        (each.name, each.version, words[each.result], each.source, _first_line(each))
+        for each in outcomes
+        if dry_run or not each.is_minor
+    ]
+    rows = [("package", "version", "action" if dry_run else "result", "source", "why"), *rows]
+    rows = [(a, b, c, redact(d), e) for a, b, c, d, e in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if not dry_run and (minor := [f"{o.name}-{o.version}" for o in outcomes if o.is_minor]):
+        lines.append(f"and the published wheels of {', '.join(minor)}")
+    for each in (each for each in outcomes if each.result == FAILED):
+        lines += ["", f"{each.name}:", textwrap.indent(_failure_text(each), "  ")]
+    return redact("\n".join(lines))
+
+
+def _first_line(outcome: Outcome) -> str:
+    return "see below" if outcome.result == FAILED else outcome.reason
+
+
+def _failure_text(outcome: Outcome) -> str:
+    return outcome.reason + (f"\n  The log is {outcome.log}" if outcome.log else "")

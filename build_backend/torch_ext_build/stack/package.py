@@ -1,0 +1,121 @@
+"""One project's source: unpacked, fetched, or the user's own folder."""
+
+from __future__ import annotations
+
+import contextlib
+import email.parser
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from .._util.errors import BuildError
+from ..binary.wheel import read_metadata
+from ..config import ConfigSettings
+from ..config.pyproject import Project, load_project, requirements_among
+from ..discover.installers.files import read_text
+from ..pipeline.source_tree import SourceTree, digest_of
+
+
+@dataclass
+class Package:
+    root: Path
+    top: Path | None  # of a fetched source, of which `root` may be a subdirectory
+    cache: Path
+    spelling: str = "."  # how the stamp names it
+    backend_settings: ConfigSettings = field(default_factory=dict)
+    editable: bool = False
+    metadata: str = ""
+    version: str = ""
+    requirements: frozenset[Requirement] = frozenset()
+    _declared_name: str = ""
+
+    def __post_init__(self) -> None:
+        self.root = self.root.resolve()
+
+    def note_metadata(self, text: str) -> None:
+        fields = email.parser.HeaderParser().parsestr(text)
+        self.metadata, self._declared_name = text, fields.get("Name", "")
+        self.version = fields.get("Version", "")
+        self.requirements = frozenset(requirements_among(fields.get_all("Requires-Dist", [])))
+
+    def require_project(self, typed: str) -> None:
+        if not any((self.root / name).is_file() for name in ("pyproject.toml", "setup.py")):
+            raise BuildError(
+                f"{typed} has no setup.py and no pyproject.toml. "
+                "Name the source folder or the sdist of a torch extension."
+            )
+
+    @cached_property
+    def project(self) -> Project:
+        return load_project(self.root)
+
+    @property
+    def name(self) -> str:
+        """The canonical name. Until the backend has been asked, it may be a guess."""
+        return canonicalize_name(self._declared_name or self.label)
+
+    @property
+    def label(self) -> str:
+        random_part = r"_[0-9a-f]{32}$|^pip-req-build-.*"  # of pip's folders
+        return self._static_name or re.sub(random_part, "", self.root.name)
+
+    @cached_property
+    def _static_name(self) -> str:
+        if (self.root / "PKG-INFO").is_file():
+            return read_metadata(self.root / "PKG-INFO").get("Name", "")
+        script = read_text(self.root / "setup.py")
+        found = re.search(r"""(?:PACKAGE_NAME|setup\(\s*name)\s*=\s*["']([\w.-]+)["']""", script)
+        return str(self.project.table("project").get("name") or (found[1] if found else ""))
+
+    @property
+    def build_requirements(self) -> list[str]:
+        texts = self.project.table("build-system").get("requires", [])
+        texts = [text for text in texts if isinstance(text, str)] if isinstance(texts, list) else []
+        return [canonicalize_name(requirement.name) for requirement in requirements_among(texts)]
+
+    @cached_property
+    def tree(self) -> SourceTree:
+        """The source as it was before any build."""
+        return self._read().without(self._products())
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.tree.digest, str(self.root.relative_to(self.top or self.root)))
+
+    def _read(self) -> SourceTree:
+        return SourceTree.read(self.top or self.root, [self.cache.parent], may_give_up=not self.top)
+
+    @property
+    def _products_file(self) -> Path:
+        return self.cache / "folders" / f"{digest_of(str(self.root))}.json"
+
+    def _products(self) -> dict[str, str]:
+        """Return the files that earlier builds have left in the user's folder."""
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return {} if self.top else dict(json.loads(self._products_file.read_bytes()))
+        return {}
+
+    @contextlib.contextmanager
+    def noting_products(self) -> Iterator[None]:
+        """Keep what a build writes into the user's folder from counting as a change of source."""
+        sources = self.tree.files
+        try:
+            yield
+        finally:
+            if not self.top and self.tree.is_whole:
+                new = {name: m for name, m in self._read().files.items() if name not in sources}
+                with contextlib.suppress(OSError):
+                    self._products_file.parent.mkdir(parents=True, exist_ok=True)
+                    self._products_file.write_text(json.dumps(new), encoding="utf-8")
+
+    def has_changed(self) -> bool:
+        """Whether a file of the user's differs from `tree`, so that a wheel matches neither."""
+        if not self.tree.is_whole:
+            return True
+        return not self.top and self._read().without(self._products()).digest != self.tree.digest

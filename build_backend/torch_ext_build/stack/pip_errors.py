@@ -1,0 +1,149 @@
+"""Reads pip's output, to say why it has failed and which source is to blame."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from .._util.errors import BuildError
+from .sources import Source
+
+_NAME = r"([A-Za-z0-9][\w.-]*)"
+_STEP = re.compile(r"(Collecting|Processing|Requirement already satisfied:) (.*)")
+_NOT_FOUND = re.compile(
+    rf"satisfies the requirement ({_NAME}.*?) (?:\(from {_NAME}\S*\) )?\(from versions: (.*)\)"
+)
+_CAUSE = re.compile(rf" {{4}}(?:The user requested )?{_NAME}.*")
+_NETWORK = re.compile(r"WARNING: (Retrying.*broken by '(.*)'|(40[13] Error.*))")
+_VERSIONS_SHOWN = 5
+
+
+class ResolveError(BuildError):
+    def __init__(
+        self, text: str, source: Source | None, *, missing: str = "", is_conflict: bool = False
+    ) -> None:
+        super().__init__(text)
+        self.source = source  # without which the others may be resolved
+        self.missing = missing  # a package of which no index has a fitting version
+        self.is_conflict = is_conflict
+
+
+class PipOutput:
+    def __init__(self, sources: Sequence[Source], protected: Mapping[str, str]) -> None:
+        self._sources, self._protected = sources, protected
+        self._lines: list[str] = []
+        self._current: Source | None = None
+        self._needed_by = {source.name: source for source in sources if source.name}
+        self._own_error: BuildError | None = None
+
+    def follow(self, lines: Sequence[str]) -> None:
+        self._lines += lines
+        for step, text in (found.groups() for found in filter(None, map(_STEP.match, lines))):
+            path = text.partition(" (from ")[0]
+            is_file = step == "Processing"
+            word = re.split(
+                r"-\d" if is_file else r"[^\w.-]", Path(path).name if is_file else text
+            )[0]
+            if number := re.search(r"\(line (\d+)\)", text):
+                self._current = next(iter(self._sources[int(number[1]) - 1 :]), None)
+            else:  # pip does not say who has asked for a file
+                own = (
+                    s
+                    for s in self._sources
+                    if s.path and s.path.is_relative_to(os.path.abspath(path))
+                )
+                self._current = next(own, None) or self._needed_by.get(canonicalize_name(word))
+            self._note(word)
+
+    def _note(self, name: str) -> None:
+        if self._current:
+            self._needed_by.setdefault(canonicalize_name(name), self._current)
+
+    @property
+    def label(self) -> str:
+        """A word for the source that pip is at."""
+        return self._current.label if self._current else ""
+
+    def note_described(self, metadata: str) -> None:
+        for name in re.findall(rf"(?m)^(?:Name|Requires-Dist): *{_NAME}", metadata):
+            self._note(name)
+
+    @contextlib.contextmanager
+    def describing(self) -> Iterator[None]:
+        """Keep our own error, which says more than what pip makes of it."""
+        try:
+            yield
+        except BuildError as error:
+            self._own_error = error
+
+    def error(self) -> ResolveError:
+        if self._own_error:
+            return ResolveError(str(self._own_error), self._current)
+        if "The conflict is caused by:" in self._lines:
+            return self._conflict(
+                self._lines[self._lines.index("The conflict is caused by:") + 1 :]
+            )
+        if found := next(filter(None, map(_NOT_FOUND.search, self._lines)), None):
+            return self._not_found(*found.groups())
+        # git says more than pip does of it.
+        patterns = (
+            r" *fatal: (.*)",
+            r" *error: (pathspec.*)",
+            r"ERROR: (.*)",
+            r"(?:error: |\u00d7 )(.*)",
+        )
+        causes = [f[1] for p in patterns for line in self._lines if (f := re.match(p, line))]
+        cause = next(iter(causes + self._lines[-1:]), "pip has failed with no output")
+        of_line = re.search(r"line (\d+)", cause) if "requirements.txt" in cause else None
+        source = self._sources[int(of_line[1]) - 1] if of_line and self._sources else self._current
+        return ResolveError(re.sub(r" \(from [^(]*\(line \d+\)\)", "", cause), source)
+
+    def _conflict(self, lines: Sequence[str]) -> ResolveError:
+        causes = list(dict.fromkeys(line.strip() for line in lines if line.startswith("    ")))
+        named = [_CAUSE.match(f"    {cause}") for cause in causes if "(constraint)" not in cause]
+        names = [canonicalize_name(found[1]) for found in named if found]
+        source = next((self._needed_by[name] for name in names if name in self._needed_by), None)
+        if barred := re.search(rf"\(constraint\) {_NAME}<0\b", "\n".join(causes)):
+            gone = canonicalize_name(barred[1])
+            return ResolveError(f"it needs {gone}, which has failed.", source, missing=gone)
+        asked = [cause.replace("The user requested ", "you ask for ") for cause in causes]
+        asked = [cause for cause in asked if "(constraint)" not in cause]
+        for name, version in self._protected.items():
+            if any(
+                canonicalize_name(c).endswith(canonicalize_name(f") {name}=={version}"))
+                for c in causes
+            ):
+                text = (
+                    f"{asked[0]}, but the target has {name} {version}, which is never changed "
+                    f"here. Ask for a version that accepts it, or change {name} yourself first."
+                )
+                return ResolveError(text, source, is_conflict=True)
+        limits = [c.replace("The user requested (constraint)", "a constraint is") for c in causes]
+        text = "; ".join([*asked, *(c for c in limits if c.startswith("a constraint"))][:6])
+        return ResolveError(
+            f"the requirements conflict: {text}. Loosen one.", source, is_conflict=True
+        )
+
+    def _not_found(self, wanted: str, name: str, parent: str | None, versions: str) -> ResolveError:
+        name = canonicalize_name(name)
+        source = self._needed_by.get(canonicalize_name(parent or name))
+        if name in self._protected:
+            asking = f"{parent} depends on" if parent else "you ask for"
+            held = f"The user requested (constraint) {name}=={self._protected[name]}"
+            error = self._conflict([f"    {asking} {wanted}", f"    {held}"])
+            return ResolveError(str(error), source, is_conflict=True)
+        needed = f", which {parent} needs" if parent else ""
+        text = f"no index has {wanted}{needed}"
+        if trouble := next(filter(None, map(_NETWORK.match, reversed(self._lines))), None):
+            cause = re.sub(r"<[^>]*>:? ?", "", trouble[2] or trouble[3])
+            text += f" ({cause}). Check the network and the index settings."
+        elif versions == "none":
+            text += ". Check the name and the index settings."
+        else:
+            text += f". The newest are {', '.join(versions.split(', ')[-_VERSIONS_SHOWN:])}."
+        return ResolveError(text, source, missing=name)

@@ -1,0 +1,105 @@
+"""Fetches published wheels, and turns down those that do not fit this torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from packaging.utils import parse_wheel_filename
+
+from .._util.log import log
+from ..config.settings import Settings
+from ..discover.target import STAGE_VARIABLE
+from . import wheels
+from .candidate import Candidate
+from .outcome import FAILED, PUBLISHED, Outcome
+from .resolution import Resolution
+from .workspace import Workspace, variables_set
+
+
+@dataclass
+class Published:
+    """What it turns down goes into the resolution's `rejected`, so that an sdist is sought."""
+
+    workspace: Workspace
+    resolution: Resolution
+    dry_run: bool
+    unloaded: set[Candidate] = field(default_factory=set)  # these wait for their dependencies
+
+    def fetch(self, candidates: Sequence[Candidate]) -> dict[Candidate, Outcome]:
+        """Download and audit wheels. A dry run fetches only those that may use torch."""
+        files: dict[str, Path] = {}
+        if needed := [each for each in candidates if not self.dry_run or self._may_use_torch(each)]:
+            with self.workspace.progress.task("pip", "downloading", is_brief=True):
+                fetched = self.resolution.pip.download(self._lines(needed))
+            files = {parse_wheel_filename(file.name)[0]: file for file in fetched}
+        outcomes = {}
+        for each in candidates:
+            outcomes[each] = outcome = each.outcome(PUBLISHED, "a published wheel")
+            outcome.is_minor = not (each.is_requested or each.is_direct)
+            outcome.wheel = files.get(each.name)
+            if outcome.wheel:
+                self._audit(each, outcome, outcome.wheel)
+        return outcomes
+
+    def _may_use_torch(self, candidate: Candidate) -> bool:
+        is_likely = candidate.is_requested or "torch" in candidate.dependencies
+        return candidate.name in self.workspace.natives or (is_likely and not candidate.is_pure)
+
+    def _lines(self, candidates: Sequence[Candidate]) -> list[str]:
+        """Return requirements for the very files that pip has chosen."""
+        lines = []
+        has_hashes = all(each.sha256 for each in candidates)  # pip wants all or none
+        for each in candidates:
+            source = self.resolution.source_of(each)  # it has the credentials
+            url = (source and source.url) or each.download_url
+            line = url if each.is_direct else f"{each.name}=={each.version}"
+            lines.append(f"{line} --hash=sha256:{each.sha256}" if has_hashes else line)
+        return lines
+
+    def _audit(self, candidate: Candidate, outcome: Outcome, wheel: Path) -> None:
+        workspace, habits = self.workspace, self.workspace.habits.get(candidate.name)
+        uses_torch, problem = wheels.inspect_published(workspace, wheel, candidate.version)
+        if habits and habits.source and not uses_torch and not candidate.is_direct:
+            self.resolution.rejected[candidate.name] = "it has no module that uses torch"
+            return
+        if self.resolution.with_dependencies:
+            wheels.refuse_overwriting(workspace, wheel)
+        if uses_torch:
+            outcome.reason, outcome.is_minor = "a published wheel that fits this torch", False
+        if problem:
+            self._reject(candidate, outcome, problem)
+        elif uses_torch and not self.dry_run:
+            self.unloaded.add(candidate)
+        elif not self.dry_run:
+            wheels.stage(workspace, wheel)
+
+    def load(self, candidate: Candidate, outcome: Outcome) -> None:
+        """Give a wheel its trial load, and stage it."""
+        workspace = self.workspace
+        assert outcome.wheel is not None
+        self.unloaded.remove(candidate)
+        settings = replace(workspace.request.settings, cuda=Settings().cuda)  # nothing is compiled
+        request = replace(
+            workspace.request, settings=settings, known_torch=workspace.imported_torch
+        )
+        with (
+            workspace.progress.task(candidate.name, "loading", is_brief=True),
+            variables_set({STAGE_VARIABLE: str(workspace.stage)}),
+        ):
+            failure = wheels.load_failure(outcome.wheel, request, request.plan())
+        if failure:
+            self._reject(candidate, outcome, failure)
+        else:
+            wheels.stage(workspace, outcome.wheel)
+
+    def _reject(self, candidate: Candidate, outcome: Outcome, problem: str) -> None:
+        if self.workspace.request.settings.audit.value == "warn":
+            log(f"warning: the wheel of {candidate.name} does not fit: {problem}")
+            outcome.reason = "a published wheel that does not fit"
+            return
+        outcome.result = FAILED
+        outcome.reason = f"the wheel does not fit ({problem}). Name its sdist or its repository."
+        if not candidate.is_direct:
+            self.resolution.rejected[candidate.name] = problem

@@ -1,0 +1,97 @@
+"""Reads the files given with -r, and refuses by line what it cannot use."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from .._util.errors import BuildError
+from ..config.pyproject import Project, load_project
+from ..discover.installers.arguments import Grammar
+from ..discover.installers.files import as_url, decode, local_path
+from ..discover.installers.requirements import logical_lines
+from .sources import Source, parse_source
+
+_LINE = Grammar(
+    "--requirement,-r= --constraint,-c= --editable,-e= --index-url,--pypi-url,-i= "
+    "--extra-index-url= --find-links,-f= --trusted-host= --no-index --pre --prefer-binary "
+    "--no-binary= --only-binary= --require-hashes --use-feature= --no-build-isolation",
+    abbreviations=True,
+)
+_FOR_INDEXES = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host", "--no-index")
+_FOR_RESOLVING = ("--pre", "--prefer-binary", "--no-binary", "--only-binary", "--require-hashes")
+_NEEDLESS = ("--use-feature", "--no-build-isolation")
+
+
+@dataclass
+class Wanted:
+    """What a command has asked for."""
+
+    sources: list[Source] = field(default_factory=list)
+    constraints: list[str] = field(default_factory=list)
+    index_options: list[tuple[str, str]] = field(default_factory=list)
+    resolver_options: list[str] = field(default_factory=list)
+    projects: list[Project] = field(default_factory=list)  # whose [tool.uv] applies
+    _open_files: list[str] = field(default_factory=list)
+
+    def read(self, name: str, folder: Path = Path(), *, constraints: bool = False) -> None:
+        """Add a file's requirements, and those of the files that it names."""
+        if re.match("https?://", name):
+            raise BuildError(f"{name} is not on this machine. Download it, and name the file.")
+        path = local_path(name, folder)
+        if os.path.realpath(path) in self._open_files:
+            raise BuildError(f"{path} includes itself. Remove that line.")
+        try:
+            text = decode(path.read_bytes())
+        except OSError as error:
+            raise BuildError(f"cannot read {path}: {error.strerror}.") from None
+        if path.name == "pyproject.toml":
+            self.projects.append(project := load_project(path.parent))
+            self.sources += map(parse_source, project.dependencies)
+            return
+        self._open_files.append(os.path.realpath(path))
+        for number, line in logical_lines(text, os.environ):
+            try:
+                self._add(line, path.parent, constraints=constraints)
+            except BuildError as error:
+                raise BuildError(f"{path}, line {number}: {error}") from None
+        self._open_files.pop()
+
+    def _add(self, line: str, folder: Path, *, constraints: bool) -> None:
+        if unset := re.search(r"\$\{([A-Z0-9_]+)\}", line):
+            raise BuildError(f"the variable {unset[1]} is not set. Set it, or change the line.")
+        text, *options = re.split(r"(?:^|\s)(?=-)", line, maxsplit=1)
+        if not text:
+            self._follow(line, folder)
+        elif constraints:
+            self.constraints.append(replace(parse_source(text), options="".join(options)).line)
+        else:
+            self.sources.append(replace(parse_source(text), options="".join(options)))
+
+    def _follow(self, line: str, folder: Path) -> None:
+        if editable := re.fullmatch(r"(?:-e\s*|--editable[\s=]+)(.+)", line):
+            text = editable[1].strip("\"'")
+            source = parse_source(text, names=())
+            # As `pip freeze` writes a clone. It is built from its commit, like any other.
+            is_folder = bool(source.path and source.path.is_dir())
+            self.sources.append(replace(source, editable=is_folder))
+            return
+        try:
+            arguments = _LINE.parse(shlex.split(line))
+        except ValueError as error:
+            raise BuildError(f"{line!r} cannot be read ({error}).") from None
+        for option, value in arguments.options:
+            if option in ("--requirement", "--constraint"):
+                name = " ".join([value or "", *arguments.words])  # uv needs no quotes for spaces
+                self.read(name, folder, constraints=option == "--constraint")
+            elif option == "--find-links":
+                base = folder if os.path.exists(folder / (value or "")) else Path()
+                self.index_options.append((option, as_url(value or "", base)))
+            elif option in _FOR_INDEXES:
+                self.index_options.append((option, "1" if value is None else value))
+            elif option not in (*_FOR_RESOLVING, *_NEEDLESS):
+                raise BuildError(f"{option} is no option of a requirements file. Remove it.")
+        self.resolver_options += arguments.only(_FOR_RESOLVING)

@@ -1,0 +1,102 @@
+"""Checks finished wheels, stages them, and prepares them for pip."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .._util.errors import BuildError
+from .._util.files import scratch_folder
+from ..binary.contents import Binaries
+from ..binary.files import SHARED_OBJECT, folder_binaries, wheel_binaries
+from ..binary.wheel import UnpackedWheel, reading_wheel
+from ..model.plan import Plan
+from ..pipeline.guarding import Guarding
+from ..pipeline.request import Request
+from ..pipeline.verdict import Judge
+from .freshness import first_failure, lacking_gpus, misfit
+from .installed import RECEIPT_NAME, Receipt
+from .workspace import Workspace
+
+
+def names_in(wheel: Path) -> list[str]:
+    with reading_wheel(wheel) as archive:
+        return archive.namelist()
+
+
+def metadata_of(wheel: Path) -> str:
+    with reading_wheel(wheel) as archive:
+        return archive.read(f"{_dist_info(archive)}/METADATA").decode(errors="replace")
+
+
+def _dist_info(archive: zipfile.ZipFile) -> str:
+    tops = (name.partition("/")[0] for name in archive.namelist())
+    return next(top for top in tops if top.endswith(".dist-info"))
+
+
+def has_binaries(wheel: Path) -> bool:
+    return any(map(SHARED_OBJECT.fullmatch, names_in(wheel)))
+
+
+def inspect_published(workspace: Workspace, wheel: Path, version: str) -> tuple[bool, str | None]:
+    """Return whether a wheel uses torch, and why it does not fit. None of its code runs."""
+    with wheel_binaries(wheel) as files:
+        if not workspace.auditor.audit(files):
+            return False, None
+        return True, misfit(workspace, files, version) or lacking_gpus(workspace, files)
+
+
+def load_failure(wheel: Path, request: Request, plan: Plan) -> str | None:
+    """Return why the binaries of a wheel that was not built just now fail to load, if they do."""
+    with scratch_folder() as scratch:
+        unpacked = UnpackedWheel(wheel, scratch / "site-packages")
+        files = folder_binaries(unpacked.root)
+        binaries = Binaries(files)
+        judge = Judge(request, plan, unpacked.metadata.get_all("Requires-Dist", []), compiled=True)
+        by_path = Guarding(unpacked, binaries, ()).is_loaded_by_path
+        verdicts = judge.verdicts(unpacked.root, files, binaries, by_path, borrow_site=True)
+        return first_failure(verdicts)
+
+
+def refuse_overwriting(workspace: Workspace, wheel: Path) -> None:
+    """Refuse a wheel with a file of what must not change, as cuDNN for another CUDA has."""
+    names = set(filter(SHARED_OBJECT.fullmatch, names_in(wheel)))
+    if not any(name.startswith(("nvidia/", "torch/", "triton/")) for name in names):
+        return
+    for name, version in workspace.protected.items():
+        owner = workspace.installed.get(name)
+        if shared := sorted(names.intersection(owner.file_names if owner else ())):
+            raise BuildError(
+                f"{wheel.name} would overwrite {shared[0]}, which belongs to the target's "
+                f"{name} {version}. Ask for the variant that is made for this torch's CUDA."
+            )
+
+
+def stage(workspace: Workspace, wheel: Path) -> None:
+    """Unpack a wheel where later builds and trial loads see it."""
+    UnpackedWheel(wheel, workspace.stage)
+    with reading_wheel(wheel) as archive:
+        for entry in archive.infolist():
+            if entry.external_attr >> 16 & 0o100 and (workspace.stage / entry.filename).is_file():
+                (workspace.stage / entry.filename).chmod(0o755)
+
+
+def label(wheel: Path, origin: Mapping[str, Any] | None, receipt: Receipt | None) -> None:
+    """Add the true origin and the receipt to a copy of ours. pip lists them in RECORD itself."""
+    with zipfile.ZipFile(wheel, "a") as archive:
+        folder = _dist_info(archive)
+        if origin:
+            archive.writestr(f"{folder}/direct_url.json", json.dumps(origin))
+        if receipt:
+            archive.writestr(f"{folder}/{RECEIPT_NAME}", receipt.as_text())
+
+
+def deliver(wheel: Path, folder: Path) -> None:
+    """Copy a wheel into a folder, where it gets its name only when it is whole."""
+    with scratch_folder(folder) as staging:
+        shutil.copyfile(wheel, staging / wheel.name)
+        (staging / wheel.name).replace(folder / wheel.name)

@@ -1,0 +1,117 @@
+"""What the packages of one command share: the target, its torch, the habits and the cache."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from ..audit.checks import Auditor
+from ..config import ConfigSettings
+from ..config.packages import Habits
+from ..discover.cache import cache_folder
+from ..discover.gpus import visible_gpus
+from ..discover.torch import probe_torch, read_torch
+from ..model.archs import Arch
+from ..model.facts import Interpreter, Torch
+from ..model.variant import identity
+from ..pipeline.request import Request
+from ..pipeline.source_tree import digest_of
+from .installed import Installed, Recipe, installed_in
+from .progress import Progress
+
+_CUDA_WHEEL = re.compile(r"nvidia-.*-cu\d+")
+
+
+@dataclass
+class Workspace:
+    request: Request  # for no project's build
+    config: ConfigSettings  # for each project's
+    habits: Mapping[str, Habits]
+    progress: Progress
+    scratch: Path
+    isolated: bool
+    natives: set[str]  # the packages that are known to be built for torch
+    recipes: dict[str, Recipe] = field(default_factory=dict)  # to repeat, by package
+
+    @cached_property
+    def _location(self) -> tuple[Interpreter, Path]:
+        target, root = self.request.locator.locate_torch()
+        return target.interpreter, root
+
+    @property
+    def python(self) -> Interpreter:
+        return self._location[0]
+
+    @cached_property
+    def torch(self) -> Torch:
+        """The target's torch, read from its files, which is quick."""
+        return read_torch(self._location[1])
+
+    @cached_property
+    def imported_torch(self) -> Torch:
+        return probe_torch(*self._location)
+
+    @cached_property
+    def torch_build(self) -> str:
+        """A digest of the target's torch. A vendor may build one version in several ways."""
+        sizes = [path.stat().st_size for path in sorted(self.torch.lib_dir.glob("lib*.so"))]
+        return digest_of(identity(self.torch), sizes, self.python.abi)
+
+    @cached_property
+    def auditor(self) -> Auditor:
+        return Auditor(self.torch)
+
+    @cached_property
+    def gpus(self) -> tuple[Arch, ...]:
+        return visible_gpus(os.environ)[0] if self.torch.cuda else ()
+
+    @cached_property
+    def installed(self) -> dict[str, Installed]:
+        return installed_in(self.python)
+
+    @cached_property
+    def protected(self) -> dict[str, str]:
+        """The versions of what must not change: torch, what it pins, and NVIDIA's libraries."""
+        torch = self.installed.get("torch")
+        needed = torch.requirements if torch else []
+        pinned = {canonicalize_name(r.name) for r in needed if "==" in str(r.specifier)}
+        versions = {"torch": (torch and torch.version) or self.torch.version}
+        for name, each in self.installed.items():
+            is_library = name.startswith("nvidia-") and (
+                _CUDA_WHEEL.fullmatch(name) or "\nnvidia/" in "\n" + each.text("RECORD")
+            )
+            if (is_library or name in pinned) and each.version:
+                versions[name] = each.version
+        return versions
+
+    @property
+    def cache(self) -> Path:
+        return cache_folder(self.request.settings)
+
+    @property
+    def stage(self) -> Path:
+        """Holds what is to be installed. Builds and trial loads see it before the target."""
+        return self.scratch / "stage/site-packages"
+
+    @property
+    def sites(self) -> list[Path]:
+        return [path for path in (self.stage, *self.python.sys_path) if "-packages" in path.name]
+
+
+@contextlib.contextmanager
+def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    """Change this process's environment for a while. Planning and building both read it."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
