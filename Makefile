@@ -12,7 +12,7 @@ FUZZ_SECONDS ?= 600
 unexport MAKEFLAGS
 
 .PHONY: demo test test-backend test-package test-native test-rdma test-old-abi test-matrix lint \
-	test-cuda-build test-torch-suite \
+	test-cuda-build test-torch-suite test-stack \
 	lint-python lint-cpp format fuzz bench-rdma dev install guest build/plain build/asan build/tsan
 
 demo:
@@ -52,6 +52,9 @@ test-torch-suite: install
 
 test-matrix: dev
 	"$(DEV)/python" -m pytest tests/matrix $(ARGS)
+
+test-stack: dev
+	"$(DEV)/python" -m pytest tests/stack $(ARGS)
 
 # with_torch VERSION: builds for that torch in build/torch-VERSION.
 with_torch = "$(DEV)/python" -c 'import sys; sys.path[:0] = ["tests", "build_backend"]; \

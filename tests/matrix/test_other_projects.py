@@ -51,7 +51,7 @@ print(torchsort.soft_rank(x, regularization_strength=0.01).tolist())"""
 
 def test_torch_discounted_cumsum_goes_on_without_cuda(install, new_venv):
     venv = new_venv(CPU_TORCH)
-    log = install("torch-discounted-cumsum==1.1.0", venv, "-Ctorch.cuda=off")
+    log = install("torch-discounted-cumsum==1.1.0", venv, "-Ctorch.cuda=off", "-v")
     assert "torch_discounted_cumsum_cuda needs CUDA" in log
     code = """import torch, torch_discounted_cumsum as d
 print(d.discounted_cumsum_right(torch.ones(1, 3), 0.5).tolist())"""
