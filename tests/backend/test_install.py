@@ -210,11 +210,16 @@ def test_credentials_reach_no_output_log_stamp_or_cache(stack):
 
 def test_an_editable_stays_in_its_folder(stack):
     project = stack.project("ops")
-    write(stack.root, {"r.txt": "-e src/ops"})
+    write(stack.root, {"r.txt": "-e src/ops ; os_name == 'posix'\npip ; os_name == 'nt'"})
     stack.install("-r", "r.txt")
     where = stack.target.execute("import ops._C; print(ops._C.__file__)").stdout
     assert where.startswith(str(project)) and stack.origin("ops")["dir_info"] == {"editable": True}
     assert rows(stack.install("-r", "r.txt")) == {"ops": "kept"}
+    only(project, "ops/*.so").unlink()
+    assert "is gone" in stack.command("repair", "--dry-run").stdout
+    assert rows(stack.install("-e", project)) == {"ops": "built"}
+    edit(project / "ops/_torch_stamp.json", "2.8.0", "2.9.0")  # as by another venv's build
+    assert "built for torch 2.9.0" in stack.command("repair", "--dry-run").stdout
 
 
 def test_wheel_takes_several_sources_and_installs_nothing(stack):
@@ -265,3 +270,8 @@ def test_a_package_is_built_before_one_that_builds_with_it_even_if_it_needs_that
     write(plugin, {"pyproject.toml": '[build-system]\nrequires = ["setuptools", "core"]'})
     stack.install(core, plugin, stack.pure_wheel("by-path", "by-name"))
     assert stack.builds() == ["core", "plugin"] and "by_name" in stack.versions()
+
+
+def test_a_pip_that_is_set_to_install_elsewhere_is_refused_before_a_build(stack):
+    result = stack.install(stack.project("ops"), env={"PIP_TARGET": stack.root / "t"}, status=2)
+    assert "install elsewhere (--target=" in result.stderr and stack.builds() == []

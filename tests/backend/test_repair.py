@@ -47,8 +47,8 @@ def test_what_cannot_be_rebuilt_is_named_and_stays(stack, torches):
     stack.sdist("pinned", "torch<2.9")
     good, bad, gone = map(stack.project, ("good", "bad", "gone"))
     stack.install(good, bad, gone, "pinned==1.0")
-    wheel = stack.command("wheel", stack.project("loose")).stdout.strip()
-    stack.target.pip("install", stack.root / wheel)
+    stack.command("wheel", stack.sdist("loose"))  # the index has an sdist of that name too
+    stack.target.pip("install", "--no-index", "-f", stack.root / "dist", "loose", env=stack.env)
     shutil.copy(only(stack.target.site, "bad/*.so"), stack.target.site / "stray.so")
     shutil.rmtree(gone)
     append(bad / "m.cpp", "void absent(); auto* pointer = absent;")

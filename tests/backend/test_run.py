@@ -172,3 +172,9 @@ def test_plan_takes_a_folder(venv, torches, tmp_path):
     (tmp_path / "pyproject.toml").write_text("[tool.torch-ext-build]\njobs = 37\n")
     assert '"jobs": 37' in cli("plan", tmp_path, "--json", venv.setting).stdout
     assert "is not a folder" in cli("plan", tmp_path / "absent", status=2).stderr
+
+
+def test_a_script_without_a_first_line_runs_as_in_a_shell(tiny, tmp_path):
+    (script := tmp_path / "job").write_text("exit $1")
+    script.chmod(0o755)
+    cli("run", tiny.target.setting, "--", script, "7", status=7)

@@ -107,6 +107,11 @@ def test_hashes_are_checked(stack):
     assert rows(stack.install("-r", "good.txt"))["ops"] == "built"
     assert set(rows(stack.install("-r", "good.txt")).values()) == {"kept"}
 
+    stack.target.pip("uninstall", "--yes", "ops")
+    mine = stack.project("mine", "ops")  # beside hashes, as in `uv export`
+    assert "HASHES" in stack.install(mine, "-r", "bad.txt", "--dry-run", status=2).text
+    assert rows(stack.install(mine, "-r", "good.txt", "--dry-run"))["mine"] == "build"
+
 
 def test_uvs_indexes_join_pips(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:

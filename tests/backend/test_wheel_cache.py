@@ -48,7 +48,22 @@ def test_what_a_build_reads_is_in_the_key_and_nothing_else(stack, torches):
 
 
 def test_an_installed_package_is_rebuilt_when_its_source_or_a_given_variable_changes(stack):
-    project = stack.project("ops", setup="open('generated.txt', 'w').write(str(os.getpid()))")
+    setup = """
+        open("generated.txt", "w").write(str(os.getpid()))
+        from setuptools.command.build_ext import build_ext
+        from os.path import getmtime as date
+        class ByDate(build_ext):  # as ninja goes
+            def build_extension(self, ext):
+                compile_one = self.compiler._compile
+                def by_date(made, source, *rest):
+                    flags = f"{made}.{os.environ['TINY_VALUE']}"
+                    if not os.path.exists(flags) or date(made) < date(source):
+                        compile_one(made, source, *rest), open(flags, "w")
+                self.compiler._compile = by_date
+                super().build_extension(ext)
+        options["cmdclass"] = {"build_ext": ByDate}
+        """
+    project = stack.project("ops", setup=setup)
     stack.install(project, env={"TINY_VALUE": "1"})
     assert rows(stack.install(project)) == {"ops": "kept"} and stack.value("ops") == 1
     assert "another TINY_VALUE" in stack.install(project, env={"TINY_VALUE": "2"}).stdout
@@ -58,6 +73,9 @@ def test_an_installed_package_is_rebuilt_when_its_source_or_a_given_variable_cha
     os.utime(project / "m.cpp", ns=(before.st_atime_ns, before.st_mtime_ns))
     stack.install(project)
     assert stack.value("ops") == 12345
+    edit(project / "m.cpp", ", 12345)", ", VALUE)")
+    stack.install(project)
+    assert stack.value("ops") == 2
 
 
 @pytest.mark.parametrize("way", ["-I", "include", "open", "import"])

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..config.habits import imports_pkg_resources
+from ..config.habits import imports_pkg_resources, project_files
 
 BACKEND = "setuptools.build_meta:__legacy__"  # lets setup.py import its neighbours, as many do
 OLDEST_SETUPTOOLS = "70.1"  # the first that makes wheels without the wheel package
@@ -31,7 +31,9 @@ def build_folder(root: Path, build_key: str, scratch: Path) -> Iterator[dict[str
     build, mark = root / "build", f"plan-{build_key}"
     stale = [*build.glob("lib.linux-*"), *build.glob("bdist.linux-*")]
     # ninja keeps its objects there, and knows which are whole.
-    stale += [folder for folder in build.glob("temp.linux-*") if not (folder / mark).exists()]
+    stale += [
+        folder for folder in build.glob("temp.linux-*") if not _is_current(folder / mark, root)
+    ]
     for folder in stale:
         shutil.rmtree(folder)
     config = configparser.RawConfigParser()
@@ -45,3 +47,17 @@ def build_folder(root: Path, build_key: str, scratch: Path) -> Iterator[dict[str
         for folder in build.glob("temp.linux-*"):
             with contextlib.suppress(OSError):  # on a full disk, the objects are compiled again
                 (folder / mark).touch()
+
+
+def _is_current(mark: Path, root: Path) -> bool:
+    """Whether ninja can tell what has changed since the mark. `cp -p` and rsync keep old dates."""
+    if not mark.exists():
+        return False
+    built = mark.stat().st_mtime_ns
+    for path in project_files(root):
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            is_output = path.is_relative_to(root / "build")
+            if status.st_mtime_ns < built < status.st_ctime_ns and not is_output:
+                return False
+    return True

@@ -23,6 +23,9 @@ from .stack_options import add_isolation, add_sources, open_workspace, read_sour
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser("install", help="build and install packages, keeping this torch")
     add_sources(parser)
+    parser.add_argument(
+        "-e", "--editable", action="append", default=[], metavar="FOLDER", help="install in place"
+    )
     parser.add_argument("--dry-run", action="store_true", help="only show what would be done")
     add_isolation(parser)
     parser.set_defaults(run=run)
@@ -34,7 +37,9 @@ def run(arguments: argparse.Namespace) -> int:
     request = replace(request, project=Project(project.root, {}))  # it is not what is built
     names = {*load_habits(project), *pinned_sources(project), *native_packages(project)}
     wanted = read_sources(arguments, project, names)
-    if not (arguments.sources or arguments.requirement):
+    for folder in arguments.editable:
+        wanted.add_editable(folder)
+    if not (arguments.sources or arguments.requirement or arguments.editable):
         wanted.sources = _projects_natives(project)
     with open_workspace(arguments, request, wanted) as workspace, using_indexes(workspace, wanted):
         resolution = Resolution(workspace, Pip(workspace), wanted)

@@ -50,7 +50,6 @@ def run(arguments: argparse.Namespace) -> int:
         return EXIT_DOES_NOT_FIT
 
     with open_workspace(arguments, request, wanted) as workspace, using_indexes(workspace, wanted):
-        workspace.recipes = {each.name: each.recipe for each in broken if each.recipe}
         replaced = {each.name: "it did not fit" for each in broken if each.source}
         resolution = Resolution(
             workspace, Pip(workspace), wanted, is_repair=True, replaced=replaced

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import os
 import re
 import shutil
@@ -65,6 +66,8 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         os.execvpe(words[0], words, environ)
     except OSError as error:
+        if error.errno == errno.ENOEXEC:  # a script with no #! line, which a shell would run
+            os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *words], environ)
         log(f"error: cannot run {words[0]!r}: {error.strerror}.")
         return EXIT_NOT_FOUND if isinstance(error, FileNotFoundError) else EXIT_CANNOT_RUN
 

@@ -63,7 +63,16 @@ def open_workspace(
     progress = Progress(logs, arguments.verbosity, shows_plans=for_wheel)
     with scratch_folder() as scratch, progress.shown():
         isolated = not arguments.no_isolation
-        yield Workspace(request, config, habits, progress, scratch, isolated, natives={*habits})
+        yield Workspace(
+            request,
+            config,
+            habits,
+            progress,
+            scratch,
+            isolated,
+            natives={*habits},
+            repeats=not for_wheel,
+        )
 
 
 def using_indexes(workspace: Workspace, wanted: Wanted) -> contextlib.AbstractContextManager[None]:

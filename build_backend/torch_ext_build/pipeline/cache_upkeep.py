@@ -28,7 +28,6 @@ def size_of(path: Path) -> int:
 def prune(cache: Path, days: float) -> tuple[int, int]:
     """Remove what has been unused for that long, and return how many entries and bytes it was."""
     unused = [path for pattern in _ENTRIES for path in cache.glob(pattern) if _is_older(path, days)]
-    unused += (file for file in _files(cache / "pip") if _is_older(file, days))
     for path in (path for pattern in _IN_USE for path in cache.glob(pattern)):
         if _is_older(path, max(days, 1)) and not _outlives_its_build(path):
             unused.append(path)

@@ -14,6 +14,7 @@ from .._util.files import scratch_folder
 from .._util.log import log
 from .._util.redact import redact
 from .._util.run import run
+from ..binary.files import folder_binaries
 from ..config import ConfigSettings
 from ..config.habits import force_build_variable
 from ..config.packages import Habits
@@ -148,7 +149,7 @@ class Builder:
         return inputs
 
     def receipt(self, inputs: Inputs) -> Receipt:
-        workspace, settings = self.workspace, self.request.settings
+        workspace, settings, root = self.workspace, self.request.settings, self.package.root
         variables = inputs.repeatable(self._asked.variables)
         if settings.archs and not settings.archs_override_project:
             variables[settings.archs.source] = settings.archs.value
@@ -160,6 +161,7 @@ class Builder:
             settings.archs.value if settings.archs else format_archs(workspace.gpus),
             Recipe(kept, _without_secrets(self._asked.backend_settings), variables),
             inputs,
+            list(folder_binaries(root, importable_only=True)) if self.package.editable else [],
         )
 
     def metadata(self) -> str:
@@ -184,7 +186,7 @@ def builder_for(
     provided: Collection[str] = (),
     shares_torch: bool = False,
 ) -> Iterator[Builder]:
-    recipe = workspace.recipes.get(package.name, Recipe())
+    recipe = workspace.recipe_of(package.name)
     config = {
         **{CONFIG_PREFIX + key: value for key, value in recipe.settings.items()},
         **recipe.backend_settings,

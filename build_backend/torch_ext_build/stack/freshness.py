@@ -44,8 +44,6 @@ def misfit(
 ) -> str | None:
     """Return why these binaries cannot run on the target's torch, if they cannot."""
     torch = workspace.torch
-    if receipt and receipt.torch_build == workspace.torch_build:
-        return None
     verdicts = workspace.auditor.audit(dict(files))
     if failure := first_failure(map(for_installed, verdicts)):
         return failure
@@ -60,6 +58,16 @@ def misfit(
         if release_of(release) != torch.release:
             return f"its version says that it was built for torch {release}"
     return None
+
+
+def installed_misfit(workspace: Workspace, installed: Installed) -> str | None:
+    receipt = installed.receipt
+    if receipt and (lost := installed.lost_binary):
+        return f"{lost} is gone"
+    # An editable's folder may since have been built for another environment.
+    if receipt and receipt.torch_build == workspace.torch_build and not installed.is_editable:
+        return None
+    return misfit(workspace, installed.binaries, installed.version, receipt)
 
 
 def lacking_gpus(
@@ -102,9 +110,7 @@ def outdated(workspace: Workspace, installed: Installed) -> str | None:
     ):
         return None
     files = installed.binaries
-    if reason := misfit(workspace, files, installed.version, receipt):
-        return f"the installed one does not fit ({reason})"
-    if reason := lacking_gpus(workspace, files, receipt):
+    if reason := installed_misfit(workspace, installed) or lacking_gpus(workspace, files, receipt):
         return f"the installed one does not fit ({reason})"
     if habits and habits.source and habits.compiled and not (files or receipt):
         return "the installed one has no compiled module"

@@ -6,7 +6,7 @@ import contextlib
 import csv
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from importlib.metadata import PathDistribution
@@ -20,6 +20,7 @@ from ..binary.files import SHARED_OBJECT, folder_binaries, starts_as_elf
 from ..config.pyproject import marker_holds, requirements_among
 from ..model.facts import Interpreter
 from ..pipeline.inputs import Inputs
+from ..runtime.guard import STAMP_NAME
 from .sources import Source
 
 RECEIPT_NAME = "torch_ext_build.json"
@@ -45,6 +46,7 @@ class Receipt:
     archs: str  # as they were asked for, or of the GPUs that were visible
     recipe: Recipe
     inputs: Inputs
+    modules: Sequence[str]  # that an editable install has in its folder
 
     def as_text(self) -> str:
         return json.dumps({"format": RECEIPT_FORMAT, **asdict(self)}, indent=1)
@@ -105,11 +107,33 @@ class Installed:
         return None
 
     @cached_property
+    def wheel_command(self) -> dict[str, Any]:
+        """What its stamp says of the `torch-ext-build wheel` that made it, if one did."""
+        for name in (name for name in self.file_names if os.path.basename(name) == STAMP_NAME):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                return dict(json.loads((self.info.parent / name).read_bytes())["wheel_command"])
+        return {}
+
+    @property
+    def recipe(self) -> Recipe:
+        return (
+            self.receipt.recipe if self.receipt else Recipe(self.wheel_command.get("settings", {}))
+        )
+
+    @cached_property
     def file_names(self) -> list[str]:
         """Its files, by their path under site-packages."""
         names = [row[0] for row in csv.reader(self.text("RECORD").splitlines()) if row]
         legacy = self.text("installed-files.txt").splitlines()
         return names or [os.path.normpath(f"{self.info.name}/{name}") for name in legacy]
+
+    @property
+    def lost_binary(self) -> str | None:
+        """One that is gone, as after `git clean` in an editable's folder."""
+        folder, names = self.info.parent, [name for name in self.file_names if name.endswith(".so")]
+        if self.receipt and self.receipt.modules and self.folder:
+            folder, names = self.folder, list(self.receipt.modules)
+        return next((name for name in names if not os.path.lexists(folder / name)), None)
 
     @cached_property
     def binaries(self) -> dict[str, Path]:

@@ -56,13 +56,13 @@ def _has_fixed_requirements(path: Path) -> bool:
 
 def _prepared_metadata(workspace: Workspace, package: Package) -> str:
     for _ in range(2):  # again if its name was misjudged, and so its habits
-        assumed = workspace.habits.get(package.name), workspace.recipes.get(package.name)
+        assumed = workspace.habits.get(package.name), workspace.recipe_of(package.name)
         with builder_for(workspace, package, provided=_natives(workspace, package)) as builder:
             _leave_cuda_open(builder)
             has_cuda = bool(workspace.torch.cuda) and builder.request.settings.cuda.value != "off"
             builder.follow_habits(cuda=has_cuda, force_build=True)
             text = builder.metadata()
-        if assumed == (workspace.habits.get(package.name), workspace.recipes.get(package.name)):
+        if assumed == (workspace.habits.get(package.name), workspace.recipe_of(package.name)):
             break
     return text
 

@@ -18,6 +18,8 @@ from .._util.files import locked
 from .._util.log import log_output
 from .._util.process import follow
 from .._util.run import SCRIPTS
+from ..discover.frontend import this_process
+from ..discover.installers.pip_config import pip_defaults
 from ..runtime.describe_backend import ANSWER, QUESTION
 from .build_env import make_venv, pretend_torch
 from .candidate import Candidate
@@ -58,6 +60,19 @@ class Pip:
         (self._site / "describe.pth").write_text(_REDIRECT, encoding="ascii")
         (self._venv / "pip.conf").symlink_to(workspace.python.executable.parents[1] / "pip.conf")
         pretend_torch(self._site, workspace.protected["torch"])
+        self._defaults = pip_defaults(this_process(), "install", self._venv, isolated=False)
+        self._share_downloads()
+
+    def _share_downloads(self) -> None:
+        """Use the downloads in pip's cache, but not the wheels that it has built for some torch."""
+        (self._venv / "cache").mkdir()
+        defaults = self._defaults
+        users = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pip")
+        cache = Path(os.path.expanduser(defaults.get("--cache-dir", users))).absolute()
+        for name in () if "--no-cache-dir" in defaults else ("http", "http-v2"):
+            with contextlib.suppress(OSError):
+                (cache / name).mkdir(parents=True, exist_ok=True)
+                (self._venv / "cache" / name).symlink_to(cache / name)
 
     def resolve(
         self,
@@ -108,6 +123,11 @@ class Pip:
     def install(self, folder: Path, versions: Mapping[str, str], *, dry_run: bool = False) -> None:
         """Install wheels from a folder. By name, so that pip records no origin of its own."""
         python, output = self._workspace.python, PipOutput([], {})
+        for option in self._defaults.keys() & {"--target", "--prefix", "--root"}:
+            raise BuildError(
+                f"pip is set to install elsewhere ({option}={self._defaults[option]}). Unset that "
+                "in its configuration or variables, or make wheels with `torch-ext-build wheel`."
+            )
         variables = {
             "PIP_NO_INDEX": "1",
             "PIP_FIND_LINKS": folder.as_uri(),
@@ -139,8 +159,7 @@ class Pip:
     def _run_in_venv(
         self, arguments: list[str], output: PipOutput, poll: Callable[[], None] | None = None
     ) -> int:
-        # pip's own cache may hold a wheel that it has built for another torch.
-        cache = ["--cache-dir", str(self._workspace.cache / "pip")]
+        cache = ["--cache-dir", str(self._venv / "cache")]
         variables = {"PYTHONPATH": "", "PIP_USER": "0", "TMPDIR": str(self._downloads)}
         return self._run(self._venv / "bin/python", [*arguments, *cache], variables, output, poll)
 

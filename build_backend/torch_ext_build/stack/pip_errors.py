@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -99,6 +100,9 @@ class PipOutput:
         )
         causes = [f[1] for p in patterns for line in self._lines if (f := re.match(p, line))]
         cause = next(iter(causes + self._lines[-1:]), "pip has failed with no output")
+        if cause.endswith(":"):  # the list follows
+            after = itertools.dropwhile(lambda line: not line.endswith(cause), self._lines)
+            cause += " " + "".join(itertools.islice(after, 1, 2)).strip()
         of_line = re.search(r"line (\d+)", cause) if "requirements.txt" in cause else None
         source = self._sources[int(of_line[1]) - 1] if of_line and self._sources else self._current
         return ResolveError(re.sub(r" \(from [^(]*\(line \d+\)\)", "", cause), source)

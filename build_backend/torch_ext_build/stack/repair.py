@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from ..binary.files import installed_binaries
-from ..runtime.guard import STAMP_NAME
-from .freshness import misfit
+from .freshness import installed_misfit, misfit
 from .installed import Installed, Recipe, origin_url
 from .sources import Source, parse_source
 from .workspace import Workspace
@@ -33,10 +29,10 @@ def find_broken(workspace: Workspace) -> list[Broken]:
     for each in workspace.installed.values():
         if each.name in workspace.protected:
             continue
-        if reason := misfit(workspace, each.binaries, each.version, each.receipt):
+        if reason := installed_misfit(workspace, each):
             source = _source_of(workspace, each)
             if isinstance(source, Source):
-                found.append(Broken(each.name, each.version, reason, source, "", _recipe_of(each)))
+                found.append(Broken(each.name, each.version, reason, source, "", each.recipe))
             else:
                 found.append(Broken(each.name, each.version, reason, None, source))
     for name, path in installed_binaries(workspace.python).items():
@@ -57,29 +53,16 @@ def _source_of(workspace: Workspace, installed: Installed) -> Source | str:
             return f"its source, {installed.folder}, is gone. {_NAME_IT}"
         url = origin_url(origin)
         return Source(url, name, url=url, editable=installed.is_editable)
-    made_from = str(_wheel_command(installed).get("source", ""))
+    made_from = str(installed.wheel_command.get("source", ""))
     if "==" in made_from or "://" in made_from:
         return replace(parse_source(made_from), name=name)
-    # On an index its name may be someone else's, and a folder may have held anything.
-    if made_from == "." or (origin and not habits):
-        what = "a wheel of some folder" if made_from == "." else f"the wheel {origin['url']}"
-        return f"it was installed from {what}, whose source is not known. {_NAME_IT}"
+    # On an index its name may be someone else's, and a folder or an sdist may have held anything.
+    if made_from:
+        what = "some folder" if made_from == "." else made_from
+        return f"its wheel was built from {what}, whose place is not known. {_NAME_IT}"
+    if origin and not habits:
+        return f"the source of its wheel, {origin['url']}, is not known. {_NAME_IT}"
     if habits and habits.source:
         return f"its commit of {habits.source} is not known. {_NAME_IT}"
     version = installed.version.partition("+")[0]
     return Source(f"{name}=={version}", name, specifier=f"=={version}")
-
-
-def _recipe_of(installed: Installed) -> Recipe:
-    if installed.receipt:
-        return installed.receipt.recipe
-    settings = _wheel_command(installed).get("settings")
-    return Recipe(settings if isinstance(settings, dict) else {})
-
-
-def _wheel_command(installed: Installed) -> dict[str, object]:
-    """Return what the stamp says of the `torch-ext-build wheel` that made it, if one did."""
-    for name in (name for name in installed.file_names if Path(name).name == STAMP_NAME):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            return dict(json.loads((installed.info.parent / name).read_bytes())["wheel_command"])
-    return {}

@@ -18,11 +18,20 @@ from .sources import Source, parse_source
 _LINE = Grammar(
     "--requirement,-r= --constraint,-c= --editable,-e= --index-url,--pypi-url,-i= "
     "--extra-index-url= --find-links,-f= --trusted-host= --no-index --pre --prefer-binary "
-    "--no-binary= --only-binary= --require-hashes --use-feature= --no-build-isolation",
+    "--no-binary= --only-binary= --require-hashes --use-feature= --no-build-isolation "
+    "--only-final= --all-releases=",
     abbreviations=True,
 )
 _FOR_INDEXES = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host", "--no-index")
-_FOR_RESOLVING = ("--pre", "--prefer-binary", "--no-binary", "--only-binary", "--require-hashes")
+_FOR_RESOLVING = (
+    "--pre",
+    "--prefer-binary",
+    "--no-binary",
+    "--only-binary",
+    "--require-hashes",
+    "--only-final",
+    "--all-releases",
+)
 _NEEDLESS = ("--use-feature", "--no-build-isolation")
 
 
@@ -60,6 +69,11 @@ class Wanted:
                 raise BuildError(f"{path}, line {number}: {error}") from None
         self._open_files.pop()
 
+    def add_editable(self, text: str) -> None:
+        """Add a folder. A repository, as `pip freeze` writes a clone, is built like any other."""
+        source = parse_source(text, names=())
+        self.sources.append(replace(source, editable=bool(source.path and source.path.is_dir())))
+
     def _add(self, line: str, folder: Path, *, constraints: bool) -> None:
         if unset := re.search(r"\$\{([A-Z0-9_]+)\}", line):
             raise BuildError(f"the variable {unset[1]} is not set. Set it, or change the line.")
@@ -73,11 +87,7 @@ class Wanted:
 
     def _follow(self, line: str, folder: Path) -> None:
         if editable := re.fullmatch(r"(?:-e\s*|--editable[\s=]+)(.+)", line):
-            text = editable[1].strip("\"'")
-            source = parse_source(text, names=())
-            # As `pip freeze` writes a clone. It is built from its commit, like any other.
-            is_folder = bool(source.path and source.path.is_dir())
-            self.sources.append(replace(source, editable=is_folder))
+            self.add_editable(re.sub(r"""^(["'])(.*)\1$""", r"\2", editable[1]))
             return
         try:
             arguments = _LINE.parse(shlex.split(line))

@@ -5,16 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from packaging.utils import canonicalize_version
 
 from .._util.errors import BuildError
-from ..config.pyproject import Project, load_project
+from ..config.pyproject import Project, load_project, marker_holds
 from ..config.uv_project import native_packages, pinned_sources
 from .candidate import Candidate
 from .freshness import is_current, is_from, outdated
+from .hashes import resolve_with_hashes
 from .installed import dependencies_among, origin_url
 from .making import describe
 from .outcome import FAILED, KEPT, Outcome
@@ -128,7 +130,10 @@ class Resolution:
         else:
             options += ["--no-deps", "--ignore-installed"]
         visible = workspace.installed.keys() - self.replaced.keys()
-        candidates = self.pip.resolve(sources, constraints, options, visible, self._describe)
+        ask = partial(
+            self.pip.resolve, constraints=constraints, visible=visible, describe=self._describe
+        )
+        candidates = resolve_with_hashes(ask, sources, options)
         for each in (each for each in candidates if each.name in workspace.protected):
             if self.with_dependencies:
                 raise ResolveError(
@@ -206,7 +211,11 @@ class Resolution:
     def kept(self, candidates: Iterable[Candidate]) -> list[Outcome]:
         """Return the sources that are already installed."""
         changing = {candidate.name for candidate in candidates}
-        names = (new.name for old, new in self._sources.items() if old not in self.failures)
+        names = (
+            new.name
+            for old, new in self._sources.items()
+            if old not in self.failures and marker_holds(old.marker)
+        )
         found = (
             self.workspace.installed.get(name)
             for name in dict.fromkeys(names)

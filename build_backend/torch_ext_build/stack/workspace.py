@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -38,7 +38,10 @@ class Workspace:
     scratch: Path
     isolated: bool
     natives: set[str]  # the packages that are known to be built for torch
-    recipes: dict[str, Recipe] = field(default_factory=dict)  # to repeat, by package
+    repeats: bool  # whether a package is built with the settings of its installed build
+
+    def recipe_of(self, name: str) -> Recipe:
+        return self.installed[name].recipe if self.repeats and name in self.installed else Recipe()
 
     @cached_property
     def _location(self) -> tuple[Interpreter, Path]:
