@@ -75,6 +75,7 @@ def test_one_failure_hides_no_other_and_a_second_run_does_what_is_left(stack):
     [
         ("needy==1.0", ["needy 1.0 depends on torch>=2.9", "the target has torch 2.8.0"]),
         ("deep==1.0", ["needy 1.0 depends on torch>=2.9", "the target has torch 2.8.0"]),
+        ("old==1.0", ["old 1.0 depends on helper<2", "the target's torch needs helper>=2"]),
         ("torch==2.9.0", ["you ask for torch==2.9.0", "the target has torch 2.8.0"]),
         ("blas==1.0", ["depends on nvidia-cublas-cu12>=13", "has nvidia-cublas-cu12 12.0"]),
         (
@@ -93,6 +94,11 @@ def test_torch_and_its_libraries_never_change(stack, wanted, sides):
     stack.pure_wheel("torch", version="2.9.0")
     stack.pure_wheel("blas", "nvidia-cublas-cu12>=13")
     stack.pure_wheel("deep", "needy")
+    stack.pure_wheel("old", "helper<2"), stack.pure_wheel("helper")
+    stack.target.pip("install", stack.pure_wheel("helper", version="2"))
+    with only(stack.target.site, "torch-*/METADATA").open("a") as metadata:
+        metadata.write("Requires-Dist: helper>=2\n")
+    stack.env["PIP_CONSTRAINT"] = write(stack.root, {"own.txt": "torch<3"}) / "own.txt"
     stack.sdist("needy", "torch>=2.9")
     before = stack.versions()
     message = stack.install(stack.project("other"), wanted, status=2).stderr.splitlines()[-1]
@@ -275,3 +281,18 @@ def test_a_package_is_built_before_one_that_builds_with_it_even_if_it_needs_that
 def test_a_pip_that_is_set_to_install_elsewhere_is_refused_before_a_build(stack):
     result = stack.install(stack.project("ops"), env={"PIP_TARGET": stack.root / "t"}, status=2)
     assert "install elsewhere (--target=" in result.stderr and stack.builds() == []
+
+
+def test_what_was_built_with_a_package_follows_it(stack):
+    base = stack.project("base")
+    stack.install(base, top := stack.project("top", "base"))
+    append(base / "m.cpp", "// new")
+    stack.builds()
+    assert "built with another base" in stack.install(base, top).stdout
+    assert stack.builds() == ["base", "top"]
+
+
+def test_a_requirement_that_no_longer_holds_gets_pips_warning(stack):
+    stack.target.pip("install", stack.pure_wheel("user", "lib<2"), stack.pure_wheel("lib"))
+    stack.pure_wheel("lib", version="2")
+    assert "warning: user needs lib<2, and 2 is now" in stack.install("lib==2").stderr

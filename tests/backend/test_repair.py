@@ -65,7 +65,7 @@ def test_what_cannot_be_rebuilt_is_named_and_stays(stack, torches):
 def test_install_replaces_a_dependency_that_no_longer_fits_from_its_own_source(stack, torches):
     stack.sdist("ops", version="2.0")
     stack.pure_wheel("trainer", "ops")
-    stack.install(stack.project("ops"), "trainer==1.0")
+    stack.install(stack.project("ops"))
     torches.install(stack.target.site, "2.9.0", abi=0, standard=20)  # every symbol still resolves
-    assert rows(stack.install("trainer==1.0")) == {"trainer": "kept", "ops": "built"}
+    assert rows(stack.install("trainer==1.0")) == {"trainer": "reused", "ops": "built"}
     assert stack.versions()["ops"] == "1.0" and stack.value("ops") == 0

@@ -22,7 +22,7 @@ PACKAGES = {
     "nv-grouped-gemm": ("==1.1.4.post8", "grouped_gemm_backend", "gmm"),
     "mamba-ssm": ("<=2.3.2.post1", "selective_scan_cuda", "fwd"),  # that one needs triton 3.5
 }
-# Later ones need a newer cuDNN than torch 2.8 has.
+# The newest need a newer cuDNN or cuBLAS than these torches have.
 TRANSFORMER_ENGINE = {CUDA_12_TORCH: "2.8.0", CUDA_13_TORCH: "2.21.0"}
 
 
@@ -57,6 +57,11 @@ def test_transformer_engine_is_installed_and_imported(venv, torch):
     )
     assert "kFloat32" in venv.execute(code).stdout
     cli("check", "--installed", venv.setting)
+
+
+def test_a_transformer_engine_that_cannot_load_is_refused_before_it_compiles():
+    result = command("install", target(CUDA_13_TORCH), "transformer-engine-torch==2.21.0", status=2)
+    assert "undefined symbol: cublasLt" in result.stdout and " files" not in result.stderr
 
 
 def test_the_cuda_12_toolkit_was_fetched():

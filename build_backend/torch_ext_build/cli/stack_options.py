@@ -71,7 +71,7 @@ def open_workspace(
             scratch,
             isolated,
             natives={*habits},
-            repeats=not for_wheel,
+            installs=not for_wheel,
         )
 
 

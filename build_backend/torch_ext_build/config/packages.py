@@ -24,6 +24,7 @@ class Habits:
     build_options: Sequence[str] = ()
     cuda_build_options: Sequence[str] = ()
     requires: Sequence[str] = ()  # what it needs and does not declare
+    imports: Sequence[str] = ()  # modules of its dependencies without which it cannot load
     includes: Sequence[str] = ()  # packages that a build from its repository makes needless
     source: str = ""  # the right one, if its name on an index is someone else's
     exact_cuda: bool = False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import importlib
 import importlib.machinery
@@ -16,6 +15,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+_BESIDES = "Besides, importing"
+
 
 def load_alone(path: str, module: str | None) -> None:
     if module is None:
@@ -28,11 +29,18 @@ def load_alone(path: str, module: str | None) -> None:
 
 def load_with_package(path: str, module: str | None, packages: list[str]) -> None:
     """Load a binary after the Python code that may prepare for it, as by loading libraries."""
+    errors = []
     for package in packages:
-        with contextlib.suppress(Exception):
+        try:
             importlib.import_module(package)
-    if module not in sys.modules:
-        load_alone(path, module)
+        except Exception as error:
+            if os.path.basename(path) not in str(error):  # which would say nothing new
+                errors.append(f"{_BESIDES} {package} fails with {type(error).__name__}: {error}")
+    try:
+        if module not in sys.modules:
+            load_alone(path, module)
+    except Exception:
+        raise ImportError("".join(errors[:1])) from None
 
 
 def failure_of(load: Callable[[], None], seconds: int) -> str | None:
@@ -72,10 +80,11 @@ def try_all(job: dict[str, Any]) -> dict[str, Any]:
     for name, module in job["binaries"].items():
         path, seconds = os.path.join(job["root"], name), job["seconds"]
         failure = failure_of(partial(load_alone, path, module), seconds)
-        if failure and failure_of(
-            partial(load_with_package, path, module, job["packages"]), seconds
-        ):
-            failures[name] = failure
+        with_package = partial(load_with_package, path, module, job["packages"])
+        if failure and (again := failure_of(with_package, seconds)):
+            _, besides, cause = again.partition(_BESIDES)
+            is_new = "undefined symbol" in failure and "PyInit" not in failure and cause.strip()
+            failures[name] = f"{failure}. {besides}{cause}" if is_new else failure
     return {"failures": failures}
 
 

@@ -161,6 +161,7 @@ class Builder:
             settings.archs.value if settings.archs else format_archs(workspace.gpus),
             Recipe(kept, _without_secrets(self._asked.backend_settings), variables),
             inputs,
+            self.neighbours,
             list(folder_binaries(root, importable_only=True)) if self.package.editable else [],
         )
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from .._util.redact import without_credentials
-from ..config.pyproject import requirements_among
+from ..config.pyproject import marker_holds, requirements_among
 from .installed import origin_url
 from .outcome import Outcome
+from .sources import Source
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Candidate:
     name: str
     url: str  # as pip spells it, with no credentials
     version: str = field(compare=False)
-    dependencies: Sequence[str] = field(compare=False)  # their names, whatever the markers say
+    requirements: Sequence[Requirement] = field(compare=False)
     origin: Mapping[str, Any] = field(compare=False)  # as in direct_url.json
     download_url: str = field(compare=False, repr=False)
     is_direct: bool = field(compare=False)
@@ -36,12 +38,26 @@ class Candidate:
             canonicalize_name(metadata["name"]),
             origin_url(origin),
             metadata["version"],
-            [canonicalize_name(requirement.name) for requirement in needed],
+            needed,
             origin,
             found["url"],
             item["is_direct"],
             item["requested"],
         )
+
+    @property
+    def dependencies(self) -> list[str]:
+        """The names of its requirements, whatever their markers say."""
+        return [canonicalize_name(requirement.name) for requirement in self.requirements]
+
+    def needs(self, extras: str = "") -> list[Source]:
+        """Return the requirements that apply here, with these extras."""
+        chosen = ["", *extras.strip("[]").split(",")]
+        return [
+            Source("", canonicalize_name(needed.name), f"[{','.join(needed.extras)}]")
+            for needed in self.requirements
+            if any(marker_holds(str(needed.marker or ""), extra.strip()) for extra in chosen)
+        ]
 
     @property
     def is_wheel(self) -> bool:

@@ -62,7 +62,7 @@ def misfit(
 
 def installed_misfit(workspace: Workspace, installed: Installed) -> str | None:
     receipt = installed.receipt
-    if receipt and (lost := installed.lost_binary):
+    if (receipt or installed.name in workspace.natives) and (lost := installed.lost_binary):
         return f"{lost} is gone"
     # An editable's folder may since have been built for another environment.
     if receipt and receipt.torch_build == workspace.torch_build and not installed.is_editable:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from packaging.utils import parse_wheel_filename
+from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from .._util.errors import BuildError
+from .._util.log import log
+from ..config.pyproject import marker_holds
 from . import wheels
 from .candidate import Candidate
 from .freshness import is_built_from
@@ -142,7 +144,7 @@ class Installation:
     def _neighbours(self, candidate: Candidate) -> dict[str, str]:
         """Return the sources of the packages that it needs and that we build, now or earlier."""
         found = {}
-        for name in (*self._builds_with(candidate), *candidate.dependencies):
+        for name in (*self._builds_with(candidate), *(each.name for each in candidate.needs())):
             new, old = self._candidates.get(name), self._workspace.installed.get(name)
             if new and not new.is_wheel:
                 found[name] = self._resolution.package_of(new).digest
@@ -172,6 +174,7 @@ class Installation:
         if versions:
             with self._workspace.progress.task("pip", "installing", is_brief=True):
                 self._resolution.pip.install(folder, versions)
+            self._warn_of_broken_requirements(versions)
         return len(versions)
 
     def _ready(self) -> set[str]:
@@ -190,3 +193,13 @@ class Installation:
             elif failed != root.name:
                 outcome.result, outcome.reason = FAILED, f"it needs {failed}, which has failed."
         return ready
+
+    def _warn_of_broken_requirements(self, versions: Mapping[str, str]) -> None:
+        """Warn as pip does of an installed package that needs another version of a new one."""
+        staying = (each for each in self._workspace.installed.values() if each.name not in versions)
+        for other in staying:
+            for needed in other.requirements:
+                version = versions.get(canonicalize_name(needed.name))
+                applies = marker_holds(str(needed.marker or ""))
+                if version and applies and not needed.specifier.contains(version, prereleases=True):
+                    log(f"warning: {other.name} needs {needed}, and {version} is now installed")

@@ -46,6 +46,7 @@ class Receipt:
     archs: str  # as they were asked for, or of the GPUs that were visible
     recipe: Recipe
     inputs: Inputs
+    neighbours: Mapping[str, str]  # the sources of its dependencies that we have built
     modules: Sequence[str]  # that an editable install has in its folder
 
     def as_text(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -9,10 +10,12 @@ from pathlib import Path
 
 from .._util.errors import BuildError
 from .._util.log import log
+from .._util.run import run
 from ..binary.wheel import read_metadata
 from ..config.packages import requirements_of
 from ..config.settings import PACKAGES_KEY, TABLE
 from ..model.facts import Sourced
+from ..model.plan import Plan
 from ..pipeline.session import BUILD_SECONDS
 from .builder import Builder, builder_for
 from .installed import Receipt
@@ -20,6 +23,8 @@ from .outcome import BUILT, CACHED
 from .package import Package
 from .wheels import has_binaries, load_failure
 from .workspace import Workspace
+
+_IMPORT_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,8 @@ def make(
                 if not (failure := load_failure(wheel, builder.request, plan)):
                     return Made(CACHED, "from the cache", wheel, builder.receipt(entry.inputs))
                 reason = f"the cached wheel fails here ({failure})"
+            if workspace.installs:
+                _require_imports(builder, plan)
             with package.noting_products():
                 wheel = folder / builder.front_end().make_wheel(folder)
             if (problem := lack_of_modules(builder, wheel)) and not _only_warns(builder):
@@ -144,6 +151,23 @@ def make_in_place(workspace: Workspace, package: Package, output: Path) -> Path:
         if problem := lack_of_modules(builder, wheel):
             log(f"warning: {problem}")
         return wheel
+
+
+def _require_imports(builder: Builder, plan: Plan) -> None:
+    """Refuse before hours of compiling what could not be loaded afterwards."""
+    python = plan.target.interpreter
+    code = "import importlib, sys, torch; importlib.import_module(sys.argv[1])"
+    for module in () if _only_warns(builder) else builder.habits.imports:
+        result = run(
+            [python.executable, "-c", code, module], env=python.environ, seconds=_IMPORT_SECONDS
+        )
+        cause = result.errors.strip().splitlines()[-1].replace(f"{builder.workspace.stage}/", "")
+        # Without a driver nothing can be told, and its own installed module may be the old one.
+        if not result.ok and re.search(r"undefined symbol: (?!_Z)|version `", cause):
+            raise BuildError(
+                f"{module}, which it needs, cannot be loaded beside this torch's libraries "
+                f"({cause}). Ask for an older version of {builder.package.name}."
+            )
 
 
 def _only_warns(builder: Builder) -> bool:

@@ -78,16 +78,20 @@ class Pip:
         self,
         sources: Sequence[Source],
         constraints: Iterable[str],
+        limits: Mapping[str, str],
         options: Sequence[str],
         visible: Collection[str],
         describe: Describe,
     ) -> list[Candidate]:
-        """Return what is missing, if the `visible` distributions stay. Raises ResolveError."""
+        """Return what is missing, if the `visible` distributions stay. Raises ResolveError.
+
+        `limits` are more constraints, each with what an error is to say of it.
+        """
         for link in filter(Path.is_symlink, self._site.iterdir()):
             link.unlink()
         for info in (self._workspace.installed[name].info for name in visible if name != "torch"):
             (self._site / info.name).symlink_to(info)
-        report, output = self._venv / "report.json", PipOutput(sources, self._workspace.protected)
+        report, output = self._venv / "report.json", PipOutput(sources, limits)
 
         def answer() -> None:
             if not (question := self._venv / QUESTION).exists():
@@ -106,7 +110,7 @@ class Pip:
             *("install", "--dry-run", "--no-clean", "--no-build-isolation", "--use-pep517"),
             *("--report", str(report), *options),
             *("-r", self._file("requirements.txt", (source.line for source in sources))),
-            *("-c", self._file("constraints.txt", constraints)),
+            *("-c", self._file("constraints.txt", [*constraints, *limits])),
         ]
         if self._run_in_venv(arguments, output, answer):
             raise output.error()

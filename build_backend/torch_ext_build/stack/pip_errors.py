@@ -19,7 +19,7 @@ _STEP = re.compile(r"(Collecting|Processing|Requirement already satisfied:) (.*)
 _NOT_FOUND = re.compile(
     rf"satisfies the requirement ({_NAME}.*?) (?:\(from {_NAME}\S*\) )?\(from versions: (.*)\)"
 )
-_CAUSE = re.compile(rf" {{4}}(?:The user requested )?{_NAME}.*")
+_CAUSE = re.compile(rf"(?:you ask for )?{_NAME}")
 _NETWORK = re.compile(r"WARNING: (Retrying.*broken by '(.*)'|(40[13] Error.*))")
 _VERSIONS_SHOWN = 5
 
@@ -35,8 +35,11 @@ class ResolveError(BuildError):
 
 
 class PipOutput:
-    def __init__(self, sources: Sequence[Source], protected: Mapping[str, str]) -> None:
-        self._sources, self._protected = sources, protected
+    def __init__(self, sources: Sequence[Source], limits: Mapping[str, str]) -> None:
+        self._sources = sources
+        self._limits: dict[str, list[str]] = {}  # what holds a package to its versions
+        for constraint, text in limits.items():
+            self._limits.setdefault(re.split("[<>=!~]", constraint)[0], []).append(text)
         self._lines: list[str] = []
         self._current: Source | None = None
         self._needed_by = {source.name: source for source in sources if source.name}
@@ -108,39 +111,35 @@ class PipOutput:
         return ResolveError(re.sub(r" \(from [^(]*\(line \d+\)\)", "", cause), source)
 
     def _conflict(self, lines: Sequence[str]) -> ResolveError:
-        causes = list(dict.fromkeys(line.strip() for line in lines if line.startswith("    ")))
-        named = [_CAUSE.match(f"    {cause}") for cause in causes if "(constraint)" not in cause]
-        names = [canonicalize_name(found[1]) for found in named if found]
+        listed = itertools.takewhile(lambda line: line.startswith("    "), lines)
+        causes = [re.sub("^The user requested ", "you ask for ", line.strip()) for line in listed]
+        asked = [cause for cause in dict.fromkeys(causes) if "(constraint)" not in cause]
+        names = (canonicalize_name(found[1]) for found in map(_CAUSE.match, asked) if found)
         source = next((self._needed_by[name] for name in names if name in self._needed_by), None)
-        if barred := re.search(rf"\(constraint\) {_NAME}<0\b", "\n".join(causes)):
-            gone = canonicalize_name(barred[1])
-            return ResolveError(f"it needs {gone}, which has failed.", source, missing=gone)
-        asked = [cause.replace("The user requested ", "you ask for ") for cause in causes]
-        asked = [cause for cause in asked if "(constraint)" not in cause]
-        for name, version in self._protected.items():
-            if any(
-                canonicalize_name(c).endswith(canonicalize_name(f") {name}=={version}"))
-                for c in causes
-            ):
-                text = (
-                    f"{asked[0]}, but the target has {name} {version}, which is never changed "
-                    f"here. Ask for a version that accepts it, or change {name} yourself first."
-                )
-                return ResolveError(text, source, is_conflict=True)
-        limits = [c.replace("The user requested (constraint)", "a constraint is") for c in causes]
-        text = "; ".join([*asked, *(c for c in limits if c.startswith("a constraint"))][:6])
-        return ResolveError(
-            f"the requirements conflict: {text}. Loosen one.", source, is_conflict=True
+        limits = []
+        for name, specifier in re.findall(rf"\(constraint\) {_NAME}(.*)", "\n".join(causes)):
+            if "<0" in specifier.split(","):
+                gone = canonicalize_name(name)
+                return ResolveError(f"it needs {gone}, which has failed.", source, missing=gone)
+            if canonicalize_name(name) in self._limits:
+                return self._held(asked, canonicalize_name(name), source)
+            limits.append(f"a constraint is {name}{specifier}")
+        text = f"the requirements conflict: {'; '.join([*asked[:5], *limits])}. Loosen one."
+        return ResolveError(text, source, is_conflict=True)
+
+    def _held(self, asked: Sequence[str], name: str, source: Source | None) -> ResolveError:
+        text = (
+            f"{' and '.join(asked[:3])}, but {' and '.join(self._limits[name])}, and torch is "
+            "never changed here. Ask for a version that accepts that, or change torch first."
         )
+        return ResolveError(text, source, is_conflict=True)
 
     def _not_found(self, wanted: str, name: str, parent: str | None, versions: str) -> ResolveError:
         name = canonicalize_name(name)
         source = self._needed_by.get(canonicalize_name(parent or name))
-        if name in self._protected:
+        if name in self._limits:
             asking = f"{parent} depends on" if parent else "you ask for"
-            held = f"The user requested (constraint) {name}=={self._protected[name]}"
-            error = self._conflict([f"    {asking} {wanted}", f"    {held}"])
-            return ResolveError(str(error), source, is_conflict=True)
+            return self._held([f"{asking} {wanted}"], name, source)
         needed = f", which {parent} needs" if parent else ""
         text = f"no index has {wanted}{needed}"
         if trouble := next(filter(None, map(_NETWORK.match, reversed(self._lines))), None):

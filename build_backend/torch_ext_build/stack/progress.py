@@ -56,8 +56,9 @@ class Progress(Sink):
         try:
             with logging_to(task):
                 yield task
-        except BaseException:
-            task.end("failed", is_brief=is_brief)
+        except BaseException as error:
+            task.note(error)
+            task.end("failed" if isinstance(error, Exception) else "stopped", is_brief=is_brief)
             raise
         task.end(task.outcome, is_brief=is_brief)
         if is_brief and task.log and not task.keeps_log:
@@ -94,6 +95,10 @@ class Task(Sink):
         elif now - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = now
             self._say(self._doing)
+
+    def note(self, error: BaseException) -> None:
+        if self.log and str(error):
+            self._write([redact(f"{PREFIX}error: {error}")])
 
     def end(self, outcome: str, *, is_brief: bool) -> None:
         rows = self._progress.rows

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,15 @@ from .._util.errors import BuildError
 from ..config.pyproject import Project, load_project, marker_holds
 from ..config.uv_project import native_packages, pinned_sources
 from .candidate import Candidate
-from .freshness import is_current, is_from, outdated
 from .hashes import resolve_with_hashes
-from .installed import dependencies_among, origin_url
+from .installed import origin_url
 from .making import describe
 from .outcome import FAILED, KEPT, Outcome
 from .package import Package
 from .pip import Pip
 from .pip_errors import ResolveError
 from .requirements_file import Wanted
+from .review import Review
 from .sources import Source, place_of
 from .workspace import Workspace
 
@@ -40,23 +40,21 @@ class Resolution:
     failures: dict[Source, Outcome] = field(default_factory=dict)
     true_metadata: dict[str, str] = field(default_factory=dict)  # by the source's digest
     _packages: dict[str, Package] = field(default_factory=dict)
-    _pins: dict[str, Source] = field(default_factory=dict)
-    _sources: dict[Source, Source] = field(default_factory=dict)  # as typed, and as pip gets each
+    _review: Review = field(init=False)
     _unread: Outcome | None = None  # the last source whose metadata could not be made
 
     def prepare(self) -> None:
         """Read the projects' pins, and find out what is installed and need not be fetched."""
+        pins: dict[str, Source] = {}
+        taken = {*self.workspace.protected, *(s.name for s in self.wanted.sources if s.url)}
         for project in () if self.is_repair else self._projects():
             self.workspace.natives.update(native_packages(project))
             for name, url in pinned_sources(project).items():
-                if name not in self.workspace.protected:
-                    self._pins.setdefault(name, Source(url, name, url=url))
-        for source in self.wanted.sources:
-            if source.url:
-                self._pins.pop(source.name, None)
-        self._sources = {source: source for source in self.wanted.sources}
+                if name not in taken:
+                    pins.setdefault(name, Source(url, name, url=url))
+        self._review = Review(self.workspace, self.wanted.sources, pins, self.replaced)
         if self.with_dependencies:
-            self._compare_with_installed()
+            self._review.start()
 
     def _projects(self) -> Iterable[Project]:
         yield from self.wanted.projects
@@ -64,42 +62,26 @@ class Resolution:
             if path and path.is_dir():
                 yield load_project(path)
 
-    def _compare_with_installed(self) -> None:
-        workspace, installed = self.workspace, self.workspace.installed
-        named = {source: self._with_name(source) for source in self.wanted.sources}
-        for name in dependencies_among(installed, named.values()):
-            if name not in self.replaced and (reason := outdated(workspace, installed[name])):
-                self.replaced[name] = reason
-            pin = self._pins.get(name)
-            if pin and name not in self.replaced and is_current(workspace, installed[name], pin):
-                del self._pins[name]
-        for source, found in named.items():
-            old = installed.get(found.name) if found.name not in self.replaced else None
-            if source.url and old and is_current(workspace, old, source):
-                self._sources[source] = source.as_installed(old.name, old.version)
-        # A fork that must be rebuilt is not to give way to the release of its name.
-        for name in self.replaced.keys() - self._pins.keys():
-            old = installed[name]
-            is_named = any(s.name == name and (s.url or s.specifier) for s in named.values())
-            is_there = not old.folder or old.folder.exists()
-            if old.origin and ".whl" not in old.origin["url"] and is_there and not is_named:
-                url = origin_url(old.origin)
-                self._pins[name] = Source(url, name, url=url, editable=old.is_editable)
+    @property
+    def _sources(self) -> dict[Source, Source]:
+        """The sources that have not failed: as pip gets each, and as it was typed."""
+        return {self._review.for_pip(s): s for s in self.wanted.sources if s not in self.failures}
 
-    def _with_name(self, source: Source) -> Source:
-        owners = (e for e in self.workspace.installed.values() if e.origin and is_from(e, source))
-        owner = None if source.name else next(owners, None)
-        return replace(source, name=owner.name) if owner else source
+    @property
+    def _places(self) -> list[Source]:
+        return [*self.wanted.sources, *self._review.places()]
 
     def resolve(self) -> list[Candidate]:
         """Return what is to be installed. A source that fails is noted, and left out."""
-        while sources := {
-            new: old for old, new in self._sources.items() if old not in self.failures
-        }:
+        while sources := self._sources:
             with self.workspace.progress.task("pip", "resolving", is_brief=True) as task:
                 self._unread = None
                 try:
-                    return self._ask_pip(list(sources))
+                    candidates, count = self._ask_pip(list(sources)), len(self.replaced)
+                    if self.with_dependencies:
+                        self._review_needs_of(candidates)
+                    if len(self.replaced) == count:
+                        return candidates
                 except ResolveError as error:
                     task.keeps_log = True
                     source = sources.get(error.source) if error.source else None
@@ -112,12 +94,19 @@ class Resolution:
                     self.workspace.progress.message(f"{source.label}: failed", important=True)
         return []
 
+    def _review_needs_of(self, candidates: Sequence[Candidate]) -> None:
+        extras = {source.name: source.extras for source in self.wanted.sources}
+        needed = [source for each in candidates for source in each.needs(extras.get(each.name, ""))]
+        new = {each.name for each in candidates}
+        digests = {c.name: self.package_of(c).digest for c in candidates if not c.is_wheel}
+        self._review.extend((source for source in needed if source.name not in new), digests)
+
     def _ask_pip(self, sources: list[Source]) -> list[Candidate]:
         workspace = self.workspace
         unrelated = [name for name in workspace.habits if self._right_source(name)]
         options = [*self.wanted.resolver_options, *(f"--only-binary={n}" for n in unrelated)]
         options += [f"--no-binary={name}" for name in self.rejected if name not in unrelated]
-        constraints = [*self.wanted.constraints, *(pin.line for pin in self._pins.values())]
+        constraints = [*self.wanted.constraints, *(pin.line for pin in self._review.places())]
         # Nothing else may take the place of a source that has failed.
         gone = [
             o.name for s, o in self.failures.items() if s.url and re.fullmatch(r"\w[\w-]*", o.name)
@@ -125,13 +114,16 @@ class Resolution:
         constraints += [
             f"{name}<0" for name in (*gone, *(n for n in self.rejected if n in unrelated))
         ]
-        if self.with_dependencies:
-            constraints += [f"{name}=={version}" for name, version in workspace.protected.items()]
-        else:
+        limits = self._review.limits_of_torch() if self.with_dependencies else {}
+        if not self.with_dependencies:
             options += ["--no-deps", "--ignore-installed"]
         visible = workspace.installed.keys() - self.replaced.keys()
         ask = partial(
-            self.pip.resolve, constraints=constraints, visible=visible, describe=self._describe
+            self.pip.resolve,
+            constraints=constraints,
+            limits=limits,
+            visible=visible,
+            describe=self._describe,
         )
         candidates = resolve_with_hashes(ask, sources, options)
         for each in (each for each in candidates if each.name in workspace.protected):
@@ -167,8 +159,7 @@ class Resolution:
         return Outcome(name, "", FAILED, source.typed, text, unread.log if unread else log)
 
     def _describe(self, folder: Path, top: Path | None, config: dict[str, Any], label: str) -> str:
-        places = [*self.wanted.sources, *self._pins.values()]
-        editable = any(source.editable and source.path == folder for source in places)
+        editable = any(source.editable and source.path == folder for source in self._places)
         package = Package(
             folder, top, self.workspace.cache, backend_settings=config, editable=editable
         )
@@ -200,7 +191,7 @@ class Resolution:
     def source_of(self, candidate: Candidate) -> Source | None:
         """Return what the user has typed for a candidate, if anything."""
         place = place_of(candidate.url), candidate.origin.get("subdirectory", "")
-        for source in (*self.wanted.sources, *self._pins.values()):
+        for source in self._places:
             if (
                 source.name == candidate.name
                 or (place_of(source.url), source.subdirectory) == place
@@ -211,11 +202,7 @@ class Resolution:
     def kept(self, candidates: Iterable[Candidate]) -> list[Outcome]:
         """Return the sources that are already installed."""
         changing = {candidate.name for candidate in candidates}
-        names = (
-            new.name
-            for old, new in self._sources.items()
-            if old not in self.failures and marker_holds(old.marker)
-        )
+        names = (source.name for source in self._sources if marker_holds(source.marker))
         found = (
             self.workspace.installed.get(name)
             for name in dict.fromkeys(names)

@@ -38,10 +38,10 @@ class Workspace:
     scratch: Path
     isolated: bool
     natives: set[str]  # the packages that are known to be built for torch
-    repeats: bool  # whether a package is built with the settings of its installed build
+    installs: bool  # false for `wheel`, to which neither dependencies nor earlier builds matter
 
     def recipe_of(self, name: str) -> Recipe:
-        return self.installed[name].recipe if self.repeats and name in self.installed else Recipe()
+        return self.installed[name].recipe if self.installs and name in self.installed else Recipe()
 
     @cached_property
     def _location(self) -> tuple[Interpreter, Path]:

@@ -1,0 +1,98 @@
+"""Decides which installed packages may stay, and so what pip is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from packaging.utils import canonicalize_name
+
+from ..config.pyproject import marker_holds
+from .freshness import is_current, is_from, outdated
+from .installed import Installed, dependencies_among, origin_url
+from .sources import Source
+from .workspace import Workspace
+
+
+@dataclass
+class Review:
+    workspace: Workspace
+    sources: Sequence[Source]
+    pins: dict[str, Source]  # where projects say that packages come from
+    replaced: dict[str, str]  # the installed packages that must go, and why
+    _seen: set[str] = field(default_factory=set)
+    _current: dict[Source, Installed] = field(default_factory=dict)  # these need no fetching
+
+    def start(self) -> None:
+        installed = self.workspace.installed
+        named = {source: self._with_name(source) for source in self.sources}
+        self.extend(named.values(), {})
+        for source, found in named.items():
+            if source.url and found.name in installed.keys() - self.replaced.keys():
+                self._note_if_current(source, installed[found.name])
+
+    def extend(self, needed: Iterable[Source], new_sources: Mapping[str, str]) -> None:
+        """Look at what is needed and installed. `new_sources` has digests of what will be built."""
+        workspace, installed = self.workspace, self.workspace.installed
+        for name in set(dependencies_among(installed, needed)) - self._seen:
+            self._seen.add(name)
+            if name not in self.replaced and (reason := outdated(workspace, installed[name])):
+                self.replaced[name] = reason
+            if name in self.pins and name not in self.replaced:
+                self._note_if_current(self.pins[name], installed[name])
+        for name in self._seen - self.replaced.keys() - new_sources.keys():
+            receipt = installed[name].receipt
+            for other, digest in receipt.neighbours.items() if receipt else ():
+                old = installed[other].receipt if other in installed else None
+                if new_sources.get(other, old.source if old else digest) != digest:
+                    self.replaced[name] = f"the installed one was built with another {other}"
+
+    def _note_if_current(self, source: Source, installed: Installed) -> None:
+        if is_current(self.workspace, installed, source):
+            self._current[source] = installed
+
+    def _with_name(self, source: Source) -> Source:
+        owners = (e for e in self.workspace.installed.values() if e.origin and is_from(e, source))
+        owner = None if source.name else next(owners, None)
+        return replace(source, name=owner.name) if owner else source
+
+    def for_pip(self, source: Source) -> Source:
+        """Return a requirement that the installed package satisfies, if that is from the source."""
+        old = self._current.get(source)
+        if old and old.name not in self.replaced:
+            return source.as_installed(old.name, old.version)
+        return source
+
+    def places(self) -> list[Source]:
+        """Return where the packages that may have to be fetched must come from."""
+        places = {name: pin for name, pin in self.pins.items() if self.for_pip(pin) is pin}
+        # A fork that must be rebuilt is not to give way to the release of its name.
+        named = {s.name for s in map(self._with_name, self.sources) if s.url or s.specifier}
+        for name in self.replaced.keys() - self.pins.keys() - named:
+            old = self.workspace.installed[name]
+            is_there = not old.folder or old.folder.exists()
+            if old.origin and ".whl" not in old.origin["url"] and is_there:
+                url = origin_url(old.origin)
+                places[name] = Source(url, name, url=url, editable=old.is_editable)
+        return list(places.values())
+
+    def limits_of_torch(self) -> dict[str, str]:
+        """Return the constraints that keep torch whole and working, each with its meaning."""
+        workspace, installed = self.workspace, self.workspace.installed
+        limits = {
+            f"{name}=={version}": f"the target has {name} {version}"
+            for name, version in workspace.protected.items()
+        }
+        pending = ["torch"] if "torch" in installed else []
+        for owner in pending:  # grows as it goes
+            for needed in installed[owner].requirements:
+                name = canonicalize_name(needed.name)
+                if name not in installed or not marker_holds(str(needed.marker or "")):
+                    continue
+                pending += [name] if name not in pending else []
+                is_met = needed.specifier.contains(installed[name].version or "0", prereleases=True)
+                if needed.specifier and is_met and name not in workspace.protected:
+                    whose = "torch" if owner == "torch" else f"torch, through {owner},"
+                    text = f"{name}{needed.specifier}"
+                    limits[text] = f"the target's {whose} needs {text}"
+        return limits
