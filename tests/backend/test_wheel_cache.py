@@ -13,6 +13,7 @@ import pytest
 from backend.stacks import rows, write
 from backend.standins import write_script
 from backend.support import BACKEND, append, cli, edit, environment, only
+from torch_ext_build.pipeline.source_tree import SourceTree
 
 
 def result_of(stack, source, *options, **how):
@@ -78,23 +79,33 @@ def test_an_installed_package_is_rebuilt_when_its_source_or_a_given_variable_cha
     assert stack.value("ops") == 2
 
 
-@pytest.mark.parametrize("way", ["-I", "include", "open", "import"])
+@pytest.mark.parametrize("way", ["-I", "include", "include further", "open", "import"])
 def test_files_beside_the_project_count(stack, way):
     uses = {
         "-I": "ext.include_dirs.append('../shared'); ext.extra_compile_args = ['-include', 'v.py']",
         "include": "",
+        "include further": "",
         "open": "ext.define_macros = [('VALUE', open('../shared/v.py').read().split()[-1])]",
         "import": "sys.path.append('../shared'); import v; ext.define_macros = [('VALUE', v.n)]",
     }
     project = stack.project("ops", setup=uses[way])
-    if way == "include":
-        edit(project / "m.cpp", "PyMODINIT", '#include "../shared/v.py"\nPyMODINIT')
+    if way.startswith("include"):
+        write(stack.root, {"src/near/n.h": '#include "../shared/v.py"'})
+        header = "../shared/v.py" if way == "include" else "../near/n.h"
+        edit(project / "m.cpp", "PyMODINIT", f'#include "{header}"\nPyMODINIT')
     text = "n = %d" if way in ("open", "import") else "#undef VALUE\n#define VALUE %d"
     for value in (1, 22):
         write(stack.root, {"src/shared/v.py": text % value})
         stack.install(project)
         assert stack.value("ops") == value
     assert rows(stack.install(project)) == {"ops": "kept"}
+
+
+def test_build_folders_are_no_source_unless_they_hold_it(tmp_path):
+    own = ["setup.py", "build/helper.sh", "csrc/CMakeCache.txt", "csrc/CMakeLists.txt", "csrc/a.c"]
+    made = ["build/temp.x/a.o", "out/CMakeCache.txt", "csrc/CMakeFiles/a.o", "env/pyvenv.cfg"]
+    write(tmp_path, dict.fromkeys([*own, *made], ""))
+    assert list(SourceTree.read(tmp_path).files) == own
 
 
 def test_a_source_that_changes_during_its_build_is_not_cached(stack):

@@ -23,7 +23,7 @@ PACKAGES = {
     "mamba-ssm": ("<=2.3.2.post1", "selective_scan_cuda", "fwd"),  # that one needs triton 3.5
 }
 # The newest need a newer cuDNN or cuBLAS than these torches have.
-TRANSFORMER_ENGINE = {CUDA_12_TORCH: "2.8.0", CUDA_13_TORCH: "2.21.0"}
+TRANSFORMER_ENGINE = {CUDA_12_TORCH: "2.8.0", CUDA_13_TORCH: "2.12.0"}
 
 
 def libraries_of_torch(venv):

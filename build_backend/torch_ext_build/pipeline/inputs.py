@@ -5,6 +5,7 @@ They are known only afterwards. So they are stored with the result, and compared
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._util.redact import redact
-from .source_tree import digest_of, files_under, fingerprint
+from .source_tree import climbing_includes, digest_of, files_under, fingerprint
 
 # Compilers, CMake and setuptools read these for every project.
 _OF_TOOLS = re.compile(
@@ -115,7 +116,8 @@ def _digests(names: Collection[str], environ: Mapping[str, str]) -> dict[str, st
 def outside_paths(reads: Reads, at: Places, known: Sequence[Path]) -> set[str]:
     """Return the names of what was read outside the project and the `known` folders."""
     names = set()
-    for text in {*filter(os.path.isfile, reads.files), *reads.folders}:
+    pending = list({*filter(os.path.isfile, reads.files), *reads.folders})
+    for text in pending:  # grows as it goes
         path = Path(text)
         if path.parent.name == "__pycache__":  # a module, which Python took from its bytecode
             path = path.parent.with_name(f"{path.name.partition('.')[0]}.py")
@@ -131,6 +133,10 @@ def outside_paths(reads: Reads, at: Places, known: Sequence[Path]) -> set[str]:
         ):
             continue
         names.add(at.name_of(path))
+        if path.is_dir():
+            headers = itertools.islice(files_under(path, [at.project]), _MOST_FILES)
+            further = (f for f in climbing_includes(headers) if not f.is_relative_to(path))
+            pending += set(map(str, further)).difference(pending)
         if at.has_neighbours and not is_in_site and path != _CPU:
             # The build may have named it either way, so both must still hold the same.
             names.add(f"beside:{os.path.relpath(path, at.project)}")

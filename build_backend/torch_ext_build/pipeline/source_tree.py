@@ -7,14 +7,14 @@ import os
 import re
 import stat
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from .._util.run import run
 
-_SKIPPED_FOLDERS = re.compile(r"\.git|__pycache__|\.eggs|.*\.egg-info|\.\w+_cache")
+_SKIPPED_FOLDERS = re.compile(r"\.git|__pycache__|CMakeFiles|\.eggs|.*\.egg-info|\.\w+_cache")
 _SETUPTOOLS_OUTPUT = re.compile(r"(lib|temp|bdist|scripts)([.-].*)?")
 _MARKS_OF_OUTPUT = {"pyvenv.cfg", "conda-meta", "CMakeCache.txt", "meson-private", "CACHEDIR.TAG"}
 _BUILD_SCRIPT = re.compile(
@@ -58,7 +58,8 @@ def files_under(root: Path, skipped: Collection[Path] = ()) -> Iterator[Path]:
     for folder, children, files in os.walk(root, followlinks=True):
         real = os.path.realpath(folder)
         is_output = folder != str(root) and _MARKS_OF_OUTPUT.intersection([*files, *children])
-        if is_output or real in seen:
+        # After `cmake .` the sources lie among the output.
+        if (is_output and "CMakeLists.txt" not in files) or real in seen:
             children.clear()
             continue
         seen.add(real)
@@ -105,12 +106,7 @@ class SourceTree:
     @cached_property
     def _scripts(self) -> dict[str, str]:
         names = (name for name in self.files if _BUILD_SCRIPT.fullmatch(os.path.basename(name)))
-        return {name: self._text(name) for name in names}
-
-    def _text(self, name: str) -> str:
-        path = self.root / name
-        is_small = os.path.isfile(path) and path.stat().st_size < _LARGEST_SCRIPT
-        return os.fsdecode(path.read_bytes()) if is_small and os.access(path, os.R_OK) else ""
+        return {name: _text_of(self.root / name) for name in names}
 
     @property
     def may_use_cuda(self) -> bool:
@@ -134,12 +130,18 @@ class SourceTree:
             found.update(re.findall(pattern, text))
         return found
 
-    def includes_outside(self) -> set[Path]:
-        """Return the folders of headers that are included by a path that leaves the project."""
-        headers = (
-            Path(os.path.normpath((self.root / name).parent / included))
-            for name in self.files
-            if name.endswith(_C_FAMILY)
-            for included in re.findall(r'#\s*include\s*"((?:\.\.)?/[^"]+)"', self._text(name))
-        )
-        return {h.parent for h in headers if not h.is_relative_to(self.root) and h.is_file()}
+
+def climbing_includes(files: Iterable[Path]) -> set[Path]:
+    """Return the folders of the headers that these files include by ../ or an absolute path."""
+    headers = (
+        Path(os.path.normpath(file.parent / included))
+        for file in files
+        if file.suffix in _C_FAMILY
+        for included in re.findall(r'#\s*include\s*["<]((?:\.\.)?/[^">]+)', _text_of(file))
+    )
+    return {header.parent for header in headers if header.is_file()}
+
+
+def _text_of(path: Path) -> str:
+    is_small = os.path.isfile(path) and path.stat().st_size < _LARGEST_SCRIPT
+    return os.fsdecode(path.read_bytes()) if is_small and os.access(path, os.R_OK) else ""

@@ -28,7 +28,7 @@ from ..model.variant import identity
 from ..pipeline.cache import Entry, Slot
 from ..pipeline.inputs import Inputs, Places, outside_paths
 from ..pipeline.request import Request
-from ..pipeline.source_tree import SourceTree, digest_of
+from ..pipeline.source_tree import SourceTree, climbing_includes, digest_of
 from ..planning.flags import site_dirs
 from .front_end import FrontEnd
 from .installed import Receipt, Recipe
@@ -125,7 +125,9 @@ class Builder:
     def store(self, slot: Slot, file: Path) -> Inputs:
         """Add what has just been made to the cache, and return what its making has read."""
         package, reads, workspace = self.package, self.request.reads, self.workspace
-        reads.folders.update(map(str, package.tree.includes_outside()))
+        reads.folders.update(
+            map(str, climbing_includes(map(package.tree.root.joinpath, package.tree.files)))
+        )
         plan = self.plan
         known = [
             workspace.scratch,
