@@ -12,6 +12,7 @@ from torch_ext_build._util.redact import redact, without_credentials
 from torch_ext_build.config.packages import load_habits
 from torch_ext_build.config.pyproject import Project, parse_toml
 from torch_ext_build.model.archs import parse_arch
+from torch_ext_build.pipeline.inputs import is_secret
 from torch_ext_build.stack.indexes import index_variables
 from torch_ext_build.stack.requirements_file import Wanted
 from torch_ext_build.stack.sources import parse_source
@@ -146,6 +147,13 @@ def test_uvs_indexes_join_pips(tmp_path, monkeypatch):
 def test_credentials_are_taken_out_of_urls(url, stored):
     assert without_credentials(url) == stored
     assert not any(secret in redact(f"cloning '{url}'") for secret in ("token", "p@ss", "@ss"))
+
+
+def test_secrets_are_told_by_their_names_and_their_urls():
+    secrets = ["HF_TOKEN", "GH_PAT", "MY_APIKEY", "DB_PASS", "api-token"]
+    names = [*secrets, "CUTLASS_PATH", "KEY_CACHE_SIZE", "BYPASS"]
+    assert [name for name in names if is_secret(name, "1")] == secrets
+    assert is_secret("MIRROR", "https://me:word@host")
 
 
 def habits(text):

@@ -58,6 +58,18 @@ def follow(
     return process.returncode
 
 
+@contextlib.contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Let a short step that must not be left half done end before Ctrl-C or SIGTERM counts."""
+    before = signal.pthread_sigmask(
+        signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+    )
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _output(process: subprocess.Popen[bytes], interval: float) -> Iterator[list[str]]:
     """Yield lines until the process ends. A server that it started may keep the pipe open."""
     assert process.stdout is not None

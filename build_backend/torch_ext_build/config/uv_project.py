@@ -26,6 +26,10 @@ def pinned_sources(project: Project) -> dict[str, str]:
     return urls
 
 
+def editable_sources(project: Project) -> set[str]:
+    return {name for name, e in _source_entries(project) if "path" in e and e.get("editable")}
+
+
 def pinned_indexes(project: Project) -> dict[str, str]:
     """Return the name of the index that each package is tied to, if any."""
     return {name: str(e["index"]) for name, e in _source_entries(project) if "index" in e}

@@ -29,7 +29,9 @@ _IRRELEVANT = re.compile(
     r"|CUDA_(HOME|PATH|VISIBLE_DEVICES)|(OMP|MKL|OPENBLAS)_NUM_THREADS|_\w*|PYTHON[A-Z]+"
     r"|(LC|XDG|PIP|UV|CONDA|S?CCACHE|SSH|TORCH_EXT_BUILD|_?PYPROJECT_HOOKS|PEP517)_\w+"
 )
-_SECRET = re.compile(r"(?i)TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(^|_)KEY")
+_SECRET = re.compile(
+    r"(?i)TOKEN|SECRET|PASSW|CRED|AUTH|PRIVATE|KEY(_?ID)?$|(^|[-_])(PAT|PASS|PWD?)$"
+)
 _SYSTEM_FOLDER = re.compile(r"/usr(/local)?/include(/\w+-linux-gnu)?|.*/include/python[\d.t]+")
 _CPU = Path("/proc/cpuinfo")
 _MOST_FILES = 20_000  # in one outside folder; a wheel that depends on more is never reused
@@ -100,7 +102,11 @@ class Inputs:
     def repeatable(self, environ: Mapping[str, str]) -> dict[str, str]:
         """Return the variables that were set and may be written down, for a later rebuild."""
         values = {name: environ[name] for name in self.values if name in environ}
-        return {n: v for n, v in values.items() if not _SECRET.search(n) and redact(v) == v}
+        return {n: v for n, v in values.items() if not is_secret(n, v)}
+
+
+def is_secret(name: str, value: object) -> bool:
+    return bool(_SECRET.search(name)) or redact(str(value)) != str(value)
 
 
 def _digests(names: Collection[str], environ: Mapping[str, str]) -> dict[str, str]:

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from .._util.files import scratch_folder
 from .._util.log import log
-from .._util.redact import redact
 from .._util.run import run
 from ..binary.files import folder_binaries
 from ..config import ConfigSettings
@@ -26,7 +25,7 @@ from ..model.plan import Plan
 from ..model.stamp import WheelCommand
 from ..model.variant import identity
 from ..pipeline.cache import Entry, Slot
-from ..pipeline.inputs import Inputs, Places, outside_paths
+from ..pipeline.inputs import Inputs, Places, is_secret, outside_paths
 from ..pipeline.request import Request
 from ..pipeline.source_tree import SourceTree, climbing_includes, digest_of
 from ..planning.flags import site_dirs
@@ -217,7 +216,7 @@ def builder_for(
 
 
 def _without_secrets(settings: ConfigSettings) -> dict[str, str | list[str]]:
-    return {key: value for key, value in settings.items() if redact(str(value)) == str(value)}
+    return {key: value for key, value in settings.items() if not is_secret(key, value)}
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from .._util.errors import BuildError
 from .._util.log import log
+from .._util.process import signals_deferred
 from ..config.pyproject import marker_holds
 from . import wheels
 from .candidate import Candidate
@@ -172,7 +173,10 @@ class Installation:
                 wheels.label(wheel, origin, self._receipts.get(each))
                 versions[each.name] = str(parse_wheel_filename(wheel.name)[1])
         if versions:
-            with self._workspace.progress.task("pip", "installing", is_brief=True):
+            with (
+                self._workspace.progress.task("pip", "installing", is_brief=True),
+                signals_deferred(),
+            ):
                 self._resolution.pip.install(folder, versions)
             self._warn_of_broken_requirements(versions)
         return len(versions)

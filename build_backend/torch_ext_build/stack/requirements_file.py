@@ -61,6 +61,10 @@ class Wanted:
             self.projects.append(project := load_project(path.parent))
             self.sources += map(parse_source, project.dependencies)
             return
+        if path.suffix in (".toml", ".lock"):
+            raise BuildError(
+                f"{path} is no requirements file. Export it as one, as `uv export` does."
+            )
         self._open_files.append(os.path.realpath(path))
         for number, line in logical_lines(text, os.environ):
             try:

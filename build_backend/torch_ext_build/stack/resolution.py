@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_version
 
 from .._util.errors import BuildError
 from ..config.pyproject import Project, load_project, marker_holds
-from ..config.uv_project import native_packages, pinned_sources
+from ..config.uv_project import editable_sources, native_packages, pinned_sources
 from .candidate import Candidate
 from .hashes import resolve_with_hashes
 from .installed import origin_url
@@ -51,7 +51,8 @@ class Resolution:
             self.workspace.natives.update(native_packages(project))
             for name, url in pinned_sources(project).items():
                 if name not in taken:
-                    pins.setdefault(name, Source(url, name, url=url))
+                    editable = self.with_dependencies and name in editable_sources(project)
+                    pins.setdefault(name, Source(url, name, url=url, editable=editable))
         self._review = Review(self.workspace, self.wanted.sources, pins, self.replaced)
         if self.with_dependencies:
             self._review.start()
@@ -77,10 +78,11 @@ class Resolution:
             with self.workspace.progress.task("pip", "resolving", is_brief=True) as task:
                 self._unread = None
                 try:
-                    candidates, count = self._ask_pip(list(sources)), len(self.replaced)
+                    before = self._out_of_sight()
+                    candidates = self._ask_pip(list(sources))
                     if self.with_dependencies:
                         self._review_needs_of(candidates)
-                    if len(self.replaced) == count:
+                    if before == self._out_of_sight():
                         return candidates
                 except ResolveError as error:
                     task.keeps_log = True
@@ -93,6 +95,9 @@ class Resolution:
                     self.failures[source] = outcome
                     self.workspace.progress.message(f"{source.label}: failed", important=True)
         return []
+
+    def _out_of_sight(self) -> set[str]:
+        return self._review.hidden() & self.workspace.installed.keys()
 
     def _review_needs_of(self, candidates: Sequence[Candidate]) -> None:
         extras = {source.name: source.extras for source in self.wanted.sources}
@@ -117,7 +122,7 @@ class Resolution:
         limits = self._review.limits_of_torch() if self.with_dependencies else {}
         if not self.with_dependencies:
             options += ["--no-deps", "--ignore-installed"]
-        visible = workspace.installed.keys() - self.replaced.keys()
+        visible = workspace.installed.keys() - self._review.hidden()
         ask = partial(
             self.pip.resolve,
             constraints=constraints,
@@ -172,6 +177,8 @@ class Resolution:
                 self._unread = Outcome(package.name, "", FAILED, "", log=task.log)
                 raise
         package.note_metadata(text)
+        if top and top.name.startswith("pip-req-build"):  # its folder for a URL with no name
+            self._review.fetched.add(package.name)
         self._packages[f"{package.name} {canonicalize_version(package.version)}"] = package
         return text
 

@@ -20,6 +20,9 @@ class Review:
     sources: Sequence[Source]
     pins: dict[str, Source]  # where projects say that packages come from
     replaced: dict[str, str]  # the installed packages that must go, and why
+    fetched: set[str] = field(
+        default_factory=set
+    )  # the names that bare URLs have turned out to have
     _seen: set[str] = field(default_factory=set)
     _current: dict[Source, Installed] = field(default_factory=dict)  # these need no fetching
 
@@ -62,6 +65,11 @@ class Review:
         if old and old.name not in self.replaced:
             return source.as_installed(old.name, old.version)
         return source
+
+    def hidden(self) -> set[str]:
+        """Return what pip must not see. It would keep a package of the version that a URL has."""
+        direct = [source for source in (*self.sources, *self.places()) if self.for_pip(source).url]
+        return {*self.replaced, *self.fetched, *(self._with_name(s).name for s in direct)}
 
     def places(self) -> list[Source]:
         """Return where the packages that may have to be fetched must come from."""
