@@ -205,3 +205,20 @@ def test_habits_make_a_package_compile_and_one_that_does_not_is_an_error(stack):
     assert stack.value("ops") == 4
     stack.install(project, env={"TINY_VALUE": "5"})
     assert stack.value("ops") == 5
+
+
+def test_a_guessed_download_that_no_variable_stops_is_blocked(stack):
+    wheel = stack.pure_wheel("guessed").as_uri()
+    guess = f"""
+        import urllib.error, urllib.request
+        try:
+            urllib.request.urlretrieve("{wheel}", "guessed.zip")
+            sys.exit("it was downloaded")
+        except urllib.error.HTTPError:
+            pass
+        """
+    project = stack.sdist("ops", setup=guess)
+    assert "it was downloaded" in stack.install(project, status=2).stdout
+    table = "[tool.torch-ext-build.packages.ops]\nblock-download = true"
+    write(stack.root, {"pyproject.toml": table})
+    assert rows(stack.install(project)) == {"ops": "built"}

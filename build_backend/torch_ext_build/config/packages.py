@@ -27,6 +27,7 @@ class Habits:
     imports: Sequence[str] = ()  # modules of its dependencies without which it cannot load
     includes: Sequence[str] = ()  # packages that a build from its repository makes needless
     source: str = ""  # the right one, if its name on an index is someone else's
+    block_download: bool = False
     exact_cuda: bool = False
     compiled: bool = True
 

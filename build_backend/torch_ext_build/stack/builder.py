@@ -29,6 +29,7 @@ from ..pipeline.inputs import Inputs, Places, is_secret, outside_paths
 from ..pipeline.request import Request
 from ..pipeline.source_tree import SourceTree, climbing_includes, digest_of
 from ..planning.flags import site_dirs
+from ..runtime.startup.downloads import NO_WHEELS_VARIABLE
 from .front_end import FrontEnd
 from .installed import Receipt, Recipe
 from .package import Package
@@ -70,6 +71,8 @@ class Builder:
         variables = self.habits.variables_for(cuda=cuda, archs=archs)
         if force_build and (name := force_build_variable(self.package.root)):
             variables.setdefault(name, "TRUE")
+        if self.habits.block_download:
+            variables[NO_WHEELS_VARIABLE] = "1"
         os.environ.update({n: v for n, v in variables.items() if not os.environ.get(n)})
         options = [*self.habits.build_options, *(self.habits.cuda_build_options if cuda else ())]
         if options and _BUILD_OPTION not in self.config:

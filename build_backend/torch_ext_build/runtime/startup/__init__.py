@@ -7,7 +7,7 @@ import os
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 
-from . import environ, imports, reads, torch_patches
+from . import downloads, environ, imports, reads, torch_patches
 from .options import STARTUP_VARIABLE, Options
 
 
@@ -26,6 +26,8 @@ def start() -> None:
         return
     environ.install(options["guesses"])
     reads.watch_files()
+    if downloads.NO_WHEELS_VARIABLE in os.environ:
+        imports.after_import("urllib.request", downloads.refuse_wheels)
     imports.see_target(options["sys_path"], options["torch_parent"])
     if not options["is_rocm"]:
         imports.after_import("torch", lambda torch: torch_patches.answer_for_gpu(torch, options))

@@ -1,0 +1,19 @@
+"""Answers a setup.py that fetches a wheel by a guessed name as if there were none."""
+
+from __future__ import annotations
+
+from typing import Any
+
+NO_WHEELS_VARIABLE = "_TORCH_EXT_BUILD_NO_WHEELS"
+
+
+def refuse_wheels(request: Any) -> None:
+    """Patch urllib.request."""
+    original = request.urlretrieve
+
+    def urlretrieve(url: str, *args: Any, **named: Any) -> Any:
+        if str(url).endswith(".whl"):
+            raise request.HTTPError(url, 404, "torch-ext-build compiles it instead", {}, None)
+        return original(url, *args, **named)
+
+    request.urlretrieve = urlretrieve
