@@ -6,11 +6,13 @@ import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 
 from backend.stacks import commit, git, rows, serving, write
+from backend.standins import compile_library
 from backend.support import BACKEND, append, edit, environment, only
 
 
@@ -308,3 +310,17 @@ def test_another_commit_of_the_same_version_replaces_the_installed_one(stack):
     assert stack.value("ops") == 2
     stack.install(f"git+{fork.as_uri()}@{first}")
     assert stack.value("ops") == 0
+
+
+def test_a_published_wheel_may_serve_several_torches_and_need_a_system_library(stack, torches):
+    code = f'#include "{stack.target.site}/torch/include/ATen/ATen.h"'
+    code += '\nvoid fail() { c10::detail::torchCheckFail("", "", 0, ""); }'
+    codec = compile_library(stack.root / "libcodec.so", "")
+    with zipfile.ZipFile(stack.pure_wheel("addon"), "a") as wheel:
+        for name, abi, more in (("torch28", 0, []), ("torch29", 1, []), ("video", 0, [codec])):
+            flags = [f"-D_GLIBCXX_USE_CXX11_ABI={abi}", torches.libraries / f"{abi}/libc10.so"]
+            library = compile_library(stack.root / f"lib{name}.so", code, *flags, *more)
+            wheel.write(library, f"addons/{library.name}")
+    result = stack.install("addon==1.0")
+    assert rows(result) == {"addon": "reused"} and "libcodec.so: cannot open" in result.stderr
+    assert "everything fits" in stack.command("repair").stderr

@@ -9,6 +9,7 @@ import pytest
 from backend.stacks import rows, write
 from torch_ext_build._util.errors import BuildError
 from torch_ext_build._util.redact import redact, without_credentials
+from torch_ext_build.config.habits import force_build_value
 from torch_ext_build.config.packages import load_habits
 from torch_ext_build.config.pyproject import Project, parse_toml
 from torch_ext_build.model.archs import parse_arch
@@ -222,3 +223,11 @@ def test_a_guessed_download_that_no_variable_stops_is_blocked(stack):
     table = "[tool.torch-ext-build.packages.ops]\nblock-download = true"
     write(stack.root, {"pyproject.toml": table})
     assert rows(stack.install(project)) == {"ops": "built"}
+
+
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [('getenv("A_FORCE_BUILD") == "TRUE"', "TRUE"), ("int(getenv('A_FORCE_BUILD', '0'))", "1")],
+)
+def test_a_guessed_variable_gets_a_value_that_its_project_can_parse(tmp_path, line, value):
+    assert force_build_value(write(tmp_path, {"setup.py": line})) == value

@@ -81,8 +81,9 @@ def test_repair_after_a_change_of_torch_and_cuda(tmp_path):
     cli("check", "--installed", venv.setting)
 
 
-def test_the_first_files_of_flash_attn_compile(venv, tmp_path):
+def test_the_first_files_of_flash_attn_compile(tmp_path):
     """All 73 take hours, so its real build is stopped after three."""
+    venv = target(CUDA_13_TORCH)
 
     def finished():
         logs = tmp_path.glob("*/resolver/tmp/pip-install-*/flash*/build/temp*/.ninja_log")

@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..config.habits import force_build_variable
+from ..config.habits import force_build_value, force_build_variable
 from ..model.plan import Cuda, Plan
 from ..planning.flags import arch_flags
 from ..runtime.startup.options import STARTUP_VARIABLE, Options
@@ -39,7 +39,7 @@ def plan_variables(
         variables |= _cuda_variables(cuda, {**environ, **variables})
         # A wheel that setup.py downloads would hold other architectures than those asked for.
         if cuda.archs_override_project and (name := force_build_variable(root)):
-            variables[name] = environ.get(name, "TRUE")
+            variables[name] = environ.get(name, force_build_value(root))
     # Many a setup.py imports the files beside it, which only the legacy backend provides for.
     neighbours = [root] if (root / "setup.py").is_file() else []
     options: Options = {

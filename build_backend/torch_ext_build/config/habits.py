@@ -18,6 +18,11 @@ def force_build_variable(root: Path) -> str | None:
     return found[1] if found else None
 
 
+def force_build_value(root: Path) -> str:
+    """Return what turns that variable on. Most compare it with "TRUE", and some parse a number."""
+    return "1" if re.search(r"int\(.*_FORCE_BUILD", _text(root / "setup.py")) else "TRUE"
+
+
 def imports_pkg_resources(root: Path) -> bool:
     return bool(re.search(r"(?m)^\s*(from|import) +pkg_resources\b", _text(root / "setup.py")))
 

@@ -15,7 +15,7 @@ from .._util.log import log
 from .._util.run import run
 from ..binary.files import folder_binaries
 from ..config import ConfigSettings
-from ..config.habits import force_build_variable
+from ..config.habits import force_build_value, force_build_variable
 from ..config.packages import Habits
 from ..config.settings import CONFIG_PREFIX, backend_settings, chosen_settings, given_settings
 from ..discover.target import STAGE_VARIABLE
@@ -70,7 +70,7 @@ class Builder:
         archs = planned.archs if planned and (planned.archs_given or planned.has_gpu) else ()
         variables = self.habits.variables_for(cuda=cuda, archs=archs)
         if force_build and (name := force_build_variable(self.package.root)):
-            variables.setdefault(name, "TRUE")
+            variables.setdefault(name, force_build_value(self.package.root))
         if self.habits.block_download:
             variables[NO_WHEELS_VARIABLE] = "1"
         os.environ.update({n: v for n, v in variables.items() if not os.environ.get(n)})

@@ -30,6 +30,8 @@ from .workspace import Workspace
 
 # As in 2.8.3+cu12torch2.8 and 2.1.2+pt28cu128.
 _LABEL = re.compile(r"\+.*?(?:torch(\d)\.?(\d+)|pt(\d)(\d+))")
+# As in libaddon_torch28-cuda.so.
+_FOR_ONE_TORCH, _VARIES = re.compile(r"torch[-_]?\d"), re.compile(r"\d+|cpu|cuda|rocm|xpu")
 
 
 def first_failure(verdicts: Iterable[Verdict]) -> str | None:
@@ -39,12 +41,22 @@ def first_failure(verdicts: Iterable[Verdict]) -> str | None:
     return None
 
 
+def without_alternatives(workspace: Workspace, files: Mapping[str, Path]) -> dict[str, Path]:
+    """Leave out binaries of which there is one for each torch, if one of them fits this torch."""
+    kinds = {name: _VARIES.sub("", name) for name in files if _FOR_ONE_TORCH.search(name)}
+    verdicts = workspace.auditor.audit({name: files[name] for name in kinds}, files.values())
+    served = [kinds[verdict.name] for verdict in map(for_installed, verdicts) if verdict.fits]
+    several = {kind for kind in served if list(kinds.values()).count(kind) > 1}
+    return {name: path for name, path in files.items() if kinds.get(name) not in several}
+
+
 def misfit(
     workspace: Workspace, files: Mapping[str, Path], version: str, receipt: Receipt | None = None
 ) -> str | None:
     """Return why these binaries cannot run on the target's torch, if they cannot."""
     torch = workspace.torch
-    verdicts = workspace.auditor.audit(dict(files))
+    files = without_alternatives(workspace, files)
+    verdicts = workspace.auditor.audit(files)
     if failure := first_failure(map(for_installed, verdicts)):
         return failure
     # Symbols can resolve though layouts have changed, so a binary's own word counts too.

@@ -122,7 +122,7 @@ def make(
         with slot.locked(BUILD_SECONDS):
             entry, reason = builder.look_up(slot)
             if entry and (wheel := entry.copy_to(folder)):
-                if not (failure := load_failure(wheel, builder.request, plan)):
+                if not (failure := load_failure(workspace, wheel, builder.request, plan)):
                     return Made(CACHED, "from the cache", wheel, builder.receipt(entry.inputs))
                 reason = f"the cached wheel fails here ({failure})"
             if workspace.installs:

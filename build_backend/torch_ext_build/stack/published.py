@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,6 +17,8 @@ from .candidate import Candidate
 from .outcome import FAILED, PUBLISHED, Outcome
 from .resolution import Resolution
 from .workspace import Workspace, variables_set
+
+_NEEDS_LIBRARY = re.compile(r" lib(?!cu|torch|c10)\S+: cannot open shared object file")
 
 
 @dataclass
@@ -88,7 +91,10 @@ class Published:
             workspace.progress.task(candidate.name, "loading", is_brief=True),
             variables_set({STAGE_VARIABLE: str(workspace.stage)}),
         ):
-            failure = wheels.load_failure(outcome.wheel, request, request.plan())
+            failure = wheels.load_failure(workspace, outcome.wheel, request, request.plan())
+        if failure and _NEEDS_LIBRARY.search(failure):  # such as FFmpeg, which no rebuild brings
+            log(f"warning: {candidate.name}: {failure}")
+            failure = None
         if failure:
             self._reject(candidate, outcome, failure)
         else:

@@ -18,7 +18,7 @@ from ..model.plan import Plan
 from ..pipeline.guarding import Guarding
 from ..pipeline.request import Request
 from ..pipeline.verdict import Judge
-from .freshness import first_failure, lacking_gpus, misfit
+from .freshness import first_failure, lacking_gpus, misfit, without_alternatives
 from .installed import RECEIPT_NAME, Receipt
 from .workspace import Workspace
 
@@ -50,11 +50,11 @@ def inspect_published(workspace: Workspace, wheel: Path, version: str) -> tuple[
         return True, misfit(workspace, files, version) or lacking_gpus(workspace, files)
 
 
-def load_failure(wheel: Path, request: Request, plan: Plan) -> str | None:
+def load_failure(workspace: Workspace, wheel: Path, request: Request, plan: Plan) -> str | None:
     """Return why the binaries of a wheel that was not built just now fail to load, if they do."""
     with scratch_folder() as scratch:
         unpacked = UnpackedWheel(wheel, scratch / "site-packages")
-        files = folder_binaries(unpacked.root)
+        files = without_alternatives(workspace, folder_binaries(unpacked.root))
         binaries = Binaries(files)
         judge = Judge(request, plan, unpacked.metadata.get_all("Requires-Dist", []), compiled=True)
         by_path = Guarding(unpacked, binaries, ()).is_loaded_by_path
