@@ -46,6 +46,7 @@ class Channel::Call {
 template <typename Action>
 struct Finally {
   Action action;
+  // NOLINTNEXTLINE(bugprone-exception-escape): only a broken invariant throws, and must end us.
   ~Finally() { action(); }
 };
 template <typename Action>

@@ -16,6 +16,7 @@ class Channel::HeldBlock {
   HeldBlock(const HeldBlock&) = delete;
   HeldBlock& operator=(const HeldBlock&) = delete;
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): only a broken invariant throws, and must end us.
   ~HeldBlock() {
     Channel& channel = *channel_;
     if (channel.in_forked_child()) return;
