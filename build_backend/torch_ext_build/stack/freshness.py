@@ -15,7 +15,7 @@ from ..audit.policy import for_installed
 from ..binary.contents import Binaries
 from ..binary.elf import ElfError, SharedObject
 from ..binary.symbols import TORCH_LIBRARY
-from ..config.packages import Habits
+from ..config.packages import Habits, load_habits
 from ..config.settings import backend_settings, chosen_settings
 from ..model.archs import Arch, format_archs, generation, parse_arch_list
 from ..model.variant import Variant
@@ -150,7 +150,9 @@ def _changed_request(
     ]
     given = backend_settings(workspace.config)
     changed += [key for key, value in given.items() if before.backend_settings.get(key) != value]
-    environ = {**habits.variables, **os.environ}
+    # A change to our own table, in a new release, is no request of the user's.
+    ours = load_habits().get(installed.name, Habits()).variables
+    environ = {**dict(habits.variables.items() - ours.items()), **os.environ}
     changed += [name for name in receipt.inputs.changed_variables(environ) if name in environ]
     return f"the installed one was built with another {', '.join(changed[:3])}" if changed else None
 
