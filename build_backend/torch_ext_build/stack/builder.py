@@ -50,7 +50,7 @@ class Builder:
     request: Request
     config: ConfigSettings
     scratch: Path
-    # The packages that it needs and that we build, each with its version and source.
+    # The packages that it needs and that we build, each with the digest of its source.
     neighbours: Mapping[str, str]
     provided: Collection[str]
     plan: Plan | None = None
@@ -91,8 +91,7 @@ class Builder:
 
     @property
     def _places(self) -> Places:
-        package = self.package
-        return Places(package.top or package.root, self.workspace.sites, not package.top)
+        return self.package.places(self.workspace.sites)
 
     def slot(self, kind: str) -> Slot:
         """Return the place in the cache for its "wheels" or its "metadata"."""

@@ -19,7 +19,6 @@ from ..config.packages import Habits, load_habits
 from ..config.settings import backend_settings, chosen_settings
 from ..model.archs import Arch, format_archs, generation, parse_arch_list
 from ..model.variant import Variant
-from ..pipeline.inputs import Places
 from ..pipeline.source_tree import file_digest
 from ..runtime.guard import runs_on
 from .builder import DECISIVE_SETTINGS
@@ -190,7 +189,7 @@ def is_current(workspace: Workspace, installed: Installed, source: Source) -> bo
 
 
 def is_built_from(workspace: Workspace, receipt: Receipt, package: Package) -> bool:
-    places = Places(package.top or package.root, workspace.sites, not package.top)
+    places = package.places(workspace.sites)
     return receipt.source == package.digest and not receipt.inputs.changed_files(places)
 
 

@@ -6,7 +6,7 @@ import contextlib
 import email.parser
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from ..binary.wheel import read_metadata
 from ..config import ConfigSettings
 from ..config.pyproject import Project, load_project, requirements_among
 from ..discover.installers.files import read_text
+from ..pipeline.inputs import Places
 from ..pipeline.source_tree import SourceTree, digest_of
 
 
@@ -87,6 +88,9 @@ class Package:
     @property
     def digest(self) -> str:
         return digest_of(self.tree.digest, str(self.root.relative_to(self.top or self.root)))
+
+    def places(self, sites: Sequence[Path]) -> Places:
+        return Places(self.top or self.root, sites, not self.top)
 
     def _read(self) -> SourceTree:
         return SourceTree.read(self.top or self.root, [self.cache.parent], may_give_up=not self.top)
