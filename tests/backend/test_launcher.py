@@ -83,12 +83,13 @@ def test_a_compiler_that_setup_py_chooses_by_its_path_is_used_and_corrected(tiny
 
 
 def test_compilers_of_several_words_work_and_the_cache_sees_the_corrected_command(tiny, tmp_path):
-    cache = write_script(tmp_path / "cache/ccache", 'echo "$@" >> "$0.log"; exec "$@"')
+    logging = f'echo "$@" >> "$0.log"; exec {shutil.which("ccache")} "$@"'
+    cache = write_script(tmp_path / "cache/ccache", logging)
     env = {"CXX": f"{cache} env g++ -DFROM_CXX=7", "CC": f"{cache} gcc"}
     source = tiny.write().root / "m.cpp"
     source.write_text(source.read_text() + "static_assert(FROM_CXX == 7);")
     tiny.install(env=env)
-    (cached,) = (tmp_path / "cache/ccache.log").read_text().splitlines()
+    _, cached = (tmp_path / "cache/ccache.log").read_text().splitlines()
     assert "-D_GLIBCXX_USE_CXX11_ABI=0" in cached
 
 

@@ -58,6 +58,9 @@ def rules(archs="8.0", *, cuda=True, editable=False, **cuda_rules):
         "maps_every_source": False,
         "repeatable": False,
         "shim_root": "/shims",
+        "precompiled_root": None,
+        "python_flags": ["-DNDEBUG", "-g", "-O3", "-isystem", "/conda/include", "-g"],
+        "debug_info": False,
         "compiler_cache": None,
         "cuda": cuda
         and {

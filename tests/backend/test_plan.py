@@ -151,8 +151,7 @@ def test_a_cpu_build_ignores_the_images_architecture_list():
 
 
 def test_jobs_follow_memory_and_cores_unless_they_are_given():
-    assert [plan(memory=gib).jobs.value for gib in (1, 16, 512)] == [1, 4, 32]
-    assert plan(memory=16, cuda="off").jobs.value == 8
+    assert [plan(memory=gib).jobs.value for gib in (1, 16, 512)] == [1, 16, 32]
     assert plan({"MAX_JOBS": "40"}, memory=1).jobs.value == 40
 
 

@@ -48,3 +48,8 @@ def logging_to(sink: Sink) -> Iterator[None]:
         yield
     finally:
         _sinks.pop()
+
+
+def format_seconds(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

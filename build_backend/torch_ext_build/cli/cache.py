@@ -36,7 +36,12 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"removed {count} {'entry' if count == 1 else 'entries'} ({_megabytes(size)})")
     else:
         print(f"{'folder':<11}{cache.parent}\n{'format':<11}{CACHE_FORMAT}")
-        counted = {"wheels": "*/[!.]*/*.whl", "toolkits": "*/[!.]*", "logs": "*"}
+        counted = {
+            "wheels": "*/[!.]*/*.whl",
+            "toolkits": "*/[!.]*",
+            "headers": "*/*.gch",
+            "logs": "*",
+        }
         for name, pattern in counted.items():
             count = len(list((cache / name).glob(pattern)))
             print(f"{name:<11}{count} ({_megabytes(size_of(cache / name))})")

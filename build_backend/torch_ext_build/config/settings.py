@@ -45,6 +45,8 @@ class Settings:
     audit: Sourced[str] = _ERROR
     guard: Sourced[bool] = _TRUE
     cache_dir: Sourced[str] | None = None
+    debug_info: Sourced[bool] = _FALSE
+    precompile_headers: Sourced[bool] = _TRUE
     # True for the archs setting. TORCH_CUDA_ARCH_LIST yields to a project's flags, as in torch.
     archs_override_project: bool = False
 
@@ -93,11 +95,19 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "audit": _audit_mode,
     "guard": _boolean,
     "cache-dir": str,
+    "debug-info": _boolean,
+    "precompile-headers": _boolean,
 }
 
 
 # Names such as audit or guard may well be another backend's own.
-_DISTINCT_KEYS = _PARSERS.keys() - {"audit", "guard", "cache-dir"}
+_DISTINCT_KEYS = _PARSERS.keys() - {
+    "audit",
+    "guard",
+    "cache-dir",
+    "debug-info",
+    "precompile-headers",
+}
 
 
 @dataclass(frozen=True)

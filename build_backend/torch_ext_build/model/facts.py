@@ -31,7 +31,7 @@ class Interpreter:
     torch_dir: Path | None
     environ: Mapping[str, str] = field(repr=False, compare=False)
     install_dir: Path | None = None  # where wheels go
-    variables: Mapping[str, str | None] = field(default_factory=dict)  # CC, CXX and LDSHARED
+    variables: Mapping[str, str | None] = field(default_factory=dict)  # some of sysconfig's
 
 
 @dataclass(frozen=True)

@@ -36,4 +36,6 @@ class Plan:
     jobs: Sourced[int]
     jobs_given: bool
     compilers: Compilers
+    debug_info: bool
+    precompiles_headers: bool
     notices: tuple[str, ...]

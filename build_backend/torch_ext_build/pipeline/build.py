@@ -17,6 +17,7 @@ from ..planning.report import describe
 from .finish import finish
 from .request import Request
 from .session import Session, open_session
+from .summary import summarised
 
 # Runs the project's backend in a session, and returns the name of the wheel in the given folder.
 Backend = Callable[[Session, Plan, Path], str]
@@ -48,6 +49,7 @@ def build_wheel(
                 writes_in_project=writes_in_project,
                 scripts=scripts,
             ) as session,
+            summarised(session, plan.compilers.cache),
         ):
             session.outputs = (directory,)
             wheel = staging / backend(session, plan, staging)

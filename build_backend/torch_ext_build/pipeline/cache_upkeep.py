@@ -11,7 +11,7 @@ from pathlib import Path
 
 _DAY = 24 * 3600
 # What may be removed, by its time of last use. Editable installs need toolkits and views.
-_ENTRIES = ("wheels/*/[!.]*", "metadata/*/[!.]*", "folders/*", "logs/*")
+_ENTRIES = ("wheels/*/[!.]*", "metadata/*/[!.]*", "folders/*", "logs/*", "costs/*", "headers/*")
 # A running build uses these, and takes a day at most.
 _IN_USE = ("*/*/.torch-ext-build-*", "launchers/*")
 

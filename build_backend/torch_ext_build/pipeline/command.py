@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..builders.any_backend import plan_variables
 from ..model.plan import Plan
+from ..runtime.launcher.costs import COSTS_VARIABLE
 from ..runtime.startup.options import STARTUP_VARIABLE, RunOptions
 from ..toolkit.launcher import install_launcher, prepend
 
@@ -35,6 +36,7 @@ def command_environment(
     options = json.loads(variables.pop(STARTUP_VARIABLE))
     result |= variables
     result |= launcher.variables(result)
+    result[COSTS_VARIABLE] = str(cache / "costs" / "_run.tsv")
 
     changed = [STARTUP_VARIABLE, *(name for name in result if result[name] != environ.get(name))]
     run: RunOptions = {

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from ..discover.cache import cache_folder, program_folder
 from ..discover.isolation import is_build_environment
 from ..model.plan import Plan
 from ..runtime import journal
+from ..runtime.launcher.costs import COSTS_VARIABLE
 from ..runtime.launcher.main import SOURCE_VARIABLE
 from ..toolkit.launcher import install_launcher, prepend
 from .diagnosis import diagnose
@@ -128,6 +130,7 @@ def open_session(
             launcher = install_launcher(plan, home, editable=editable, own_cmake=own_cmake)
             environ |= plan_variables(plan, root, environ, compiling=compiling)
             environ |= {**launcher.variables(environ), SOURCE_VARIABLE: str(root)}
+            environ[COSTS_VARIABLE] = str(home / "costs" / _costs_name(request.project.name))
             if compiling and not (own_cmake or editable):
                 tools = filter(is_build_environment, environ["PATH"].split(os.pathsep))
                 temporary = [session.scratch, *request.temporary_folders, *map(Path, tools)]
@@ -147,3 +150,8 @@ def open_session(
             found.update(session.entries(kind))
             for text in found:  # as a hook, for the command that has called it
                 journal.record(kind, text)
+
+
+def _costs_name(project: str) -> str:
+    """Return a file's name for a project, without the version that its folder's name may have."""
+    return re.sub(r"[\W_]+", "-", re.sub(r"-v?\d.*", "", project)).lower()[:60] + ".tsv"

@@ -38,7 +38,7 @@ def site_dirs(plan: Plan) -> list[Path]:
 
 
 def launcher_rules(
-    plan: Plan, shim_root: Path, *, editable: bool, maps_every_source: bool, repeatable: bool
+    plan: Plan, home: Path, *, editable: bool, maps_every_source: bool, repeatable: bool
 ) -> Rules:
     torch, cuda = plan.torch, plan.cuda
     pybind11 = [torch.shared_pybind11] if torch.shared_pybind11 else []
@@ -48,11 +48,15 @@ def launcher_rules(
         "definitions": definitions(torch),
         "standard": torch.cxx_standard,
         "include_dirs": list(map(str, pybind11 + (cuda_include_dirs(cuda) if cuda else []))),
-        "site_dirs": list(map(str, site_dirs(plan))),
+        # Only those that matter: a temporary one would make every build start afresh.
+        "site_dirs": [str(site) for site in site_dirs(plan) if (site / "nvidia").is_dir()],
+        "python_flags": (plan.target.interpreter.variables.get("CFLAGS") or "").split(),
+        "debug_info": plan.debug_info,
         "editable": editable,
         "maps_every_source": maps_every_source,
         "repeatable": repeatable,
-        "shim_root": str(shim_root),
+        "shim_root": str(home / "launchers"),
+        "precompiled_root": str(home / "headers") if plan.precompiles_headers else None,
         "compiler_cache": plan.compilers.cache,
         "cuda": _cuda_rules(cuda) if cuda else None,
     }

@@ -11,8 +11,6 @@ from ..model.plan import Cuda, Plan
 from .arch_choice import choose_archs
 
 GIB = 1 << 30
-# Peak memory of one compiler process on sources that include all of torch.
-_MEMORY_PER_JOB = {"C++": 2 * GIB, "CUDA": 4 * GIB}
 OLDEST_FETCHED_CUDA = 12
 _OVERRIDE = "-C torch.allow-cuda-mismatch=true"
 _FETCH = ". -C torch.fetch-toolkit=on fetches a toolkit that fits"
@@ -67,9 +65,11 @@ def make_plan(settings: Settings, facts: Facts) -> Plan:
         cuda=cuda,
         why_no_cuda=why_no_cuda,
         lacks_toolkit=can_fetch,
-        jobs=settings.jobs or _jobs_that_fit(facts.resources, "CUDA" if cuda else "C++"),
+        jobs=settings.jobs or _jobs_that_fit(facts.resources, facts.torch),
         jobs_given=settings.jobs is not None,
         compilers=facts.compilers,
+        debug_info=settings.debug_info.value,
+        precompiles_headers=settings.precompile_headers.value,
         notices=tuple(notices),
     )
 
@@ -119,11 +119,8 @@ def _plan_cuda(settings: Settings, facts: Facts, notices: list[str]) -> Cuda:
     )
 
 
-def _jobs_that_fit(resources: Resources, language: str) -> Sourced[int]:
-    per_job = _MEMORY_PER_JOB[language]
-    jobs = max(1, min(resources.cores, resources.memory // per_job))
-    return Sourced(
-        jobs,
-        f"{resources.cores} cores and {resources.memory / GIB:.1f} GiB, "
-        f"at {per_job // GIB} GiB a {language} job",
-    )
+def _jobs_that_fit(resources: Resources, torch: Torch) -> Sourced[int]:
+    """Return an upper bound. The launcher starts each job only when its memory is free."""
+    gib_per_job = 2 if torch.hip else 1  # hipcc does not pass through the launcher
+    jobs = max(1, min(resources.cores, resources.memory // (gib_per_job * GIB)))
+    return Sourced(jobs, f"{resources.cores} cores and {resources.memory / GIB:.1f} GiB")

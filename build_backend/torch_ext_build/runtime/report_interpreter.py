@@ -11,12 +11,13 @@ if __name__ == "__main__":
     # A folder named torch that an uninstall left behind has no origin.
     origin = torch.origin if torch else None
     here = os.path.dirname(os.path.realpath(__file__))
+    variables = ("CC", "CXX", "CFLAGS", "LDSHARED")
     report = {
         "executable": sys.executable,
         "abi": sysconfig.get_config_var("SOABI"),
         "sys_path": [entry for entry in sys.path if os.path.isdir(entry) and entry != here],
         "install_dir": sysconfig.get_path("platlib"),
-        "variables": {name: sysconfig.get_config_var(name) for name in ("CC", "CXX", "LDSHARED")},
+        "variables": {name: sysconfig.get_config_var(name) for name in variables},
         "torch_dir": os.path.dirname(origin) if origin else None,
     }
     print("\ntorch-ext-build:" + json.dumps(report))

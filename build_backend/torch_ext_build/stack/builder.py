@@ -36,7 +36,15 @@ from .package import Package
 from .workspace import Workspace, variables_set
 
 # The settings that decide a wheel. Others name the builder's folders or its size.
-DECISIVE_SETTINGS = ("cuda", "archs", "min-arch", "allow-cuda-mismatch", "audit", "guard")
+DECISIVE_SETTINGS = (
+    "cuda",
+    "archs",
+    "min-arch",
+    "allow-cuda-mismatch",
+    "audit",
+    "guard",
+    "debug-info",
+)
 _IN_STAMP = ("cuda", "archs", "min-arch", "allow-cuda-mismatch", "audit", "fetch-toolkit")
 _BUILD_OPTION = "--build-option"
 

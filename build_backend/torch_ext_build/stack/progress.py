@@ -12,8 +12,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._util.log import PREFIX, Sink, logging_to
+from .._util.log import PREFIX, Sink, format_seconds, logging_to
 from .._util.redact import redact
+from ..pipeline.summary import SUMMARY_START
 
 if TYPE_CHECKING:
     import rich.progress
@@ -129,7 +130,8 @@ class Task(Sink):
         """Show what our own backend says as the project's, in a child."""
         is_first = line.startswith(PREFIX)
         self._is_in_message = is_first or (self._is_in_message and line[:1] == " ")
-        if self._is_in_message and self._progress.shows_plans and not self._progress.verbosity:
+        is_wanted = self._progress.shows_plans or line.startswith(PREFIX + SUMMARY_START)
+        if self._is_in_message and is_wanted and not self._progress.verbosity:
             self._progress.show(line)
 
     def _write(self, lines: Sequence[str]) -> None:
@@ -165,8 +167,3 @@ def _live_rows() -> rich.progress.Progress | None:
         *texts, TimeElapsedColumn(), console=console, refresh_per_second=2, redirect_stdout=False
     )
     return rows if console.is_interactive else None
-
-
-def format_seconds(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

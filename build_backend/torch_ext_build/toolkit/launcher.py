@@ -68,7 +68,7 @@ def install_launcher(plan: Plan, home: Path, *, editable: bool, own_cmake: bool)
     """Copy the launcher out, as an editable install compiles again when the backend is gone."""
     rules = launcher_rules(
         plan,
-        home / "launchers",
+        home,
         editable=editable,
         maps_every_source=own_cmake,
         repeatable="SOURCE_DATE_EPOCH" in os.environ,

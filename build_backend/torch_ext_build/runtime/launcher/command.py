@@ -21,8 +21,12 @@ _NAMES = {
     "--compiler-bindir": "-ccbin",
     "--compiler-options": "-Xcompiler",
     "--linker-options": "-Xlinker",
+    **dict.fromkeys(("-MF", "--dependency-output"), "-MF"),
+    **dict.fromkeys(("-MT", "-MQ", "--dependency-target-name"), "-MT"),
+    **dict.fromkeys(("-include", "--pre-include", "-imacros", "-include-pch"), "-include"),
+    **dict.fromkeys(("-t", "--threads"), "--threads"),
+    "-iquote": "-iquote",
     # These values could pass for options or input files.
-    **dict.fromkeys(("-MF", "-MT", "-MQ", "--dependency-output", "-include", "-imacros"), "other"),
     **dict.fromkeys(("-Xptxas", "--ptxas-options", "-Xnvlink", "--nvlink-options"), "other"),
     **dict.fromkeys(("-Xcudafe", "-Xfatbin", "-Xclang", "-Xassembler", "-Xpreprocessor"), "other"),
 }
@@ -57,7 +61,8 @@ class Command:
         for word in remaining:
             option, equals, value = word.partition("=")
             joined = next((name for name in _JOINED if word.startswith(name)), None)
-            if word in _NAMES and (following := next(remaining, None)) is not None:
+            has_value = word in _NAMES and (self.is_nvcc or word != "-t")
+            if has_value and (following := next(remaining, None)) is not None:
                 arguments.append(Argument(_NAMES[word], following, [word, following]))
             elif equals and option in _NAMES:
                 arguments.append(Argument(_NAMES[option], value, [word]))
@@ -76,6 +81,9 @@ class Command:
 
     def values(self, *names: str) -> list[str]:
         return [argument.value for argument in self.find(*names)]
+
+    def copy(self) -> Command:
+        return Command(self.words, is_nvcc=self.is_nvcc)
 
     def has(self, *switches: str) -> bool:
         return any(switch in switches for switch in self.values("switch"))
@@ -96,6 +104,10 @@ class Command:
         if self.find("-x"):
             return inputs
         return [name for name in inputs if name.endswith((*_CXX_SUFFIXES, ".c"))]
+
+    @property
+    def output(self) -> str:
+        return "".join(self.values("-o")[-1:])
 
     @property
     def compiles_cxx(self) -> bool:

@@ -88,9 +88,12 @@ def _unhide_pybind11(command: Command, rules: Rules, files: Files) -> None:
         command.insert_before(having[0], having[0].name, own[0].value)
 
 
-def hide_builders_paths(command: Command, rules: Rules, source_root: str) -> None:
+def hide_builders_paths(command: Command, rules: Rules, source_root: str, files: Files) -> None:
     """Keep the builder's folders out of __FILE__ and debug information, so that builds repeat."""
-    for mapping in (f"{source_root}=.", f"{rules['torch_root']}=torch"):
+    cwd = files.resolve(".")
+    is_build_folder = files.exists(f"{cwd}/CMakeFiles") or files.exists(f"{cwd}/meson-info")
+    generated = [f"{cwd}=build"] if is_build_folder and not is_inside(source_root, cwd) else []
+    for mapping in (f"{source_root}=.", *generated, f"{rules['torch_root']}=torch"):
         flag = f"-ffile-prefix-map={mapping}"
         if command.is_nvcc:
             flag = f"-Xcompiler={flag}"

@@ -1,4 +1,4 @@
-"""Runs one compiler command under the rules: the launcher's only I/O."""
+"""Runs one compiler command under the rules."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import sys
 
 from .. import fatbin, journal
 from .command import Command, is_inside
+from .invocation import Invocation, become, expand_response_files
 from .libraries import links_torch
 from .rewrite import rewrite
 
@@ -16,11 +17,11 @@ if TYPE_CHECKING:
 
 LAUNCHER_VARIABLE = "_TORCH_EXT_BUILD_LAUNCHER"  # the folder of this build's launcher
 SOURCE_VARIABLE = "_TORCH_EXT_BUILD_SOURCE"
+# Set for ccache: the descriptor of a file that describes the real compile.
+MISS_VARIABLE = "_TORCH_EXT_BUILD_MISS"
 CACHE_KEY_VARIABLES = ("CCACHE_EXTRAFILES", "SCCACHE_EXTRAFILES")
 _NESTED_VARIABLE = "_TORCH_EXT_BUILD_NESTED"
 _CMAKE_PROBE_FOLDERS = ("/CompilerIdC", "/CMakeFiles/CMakeScratch", "/CMakeFiles/CMakeTmp")
-_DEEPEST_RESPONSE_FILE = 16
-_LONGEST_COMMAND = 100_000  # bytes; Linux always allows 128 KiB
 
 
 class Disk:
@@ -41,45 +42,6 @@ class Disk:
         with open(path, "rb") as file:
             data = file.read()
         return fatbin.codes_in(data, 0, len(data))
-
-
-def expand_response_files(words: list[str], depth: int = 0) -> list[str]:
-    """Replace gcc's @FILE and nvcc's --options-file with the words in those files."""
-    expanded, remaining = [], iter(words)
-    for word in remaining:
-        given = [word]
-        option, _, names = word.partition("=")
-        if word in ("-optf", "--options-file"):
-            given.append(next(remaining, ""))
-            paths = given[1].split(",")
-        elif option in ("-optf", "--options-file"):
-            paths = names.split(",")
-        else:
-            paths = [word[1:]] if word[:1] == "@" else []
-        try:
-            inner = [word for path in paths for word in _words_in(path)]
-        except (OSError, ValueError):
-            paths = []  # the compiler will say what is wrong with it
-        readable = paths and depth < _DEEPEST_RESPONSE_FILE
-        expanded += expand_response_files(inner, depth + 1) if readable else given
-    return expanded
-
-
-def _words_in(path: str) -> list[str]:
-    import shlex
-
-    with open(path, "rb") as file:
-        return shlex.split(os.fsdecode(file.read()))
-
-
-def _as_response_file(words: list[str], *, is_nvcc: bool) -> list[str]:
-    """Move the words into a file in memory, which is gone when the compiler ends."""
-    quoted = ('"' + word.replace("\\", "\\\\").replace('"', '\\"') + '"\n' for word in words)
-    descriptor = os.memfd_create("arguments", 0)
-    with open(descriptor, "wb", closefd=False) as file:
-        file.write(os.fsencode("".join(quoted)))
-    path = f"/proc/{os.getpid()}/fd/{descriptor}"
-    return ["--options-file", path] if is_nvcc else [f"@{path}"]
 
 
 def _leave_the_launcher(rules: Rules) -> None:
@@ -108,7 +70,7 @@ def _report(command: Command) -> None:
     if command.makes_object or command.links:
         journal.record("compiled", "")
     if command.links and links_torch(command):
-        journal.record("module", os.path.basename("".join(command.values("-o")[-1:])))
+        journal.record("module", os.path.basename(command.output))
     if Disk.source_root:
         _report_inputs(command, Disk.source_root)
 
@@ -130,36 +92,45 @@ def _report_inputs(command: Command, root: str) -> None:
                 journal.record(kind, path)
 
 
-def _planned(rules: Rules, program: list[str], given: list[str]) -> list[str]:
+def _is_probe() -> bool:
+    return any(name in os.getcwd() for name in _CMAKE_PROBE_FOLDERS)
+
+
+def _planned(rules: Rules, program: list[str], given: list[str]) -> Invocation:
     is_nvcc = os.path.basename(program[0]) == "nvcc"
     if is_nvcc and rules["cuda"]:
         program = [rules["cuda"]["nvcc"]]
-    is_probe = any(name in os.getcwd() for name in _CMAKE_PROBE_FOLDERS)
     words = expand_response_files(given)
-    command = rewrite(_for_probe(rules) if is_probe else rules, words, Disk(), is_nvcc=is_nvcc)
-    if not is_probe:
+    command = rewrite(_for_probe(rules) if _is_probe() else rules, words, Disk(), is_nvcc=is_nvcc)
+    if not _is_probe():
         _report(command)
-    if command.words != words:
-        is_long = sum(len(word) + 1 for word in command.words) > _LONGEST_COMMAND
-        given = _as_response_file(command.words, is_nvcc=is_nvcc) if is_long else command.words
-    if rules["compiler_cache"] and command.makes_object and not is_probe:
-        # Without a base folder, ccache misses every source generated in a temporary folder.
-        os.environ.setdefault("CCACHE_BASEDIR", os.getcwd())
-        if rules["compiler_cache"].endswith("sccache") and "TMPDIR" in os.environ:
-            # Its server would outlive the build's own temporary folder.
-            os.environ["TMPDIR"] = os.environ["TMPDIR"].partition("/torch-ext-build-")[0]
-        program = [rules["compiler_cache"], *program]
-    return [*program, *given]
+    return Invocation(program, command, given if command.words == words else None)
+
+
+def _is_job(command: Command) -> bool:
+    """Whether a command does a build's real work, and could be run twice."""
+    compiles = command.makes_object and bool(command.sources)
+    reads_files = not command.has("-") and all(map(os.path.isfile, command.sources))
+    return (compiles or (command.links and bool(command.output))) and reads_files
 
 
 def main(rules: Rules) -> None:
-    """Become the compiler. Arguments: how many words name it, those words, and its own."""
+    """Run the compiler. Arguments: how many words name it, those words, and its own."""
     count, *words = sys.argv[1:]
+    if MISS_VARIABLE in os.environ:
+        from . import ccache, process
+
+        process.end_like(ccache.on_miss(rules))
     is_nested = _NESTED_VARIABLE in os.environ
     _leave_the_launcher(rules)
-    if not is_nested:
-        words = _planned(rules, words[: int(count)], words[int(count) :])
-    try:
-        os.execvp(words[0], words)
-    except OSError as error:
-        sys.exit(f"{words[0]}: error: cannot run this compiler: {error.strerror}")
+    if is_nested:
+        become(words)
+    call = _planned(rules, words[: int(count)], words[int(count) :])
+    if _is_probe() or not _is_job(call.command):
+        become(call.argv())
+    from . import compiling, process
+
+    if os.isatty(2) and not call.command.is_nvcc and os.environ.get("TERM") != "dumb":
+        # The compiler's messages pass through a file, where it would not colour them.
+        call.command.insert_before(call.command.arguments[0], "-fdiagnostics-color=always")
+    process.end_like(compiling.run(call, rules))

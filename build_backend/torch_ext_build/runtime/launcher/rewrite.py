@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import gencode, headers, libraries
+from . import debug_info, gencode, headers, libraries
 from .command import Command, is_inside
 
 TYPE_CHECKING = False
@@ -50,9 +50,12 @@ def _rewrite_compile(command: Command, rules: Rules, files: Files) -> None:
     uses_torch = bool(headers.torch_includes(command, rules, files))
     if uses_torch:
         headers.follow_torch(command, rules, files)
+    debug_info.follow_setting(command, rules)
     root, cuda = files.source_root, rules["cuda"]
-    if root and (uses_torch or rules["maps_every_source"]):
-        headers.hide_builders_paths(command, rules, root)
+    # A program that the build runs may find its data by __FILE__. That is seldom compiled as PIC.
+    is_for_wheel = not rules["editable"] and any("-fPIC" in word for word in command.words)
+    if root and (uses_torch or is_for_wheel or rules["maps_every_source"]):
+        headers.hide_builders_paths(command, rules, root, files)
         source = files.resolve(command.sources[0])
         if cuda and rules["repeatable"] and command.compiles_cuda and is_inside(source, root):
             headers.make_nvcc_repeatable(command, source[len(root) :], cuda["major"])

@@ -27,11 +27,14 @@ class Rules(TypedDict):
     definitions: dict[str, str]
     standard: int
     include_dirs: list[str]  # what torch's headers need besides themselves
-    site_dirs: list[str]
+    site_dirs: list[str]  # those with NVIDIA's wheels
+    python_flags: list[str]  # what Python was compiled with, which setuptools passes on
+    debug_info: bool
     editable: bool
     maps_every_source: bool
     repeatable: bool
     shim_root: str
+    precompiled_root: str | None  # None if no header is to be precompiled
     compiler_cache: str | None
     cuda: CudaRules | None
 

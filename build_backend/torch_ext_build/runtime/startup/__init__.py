@@ -7,7 +7,7 @@ import os
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 
-from . import downloads, environ, imports, reads, torch_patches
+from . import downloads, environ, imports, reads, setuptools_patches, torch_patches
 from .options import STARTUP_VARIABLE, Options
 
 
@@ -18,6 +18,7 @@ def start() -> None:
     options: Options = json.loads(os.environ[STARTUP_VARIABLE])
     if options["python_abi"] not in EXTENSION_SUFFIXES[0]:
         return  # some tool's own Python
+    imports.after_import("setuptools.command.build_ext", setuptools_patches.list_peers)
     if "run" in options:
         # Such a process may be training, so it is told nothing untrue of GPUs or variables.
         imports.after_import(

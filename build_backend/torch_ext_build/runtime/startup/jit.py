@@ -15,7 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from .folder_lock import locked
+from ..folder_lock import locked
 from .options import STARTUP_VARIABLE, Options, RunOptions
 from .torch_patches import CudaIsOffError, follow_plan
 

@@ -23,6 +23,8 @@ def follow_plan(helpers: Any, options: Options) -> None:
     workers, jobs = helpers._get_num_workers, options["guesses"].get("MAX_JOBS")
     if jobs:
         helpers._get_num_workers = lambda *args, **named: workers(*args, **named) or int(jobs)
+    if write := getattr(helpers, "_write_ninja_file_and_compile_objects", None):
+        helpers._write_ninja_file_and_compile_objects = _longest_first(write)
     if options["is_rocm"]:
         return
     helpers.CUDA_HOME = options["view"]
@@ -32,6 +34,25 @@ def follow_plan(helpers: Any, options: Options) -> None:
         helpers._get_cuda_arch_flags = _projects_archs(helpers._get_cuda_arch_flags, options)
     else:
         _refuse_cuda(helpers, options)
+
+
+def _longest_first(write: Callable[..., None]) -> Callable[..., None]:
+    """Order the compiles, which ninja starts as they are listed. The link keeps its own order."""
+
+    def write_in_order(sources: list[str], objects: list[str], *args: Any, **named: Any) -> None:
+        from ..launcher.costs import Costs, name_of
+
+        costs = Costs()
+
+        def length(source: str) -> tuple[int, int]:
+            kind = "cuda" if str(source).endswith(".cu") else "torch"
+            size = os.path.getsize(source) if os.path.isfile(source) else 0
+            return costs.expected(name_of(source), kind)[1], size
+
+        order = sorted(range(len(sources)), key=lambda index: length(sources[index]), reverse=True)
+        write([sources[i] for i in order], [objects[i] for i in order], *args, **named)
+
+    return write_in_order
 
 
 def _projects_archs(original: Callable[[], list[str]], options: Options) -> Callable[..., Any]:

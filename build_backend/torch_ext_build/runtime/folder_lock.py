@@ -14,14 +14,14 @@ _QUIET_SECONDS = 30
 
 
 @contextlib.contextmanager
-def locked(folder: str) -> Iterator[int | None]:
+def locked(folder: str, *, quietly: bool = False) -> Iterator[int | None]:
     """Yield the lock's descriptor, or None on a file system without locks.
 
     A child that inherits it keeps the lock only if this process is killed.
     """
     os.makedirs(folder, exist_ok=True)
     with open(os.path.join(folder, ".torch-ext-build.lock"), "ab") as file:
-        if not _acquire(file.fileno(), folder):
+        if not _acquire(file.fileno(), folder, quietly):
             yield None
             return
         try:
@@ -30,8 +30,8 @@ def locked(folder: str) -> Iterator[int | None]:
             fcntl.flock(file, fcntl.LOCK_UN)
 
 
-def _acquire(descriptor: int, folder: str) -> bool:
-    began, is_announced = time.monotonic(), False
+def _acquire(descriptor: int, folder: str, is_announced: bool) -> bool:
+    began = time.monotonic()
     while (waited := time.monotonic() - began) < _PATIENCE_SECONDS:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,0 +1,141 @@
+"""Puts ccache before a compile, so that it hits in any folder and any venv.
+
+ccache is shown the command with aliases for its folders. On a miss it starts the launcher again,
+as its prefix command, and that runs the real command. So a hit waits for no memory and needs no
+precompiled header.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+import subprocess
+import sys
+from hashlib import sha256
+
+from .. import journal
+from . import compiling, depfile, process
+from .aliases import Aliases, folders_of
+from .command import Command, is_inside
+from .invocation import Invocation
+from .job import Job
+from .main import MISS_VARIABLE
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .prelude import Choice
+    from .rules import Rules
+
+_CONFIG_SECONDS = 60
+_NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+
+
+def compile_through(ccache: str, call: Invocation, choice: Choice | None, rules: Rules) -> int:
+    """Return the status of a compile whose dependency file, if it has one, is understood."""
+    config = _read_config(ccache)
+    if config.get("disable") == "true":
+        return compiling.here(call, choice, rules)
+    real, own = call.command.copy(), f"{call.command.output}.{os.getpid()}.d"
+    # With a full list of headers, ccache need not run the preprocessor.
+    real.remove([a for a in real.arguments if a.name == "-MF" or a.value in depfile.ASKING])
+    real.append("-MD", "-MF", own)
+    known, others = folders_of(real, rules)
+    aliases = Aliases([*known, *others])
+    aliases.open()
+    shown = aliases.hide_in(real)
+    shown.append(f"-D_TORCH_EXT_BUILD_KEY={_unseen_inputs(real, others, choice, rules)}")
+
+    settings = _settings(aliases, config)
+    environ, replaced = {**os.environ, **settings}, {n: os.environ.get(n) for n in settings}
+    program = [*config.get("prefix_command", "").split(), *call.program]  # such as distcc
+    task = (program, real.words, real.is_nvcc, choice, aliases.folders, replaced)
+    try:
+        with open(os.memfd_create("compile", 0), "r+b", buffering=0) as file:
+            size = file.write(marshal.dumps(task))
+            environ[MISS_VARIABLE] = str(file.fileno())
+            outcome = process.run(Invocation([ccache, *call.program], shown).argv(), environ)
+            has_missed = os.fstat(file.fileno()).st_size > size
+        if not (has_missed or (outcome.status == 0 and os.path.exists(own))):
+            return compiling.without_cache(ccache, outcome, call, choice, rules)
+        if not outcome.status and (wanted := depfile.named_by(call.command)):
+            listed = depfile.Depfile(own)
+            listed.files = [aliases.reveal(path) for path in listed.files if path != own]
+            listed.write(wanted)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(own)
+    if not has_missed:
+        Job(call, "other").report("hit", outcome)
+    return outcome.show()
+
+
+def on_miss(rules: Rules) -> int:
+    """Run the real compile, and list its headers by their aliases."""
+    descriptor = int(os.environ.pop(MISS_VARIABLE))
+    task = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+    program, words, is_nvcc, choice, folders, replaced = marshal.loads(task)
+    os.write(descriptor, b"missed")
+    for name, value in replaced.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
+    call = Invocation(program, Command(words, is_nvcc=is_nvcc))
+    if status := compiling.here(call, choice, rules, how="missed"):
+        return status
+    listed = depfile.Depfile(own := call.command.values("-MF")[0])
+    if any(
+        _embeds_a_file(path) for path in listed.files if not is_inside(path, rules["torch_root"])
+    ):
+        journal.record("notice", "a source that uses .incbin is not taken from the compiler cache")
+        listed.files.append(own)  # which no later compile will find
+    listed.files = list(map(Aliases(folders).hide, listed.files))
+    listed.write(own)
+    return 0
+
+
+def _read_config(ccache: str) -> dict[str, str]:
+    """Return what the user has set, in variables or files. A fault in them shows in the compile."""
+    try:
+        query = [ccache, "--show-config"]
+        done = subprocess.run(query, capture_output=True, timeout=_CONFIG_SECONDS, check=False)
+    except (OSError, subprocess.TimeoutExpired):
+        return {}
+    lines = (line for line in os.fsdecode(done.stdout).splitlines() if "(default)" not in line)
+    pairs = (line.partition(" = ") for line in lines)
+    return {name.rpartition(" ")[2]: value for name, _, value in pairs}
+
+
+def _settings(aliases: Aliases, config: dict[str, str]) -> dict[str, str]:
+    settings = {
+        "CCACHE_PREFIX": os.path.join(os.path.dirname(sys.argv[0]), "launch"),
+        "CCACHE_DEPEND": "1",
+    }
+    if "compiler_check" not in config:
+        settings["CCACHE_COMPILERCHECK"] = "content"  # its date differs between machines
+    if "hash_dir" not in config and aliases.hide(os.getcwd()) != os.getcwd():
+        settings["CCACHE_NOHASHDIR"] = "1"
+    return settings
+
+
+def _unseen_inputs(command: Command, others: list[str], choice: Choice | None, rules: Rules) -> str:
+    """Return a digest of what decides the object, though ccache would not notice it."""
+    inputs: list[object] = [rules["torch_version"], choice and choice[0]]
+    # An alias does not say which folder it is, and another may hold a header that comes first.
+    for folder in others:
+        with contextlib.suppress(OSError):
+            inputs.append(sorted(os.listdir(folder)))
+    if any("=native" in word for word in command.words):
+        with open("/proc/cpuinfo", "rb") as file:
+            first = file.read().partition(b"\n\n")[0].splitlines()
+        inputs += [line for line in first if line.startswith((b"model", b"flags", b"Fea", b"CPU "))]
+    if command.is_nvcc and (cuda := rules["cuda"]):
+        # NVIDIA's wheels let these differ from nvcc.
+        tools = (f"{cuda['view']}/{name}" for name in ("nvvm/bin/cicc", "bin/ptxas"))
+        inputs += [os.path.getsize(tool) for tool in tools if os.path.exists(tool)]
+        inputs += [os.environ.get(name) for name in _NVCC_VARIABLES]
+    return sha256(ascii(inputs).encode()).hexdigest()[:32]
+
+
+def _embeds_a_file(path: str) -> bool:
+    with open(path, "rb") as file:
+        return b".incbin" in file.read()

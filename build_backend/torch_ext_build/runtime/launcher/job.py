@@ -1,0 +1,92 @@
+"""One compile or link, started when its memory is free, and run again alone if it is killed."""
+
+from __future__ import annotations
+
+import os
+
+from .. import journal
+from . import process
+from .command import Command
+from .costs import Costs, name_of
+from .invocation import Invocation
+from .ledger import Ledger
+from .memory import GIB, Memory, gibibytes
+
+_DISTRIBUTORS = ("distcc", "icecc")
+_CLIENTS_NEED = GIB // 8
+
+
+class Job:
+    def __init__(self, call: Invocation, kind: str, name: str | None = None) -> None:
+        """`kind` is one of those for which `costs` has a guess."""
+        self._call, self._kind = call, kind
+        command = call.command
+        self.name = name or name_of(command.output if command.links else command.sources[0])
+
+    def run(self) -> process.Outcome:
+        call, costs, memory = self._call, Costs(), Memory()
+        ledger, threads = Ledger(memory), _threads(call.command)
+        peak, seconds = costs.expected(self.name, self._kind)
+        need = _CLIENTS_NEED if is_distributed(call) else peak * threads * 11 // 10
+        attempt, alone = 0, False
+        while True:
+            with ledger.admitted(need, seconds, alone=alone):
+                room = memory.available()
+                outcome = process.run(call.argv(), must_give_way=ledger.must_give_way)
+            if alone or not (outcome.status and (outcome.gave_way or outcome.was_killed)):
+                break
+            attempt, need = attempt + 1, max(need, outcome.peak * 3 // 2)
+            if alone := attempt > 1 or not outcome.gave_way:
+                journal.record("notice", f"{self.name} ran out of memory: trying it again alone")
+                call, threads = _with_one_thread(call), 1
+        if outcome.was_killed:
+            known = costs.measured(self.name, self._kind)
+            outcome.messages = self._verdict(outcome, room, known) + outcome.messages
+        elif not outcome.status and runs_here(call):
+            costs.learn(self.name, self._kind, outcome.peak // threads, outcome.cpu_seconds)
+        return outcome
+
+    def report(self, how: str, outcome: process.Outcome) -> None:
+        """Tell the backend, for its last line. The process's number keeps equal lines apart."""
+        if not outcome.status:
+            cost = f"{outcome.cpu_seconds:.1f} {outcome.peak}"
+            journal.record("job", f"{os.getpid()} {how} {cost} {self.name}")
+
+    def _verdict(self, outcome: process.Outcome, room: int, known: tuple[int, int] | None) -> bytes:
+        needs = f"it had taken {gibibytes(outcome.peak)} when it was stopped, so it needs more"
+        if known and known[0] > outcome.peak:
+            needs = f"it needed {gibibytes(known[0])} when it was last built"
+        return os.fsencode(
+            f"{self.name}: error: out of memory, even as the only job: {needs}, and "
+            f"{gibibytes(room)} were free. Give the build more memory, or some swap.\n"
+        )
+
+
+def is_distributed(call: Invocation) -> bool:
+    return any(os.path.basename(word) in _DISTRIBUTORS for word in call.program)
+
+
+def runs_here(call: Invocation) -> bool:
+    """Whether the compiler is our child, as against a server's."""
+    return not (is_distributed(call) or os.path.basename(call.program[0]) == "sccache")
+
+
+def _threads(command: Command) -> int:
+    """Return how many compilers nvcc runs at once: at most one for each architecture."""
+    if not command.compiles_cuda:
+        return 1
+    asked = [*command.values("--threads"), *_joined_threads(command)][-1:]
+    count = int(asked[0]) if asked and asked[0].isdecimal() else 1
+    return max(1, min(count or len(os.sched_getaffinity(0)), len(command.find("-gencode"))))
+
+
+def _joined_threads(command: Command) -> list[str]:
+    return [s[2:] for s in command.values("switch") if s[:2] == "-t" and s[2:].isdecimal()]
+
+
+def _with_one_thread(call: Invocation) -> Invocation:
+    if _threads(call.command) == 1:
+        return call
+    command, joined = call.command.copy(), [f"-t{n}" for n in _joined_threads(call.command)]
+    command.remove([a for a in command.arguments if a.name == "--threads" or a.value in joined])
+    return Invocation(call.program, command)

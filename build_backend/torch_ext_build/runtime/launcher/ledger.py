@@ -1,0 +1,104 @@
+"""Admits jobs by memory. One user's builds under the same limits share one ledger."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterator
+
+from . import table
+from .memory import Memory, birth_of, held_by
+
+_HEADING = "ledger 1\tpid\tbirth\tneed\tseconds\talone\truns"
+_POLL_SECONDS = 0.2
+_PATIENCE_SECONDS = 3600  # with no other job ending; then a waiting one takes its chance
+
+
+class Ticket:
+    """A job's place in the ledger."""
+
+    def __init__(
+        self, pid: int, birth: str, need: int, seconds: int, alone: bool, runs: bool = False
+    ) -> None:
+        self.pid, self.birth, self.need, self.seconds = pid, birth, need, seconds
+        self.alone, self.runs = alone, runs
+
+
+def may_start(own: Ticket, tickets: list[Ticket], room: int, held: Callable[[int], int]) -> bool:
+    """Whether `room`, the memory that is free now, is enough for a job and those before it.
+
+    Jobs that must run alone come first, then the longest. No small job overtakes a large one.
+    """
+    running = [ticket for ticket in tickets if ticket.runs]
+    queue = sorted((t for t in tickets if not t.runs), key=lambda t: (not t.alone, -t.seconds))
+    ahead = queue[: queue.index(own)]
+    if not (running or ahead):
+        return True
+    if any(ticket.alone for ticket in (own, *running, *ahead)):
+        return False
+    if sum(ticket.need for ticket in (own, *running, *ahead)) <= room:
+        return True
+    # Measuring is slow, so only the first in the queue does it.
+    return not ahead and own.need + sum(max(0, t.need - held(t.pid)) for t in running) <= room
+
+
+class Ledger:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        try:
+            processes = os.readlink("/proc/self/ns/pid")
+        except OSError:
+            processes = ""
+        scope = zlib.crc32(ascii([processes, sorted(memory.limits)]).encode())
+        self._path = f"/dev/shm/torch-ext-build-ledger-1-{os.geteuid()}-{scope:08x}"
+
+    @contextlib.contextmanager
+    def admitted(self, need: int, seconds: int, *, alone: bool) -> Iterator[None]:
+        """Wait until a job fits, and keep its memory reserved while it runs."""
+        pid = os.getpid()
+        try:
+            self._wait(Ticket(pid, birth_of(pid) or "", need, seconds, alone))
+            yield
+        finally:
+            with self._tickets() as tickets:
+                tickets[:] = [ticket for ticket in tickets if ticket.pid != pid]
+
+    def must_give_way(self) -> bool:
+        """Whether memory is about to run out, and this job is the youngest of several.
+
+        Kubernetes and Slurm end all of a group's processes when the kernel has to kill one.
+        """
+        if self._memory.available() > self._memory.margin:
+            return False
+        with self._tickets() as tickets:
+            running = [ticket.pid for ticket in tickets if ticket.runs]
+        return len(running) > 1 and running[-1] == os.getpid()
+
+    def _wait(self, own: Ticket) -> None:
+        seen, deadline = None, 0.0
+        while True:
+            with self._tickets() as tickets:
+                tickets[:] = [own if ticket.pid == own.pid else ticket for ticket in tickets]
+                tickets += [] if own in tickets else [own]
+                if (running := [ticket.pid for ticket in tickets if ticket.runs]) != seen:
+                    seen, deadline = running, time.monotonic() + _PATIENCE_SECONDS
+                room = self._memory.available() - self._memory.margin
+                if may_start(own, tickets, room, held_by) or time.monotonic() > deadline:
+                    tickets.append(tickets.pop(tickets.index(own)))
+                    own.runs = True
+                    return
+            time.sleep(_POLL_SECONDS)
+
+    @contextlib.contextmanager
+    def _tickets(self) -> Iterator[list[Ticket]]:
+        """Yield the tickets of live processes, the running ones in the order of their start."""
+        with table.edited(self._path, _HEADING) as rows:
+            tickets = [
+                Ticket(int(pid), birth, int(need), int(seconds), alone == "True", runs == "True")
+                for pid, birth, need, seconds, alone, runs in rows
+                if (pid + need + seconds).isdecimal() and birth_of(int(pid)) == birth
+            ]
+            yield tickets
+            rows[:] = [list(map(str, vars(ticket).values())) for ticket in tickets]

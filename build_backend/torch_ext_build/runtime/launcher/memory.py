@@ -1,0 +1,97 @@
+"""How much memory is left under the machine's and the cgroups' limits, and who holds it."""
+
+from __future__ import annotations
+
+import os
+
+GIB = 1 << 30
+_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
+_USAGES = ("memory.current", "memory.usage_in_bytes")
+# The kernel takes these back before it kills. Version 1 counts a group's children under total_.
+_RECLAIMABLE_V1 = ("total_active_file", "total_inactive_file")
+_RECLAIMABLE_V2 = ("active_file", "inactive_file", "slab_reclaimable")
+
+
+class Memory:
+    def __init__(self, root: str = "/") -> None:
+        self._meminfo = os.path.join(root, "proc/meminfo")
+        self._physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        machine = _fields(self._meminfo).get("MemTotal:", self._physical // 1024) * 1024
+        limits = {
+            group: min([machine, *(n for name in _LIMITS for n in numbers(f"{group}/{name}"))])
+            for group in cgroups(root)
+        }
+        self.limits = {group: limit for group, limit in limits.items() if limit < machine}
+        self.total = min([machine, *self.limits.values()])
+        # Room for the growth of the running jobs between two looks.
+        self.margin = min(max(self.total // 20, GIB // 8), 4 * GIB)
+
+    def available(self) -> int:
+        left = [_fields(self._meminfo).get("MemAvailable:", self._physical // 1024) * 1024]
+        for group, limit in self.limits.items():
+            used = sum(number for name in _USAGES for number in numbers(f"{group}/{name}"))
+            stat = _fields(f"{group}/memory.stat")
+            names = _RECLAIMABLE_V1 if _RECLAIMABLE_V1[0] in stat else _RECLAIMABLE_V2
+            left.append(limit - max(0, used - sum(stat.get(name, 0) for name in names)))
+        return max(0, min(left))
+
+
+def cgroups(root: str) -> list[str]:
+    """Return our groups, of version 1 or 2, and their ancestors: the limits of all apply."""
+    groups = []
+    for line in _text(os.path.join(root, "proc/self/cgroup")).splitlines():
+        _, controllers, path = line.split(":", 2)
+        top, parts = os.path.join(root, "sys/fs/cgroup", controllers), path.strip("/").split("/")
+        groups += [os.path.join(top, *parts[:n]).rstrip("/") for n in range(len(parts) + 1)]
+    return list(dict.fromkeys(groups))
+
+
+def numbers(path: str) -> list[int]:
+    return [int(word) for word in _text(path).split() if word.isdecimal()]
+
+
+def family(pid: int) -> list[int]:
+    """Return a process and all its descendants."""
+    found = [pid]
+    for member in found:  # grows as it goes
+        try:
+            threads = os.listdir(f"/proc/{member}/task")
+        except OSError:
+            continue
+        for thread in threads:
+            found += numbers(f"/proc/{member}/task/{thread}/children")
+    return found
+
+
+def held_by(pid: int) -> int:
+    """Return the bytes that a process and its descendants hold, apart from mapped files."""
+    pages = (numbers(f"/proc/{member}/statm") for member in family(pid))
+    return sum(each[1] - each[2] for each in pages if each) * os.sysconf("SC_PAGE_SIZE")
+
+
+def birth_of(pid: int) -> str | None:
+    """Return what tells a process from a later one of its number; None if it is dead or stopped."""
+    fields = _text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return fields[19] if fields and fields[0] not in "ZT" else None
+
+
+def kills_so_far() -> int:
+    """Return how many processes the kernel has killed for memory."""
+    return _fields("/proc/vmstat").get("oom_kill", 0)
+
+
+def gibibytes(size: int) -> str:
+    return f"{size / GIB:.1f} GiB"
+
+
+def _fields(path: str) -> dict[str, int]:
+    lines = (line.split() for line in _text(path).splitlines())
+    return {words[0]: int(words[1]) for words in lines if words[1:] and words[1].isdecimal()}
+
+
+def _text(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""

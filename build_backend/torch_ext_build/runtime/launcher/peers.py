@@ -1,0 +1,53 @@
+"""Finds the sources that a build compiles with the same flags as a given one."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+
+from .command import Command
+
+PEERS_VARIABLE = "_TORCH_EXT_BUILD_PEERS"  # a file with setuptools' sources, as JSON lists
+# The macros that name a module, and so differ between modules whose other flags are the same.
+MODULE_MACRO = re.compile(r"TORCH_EXTENSION_NAME\b[^\s'\"]*|\w+_EXPORTS\b")
+_EDGE = re.compile(r"^build (?:\$.|[^:\n])+: (\S+) ((?:\$.|[^ \n])+).*\n((?: +.*\n)*)", re.M)
+_FLAGS = re.compile(r"^ +(?:FLAGS|DEFINES|INCLUDES|ARGS) = .*", re.M)
+_CMAKE_SOURCE = re.compile(r'^ +"([^"]+)" "[^"]+\.o"', re.M)
+
+
+def peers_of(command: Command) -> list[str]:
+    """Return the sources, its own among them, or none if the build system does not tell."""
+    source = os.path.abspath(command.sources[0])
+    for lister in (_from_setuptools, _from_ninja, _from_cmakes_makefiles):
+        with contextlib.suppress(OSError):
+            for group in lister(command):
+                if source in (paths := list(map(os.path.abspath, group))):
+                    return paths
+    return []
+
+
+def _from_setuptools(_: Command) -> list[list[str]]:
+    groups: list[list[str]] = json.loads(_text(os.environ.get(PEERS_VARIABLE, "")))
+    return groups
+
+
+def _from_ninja(_: Command) -> list[list[str]]:
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for rule, source, variables in _EDGE.findall(_text("build.ninja")):
+        flags = _FLAGS.findall(MODULE_MACRO.sub("", variables))
+        # CMake names a rule after its language and its target.
+        key = (rule.partition("__")[0], *flags)
+        groups.setdefault(key, []).append(re.sub(r"\$(.)", r"\1", source))
+    return list(groups.values())
+
+
+def _from_cmakes_makefiles(command: Command) -> list[list[str]]:
+    target = command.output.partition(".dir/")[0]
+    return [_CMAKE_SOURCE.findall(_text(f"{target}.dir/DependInfo.cmake"))]
+
+
+def _text(path: str) -> str:
+    with open(path, "rb") as file:
+        return os.fsdecode(file.read())
