@@ -52,10 +52,12 @@ def run(
     cwd: Path = Path("/"),
     status: int | None = 0,
     seconds: int = 1800,
+    cgroup: Path | None = None,
 ) -> Result:
     """Run a command and check its exit status. `status=None` accepts any failure."""
+    joining = ("sh", "-c", 'echo $$ > "$0" && exec "$@"', cgroup) if cgroup else ()
     done = subprocess.run(
-        command,
+        (*joining, *command),
         env=environment(env),
         cwd=cwd,
         stdin=subprocess.DEVNULL,

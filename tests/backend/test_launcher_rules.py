@@ -252,6 +252,27 @@ def test_a_command_that_needs_no_change_comes_out_as_it_went_in(words, plan):
     assert (command.words, command.notices) == (words, [])
 
 
+PYTHONS = "-DNDEBUG -g -O3 -isystem /conda/include -g"
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted", "expected"),
+    [
+        (PYTHONS, False, "-DNDEBUG -O3 -isystem /conda/include"),
+        (f"-pthread {PYTHONS} -g", False, "-pthread -DNDEBUG -O3 -isystem /conda/include -g"),
+        (f"-g2 {PYTHONS}", False, "-g2 -DNDEBUG -O3 -isystem /conda/include"),
+        ("-DNDEBUG -g -O3", False, "-DNDEBUG -g -O3"),
+        (PYTHONS, True, PYTHONS),
+        ("-O3", True, "-O3 -c m.cpp -g"),
+        (f"{PYTHONS} -g0", True, f"{PYTHONS} -g0 -c m.cpp -g"),
+        ("-g3", True, "-g3"),
+    ],
+)
+def test_debug_information_goes_only_if_nobody_but_python_asks_for_it(given, wanted, expected):
+    command = rewritten(f"c++ {given} -c m.cpp", rules(cuda=False) | {"debug_info": wanted})
+    assert command[1:] == shlex.split(expected if "-c" in expected else f"{expected} -c m.cpp")
+
+
 @seed(20261225)
 @SEEDED
 @given(COMMANDS, PLANS, st.booleans())

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 import shm_tensor
 from shm_tensor._connect import gloo_relay
+from support.cgroups import memory_limit
 from support.commands import python
 from support.ranks import KILLED, die, run_ranks
 from support.tensors import MIB, assert_identical, noise
@@ -352,20 +353,8 @@ def test_a_pool_beyond_the_machines_memory_is_a_clear_error_on_both_ranks():
 
 @pytest.fixture
 def limited_cgroup():
-    """The `cgroup.procs` of a new group, under our own, that may use 300 MiB."""
-    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
-    v1 = "memory" in groups
-    parent = f"/sys/fs/cgroup/memory{groups['memory']}" if v1 else f"/sys/fs/cgroup{groups['']}"
-    folder = Path(parent, f"shm-tensor-test-{os.getpid()}")
-    try:
-        folder.mkdir()
-        (folder / ("memory.limit_in_bytes" if v1 else "memory.max")).write_text(str(300 * MIB))
-    except OSError as error:
-        if folder.exists():
-            folder.rmdir()
-        pytest.skip(f"cannot make a memory cgroup: {error}")
-    yield folder / "cgroup.procs"
-    folder.rmdir()
+    with memory_limit(300 * MIB) as processes:
+        yield processes
 
 
 def test_a_memory_limit_below_the_pool_is_a_clear_error_and_not_a_kill(on_ranks, limited_cgroup):

@@ -17,6 +17,12 @@ def record(kind: str, text: str) -> None:
             file.write(os.fsencode(f"{kind} {text}".replace("\n", " ") + "\n"))
 
 
+def look_up(kind: str) -> str | None:
+    """Return what another process of this build has recorded, if any has."""
+    path = os.environ.get(JOURNAL_VARIABLE)
+    return next(iter(read(path, kind)), None) if path else None
+
+
 def read(path: str | os.PathLike[str], kind: str) -> list[str]:
     """Return the distinct entries of one kind, the oldest first."""
     with open(path, "rb") as file:

@@ -16,14 +16,16 @@ if TYPE_CHECKING:
 
 _FIRST_DESCRIPTOR = 100
 _MOST_FOLDERS = 100
-_SEARCHED = ("-I", "-isystem", "-iquote")
+SEARCHED = ("-I", "-isystem", "-iquote")
 _MAP = "-ffile-prefix-map="
 
 
 class Aliases:
     def __init__(self, folders: list[str]) -> None:
         self.folders = folders
-        self._names = {f: f"/proc/self/fd/{_FIRST_DESCRIPTOR + n}" for n, f in enumerate(folders)}
+        pairs = [(f"{f}/", f"/proc/self/fd/{n}/") for n, f in enumerate(folders, _FIRST_DESCRIPTOR)]
+        self._hiding = sorted(pairs, key=lambda pair: -len(pair[0]))
+        self._revealing = [(name, folder) for folder, name in pairs]
 
     def open(self) -> None:
         """Make the names valid for this process and its children."""
@@ -33,49 +35,58 @@ class Aliases:
             os.close(descriptor)
 
     def hide(self, path: str) -> str:
-        folder = max((f for f in self.folders if is_inside(path, f)), key=len, default=None)
-        return self._names[folder] + path[len(folder) :] if folder else path
+        return _replace_folder(path, self._hiding)
 
     def reveal(self, path: str) -> str:
-        for folder, name in self._names.items():
-            if is_inside(path, name):
-                return folder + path[len(name) :]
-        return path
+        return _replace_folder(path, self._revealing)
 
     def hide_in(self, command: Command) -> Command:
         """Return the command with aliases for what it reads. A path in a macro is left alone."""
         command = command.copy()
-        for argument in command.find("input", "-include", *_SEARCHED):
+        for argument in command.find("input", "-include", *SEARCHED):
             path = self.hide(argument.value)
             is_absent = path[:1] == "/" and "," not in path and not os.path.exists(argument.value)
-            argument.set_value("/absent" if is_absent and argument.name in _SEARCHED else path)
+            argument.set_value("/absent" if is_absent and argument.name in SEARCHED else path)
         for argument in command.find("switch", "-Xcompiler"):
             if argument.value.startswith(_MAP):
                 argument.set_value(_MAP + "=".join(map(self.hide, _mapping(argument.value))))
         return command
 
 
-def folders_of(command: Command, rules: Rules) -> tuple[list[str], list[str]]:
+def folders_of(command: Command, rules: Rules) -> list[str]:
     """Return the folders to alias: those that we know, and the others that the command searches.
 
     The project's own count only if their paths are kept out of the object.
     """
     maps = [v for v in command.values("switch", "-Xcompiler") if v.startswith(_MAP)]
     known = [] if rules["editable"] else [_mapping(value)[0] for value in maps]
-    known += [rules["torch_root"], *rules["site_dirs"]]
-    if cuda := rules["cuda"]:
-        # gcc may list a system header by the target of its link.
-        header = os.path.realpath(f"{cuda['view']}/include/cuda_runtime.h")
-        known += [cuda["view"], os.path.dirname(header)]
+    known += library_folders(rules)
     known = [os.path.normpath(f) for f in known if f[:1] == "/" and os.path.isdir(f) and f != "/"]
     others = [
         folder.rstrip("/")
-        for folder in command.values(*_SEARCHED)
+        for folder in command.values(*SEARCHED)
         if folder[:1] == "/" and os.path.isdir(folder)
         if not any(is_inside(folder, other) for other in ("/usr", *known))
         if not any(is_inside(os.path.abspath(source), folder) for source in command.sources)
     ]
-    return list(dict.fromkeys(known)), list(dict.fromkeys(others))[:_MOST_FOLDERS]
+    return list(dict.fromkeys([*known, *others]))[:_MOST_FOLDERS]
+
+
+def library_folders(rules: Rules) -> list[str]:
+    folders = [rules["torch_root"], *rules["site_dirs"]]
+    if cuda := rules["cuda"]:
+        # gcc may list a system header by the target of its link.
+        header = os.path.realpath(f"{cuda['view']}/include/cuda_runtime.h")
+        folders += [cuda["view"], os.path.dirname(header)]
+    return folders
+
+
+def _replace_folder(path: str, pairs: list[tuple[str, str]]) -> str:
+    path += "/"
+    for old, new in pairs:
+        if path.startswith(old):
+            return new + path[len(old) : -1] if path != old else new[:-1]
+    return path[:-1]
 
 
 def _mapping(flag: str) -> tuple[str, str]:

@@ -15,8 +15,8 @@ import sys
 from hashlib import sha256
 
 from .. import journal
-from . import compiling, depfile, process
-from .aliases import Aliases, folders_of
+from . import compiling, depfile, namesakes, process
+from .aliases import Aliases, folders_of, library_folders
 from .command import Command, is_inside
 from .invocation import Invocation
 from .job import Job
@@ -40,22 +40,22 @@ def compile_through(ccache: str, call: Invocation, choice: Choice | None, rules:
     # With a full list of headers, ccache need not run the preprocessor.
     real.remove([a for a in real.arguments if a.name == "-MF" or a.value in depfile.ASKING])
     real.append("-MD", "-MF", own)
-    known, others = folders_of(real, rules)
-    aliases = Aliases([*known, *others])
+    aliases = Aliases(folders_of(real, rules))
     aliases.open()
     shown = aliases.hide_in(real)
-    shown.append(f"-D_TORCH_EXT_BUILD_KEY={_unseen_inputs(real, others, choice, rules)}")
+    shown.append(f"-D_TORCH_EXT_BUILD_KEY={_unseen_inputs(real, choice, rules)}")
 
     settings = _settings(aliases, config)
     environ, replaced = {**os.environ, **settings}, {n: os.environ.get(n) for n in settings}
     program = [*config.get("prefix_command", "").split(), *call.program]  # such as distcc
     task = (program, real.words, real.is_nvcc, choice, aliases.folders, replaced)
+    argv = Invocation([ccache, *call.program], shown).argv()
     try:
-        with open(os.memfd_create("compile", 0), "r+b", buffering=0) as file:
-            size = file.write(marshal.dumps(task))
-            environ[MISS_VARIABLE] = str(file.fileno())
-            outcome = process.run(Invocation([ccache, *call.program], shown).argv(), environ)
-            has_missed = os.fstat(file.fileno()).st_size > size
+        outcome, has_missed = _ask(argv, environ, marshal.dumps(task))
+        is_hit = not (has_missed or outcome.status) and os.path.exists(own)
+        if is_hit and _namesakes(real, aliases, rules) not in outcome.messages:
+            outcome, has_missed = _ask(argv, environ | {"CCACHE_RECACHE": "1"}, marshal.dumps(task))
+        outcome.messages = namesakes.without_record(outcome.messages)
         if not (has_missed or (outcome.status == 0 and os.path.exists(own))):
             return compiling.without_cache(ccache, outcome, call, choice, rules)
         if not outcome.status and (wanted := depfile.named_by(call.command)):
@@ -88,9 +88,26 @@ def on_miss(rules: Rules) -> int:
     ):
         journal.record("notice", "a source that uses .incbin is not taken from the compiler cache")
         listed.files.append(own)  # which no later compile will find
-    listed.files = list(map(Aliases(folders).hide, listed.files))
+    aliases = Aliases(folders)
+    listed.files = list(map(aliases.hide, listed.files))
     listed.write(own)
+    os.write(2, _namesakes(call.command, aliases, rules))
     return 0
+
+
+def _ask(argv: list[str], environ: dict[str, str], task: bytes) -> tuple[process.Outcome, bool]:
+    """Run ccache. Return the outcome, and whether it has had the task done."""
+    with open(os.memfd_create("compile", 0), "r+b", buffering=0) as file:
+        file.write(task)
+        outcome = process.run(argv, {**environ, MISS_VARIABLE: str(file.fileno())})
+        return outcome, os.fstat(file.fileno()).st_size > len(task)
+
+
+def _namesakes(command: Command, aliases: Aliases, rules: Rules) -> bytes:
+    headers = depfile.Depfile(command.values("-MF")[0]).files
+    libraries = tuple(f"{aliases.hide(folder)}/" for folder in ("/usr", *library_folders(rules)))
+    own = [aliases.reveal(path) for path in headers if not path.startswith(libraries)]
+    return namesakes.record(command, headers, own, aliases)
 
 
 def _read_config(ccache: str) -> dict[str, str]:
@@ -117,13 +134,9 @@ def _settings(aliases: Aliases, config: dict[str, str]) -> dict[str, str]:
     return settings
 
 
-def _unseen_inputs(command: Command, others: list[str], choice: Choice | None, rules: Rules) -> str:
+def _unseen_inputs(command: Command, choice: Choice | None, rules: Rules) -> str:
     """Return a digest of what decides the object, though ccache would not notice it."""
     inputs: list[object] = [rules["torch_version"], choice and choice[0]]
-    # An alias does not say which folder it is, and another may hold a header that comes first.
-    for folder in others:
-        with contextlib.suppress(OSError):
-            inputs.append(sorted(os.listdir(folder)))
     if any("=native" in word for word in command.words):
         with open("/proc/cpuinfo", "rb") as file:
             first = file.read().partition(b"\n\n")[0].splitlines()

@@ -42,18 +42,17 @@ class PrecompiledHeader:
         """Whether a prelude gives the same code and macros after this header as it does alone.
 
         The preprocessor answers that. So a macro that configures torch is noticed, and so is a
-        header of the project's that hides one of a library.
+        header of the project's that hides one of a library. The answer holds for one build.
         """
         try:
-            folders = filter(os.path.isdir, flags.values("-I", "-isystem"))
-            listings = [(folder, sorted(os.listdir(folder))) for folder in folders]
-            verdict = f"{self.folder}/proof-{_digest([prelude, listings])}"
+            question = _digest([self.folder, prelude, flags.words, os.getcwd()])
             os.makedirs(self.folder, exist_ok=True)
             os.utime(self.folder)
-            if not (answer := _read(verdict)):
+            if not (answer := journal.look_up(f"proof-{question}")):
                 alone = _meaning(Invocation(self._compiler.program, flags), prelude)
                 after = alone and _meaning(self._compiler, self.text + prelude)
-                _write(verdict, answer := "same" if alone and alone == after else "differs")
+                answer = "same" if alone and alone == after else "differs"
+                journal.record(f"proof-{question}", answer)
         except (OSError, subprocess.TimeoutExpired):
             return False
         return answer == "same"

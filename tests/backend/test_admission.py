@@ -1,0 +1,124 @@
+"""Jobs start when their memory is free. The limits here are the kernel's own."""
+
+import re
+
+import pytest
+
+from backend.projects import module
+from backend.standins import write_script
+from backend.support import only
+from support.cgroups import memory_limit
+from torch_ext_build.runtime.launcher.ledger import Ticket, may_start
+
+MIB = 1 << 20
+NAMES = ("a", "b", "c", "d")
+IN_PARALLEL = f"""
+options["ext_modules"] = [extension(f"tiny.{{n}}", [f"{{n}}.cpp"]) for n in {NAMES}]
+options["options"] = {{"build_ext": {{"parallel": 4}}}}
+"""
+
+
+def taking(mebibytes):
+    """Return a source on which gcc's preprocessor spends about that much memory."""
+    terms = "+".join("1" * (mebibytes // 45 + 1))
+    return f"#define T(x) x+x+x+x+x+x+x+x+x+x\n#if T(T(T(T(T(T({terms}))))))\n#endif\n"
+
+
+def modules(mebibytes):
+    return {f"{name}.cpp": module(name, taking(mebibytes)) for name in NAMES}
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return {"TORCH_EXT_BUILD_CACHE_DIR": tmp_path / "cache", "CCACHE_DISABLE": "1"}
+
+
+def ticket(need, seconds=1, *, alone=False, runs=False):
+    return Ticket(need, "", need, seconds, alone, runs)
+
+
+@pytest.mark.parametrize(
+    ("own", "others", "expected"),
+    [
+        (ticket(99), [], True),
+        (ticket(6), [ticket(4, runs=True)], True),
+        (ticket(7), [ticket(4, runs=True)], True),  # 1 of the 4 is taken already
+        (ticket(8), [ticket(4, runs=True)], False),
+        (ticket(1), [ticket(4, runs=True), ticket(8)], False),
+        (ticket(1, 2), [ticket(4, runs=True), ticket(8)], True),
+        (ticket(1), [ticket(1, runs=True, alone=True)], False),
+        (ticket(1, alone=True), [ticket(1, runs=True)], False),
+        (ticket(1, 2), [ticket(1, alone=True)], False),
+        (ticket(99, alone=True), [ticket(1, 2)], True),
+    ],
+)
+def test_a_job_starts_if_it_fits_beside_those_that_run_or_come_first(own, others, expected):
+    assert may_start(own, [*others, own], 10, lambda _: 1) == expected
+
+
+def test_a_build_finishes_under_a_limit_at_which_pips_is_killed(tiny, cache):
+    tiny.write(IN_PARALLEL, modules(450))
+    with memory_limit(800 * MIB) as group:
+        options = ["--no-build-isolation", "--no-deps", "-w", tiny.out, tiny.root]
+        pips = tiny.target.pip("wheel", *options, env=tiny.env, cgroup=group, status=None)
+        assert "Killed" in pips.text
+        log = tiny.install(env=cache, cgroup=group).stderr
+    assert "ran out of memory" not in log
+    tiny.target.execute("from tiny import a, b, c, d")
+
+
+def test_files_that_have_outgrown_their_record_are_run_again_and_the_build_finishes(tiny, cache):
+    tiny.write(IN_PARALLEL, modules(0)).build(env=cache)
+    with memory_limit(800 * MIB) as group:
+        tiny.write(IN_PARALLEL, modules(450)).install(env=cache, cgroup=group)
+    tiny.target.execute("from tiny import a, b, c, d")
+
+
+@pytest.mark.parametrize("was_built", [False, True])
+def test_a_file_that_does_not_fit_alone_is_named_with_its_need(tiny, cache, was_built):
+    tiny.write("", {"m.cpp": module(declarations=taking(900))})
+    if was_built:
+        tiny.build(env=cache)
+        only(tiny.out, "*.whl").unlink()
+        (tiny.root / "m.cpp").touch()
+    with memory_limit(512 * MIB) as group:
+        message = tiny.failure(env=cache, cgroup=group)
+    assert "m.cpp: error: out of memory, even as the only job" in message
+    assert "torch.jobs" not in message
+    need = float(re.search(r"(?:needed|had taken) ([\d.]+) GiB", message)[1])
+    assert need > 0.6 if was_built else 0.2 < need <= 0.5
+
+
+def test_a_killed_compile_is_tried_again_and_its_first_failure_is_not_shown(tiny, cache, tmp_path):
+    once = 'case "$*" in *m.cpp*) mkdir "$0.ran" 2>/dev/null && kill -9 $$;; esac; exec g++ "$@"'
+    compiler = write_script(tmp_path / "own/c++", once)
+    log = tiny.write().install(env={**cache, "CC": compiler, "CXX": compiler}).stderr
+    assert "m.cpp ran out of memory: trying it again alone" in log
+    assert tiny.value("tiny._C.standard") == "20"
+
+
+def test_files_that_are_known_to_be_small_run_side_by_side_under_a_limit(tiny, cache, tmp_path):
+    # Once the folder is there, each compile waits until all four have begun.
+    meeting = f"""case "$*" in *" -c "*) if [ -d {tmp_path}/met ]; then touch {tmp_path}/met/$$
+    timeout 60 sh -c 'until [ $(ls {tmp_path}/met | wc -l) = 4 ]; do sleep 0.1; done' || exit 1
+    fi;; esac; exec g++ "$@" """
+    compiler = write_script(tmp_path / "own/c++", meeting)
+    env = {**cache, "CC": compiler, "CXX": compiler}
+    tiny.write(IN_PARALLEL, modules(0)).build(env=env)
+    (tmp_path / "met").mkdir()
+    with memory_limit(1024 * MIB) as group:
+        tiny.write(IN_PARALLEL, modules(0)).build(env=env, cgroup=group)
+    assert len(list((tmp_path / "met").iterdir())) == 4
+
+
+def test_a_build_ends_with_its_cost_and_lists_the_costliest_files_if_asked(tiny, cache):
+    body = "options['ext_modules'] = [extension(sources=['m.cpp', 'sub/big.cpp'])]"
+    tiny.write(body, {"sub/big.cpp": taking(900)})
+    log = tiny.build("-v", env=cache).stderr
+    _, first, *_, last = log[log.index("The costliest files") :].splitlines()
+    peak = re.fullmatch(r".* [\d.]+ s +([\d.]+) GiB  sub/big.cpp", first)[1]
+    assert 0.6 < float(peak) < 1.5
+    assert re.search(r"built in 0:\d\d:\d\d \(0:\d\d:\d\d of CPU\), peak memory \d\.\d GiB", last)
+    quiet = tiny.write(body).build(env=cache).stderr
+    assert "costliest" not in quiet
+    assert "built in" in quiet

@@ -1,0 +1,230 @@
+"""A real ccache hits across folders, venvs and machines, and never gives a stale object."""
+
+import re
+import shutil
+import socket
+import subprocess
+import tarfile
+import time
+
+import pytest
+
+from backend.projects import CMAKE, Tiny, module
+from backend.standins import write_script
+from backend.support import Venv, append, edit, only, run
+from backend.wheelhouse import link_packages
+
+SETUP = """
+folders = [TORCH + "/include", os.path.abspath("include"), *os.getenv("MORE", "").split()]
+sources = ["m.cpp", os.path.abspath("other.cpp")]
+options["ext_modules"] = [extension(sources=sources, include_dirs=folders)]
+"""
+FILES = {
+    "m.cpp": module(
+        declarations="#include <value.h>",
+        statements="""PyModule_AddIntConstant(module, "value", VALUE);
+        PyModule_AddStringConstant(module, "file", __FILE__);""",
+    ),
+    "other.cpp": "const char* other() { return __FILE__; }",
+    "include/value.h": "#define VALUE 1\n",
+}
+WITH_CMAKE = {
+    "pyproject.toml": """
+        [build-system]
+        requires = ["scikit-build-core"]
+        build-backend = "scikit_build_core.build"
+        [project]
+        name = "tiny"
+        version = "1.0"
+        """,
+    "CMakeLists.txt": CMAKE
+    + "configure_file(other.cpp made.cpp COPYONLY)\ntarget_sources(_C PRIVATE made.cpp)\n"
+    + "target_include_directories(_C PRIVATE include ${CMAKE_BINARY_DIR})",
+}
+
+
+@pytest.fixture
+def tiny(tiny, tmp_path):
+    tiny.env = {**tiny.env, "CCACHE_DIR": tmp_path / "ccache", "SOURCE_DATE_EPOCH": "1700000000"}
+    return tiny.write(SETUP, FILES)
+
+
+@pytest.fixture
+def twin(tiny, torches, tmp_path):
+    """The same project, as on another machine: in another folder, venv and cache."""
+    venv = Venv.create(tmp_path / "far away/env")
+    torches.install(venv.site, abi=0, standard=20)
+    link_packages(venv, "pip", "setuptools", "packaging")
+    env = {**tiny.env, "TORCH_EXT_BUILD_CACHE_DIR": tmp_path / "twin-cache"}
+    return Tiny(tmp_path / "far away/copy", venv, env).write(SETUP, FILES)
+
+
+@pytest.fixture
+def redis(tmp_path):
+    """A Redis on loopback: its process and its address."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as server:
+        try:
+            assert any(b"Ready to accept" in line for line in server.stdout)
+            yield server, f"redis://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+def hits(result):
+    return re.search(r"built in .*, (\d+ of \d+) files? from ccache", result.stderr)[1]
+
+
+def binary_of(project):
+    return project.binary.read_bytes()
+
+
+def test_an_sdist_hits_in_another_venv_and_gives_the_same_wheel(tiny, twin, tmp_path):
+    with tarfile.open(sdist := tmp_path / "tiny-1.0.tar.gz", "w:gz") as archive:
+        archive.add(tiny.root, "tiny-1.0")
+    tiny.root, twin.root = sdist, shutil.copyfile(sdist, twin.root.with_name(sdist.name))
+    assert hits(tiny.install()) == "0 of 2"
+    assert hits(twin.install()) == "2 of 2"
+    assert binary_of(twin) == binary_of(tiny)
+    twin.install(env={"CCACHE_DISABLE": "1"})
+    assert binary_of(twin) == binary_of(tiny)
+
+
+def test_debug_information_hits_too_and_names_no_other_builders_folder(tiny, twin, tmp_path):
+    assert hits(tiny.install("-Ctorch.debug-info=true")) == "0 of 2"
+    assert hits(twin.install("-Ctorch.debug-info=true")) == "2 of 2"
+    assert ".debug_info" in run("readelf", "-S", twin.binary).stdout
+    assert bytes(tmp_path) not in binary_of(twin)
+
+
+def test_a_cmake_project_hits_under_isolation_with_its_generated_source(tiny, twin):
+    for project, expected in ((tiny, "0 of 2"), (twin, "2 of 2")):
+        (project.write(None, FILES | WITH_CMAKE).root / "setup.py").unlink()
+        assert hits(project.install(isolated=True)) == expected
+    assert twin.value("tiny._C.value") == "1"
+
+
+def test_whatever_decides_an_object_makes_a_miss(tiny, twin, torches):
+    tiny.build()
+    edit(twin.root / "include/value.h", "1", "2")
+    assert hits(twin.install()) == "1 of 2"
+    assert twin.value("tiny._C.value") == "2"
+    append(twin.target.site / "torch/include/ATen/ATen.h", "#define VALUE_OF_TORCH 3")
+    shutil.rmtree(twin.root / "build")
+    assert hits(twin.build()) == "1 of 2"
+    torches.install(twin.target.site, "2.9.0", abi=0, standard=20)
+    assert hits(twin.build()) == "0 of 2"
+
+
+@pytest.mark.parametrize(
+    ("directives", "new", "value"),
+    [
+        ("#include <value.h>", "first/value.h", 5),
+        ('#include "value.h"', "value.h", 5),
+        ("#include <elf.h>\n#ifndef VALUE\n#define VALUE 1\n#endif", "first/elf.h", 5),
+        (
+            "#if __has_include(<a/b.h>)\n#include <a/b.h>\n#else\n#define VALUE 1\n#endif",
+            "first/a/b.h",
+            5,
+        ),
+        ("#include <value.h>", "first/unrelated.h", 1),
+    ],
+    ids=["an earlier folder", "beside the source", "a system header", "a probe", "unrelated"],
+)
+def test_a_new_header_makes_a_miss_if_it_would_be_found(tiny, twin, directives, new, value):
+    for project in (tiny, twin):
+        project.write(SETUP.replace("[TORCH", '[os.path.abspath("first"), TORCH'), FILES)
+        edit(project.root / "m.cpp", "#include <value.h>", directives)
+        (project.root / "first/a").mkdir(parents=True)
+    assert "namesakes" not in tiny.build("-v").stderr
+    (twin.root / new).write_text("#define VALUE 5\n")
+    for expected in ("1 of 2" if value == 5 else "2 of 2", "2 of 2"):
+        shutil.rmtree(twin.root / "build", ignore_errors=True)
+        assert hits(twin.install()) == expected
+        assert twin.value("tiny._C.value") == str(value)
+
+
+def test_two_outside_folders_are_told_apart(tiny, tmp_path):
+    (tiny.root / "include/value.h").unlink()
+    for value in "34":
+        (tmp_path / value).mkdir()
+        (tmp_path / value / "value.h").write_text(f"#define VALUE {value}\n")
+        shutil.rmtree(tiny.root / "build", ignore_errors=True)
+        tiny.install(env={"MORE": tmp_path / value})
+        assert tiny.value("tiny._C.value") == value
+
+
+def test_an_embedded_file_is_never_stale(tiny):
+    embedding = r'asm(".data\ndata: .incbin \"data.txt\"\n.text"); extern "C" const char data[];'
+    source = module("_C", embedding, 'PyModule_AddIntConstant(module, "value", data[0] - 48);')
+    for value in "12":
+        shutil.rmtree(tiny.root / "build", ignore_errors=True)
+        tiny.write("", {"m.cpp": source, "data.txt": value}).install()
+        assert tiny.value("tiny._C.value") == value
+
+
+def test_a_hit_repeats_the_warnings_and_a_miss_shows_an_error_once(tiny, twin):
+    for project in (tiny, twin):
+        append(project.root / "other.cpp", "#warning mind this")
+        assert project.build("-v").stderr.count("warning: #warning mind this") == 1
+    append(twin.root / "other.cpp", "#error not this")
+    only(twin.out, "*.whl").unlink()
+    assert "error: #error not this" in twin.failure()
+
+
+def test_two_machines_share_through_redis_and_outlive_it(tiny, twin, redis, tmp_path):
+    server, address = redis
+
+    def build(project, local):
+        shutil.rmtree(project.root / "build", ignore_errors=True)
+        env = {"CCACHE_REMOTE_STORAGE": address, "CCACHE_DIR": tmp_path / local}
+        return hits(project.install(env=env))
+
+    assert build(tiny, "first") == "0 of 2"
+    assert build(twin, "second") == "2 of 2"
+    assert binary_of(twin) == binary_of(tiny)
+    server.send_signal(19)  # SIGSTOP: it accepts connections, and never answers
+    address += "|operation-timeout=200"
+    assert build(twin, "third") == "0 of 2"
+    server.kill()
+    assert build(twin, "fourth") == "0 of 2"
+    assert binary_of(twin) == binary_of(tiny)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"CCACHE_DIR": "/proc/nowhere"},
+        {"CCACHE_REMOTE_STORAGE": "reds://127.0.0.1:1"},
+        {"CCACHE_MAXSIZE": "plenty"},
+    ],
+    ids=["no folder", "a mistyped address", "a mistyped setting"],
+)
+def test_a_broken_ccache_fails_no_build(tiny, fault):
+    assert hits(tiny.install(env=fault)) == "0 of 2"
+    assert tiny.value("tiny._C.value") == "1"
+
+
+def test_the_users_prefix_command_still_runs_the_compiler(tiny, tmp_path):
+    prefix = write_script(tmp_path / "prefix", 'echo "$@" >> "$0.log"; exec "$@"')
+    tiny.build(env={"CCACHE_PREFIX": prefix})
+    assert len((tmp_path / "prefix.log").read_text().splitlines()) == 2
+
+
+@pytest.mark.parametrize("ccache", [{}, {"CCACHE_DISABLE": "1"}], ids=["ccache", "none"])
+def test_a_kept_cmake_folder_compiles_only_what_was_edited(tiny, ccache):
+    (tiny.write(None, FILES | WITH_CMAKE).root / "setup.py").unlink()
+    link_packages(tiny.target, "scikit_build_core", "pathspec")
+
+    def count():
+        log = tiny.install("-v", "-Cbuild-dir=build", env=ccache).stderr
+        return log.count("Building CXX object"), log.count("Linking CXX")
+
+    assert count() == (2, 1)
+    assert count() == (0, 0)
+    time.sleep(0.05)
+    edit(tiny.root / "include/value.h", "1", "2")
+    assert count() == (1, 1)
+    assert tiny.value("tiny._C.value") == "2"
