@@ -8,6 +8,8 @@ from backend.projects import module
 from backend.standins import write_script
 from backend.support import only
 from support.cgroups import memory_limit
+from torch_ext_build.runtime.launcher.command import Command
+from torch_ext_build.runtime.launcher.job import threads_of
 from torch_ext_build.runtime.launcher.ledger import Ticket, may_start
 
 MIB = 1 << 20
@@ -54,6 +56,15 @@ def ticket(need, seconds=1, *, alone=False, runs=False):
 )
 def test_a_job_starts_if_it_fits_beside_those_that_run_or_come_first(own, others, expected):
     assert may_start(own, [*others, own], 10, lambda _: 1) == expected
+
+
+@pytest.mark.parametrize(
+    ("option", "archs", "expected"),
+    [("", 3, 1), ("--threads 4", 3, 3), ("--threads=2", 3, 2), ("-t2", 3, 2), ("-t 8", 1, 1)],
+)
+def test_nvcc_counts_once_for_each_architecture_that_it_compiles_at_a_time(option, archs, expected):
+    flags = [f"-gencode=arch=compute_80,code=sm_{arch}" for arch in (80, 86, 89)[:archs]]
+    assert threads_of(Command([*option.split(), *flags, "-c", "k.cu"], is_nvcc=True)) == expected
 
 
 def test_a_build_finishes_under_a_limit_at_which_pips_is_killed(tiny, cache):
@@ -115,7 +126,7 @@ def test_a_build_ends_with_its_cost_and_lists_the_costliest_files_if_asked(tiny,
     body = "options['ext_modules'] = [extension(sources=['m.cpp', 'sub/big.cpp'])]"
     tiny.write(body, {"sub/big.cpp": taking(900)})
     log = tiny.build("-v", env=cache).stderr
-    _, first, *_, last = log[log.index("The costliest files") :].splitlines()
+    _, first, _, _, last, *_ = log[log.index("The costliest files") :].splitlines()
     peak = re.fullmatch(r".* [\d.]+ s +([\d.]+) GiB  sub/big.cpp", first)[1]
     assert 0.6 < float(peak) < 1.5
     assert re.search(r"built in 0:\d\d:\d\d \(0:\d\d:\d\d of CPU\), peak memory \d\.\d GiB", last)

@@ -2,15 +2,14 @@
 
 import re
 import shutil
-import socket
-import subprocess
+import signal
 import tarfile
 import time
 
 import pytest
 
 from backend.projects import CMAKE, Tiny, module
-from backend.standins import write_script
+from backend.servers import distccd, redis
 from backend.support import Venv, append, edit, only, run
 from backend.wheelhouse import link_packages
 
@@ -57,20 +56,6 @@ def twin(tiny, torches, tmp_path):
     link_packages(venv, "pip", "setuptools", "packaging")
     env = {**tiny.env, "TORCH_EXT_BUILD_CACHE_DIR": tmp_path / "twin-cache"}
     return Tiny(tmp_path / "far away/copy", venv, env).write(SETUP, FILES)
-
-
-@pytest.fixture
-def redis(tmp_path):
-    """A Redis on loopback: its process and its address."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as server:
-        try:
-            assert any(b"Ready to accept" in line for line in server.stdout)
-            yield server, f"redis://127.0.0.1:{port}"
-        finally:
-            server.kill()
 
 
 def hits(result):
@@ -174,23 +159,35 @@ def test_a_hit_repeats_the_warnings_and_a_miss_shows_an_error_once(tiny, twin):
     assert "error: #error not this" in twin.failure()
 
 
-def test_two_machines_share_through_redis_and_outlive_it(tiny, twin, redis, tmp_path):
-    server, address = redis
-
+def test_two_machines_share_through_redis_and_outlive_it(tiny, twin, tmp_path):
     def build(project, local):
         shutil.rmtree(project.root / "build", ignore_errors=True)
         env = {"CCACHE_REMOTE_STORAGE": address, "CCACHE_DIR": tmp_path / local}
         return hits(project.install(env=env))
 
-    assert build(tiny, "first") == "0 of 2"
-    assert build(twin, "second") == "2 of 2"
-    assert binary_of(twin) == binary_of(tiny)
-    server.send_signal(19)  # SIGSTOP: it accepts connections, and never answers
-    address += "|operation-timeout=200"
-    assert build(twin, "third") == "0 of 2"
-    server.kill()
+    with redis(tmp_path) as (server, port):
+        address = f"redis://127.0.0.1:{port}"
+        assert build(tiny, "first") == "0 of 2"
+        assert build(twin, "second") == "2 of 2"
+        assert binary_of(twin) == binary_of(tiny)
+        server.send_signal(signal.SIGSTOP)  # it accepts connections, and never answers
+        address += "|operation-timeout=200"
+        assert build(twin, "third") == "0 of 2"
     assert build(twin, "fourth") == "0 of 2"
     assert binary_of(twin) == binary_of(tiny)
+
+
+def test_distcc_compiles_the_misses_elsewhere_or_else_here(tiny, twin, tmp_path):
+    with distccd(tmp_path) as (_, port):
+        env = {"CCACHE_PREFIX": "distcc", "DISTCC_HOSTS": f"127.0.0.1:{port}/2"}
+        env["DISTCC_DIR"] = tmp_path
+        assert hits(tiny.install(env={**env, "DISTCC_FALLBACK": "0"})) == "0 of 2"
+        assert hits(twin.install(env=env)) == "2 of 2"
+    assert (tmp_path / "distccd.log").read_text().count("COMPILE_OK") == 2
+    edit(twin.root / "include/value.h", "1", "2")
+    shutil.rmtree(twin.root / "build")
+    assert hits(twin.install(env=env)) == "1 of 2"
+    assert twin.value("tiny._C.value") == "2"
 
 
 @pytest.mark.parametrize(
@@ -205,12 +202,6 @@ def test_two_machines_share_through_redis_and_outlive_it(tiny, twin, redis, tmp_
 def test_a_broken_ccache_fails_no_build(tiny, fault):
     assert hits(tiny.install(env=fault)) == "0 of 2"
     assert tiny.value("tiny._C.value") == "1"
-
-
-def test_the_users_prefix_command_still_runs_the_compiler(tiny, tmp_path):
-    prefix = write_script(tmp_path / "prefix", 'echo "$@" >> "$0.log"; exec "$@"')
-    tiny.build(env={"CCACHE_PREFIX": prefix})
-    assert len((tmp_path / "prefix.log").read_text().splitlines()) == 2
 
 
 @pytest.mark.parametrize("ccache", [{}, {"CCACHE_DISABLE": "1"}], ids=["ccache", "none"])

@@ -25,7 +25,7 @@ class Job:
 
     def run(self) -> process.Outcome:
         call, costs, memory = self._call, Costs(), Memory()
-        ledger, threads = Ledger(memory), _threads(call.command)
+        ledger, threads = Ledger(memory), threads_of(call.command)
         peak, seconds = costs.expected(self.name, self._kind)
         need = _CLIENTS_NEED if is_distributed(call) else peak * threads * 11 // 10
         attempt, alone = 0, False
@@ -63,7 +63,9 @@ class Job:
 
 
 def is_distributed(call: Invocation) -> bool:
-    return any(os.path.basename(word) in _DISTRIBUTORS for word in call.program)
+    """Whether another machine may compile it. distcc runs nvcc and links where it is called."""
+    is_sent = not (call.command.compiles_cuda or call.command.links)
+    return is_sent and any(os.path.basename(word) in _DISTRIBUTORS for word in call.program)
 
 
 def runs_here(call: Invocation) -> bool:
@@ -71,7 +73,7 @@ def runs_here(call: Invocation) -> bool:
     return not (is_distributed(call) or os.path.basename(call.program[0]) == "sccache")
 
 
-def _threads(command: Command) -> int:
+def threads_of(command: Command) -> int:
     """Return how many compilers nvcc runs at once: at most one for each architecture."""
     if not command.compiles_cuda:
         return 1
@@ -85,7 +87,7 @@ def _joined_threads(command: Command) -> list[str]:
 
 
 def _with_one_thread(call: Invocation) -> Invocation:
-    if _threads(call.command) == 1:
+    if threads_of(call.command) == 1:
         return call
     command, joined = call.command.copy(), [f"-t{n}" for n in _joined_threads(call.command)]
     command.remove([a for a in command.arguments if a.name == "--threads" or a.value in joined])
