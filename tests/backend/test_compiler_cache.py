@@ -10,6 +10,7 @@ import pytest
 
 from backend.projects import CMAKE, Tiny, module
 from backend.servers import distccd, redis
+from backend.standins import write_script
 from backend.support import Venv, append, edit, only, run
 from backend.wheelhouse import link_packages
 
@@ -201,6 +202,13 @@ def test_distcc_compiles_the_misses_elsewhere_or_else_here(tiny, twin, tmp_path)
 )
 def test_a_broken_ccache_fails_no_build(tiny, fault):
     assert hits(tiny.install(env=fault)) == "0 of 2"
+    assert tiny.value("tiny._C.value") == "1"
+
+
+def test_a_compile_that_fails_only_under_sccache_is_done_without_it(tiny, tmp_path):
+    sccache = write_script(tmp_path / "bin/sccache", "echo 'fatbinary fatal: no file' >&2; exit 1")
+    log = tiny.install(env={"CXX": f"{sccache} g++"}).stderr
+    assert f"compiling without {sccache}, which failed: fatbinary fatal" in log
     assert tiny.value("tiny._C.value") == "1"
 
 

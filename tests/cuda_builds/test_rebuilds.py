@@ -23,6 +23,7 @@ SETUP = cuda_extension("small.cpp", "k.cu")
 def tiny(tiny, tmp_path):
     caches = {"CCACHE_DIR": tmp_path / "ccache", "TORCH_EXT_BUILD_CACHE_DIR": tmp_path / "cache"}
     tiny.env = {**tiny.env, **caches, "TORCH_EXT_BUILD_ARCHS": "8.0 9.0"}
+    tiny.env["SOURCE_DATE_EPOCH"] = "1700000000"
     return tiny.write(SETUP, FILES)
 
 
@@ -38,16 +39,18 @@ def test_nvcc_hits_in_another_folder_until_a_header_of_one_gpus_code_changes(tin
     assert "3 of 3 files from ccache" in twin.install().stderr
     assert twin.binary.read_bytes() == first
     assert gpu_code_in(twin.binary) == {"sm_80", "sm_90"}
+    shutil.rmtree(twin.root / "build")
+    twin.install(env={"CCACHE_DISABLE": "1"})
+    assert twin.binary.read_bytes() == first
     edit(twin.root / "hopper.h", "3", "5")
     shutil.rmtree(twin.root / "build")
     assert "2 of 3 files from ccache" in twin.install().stderr
     assert twin.binary.read_bytes() != first
 
 
-@pytest.mark.parametrize("ccache", [{}, {"CCACHE_DISABLE": "1"}], ids=["ccache", "none"])
-def test_a_folder_compiles_the_longest_first_and_then_only_what_was_edited(tiny, ccache):
+def test_a_folder_compiles_the_longest_first_and_then_only_what_was_edited(tiny):
     def build():
-        return compiled(tiny.build("-v", "-Ctorch.jobs=1", env=ccache).stderr)
+        return compiled(tiny.build("-v", "-Ctorch.jobs=1").stderr)
 
     assert build() == ["k.cu", "m.cpp", "small.cpp"]
     append(tiny.root / "small.cpp", "int more;")

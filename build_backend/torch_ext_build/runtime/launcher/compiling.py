@@ -68,7 +68,8 @@ def _through_any_cache(cache: str, call: Invocation, rules: Rules) -> int:
         os.environ["TMPDIR"] = os.environ["TMPDIR"].partition("/torch-ext-build-")[0]
     job = Job(Invocation([cache, *call.program], call.command, call.given), _kind(call, rules))
     outcome = job.run()
-    if outcome.status and f"{os.path.basename(cache)}: ".encode() in outcome.messages:
+    # sccache runs nvcc's steps itself, so its own faults can look like the compiler's.
+    if outcome.status and not outcome.was_killed:
         return without_cache(cache, outcome, call, None, rules)
     job.report("compiled", outcome)
     return outcome.show()

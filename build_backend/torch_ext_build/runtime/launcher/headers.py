@@ -103,7 +103,7 @@ def hide_builders_paths(command: Command, rules: Rules, source_root: str, files:
             command.append(flag)
 
 
-def make_nvcc_repeatable(command: Command, source: str, cuda_major: int) -> None:
+def make_nvcc_repeatable(command: Command, source: str, cuda_major: int, cache: str) -> None:
     """Name a source's anonymous namespaces after `source`, its path within the project.
 
     nvcc would hash the full path into them, and has no documented way to stop that. So only
@@ -113,5 +113,8 @@ def make_nvcc_repeatable(command: Command, source: str, cuda_major: int) -> None
 
     name = sha256(source.encode(errors="surrogateescape")).hexdigest()[:32]
     flags = [f"-Xcudafe=--orig_src_path_name={name}", f"-Xcicc=--orig_src_path_name={name}"]
+    # The symbol table would name a temporary file. sccache cannot follow this option.
+    if not (command.output.startswith("/dev/") or cache.endswith("sccache")):
+        flags.append("--objdir-as-tempdir")
     if flags[0] not in command.words:
         command.append(*flags, *([f"-frandom-seed=file-{name}"] if cuda_major >= 13 else []))

@@ -58,7 +58,8 @@ def _rewrite_compile(command: Command, rules: Rules, files: Files) -> None:
         headers.hide_builders_paths(command, rules, root, files)
         source = files.resolve(command.sources[0])
         if cuda and rules["repeatable"] and command.compiles_cuda and is_inside(source, root):
-            headers.make_nvcc_repeatable(command, source[len(root) :], cuda["major"])
+            cache = rules["compiler_cache"] or ""
+            headers.make_nvcc_repeatable(command, source[len(root) :], cuda["major"], cache)
 
 
 def _choose_archs(command: Command, cuda: CudaRules, files: Files) -> None:
