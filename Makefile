@@ -13,7 +13,7 @@ unexport MAKEFLAGS
 
 .PHONY: demo test test-backend test-package test-native test-rdma test-old-abi test-matrix lint \
 	test-cuda-build test-torch-suite test-stack \
-	lint-python lint-cpp format fuzz bench-rdma dev install guest build/plain build/asan build/tsan
+	lint-python lint-cpp format fuzz bench-rdma bench-build dev install guest build/plain build/asan build/tsan
 
 demo:
 	test -x "$(CACHE)/demo/bin/pip" || $(PYTHON) -m venv "$(CACHE)/demo"
@@ -56,9 +56,10 @@ test-matrix: dev
 test-stack: dev
 	"$(DEV)/python" -m pytest tests/stack $(ARGS)
 
+fetch_torch = "$(DEV)/python" -c 'import sys; sys.path[:0] = ["tests", "build_backend"]; \
+	from matrix.environments import with_torch; with_torch("$(1)")'
 # with_torch VERSION: builds for that torch in build/torch-VERSION.
-with_torch = "$(DEV)/python" -c 'import sys; sys.path[:0] = ["tests", "build_backend"]; \
-		from matrix.environments import with_torch; with_torch("$(1)")' && \
+with_torch = $(call fetch_torch,$(1)) && \
 	$(call layer,$(CACHE)/torch-$(1),build/torch-$(1)) && $(call pip_install,build/torch-$(1))
 
 test-old-abi: dev
@@ -102,6 +103,11 @@ test-rdma: guest build/plain install
 
 bench-rdma: guest build/plain
 	LIMIT=900 tests/rdma/guest "$(CACHE)/rdma-guest" benchmarks/rdma_stream build/plain/rdma_stream
+
+bench-build: dev
+	$(call fetch_torch,2.14.1)
+	"$(CACHE)/torch-2.14.1/bin/pip" install --quiet build packaging rich setuptools wheel ninja
+	"$(CACHE)/torch-2.14.1/bin/python" benchmarks/against_pip.py $(ARGS)
 
 lint: lint-python lint-cpp
 

@@ -36,6 +36,8 @@ def main() -> None:
         plan = replace(plan, compilers=replace(plan.compilers, cache=None))
         flags = [f"-I{path}" for path in (*plan.torch.include_dirs, *Path("/usr").glob("*"))]
         flags += ["-D_GLIBCXX_USE_CXX11_ABI=0", "-std=c++14", "-c", "m.cpp", "-o", "m.o"]
+        os.chdir(folder)
+        Path("m.cpp").touch()  # so that the command is admitted and measured, as a real one is
         with open_session(request, plan) as session:
             env = {**session.environ, JOURNAL_VARIABLE: f"{folder}/journal"}
             added = sorted(
