@@ -8,8 +8,9 @@ import subprocess
 import time
 
 
-def redis(folder):
-    return _serving(folder / "redis.log", "redis-server", "--bind", "127.0.0.1", "--save", "")
+def redis(folder, password):
+    options = ["--bind", "127.0.0.1", "--requirepass", password, "--save", ""]
+    return _serving(folder / "redis.log", "redis-server", *options)
 
 
 def distccd(folder):

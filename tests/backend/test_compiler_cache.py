@@ -166,8 +166,10 @@ def test_two_machines_share_through_redis_and_outlive_it(tiny, twin, tmp_path):
         env = {"CCACHE_REMOTE_STORAGE": address, "CCACHE_DIR": tmp_path / local}
         return hits(project.install(env=env))
 
-    with redis(tmp_path) as (server, port):
-        address = f"redis://127.0.0.1:{port}"
+    with redis(tmp_path, "sesame") as (server, port):
+        address = f"redis://sesame@127.0.0.1:{port}|read-only"
+        assert build(twin, "unreviewed") == "0 of 2"
+        address = address.removesuffix("|read-only")
         assert build(tiny, "first") == "0 of 2"
         assert build(twin, "second") == "2 of 2"
         assert binary_of(twin) == binary_of(tiny)
@@ -176,6 +178,12 @@ def test_two_machines_share_through_redis_and_outlive_it(tiny, twin, tmp_path):
         assert build(twin, "third") == "0 of 2"
     assert build(twin, "fourth") == "0 of 2"
     assert binary_of(twin) == binary_of(tiny)
+
+
+def test_two_machines_share_through_a_folder(tiny, twin, tmp_path):
+    env = {"CCACHE_REMOTE_STORAGE": f"file:{tmp_path}/shared"}
+    assert hits(tiny.install(env=env)) == "0 of 2"
+    assert hits(twin.install(env={**env, "CCACHE_DIR": tmp_path / "second"})) == "2 of 2"
 
 
 def test_distcc_compiles_the_misses_elsewhere_or_else_here(tiny, twin, tmp_path):
@@ -195,13 +203,14 @@ def test_distcc_compiles_the_misses_elsewhere_or_else_here(tiny, twin, tmp_path)
     "fault",
     [
         {"CCACHE_DIR": "/proc/nowhere"},
-        {"CCACHE_REMOTE_STORAGE": "reds://127.0.0.1:1"},
+        {"CCACHE_REMOTE_STORAGE": "redis://sesame@127.0.0.1:port"},
         {"CCACHE_MAXSIZE": "plenty"},
     ],
     ids=["no folder", "a mistyped address", "a mistyped setting"],
 )
 def test_a_broken_ccache_fails_no_build(tiny, fault):
-    assert hits(tiny.install(env=fault)) == "0 of 2"
+    assert hits(result := tiny.install(env=fault)) == "0 of 2"
+    assert "sesame" not in result.stderr
     assert tiny.value("tiny._C.value") == "1"
 
 
