@@ -15,7 +15,7 @@ from ..runtime.launcher.memory import gibibytes, held_by
 from .session import Session
 
 SUMMARY_START = "built in "
-_SAMPLE_SECONDS = 0.25
+_SAMPLE_SECONDS = 1
 _COSTLIEST = 10
 
 

@@ -37,7 +37,7 @@ def _acquire(descriptor: int, folder: str, is_announced: bool) -> bool:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
         except BlockingIOError:
-            time.sleep(0.05)
+            time.sleep(min(0.05 + waited / 20, 0.5))
         except OSError:
             return False
         if waited > _QUIET_SECONDS and not is_announced:

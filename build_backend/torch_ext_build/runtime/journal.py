@@ -5,6 +5,7 @@ They cannot use standard error, which CMake and meson parse when they probe a co
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 JOURNAL_VARIABLE = "_TORCH_EXT_BUILD_JOURNAL"
@@ -21,6 +22,14 @@ def look_up(kind: str) -> str | None:
     """Return what another process of this build has recorded, if any has."""
     path = os.environ.get(JOURNAL_VARIABLE)
     return next(iter(read(path, kind)), None) if path else None
+
+
+def one_at_a_time(topic: str) -> contextlib.AbstractContextManager[object]:
+    """Return a lock among this build's processes, so that only one works out what all need."""
+    from .folder_lock import locked
+
+    path = os.environ.get(JOURNAL_VARIABLE)
+    return locked(f"{path}-{topic}", quietly=True) if path else contextlib.nullcontext()
 
 
 def read(path: str | os.PathLike[str], kind: str) -> list[str]:

@@ -48,11 +48,12 @@ class PrecompiledHeader:
             question = _digest([self.folder, prelude, flags.words, os.getcwd()])
             os.makedirs(self.folder, exist_ok=True)
             os.utime(self.folder)
-            if not (answer := journal.look_up(f"proof-{question}")):
-                alone = _meaning(Invocation(self._compiler.program, flags), prelude)
-                after = alone and _meaning(self._compiler, self.text + prelude)
-                answer = "same" if alone and alone == after else "differs"
-                journal.record(f"proof-{question}", answer)
+            with journal.one_at_a_time(question):
+                if not (answer := journal.look_up(f"proof-{question}")):
+                    alone = _meaning(Invocation(self._compiler.program, flags), prelude)
+                    after = alone and _meaning(self._compiler, self.text + prelude)
+                    answer = "same" if alone and alone == after else "differs"
+                    journal.record(f"proof-{question}", answer)
         except (OSError, subprocess.TimeoutExpired):
             return False
         return answer == "same"

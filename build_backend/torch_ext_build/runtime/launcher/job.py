@@ -32,7 +32,7 @@ class Job:
         while True:
             with ledger.admitted(need, seconds, alone=alone):
                 room = memory.available()
-                outcome = process.run(call.argv(), must_give_way=ledger.must_give_way)
+                outcome = process.run(call.argv(), ledger=ledger)
             if alone or not (outcome.status and (outcome.gave_way or outcome.was_killed)):
                 break
             attempt, need = attempt + 1, max(need, outcome.peak * 3 // 2)

@@ -9,10 +9,11 @@ import zlib
 from collections.abc import Callable, Iterator
 
 from . import table
-from .memory import Memory, birth_of, held_by
+from .memory import GIB, Memory, birth_of, held_by
 
 _HEADING = "ledger 1\tpid\tbirth\tneed\tseconds\talone\truns"
 _POLL_SECONDS = 0.2
+_FASTEST_GROWTH = 2 * GIB  # in a second
 _PATIENCE_SECONDS = 3600  # with no other job ending; then a waiting one takes its chance
 
 
@@ -64,6 +65,11 @@ class Ledger:
         finally:
             with self._tickets() as tickets:
                 tickets[:] = [ticket for ticket in tickets if ticket.pid != pid]
+
+    def seconds_of_room(self) -> float:
+        """Return how long the free memory would last if a compiler grew on every core."""
+        spare = self._memory.available() - self._memory.margin
+        return spare / (_FASTEST_GROWTH * len(os.sched_getaffinity(0)))
 
     def must_give_way(self) -> bool:
         """Whether memory is about to run out, and this job is the youngest of several.

@@ -6,13 +6,16 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Callable
 
 from .invocation import become
 from .memory import family, held_by, kills_so_far
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .ledger import Ledger
+
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_TICK_SECONDS = 0.1
+_QUICKEST_TICK, _SLOWEST_TICK = 0.1, 1.0
 _SMALL = 32 << 20  # stopping a job of this size would free nothing
 # What gcc, clang, nvcc and the shell say when memory has run out.
 _OUT_OF_MEMORY = (
@@ -41,9 +44,9 @@ class Outcome:
 def run(
     argv: list[str],
     environ: dict[str, str] | None = None,
-    must_give_way: Callable[[], bool] | None = None,
+    ledger: Ledger | None = None,
 ) -> Outcome:
-    """Run a program to its end, or until `must_give_way` says so. The build sets the deadline."""
+    """Run a program to its end, or until the ledger needs its memory. The build has a deadline."""
     outcome, kills = Outcome(), kills_so_far()
     awaited = {signal.SIGCHLD, *(s for s in _STOPPING if signal.getsignal(s) != signal.SIG_IGN)}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -52,17 +55,19 @@ def run(
         if not (pid := os.fork()):
             os.dup2(messages.fileno(), 2)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            if must_give_way:
+            if ledger:
                 _volunteer_for_the_kill()
             become(argv, environ)
-        stop = None
+        stop, tick = None, _QUICKEST_TICK if ledger else _SLOWEST_TICK
         while not (ended := os.wait4(pid, os.WNOHANG))[0]:
-            caught = signal.sigtimedwait(awaited, _TICK_SECONDS)
+            caught = signal.sigtimedwait(awaited, tick)
             if caught and caught.si_signo != signal.SIGCHLD:
                 _send(pid, stop := caught.si_signo)
-            elif must_give_way and not outcome.gave_way:
+            elif ledger and not outcome.gave_way:
                 outcome.peak = max(outcome.peak, held_by(pid))
-                if outcome.peak > _SMALL and must_give_way():
+                # Looking costs CPU, so it is done less often while much memory is free.
+                tick = min(max(_QUICKEST_TICK, ledger.seconds_of_room()), _SLOWEST_TICK)
+                if outcome.peak > _SMALL and tick == _QUICKEST_TICK and ledger.must_give_way():
                     outcome.gave_way = True
                     _send(pid, signal.SIGTERM)
         messages.seek(0)
