@@ -12,7 +12,7 @@ FUZZ_SECONDS ?= 600
 unexport MAKEFLAGS
 
 .PHONY: demo test test-backend test-package test-native test-rdma test-old-abi test-matrix lint \
-	test-cuda-build test-torch-suite test-stack \
+	test-cuda-build test-torch-suite test-stack test-check test-merge \
 	lint-python lint-cpp format fuzz bench-rdma bench-build dev install guest build/plain build/asan build/tsan
 
 demo:
@@ -52,6 +52,12 @@ test-torch-suite: install
 
 test-matrix: dev
 	"$(DEV)/python" -m pytest tests/matrix $(ARGS)
+
+test-check: dev
+	"$(DEV)/python" -m pytest tests/matrix/test_published_pairs.py $(ARGS)
+
+test-merge: dev
+	"$(DEV)/python" -m pytest tests/matrix/test_merged.py $(ARGS)
 
 test-stack: dev
 	"$(DEV)/python" -m pytest tests/stack $(ARGS)

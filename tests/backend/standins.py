@@ -20,6 +20,7 @@ void torchCheckFail(const char*, const char*, unsigned, const std::string&);
 _DEFINITION = """
 void c10::detail::torchCheckFail(const char*, const char*, unsigned, const std::string&) {}
 namespace c10 { int only_in_the_stand_in() { return 1; } }
+extern "C" int aoti_torch_dtype_float32() { return 1; }
 """
 PYBIND11_ID = "__pybind11_internals_v4_gcc_libstdcpp_cxxabi1011__"
 

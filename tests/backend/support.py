@@ -50,7 +50,7 @@ def run(
     *command: str | Path,
     env: Mapping[str, str | Path] | None = None,
     cwd: Path = Path("/"),
-    status: int | None = 0,
+    status: int | tuple[int, ...] | None = 0,
     seconds: int = 1800,
     cgroup: Path | None = None,
 ) -> Result:
@@ -68,7 +68,8 @@ def run(
         check=False,
     )
     result = Result(done.returncode, done.stdout, done.stderr)
-    expected = done.returncode != 0 if status is None else done.returncode == status
+    accepted = status if isinstance(status, tuple) else (status,)
+    expected = done.returncode != 0 if status is None else done.returncode in accepted
     assert expected, f"{command} exited with {done.returncode}:\n{result.text[-8000:]}"
     return result
 

@@ -65,7 +65,8 @@ def test_symbols_that_are_weak_or_come_from_a_neighbour_are_no_alarm(
     neighbour = link(tmp_path / "libops.so", "namespace at { void own() {} }")
     code = """namespace at { void own(); __attribute__((weak)) void maybe(); }
               void use() { at::own(); at::maybe(); }"""
-    assert list(check(link(tmp_path / "_C.so", code, neighbour), status=0).values()) == [[]]
+    binary = link(tmp_path / "_C.so", code, neighbour, "-Wl,-rpath,$ORIGIN")
+    assert list(check(binary, status=0).values()) == [[]]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +118,7 @@ def test_a_whole_environment_is_checked_without_importing_anything(
     good = link(venv.site / "good/_C.so", USES_TORCH, "-Wl,-rpath,/home/builder/lib:$ORIGIN")
     ((warning,),) = check("--installed", status=0).values()
     assert (warning["cause"], warning["details"]) == ("runpath", ["/home/builder/lib"])
-    assert check(good, status=1)[str(good)][0]["fatal"]
+    assert check(good, status=0)[str(good)] == [warning]
 
     link(venv.site / "top_level.so", abi=0)
     checkout = tmp_path / "checkout"

@@ -11,6 +11,7 @@ from backend.projects import module
 from backend.standins import compile_library
 from backend.support import cli, only, runpath_of
 from torch_ext_build.binary.elf import SharedObject
+from torch_ext_build.binary.elf_edit import rewrite_runpath
 from torch_ext_build.pipeline.python_source import with_statement
 
 TOP_LEVEL = "options['ext_modules'] = [extension('top')]"
@@ -55,11 +56,11 @@ def test_an_rpath_to_the_build_folder_leads_to_the_wheels_own_copy(tiny):
 def test_a_symbol_whose_name_ends_the_runpath_survives_its_rewriting(tmp_path):
     code = 'extern "C" int lib() { return 1; }'
     path = compile_library(tmp_path / "a.so", code, "-Wl,-rpath,/some/long/folder/lib")
-    assert not SharedObject(path).rewrite_runpath(["$ORIGIN/a/longer/folder"])
-    assert SharedObject(path).rewrite_runpath(["$ORIGIN"])
+    assert not rewrite_runpath(SharedObject(path), ["$ORIGIN/a/longer/folder"])
+    assert rewrite_runpath(SharedObject(path), ["$ORIGIN"])
     assert runpath_of(path) == ["$ORIGIN"]
-    assert "lib" in SharedObject(path).symbols.defined
-    assert SharedObject(path).rewrite_runpath([])
+    assert "lib" in SharedObject(path).defined
+    assert rewrite_runpath(SharedObject(path), [])
     assert runpath_of(path) == []
 
 

@@ -49,6 +49,11 @@ def import_error(venv: Venv, code="import package"):
         ({"version": "2.9.0"}, {"version": "2.9.0a0+50eac81"}, "development build"),
         ({"version": "2.9.0a0+nv"}, {"version": "2.9.0a0+nv", "commit": "f00"}, "now f00"),
         (
+            {"version": "2.8.0a0+1111111111.nv25.05", "commit": "Unknown"},
+            {"version": "2.8.0a0+git2222222", "commit": "Unknown"},
+            "commit 1111111111, now 2222222",
+        ),
+        (
             {"version": "2.9.0+cu128", "cuda": "12.8", "cuda_code": True},
             {"version": "2.9.0+cu130", "cuda": "13.0"},
             "that torch had CUDA 12.8 and this one has CUDA 13.0",

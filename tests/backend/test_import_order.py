@@ -8,7 +8,7 @@ from backend.support import BACKEND, run
 PACKAGE = BACKEND / "torch_ext_build"
 LAYERS = [
     *("_util", "runtime", "model", "config", "binary", "discover", "planning", "toolkit"),
-    *("audit", "builders", "pipeline", "stack", "cli"),
+    *("audit", "builders", "pipeline", "merging", "stack", "cli"),
 ]
 
 

@@ -15,7 +15,7 @@ from backend.support import (
     runpath_of,
     unpack,
 )
-from backend.usage import USE_CLIPPED, USE_SCALED_ADD, USE_STORE
+from backend.usage import USE_CLIPPED, USE_SCALED_ADD, USE_SOFTENED, USE_STORE
 from backend.wheelhouse import link_packages
 
 # These tests mean the same on a machine with a CUDA torch and a toolkit.
@@ -97,3 +97,14 @@ def test_a_source_that_is_no_project_gets_a_message(tmp_path):
     assert "has no setup.py" in cli("wheel", tmp_path, status=2).stderr
     shutil.copy(__file__, tmp_path / "text.tar.gz")
     assert "is not a readable sdist" in cli("wheel", tmp_path / "text.tar.gz", status=2).stderr
+
+
+def test_the_stable_example_runs_and_torchs_other_headers_are_refused(real_torch, tmp_path):
+    source = copy_project(EXAMPLES / "stable_extension", tmp_path / "source")
+    command = ("wheel", source, "-o", tmp_path, "--no-isolation", real_torch.setting)
+    cli(*command, env=CPU)
+    unpack(only(tmp_path, "*.whl"), real_torch.site)
+    real_torch.execute(USE_SOFTENED)
+    assert real_torch.stamp("softened")["stable_abi"] == "2.10"
+    (source / "shrink.cpp").write_text("#include <ATen/ATen.h>\n")
+    assert "may include only torch/csrc/stable" in cli(*command, env=CPU, status=2).stderr

@@ -24,3 +24,9 @@ store = torch.distributed.HashStore()
 store.add("key", 41)
 assert store_binding.add(store, "key") == 42
 """
+
+USE_SOFTENED = """
+import softened, torch
+x = torch.tensor([[-2.0, 0.5], [3.0, 1.0]]).t()
+assert torch.equal(softened.shrink(x, 1.0), torch.nn.functional.softshrink(x, 1.0))
+"""

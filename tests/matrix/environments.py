@@ -74,3 +74,11 @@ def sdist(requirement: str, cuda_13: dict[str, str]) -> Path:
         options = ("--no-deps", "--no-build-isolation", "--no-binary=:all:", "-d", folder)
         with_torch(CUDA_13_TORCH).pip("download", *options, requirement, env=cuda_13)
     return only(folder, "*.tar.gz")
+
+
+def published_wheel(requirement: str) -> Path:
+    folder = cache_folder() / "wheels" / requirement
+    if not list(folder.glob("*.whl")):
+        options = ("--no-deps", "--only-binary=:all:", "-d", folder)
+        run(sys.executable, "-m", "pip", "download", *options, requirement)
+    return only(folder, "*.whl")

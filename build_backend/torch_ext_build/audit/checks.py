@@ -6,103 +6,97 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from .._util.versions import release_of
 from ..binary.elf import ElfError, SharedObject
+from ..binary.merged import Manifest, ManifestError, manifest_of, with_builds_for
 from ..binary.symbols import (
     PYBIND11_ID_PREFIX,
     TORCH_LIBRARY,
     cxx11_abi_of,
     demangle,
-    is_torch_symbol,
+    is_stable,
+    is_torch_cxx_symbol,
+    torch_symbols,
 )
 from ..model.facts import Torch
-from ..model.variant import Variant
+from ..model.variant import Variant, identity
+from ..runtime.fit import incompatibility
 from ..runtime.guard import STAMP_NAME
+from ..runtime.variant_loader import rejections
+from .findings import Finding, Verdict, unreadable
 
 _GPU_LIBRARY = re.compile(r"_(cuda|hip|xpu)")
 _CUDA_RUNTIME = re.compile(r"libcudart(?:[-.][0-9a-f]{8})?\.so\.(\d+)")
 _SYSTEM_FOLDER = re.compile(r"(/usr(/local)?)?/lib(64)?(/\w+-linux-gnu)?/?")
-_SYMBOLS_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class Finding:
-    cause: str  # abi, torch-version, cuda, runpath, pybind11, unreadable or load
-    message: str
-    details: tuple[str, ...] = ()  # demangled symbols, or RUNPATH entries
-    fatal: bool = True
-
-    def describe(self) -> list[str]:
-        shown, hidden = (self.details[:_SYMBOLS_SHOWN], len(self.details) - _SYMBOLS_SHOWN)
-        return [
-            f"{'' if self.fatal else 'warning: '}{self.cause}: {self.message}",
-            *(f"  {detail}" for detail in shown),
-            *([f"  and {hidden} more"] if hidden > 0 else []),
-        ]
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """The result for one binary that uses torch."""
-
-    name: str
-    findings: tuple[Finding, ...]
-
-    @property
-    def fits(self) -> bool:
-        return not any(finding.fatal for finding in self.findings)
-
-    def describe(self) -> str:
-        lines = [line for finding in self.findings for line in finding.describe()]
-        return "\n      ".join([f"{'ok  ' if self.fits else 'FAIL'}  {self.name}", *lines])
 
 
 class Auditor:
     def __init__(self, torch: Torch) -> None:
         self._torch = torch
 
-    def audit(self, files: dict[str, Path], neighbours: Iterable[Path] = ()) -> list[Verdict]:
+    def audit(self, files: Mapping[str, Path], neighbours: Iterable[Path] = ()) -> list[Verdict]:
         """Judge the named files. They and their neighbours may supply each other's symbols."""
-        verdicts = []
+        files, verdicts = with_builds_for(self._torch, files), []
+        others = [(os.path.basename(name), path) for name, path in files.items()]
+        others += [(path.name, path) for path in (*files.values(), *neighbours)]
         for name, path in files.items():
             try:
-                findings = self._findings(SharedObject(path), [*files.values(), *neighbours])
+                if manifest := manifest_of(path):
+                    verdicts.append(Verdict(name, (self._no_variant(Manifest.read(manifest)),)))
+                elif verdict := self._verdict(name, SharedObject(path), others):
+                    verdicts.append(verdict)
+            except ManifestError as error:
+                verdicts.append(Verdict(name, (Finding("unreadable", f"{error}."),)))
             except ElfError as error:
-                findings = [Finding("unreadable", f"{error}. Rebuild it or fetch it again.")]
-            if findings is not None:
-                verdicts.append(Verdict(name, tuple(findings)))
+                verdicts.append(Verdict(name, (unreadable(error),)))
         return verdicts
+
+    def _no_variant(self, manifest: Manifest) -> Finding:
+        torch = identity(self._torch)
+        found = (incompatibility(variant["stamp"], torch) for variant in manifest.variants)
+        # A build of the right release comes nearest.
+        cause = min((reason[0] for reason in found if reason), default="torch-version")
+        message = (
+            f"its wheel has no build for torch {self._torch.version}. Rebuild it for this one."
+        )
+        return Finding(cause, message, tuple(rejections(manifest.variants, torch)))
 
     @cached_property
     def _exports(self) -> set[str]:
         paths = self._torch.lib_dir.glob("*.so")
         return _defined_in(path for path in paths if TORCH_LIBRARY.fullmatch(path.name))
 
-    def _findings(self, binary: SharedObject, others: Sequence[Path]) -> list[Finding] | None:
-        wanted = set(filter(is_torch_symbol, binary.symbols.required))
+    def _verdict(
+        self, name: str, binary: SharedObject, others: Iterable[tuple[str, Path]]
+    ) -> Verdict | None:
+        binary.verify()
+        wanted = torch_symbols(binary.required, binary.needed)
         libraries = list(filter(TORCH_LIBRARY.fullmatch, binary.needed))
         if not (wanted or libraries):
             return None
         missing = wanted - self._exports
         if missing:
             # Extensions put operators of their own into torch's namespaces.
-            missing -= _defined_in(path for path in others if path.name in binary.needed)
-        absent = [name for name in libraries if not (self._torch.lib_dir / name).exists()]
+            missing -= _defined_in({path for file, path in others if file in binary.needed})
+        absent = [file for file in libraries if not (self._torch.lib_dir / file).exists()]
         findings = [*self._link_findings(binary, missing, absent), *self._runtime_findings(binary)]
         causes = {finding.cause for finding in findings}
-        findings += [found for found in self._stamp_findings(binary) if found.cause not in causes]
-        return [*(findings or self._pybind11_findings(binary)), *runpath_findings(binary)]
+        of_stamp = self._stamp_findings(binary, stable=is_stable(wanted))
+        findings += [found for found in of_stamp if found.cause not in causes]
+        findings = [*(findings or self._pybind11_findings(binary)), *runpath_findings(binary)]
+        return Verdict(name, tuple(findings), stable_abi=is_stable(wanted))
 
     def _link_findings(
         self, binary: SharedObject, missing: set[str], absent: list[str]
     ) -> Iterator[Finding]:
         torch = f"torch {self._torch.version}"
         names = tuple(sorted({demangle(symbol) for symbol in missing}))
-        abi = cxx11_abi_of(binary.symbols.required)
+        abi = cxx11_abi_of(binary.required)
         other_abi = abi is not None and abi != self._torch.cxx11_abi
         if other_abi:
             yield Finding(
@@ -132,7 +126,7 @@ class Auditor:
                     f"{has}. Rebuild it to match torch.",
                 )
 
-    def _stamp_findings(self, binary: SharedObject) -> Iterator[Finding]:
+    def _stamp_findings(self, binary: SharedObject, *, stable: bool) -> Iterator[Finding]:
         """Compare the stamp with this torch, as symbols can resolve though layouts have changed."""
         own_folder = binary.path.with_name(binary.path.name.partition(".")[0])
         paths = (folder / STAMP_NAME for folder in (binary.path.parent, own_folder))
@@ -140,6 +134,9 @@ class Auditor:
             return
         try:
             variant = Variant.from_stamp(json.loads(path.read_bytes()))
+            if stable and not variant.stable_abi:  # the stamp is an older one, or a neighbour's
+                oldest = ".".join(map(str, release_of(variant.torch["version"])))
+                variant = replace(variant, stable_abi=oldest)
             found = variant.incompatibility(self._torch)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             yield Finding("unreadable", f"its {STAMP_NAME} is damaged. Rebuild it.")
@@ -149,7 +146,7 @@ class Auditor:
             yield Finding(found[0], f"{built}: {found[1]}. Rebuild it for this torch.")
 
     def _pybind11_findings(self, binary: SharedObject) -> list[Finding]:
-        distributed = any("4c10d" in symbol for symbol in binary.symbols.required)
+        distributed = any("4c10d" in symbol for symbol in binary.required)
         if not (distributed or "libtorch_python.so" in binary.needed):
             return []
         ours = binary.text_starting(PYBIND11_ID_PREFIX)
@@ -175,12 +172,22 @@ def runpath_findings(binary: SharedObject) -> list[Finding]:
         if not entry.startswith("$") and not _SYSTEM_FOLDER.fullmatch(entry)
     ]
     message = "its RUNPATH names folders of the machine that built it. Use $ORIGIN or drop them."
-    return [Finding("runpath", message, tuple(fixed))] if fixed else []
+    return [Finding("runpath", message, tuple(fixed), fatal=False)] if fixed else []
+
+
+def unstable_findings(binary: SharedObject) -> list[Finding]:
+    """Return what a binary uses of torch beyond the stable interface."""
+    names = sorted({demangle(symbol) for symbol in filter(is_torch_cxx_symbol, binary.required)})
+    message = (
+        "it uses more of torch than the stable interface, so it would fit this torch alone. "
+        "Use torch/csrc/stable in place of these, or drop the stable-abi setting."
+    )
+    return [Finding("stable-abi", message, tuple(names))] if names else []
 
 
 def _defined_in(paths: Iterable[Path]) -> set[str]:
     defined: set[str] = set()
     for path in paths:
         with contextlib.suppress(ElfError):
-            defined |= SharedObject(path).symbols.defined
+            defined |= SharedObject(path).defined
     return defined

@@ -15,8 +15,9 @@ from .._util.files import scratch_folder
 from .._util.log import log
 from ..binary.symbols import demangle
 from ..discover.interpreter import run_script
+from ..model.facts import Interpreter
 from ..model.plan import Plan
-from .checks import Finding
+from .findings import Finding
 
 _SECONDS_FOR_TORCH = 300  # a first import from a network file system can take minutes
 _SECONDS_FOR_BINARY = 120
@@ -70,7 +71,7 @@ def load_findings(
     if "skipped" in report:
         log(f"warning: no module was loaded as a test, because {report['skipped']}")
         return {}
-    absent, failures = _not_installed(requirements, plan), report["failures"]
+    absent, failures = not_installed(requirements, python), report["failures"]
     # A module that imports a broken one fails too, and says nothing new.
     causes = {name: text for name, text in failures.items() if "cannot import name" not in text}
     return {
@@ -93,8 +94,8 @@ def _finding(failure: str, absent: Sequence[str], plan: Plan) -> Finding:
     return Finding("load", f"it cannot be loaded: {text}. {cure}".strip())
 
 
-def _not_installed(requirements: Iterable[str], plan: Plan) -> list[str]:
-    path = list(map(str, plan.target.interpreter.sys_path))
+def not_installed(requirements: Iterable[str], python: Interpreter) -> list[str]:
+    path = list(map(str, python.sys_path))
     absent = []
     for text in requirements:
         try:

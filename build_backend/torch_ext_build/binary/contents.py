@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
 from ..model.archs import Arch, merge
 from ..model.facts import Torch
 from ..model.variant import Variant, identity
 from .elf import ElfError, SharedObject
-from .symbols import TORCH_LIBRARY, cxx11_abi_of, is_torch_cxx_symbol, is_torch_symbol
+from .symbols import (
+    TORCH_LIBRARY,
+    cxx11_abi_of,
+    is_stable,
+    is_torch_cxx_symbol,
+    is_torch_symbol,
+    torch_symbols,
+)
 
-_CUDA_LIBRARY = re.compile(
+CUDA_LIBRARY = re.compile(
     r"lib(cuda|cudart|cublas\w*|cudnn\w*|cufft|curand|cusolver|cusparse\w*|nvrtc|nccl|nvshmem\w*"
     r"|c10_cuda|torch_cuda)[-.]"
 )
@@ -27,43 +34,45 @@ class Binaries:
         for name, path in files.items():
             with contextlib.suppress(ElfError):  # the audit reports it
                 binary = SharedObject(path)
-                if binary.symbols:
-                    self.objects[name] = binary
+                binary.verify()
+                self.objects[name] = binary
 
     def uses_torch(self, name: str) -> bool:
         return any(
             any(map(TORCH_LIBRARY.fullmatch, binary.needed))
-            or any(map(is_torch_symbol, binary.symbols.required))
+            or any(map(is_torch_symbol, binary.required))
             for binary in self._with_dependencies([name])
         )
 
     def is_tied_to_torch(self, name: str) -> bool:
         """Whether it uses more of torch than the C interface, which outlasts a release."""
         binaries = self._with_dependencies([name])
-        return any(any(map(is_torch_cxx_symbol, b.symbols.required)) for b in binaries)
+        return any(any(map(is_torch_cxx_symbol, b.required)) for b in binaries)
 
     def is_dependency(self, name: str) -> bool:
         return any(PurePosixPath(name).name in other.needed for other in self.objects.values())
 
     def init_functions(self, name: str) -> set[str]:
-        return {s for s in self.objects[name].symbols.defined if s.startswith("PyInit_")}
+        return {s for s in self.objects[name].defined if s.startswith("PyInit_")}
 
     def is_module(self, name: str) -> bool:
         """Whether Python can import it, as against a library of operators."""
         return f"PyInit_{module_name(name).rpartition('.')[2]}" in self.init_functions(name)
 
-    def variant(self, names: Iterable[str], torch: Torch) -> Variant:
+    def is_stable(self, names: Iterable[str]) -> bool:
+        """Whether they use torch, and only its stable interface."""
+        each = (torch_symbols(b.required, b.needed) for b in self._with_dependencies(names))
+        return is_stable(set().union(*each))
+
+    def variant(self, names: Collection[str], torch: Torch, oldest: str | None = None) -> Variant:
+        """Describe them. `oldest` is the torch that they aim at, if they turn out to be stable."""
         binaries = self._with_dependencies(names)
-        archs = merge(
-            Arch(number // 10, number % 10, suffix, ptx=kind == "compute")
-            for binary in binaries
-            for kind, number, suffix in binary.device_code
-            if kind != "lto"
-        )
-        links_cuda = any(any(map(_CUDA_LIBRARY.match, binary.needed)) for binary in binaries)
-        abi = cxx11_abi_of({symbol for binary in binaries for symbol in binary.symbols.required})
+        archs = archs_of(binaries)
+        links_cuda = any(any(map(CUDA_LIBRARY.match, binary.needed)) for binary in binaries)
+        abi = cxx11_abi_of({symbol for binary in binaries for symbol in binary.required})
         built_for = {**identity(torch), "cxx11_abi": torch.cxx11_abi if abi is None else abi}
-        return Variant(built_for, bool(archs) or links_cuda, archs)
+        stable_abi = oldest if self.is_stable(names) else None
+        return Variant(built_for, bool(archs) or links_cuda, archs, stable_abi)
 
     def _with_dependencies(self, names: Iterable[str]) -> list[SharedObject]:
         found = [self.objects[name] for name in names]
@@ -71,6 +80,15 @@ class Binaries:
             needed = (other for other in self.objects.values() if other.path.name in binary.needed)
             found += [other for other in needed if other not in found]
         return found
+
+
+def archs_of(binaries: Iterable[SharedObject]) -> tuple[Arch, ...]:
+    return merge(
+        Arch(number // 10, number % 10, suffix, ptx=kind == "compute")
+        for binary in binaries
+        for kind, number, suffix in binary.device_code
+        if kind != "lto"
+    )
 
 
 def module_name(name: str) -> str:

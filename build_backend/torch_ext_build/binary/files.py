@@ -13,39 +13,55 @@ from urllib.parse import unquote, urlsplit
 
 from .._util.files import scratch_folder
 from ..model.facts import Interpreter
+from ..runtime import LOADER_PREFIX
 from ..runtime.guard import STAMP_NAME
-from .wheel import reading_wheel
+from .elf import ELF_MAGIC
+from .merged import manifest_of
+from .wheel import installed_name, reading_wheel
 
 SHARED_OBJECT = re.compile(r".*\.so(\.\d+)*")
+# Python code, a merged wheel's manifest and its builds, a stamp, and the metadata.
+_ALSO_READ = re.compile(rf".*\.py|{LOADER_PREFIX}.*|.*\.\d\d(\.\d+)*|.*{STAMP_NAME}|[^/]*/METADATA")
+_FOREIGN_MAGICS = (
+    b"\x7fELF\x01",
+    b"\x7fELF\x02\x02",
+    b"MZ",
+    b"\xcf\xfa\xed\xfe",
+    b"\xca\xfe\xba\xbe",
+)
 
 
 @contextlib.contextmanager
-def wheel_binaries(wheel: Path) -> Iterator[dict[str, Path]]:
+def unpacked_code(wheel: Path) -> Iterator[Path]:
+    """Yield a folder with what an audit reads of a wheel, laid out as in site-packages."""
     with scratch_folder() as folder:
         with reading_wheel(wheel) as archive:
-            for name in archive.namelist():
-                if SHARED_OBJECT.fullmatch(name) or name.endswith(STAMP_NAME):
-                    archive.extract(name, folder)
-        yield folder_binaries(folder)
+            for entry in archive.infolist():
+                entry.filename = name = installed_name(entry.filename)
+                if SHARED_OBJECT.fullmatch(name) or _ALSO_READ.fullmatch(name):
+                    archive.extract(entry, folder)
+        yield folder
 
 
-def folder_binaries(root: Path, *, importable_only: bool = False) -> dict[str, Path]:
+def folder_binaries(
+    root: Path, *, importable_only: bool = False, with_damaged: bool = False
+) -> dict[str, Path]:
     found = {}
     for folder, children, files in os.walk(root):
         if importable_only:
             children[:] = [name for name in children if _is_importable(Path(folder), name, root)]
         for path in (Path(folder, name) for name in files if SHARED_OBJECT.fullmatch(name)):
-            # Linker scripts and placeholders are named .so too.
-            if starts_as_elf(path):
+            if is_binary(path) or (with_damaged and _is_damaged(path)):
                 found[str(path.relative_to(root))] = path
     return dict(sorted(found.items()))
 
 
-def installed_binaries(interpreter: Interpreter) -> dict[str, Path]:
+def installed_binaries(interpreter: Interpreter, *, with_damaged: bool = False) -> dict[str, Path]:
     """Walks the search path, since eggs and editable installs list no binaries in a RECORD."""
     found: dict[Path, str] = {}
     for root in [*interpreter.sys_path, *_editable_folders(interpreter)]:
-        for name, path in folder_binaries(root, importable_only=True).items():
+        files = folder_binaries(root, importable_only=True, with_damaged=with_damaged)
+        for name, path in files.items():
             of_torch = interpreter.torch_dir and path.is_relative_to(interpreter.torch_dir)
             if not of_torch and path not in found:
                 found[path] = str(path) if name in found.values() else name
@@ -66,9 +82,27 @@ def _editable_folders(interpreter: Interpreter) -> Iterator[Path]:
                 yield Path(unquote(urlsplit(origin["url"]).path))
 
 
-def starts_as_elf(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(4) == b"\x7fELF"
-    except OSError:
-        return False
+def is_binary(path: Path) -> bool:
+    """Whether it is an ELF file, or stands for some. Linker scripts are named .so too."""
+    return _start_of(path).startswith(ELF_MAGIC) or manifest_of(path) is not None
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether it is a binary for 32 bits or another system, as debuggers ship them."""
+    return _start_of(path).startswith(_FOREIGN_MAGICS)
+
+
+def _is_damaged(path: Path) -> bool:
+    """Whether a file that is no binary was meant to be one that Python loads."""
+    start = _start_of(path)
+    is_module = re.search(r"\.(cpython-[^.]+-linux-[^.]+|abi3)\.so$", path.name)
+    is_text = bool(start) and b"\0" not in start
+    return path.is_file() and not is_foreign(path) and (bool(is_module) or not is_text)
+
+
+def _start_of(path: Path) -> bytes:
+    with contextlib.suppress(OSError):
+        if path.is_file():  # opening a pipe would wait
+            with path.open("rb") as file:
+                return file.read(256)
+    return b""

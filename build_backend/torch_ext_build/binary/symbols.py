@@ -15,12 +15,25 @@ _TORCH_CXX = re.compile(
     r"_Z(T[VITHW]|GV|T[hv][n\d_]+)?N[KRO]*(2at|3c10|4c10d|5torch|6caffe2|8pybind11)|_Z\d+THP"
 )
 _TORCH_C = re.compile(r"THP[A-Z]|aoti_torch_")
+_STABLE = ("aoti_torch_", "torch_")
 TORCH_LIBRARY = re.compile(r"lib(torch(_(cpu|cuda\w*|hip|xpu|python))?|c10(_\w+)?)\.so")
 _OLD_STRING = re.compile(r"std::(string\b|basic_string<)")
 
 
 def is_torch_symbol(symbol: str) -> bool:
     return bool(_TORCH_CXX.match(symbol) or _TORCH_C.match(symbol))
+
+
+def torch_symbols(required: Collection[str], libraries: Collection[str]) -> set[str]:
+    """Return what a binary needs of torch. `torch_` alone is too common a prefix to go by."""
+    found = set(filter(is_torch_symbol, required))
+    is_user = found or any(map(TORCH_LIBRARY.fullmatch, libraries))
+    return found | {symbol for symbol in required if is_user and symbol.startswith(_STABLE)}
+
+
+def is_stable(symbols: Collection[str]) -> bool:
+    """Whether there are symbols, and all are of torch's stable C interface."""
+    return bool(symbols) and all(symbol.startswith(_STABLE) for symbol in symbols)
 
 
 def is_torch_cxx_symbol(symbol: str) -> bool:

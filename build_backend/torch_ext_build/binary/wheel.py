@@ -21,7 +21,7 @@ from pathlib import Path, PurePosixPath
 from .._util.errors import BuildError
 from .._util.files import DISK_FULL
 
-_INTO_SITE_PACKAGES = re.compile(r"[^/]+\.data/(purelib|platlib)/")
+_INTO_SITE_PACKAGES = re.compile(r"^[^/]+\.data/(purelib|platlib)/")
 _BLOCK = 1 << 20
 
 
@@ -37,6 +37,11 @@ def reading_wheel(wheel: Path, cure: str = "Fetch it again.") -> Iterator[zipfil
         raise BuildError(f"{wheel} is not a readable wheel ({error}). {cure}") from None
 
 
+def installed_name(name: str) -> str:
+    """Return the path under site-packages of a wheel's entry."""
+    return _INTO_SITE_PACKAGES.sub("", name)
+
+
 def read_metadata(path: Path) -> Message:
     return email.parser.HeaderParser().parsestr(path.read_text(encoding="utf-8", errors="replace"))
 
@@ -50,8 +55,7 @@ class UnpackedWheel:
         self._entries: dict[str, zipfile.ZipInfo] = {}
         with reading_wheel(wheel, "Build it again.") as archive:
             for entry in archive.infolist():
-                prefix = _INTO_SITE_PACKAGES.match(entry.filename)
-                name = entry.filename[prefix.end() if prefix else 0 :]
+                name = installed_name(entry.filename)
                 if name.startswith("/") or ".." in name.split("/"):
                     raise ValueError(f"it holds {name}, which lies outside it")
                 if not entry.is_dir():
@@ -64,17 +68,21 @@ class UnpackedWheel:
     def names(self) -> list[str]:
         return list(self._entries)
 
+    @property
+    def executables(self) -> list[str]:
+        return [name for name, entry in self._entries.items() if entry.external_attr >> 16 & 0o100]
+
     def __contains__(self, name: object) -> bool:
         return str(name) in self._entries
 
     @property
-    def _dist_info(self) -> str | None:
+    def dist_info(self) -> str | None:
         folders = (name.partition("/")[0] for name in self._entries)
         return next((folder for folder in folders if folder.endswith(".dist-info")), None)
 
     @property
     def metadata_file(self) -> Path:
-        return self.root / f"{self._dist_info}/METADATA"
+        return self.root / f"{self.dist_info}/METADATA"
 
     @property
     def metadata(self) -> Message:
@@ -92,27 +100,56 @@ class UnpackedWheel:
         self.is_changed = True
 
     def pack(self, wheel: Path) -> None:
-        record, rows = f"{self._dist_info}/RECORD", io.StringIO()
-        writer = csv.writer(rows, lineterminator="\n")
-        # The metadata goes last, as the format recommends.
-        names = sorted(self._entries, key=lambda name: name.startswith(f"{self._dist_info}/"))
-        with zipfile.ZipFile(wheel, "w") as archive:
-            for name in (name for name in names if name != record):
-                writer.writerow(self._add(archive, name))
-            if record in self:
-                writer.writerow([record, "", ""])
-                archive.writestr(_deflated(self._entries[record]), rows.getvalue())
+        files = [(entry, self.root / name) for name, entry in self._entries.items()]
+        _pack(wheel, files, str(self.dist_info))
 
-    def _add(self, archive: zipfile.ZipFile, name: str) -> list[object]:
-        """Store one file, and return its row of the RECORD."""
-        entry, digest = _deflated(self._entries[name]), hashlib.sha256()
-        entry.file_size = size = os.path.getsize(self.root / name)
-        with (self.root / name).open("rb") as source, archive.open(entry, "w") as stored:
-            while block := source.read(_BLOCK):
-                digest.update(block)
-                stored.write(block)
-        text = base64.urlsafe_b64encode(digest.digest()).rstrip(b"=").decode()
-        return [entry.filename, f"sha256={text}", size]
+
+class NewWheel:
+    """A wheel whose bytes follow from its files alone: they are sorted, and have one date."""
+
+    def __init__(self, scratch: Path, prefix: str) -> None:
+        self.prefix, self._scratch = prefix, scratch  # the prefix is NAME-VERSION
+        self._files: dict[str, tuple[zipfile.ZipInfo, Path]] = {}
+        self.add(f"{prefix}.dist-info/RECORD", b"")
+
+    def add(self, name: str, content: bytes | Path, *, executable: bool = False) -> None:
+        path = content if isinstance(content, Path) else self._scratch / name
+        if isinstance(content, bytes):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        entry = zipfile.ZipInfo(name)
+        entry.external_attr = (0o100755 if executable else 0o100644) << 16
+        self._files[name] = entry, path
+
+    def pack(self, wheel: Path) -> None:
+        _pack(
+            wheel, [self._files[name] for name in sorted(self._files)], f"{self.prefix}.dist-info"
+        )
+
+
+def _pack(wheel: Path, files: list[tuple[zipfile.ZipInfo, Path]], dist_info: str) -> None:
+    """Write an archive, and the RECORD of its files if it has one."""
+    record, rows = f"{dist_info}/RECORD", io.StringIO()
+    writer = csv.writer(rows, lineterminator="\n")
+    # The metadata goes last, as the format recommends.
+    files = sorted(files, key=lambda file: file[0].filename.startswith(f"{dist_info}/"))
+    with zipfile.ZipFile(wheel, "w") as archive:
+        writer.writerows(_add(archive, *file) for file in files if file[0].filename != record)
+        for entry in (entry for entry, _ in files if entry.filename == record):
+            writer.writerow([record, "", ""])
+            archive.writestr(_deflated(entry), rows.getvalue())
+
+
+def _add(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, path: Path) -> list[object]:
+    """Store one file, and return its row of the RECORD."""
+    entry, digest = _deflated(entry), hashlib.sha256()
+    entry.file_size = size = os.path.getsize(path)
+    with path.open("rb") as source, archive.open(entry, "w") as stored:
+        while block := source.read(_BLOCK):
+            digest.update(block)
+            stored.write(block)
+    text = base64.urlsafe_b64encode(digest.digest()).rstrip(b"=").decode()
+    return [entry.filename, f"sha256={text}", size]
 
 
 def _deflated(entry: zipfile.ZipInfo) -> zipfile.ZipInfo:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from .._util.errors import BuildError
-from ..audit.checks import Auditor, Verdict
-from ..audit.policy import for_installed
-from ..binary.files import folder_binaries, installed_binaries, wheel_binaries
+from ..audit.findings import OF_TORCH, Verdict
+from ..audit.inspector import Inspector
+from ..discover.gpus import visible_gpus
 from ..discover.torch import read_torch
+from ..model.archs import merge, named_archs
 from ..pipeline.request import Request
 
 EXIT_DOES_NOT_FIT = 1
@@ -39,10 +41,12 @@ def check(request: Request, paths: Sequence[Path], *, installed: bool, as_json: 
     """Print the result, and return whether everything fits."""
     target, root = request.locator.locate_torch()
     torch = read_torch(root)
-    auditor = Auditor(torch)
-    verdicts = [verdict for path in paths for verdict in _check_path(auditor, path)]
-    if installed:
-        verdicts += map(for_installed, auditor.audit(installed_binaries(target.interpreter)))
+    named = named_archs(request.settings.archs.value) if request.settings.archs else []
+    visible = visible_gpus(os.environ)[0] if torch.cuda else ()
+    inspector = Inspector(target.interpreter, torch, merge(a.plain for a in (*named, *visible)))
+    verdicts = [verdict for path in paths for verdict in _check_path(inspector, path)]
+    of_environment = inspector.installed() if installed else []
+    verdicts += of_environment
     failures = sum(not verdict.fits for verdict in verdicts)
     if as_json:
         report = {
@@ -58,21 +62,19 @@ def check(request: Request, paths: Sequence[Path], *, installed: bool, as_json: 
     fitting = len(verdicts) - failures
     count = f"{fitting} of {len(verdicts)} binaries fit" if verdicts else "no binary here uses"
     print(f"{count} torch {torch.version} ({target.interpreter.executable})")
-    if installed and failures:
+    if any(f.fatal and f.cause in OF_TORCH for v in of_environment for f in v.findings):
         python = shlex.quote(f"torch.python={target.interpreter.executable}")
         print(f"To rebuild what does not fit, run: torch-ext-build repair -C {python}")
     return not failures
 
 
-def _check_path(auditor: Auditor, path: Path) -> list[Verdict]:
+def _check_path(inspector: Inspector, path: Path) -> list[Verdict]:
     if path.is_dir():
-        verdicts = auditor.audit(folder_binaries(path))
+        verdicts = [replace(v, name=str(path / v.name)) for v in inspector.folder(path)]
         wheels = sorted(path.glob("*.whl"))
-        inside = [verdict for wheel in wheels for verdict in _check_path(auditor, wheel)]
-        return [*(replace(v, name=str(path / v.name)) for v in verdicts), *inside]
+        return [*verdicts, *(v for wheel in wheels for v in _check_path(inspector, wheel))]
     if not path.is_file():
         raise BuildError(f"{path} does not exist. Name a wheel, a .so file or a folder.")
     if path.suffix.lower() == ".whl":
-        with wheel_binaries(path) as files:
-            return [replace(v, name=f"{path}: {v.name}") for v in auditor.audit(files)]
-    return auditor.audit({str(path): path}, path.parent.glob("*.so*"))
+        return [replace(v, name=f"{path}: {v.name}") for v in inspector.wheel(path)]
+    return inspector.file(path)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from .._util.errors import BuildError, expected_failures
 from .._util.log import Silence, Sink, log, logging_to
-from . import cache, check, install, plan, repair, run, toolkit, wheel
+from . import cache, check, install, merge, plan, repair, run, toolkit, wheel
 
 EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (plan, wheel, install, repair, run, check, toolkit, cache):
+    for module in (plan, wheel, merge, install, repair, run, check, toolkit, cache):
         module.add_parser(commands)
     for command in commands.choices.values():
         command.add_argument(

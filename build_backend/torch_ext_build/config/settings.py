@@ -24,6 +24,7 @@ TABLE = "torch-ext-build"
 PACKAGES_KEY = "packages"  # the table of habits within it
 _YES = ("true", "on", "yes", "y", "1")
 _NO = ("false", "off", "no", "n", "0")
+_FIRST_STABLE_TORCH = (2, 9)
 
 
 _AUTO: Sourced[Mode] = Sourced("auto", "the default")
@@ -47,6 +48,7 @@ class Settings:
     cache_dir: Sourced[str] | None = None
     debug_info: Sourced[bool] = _FALSE
     precompile_headers: Sourced[bool] = _TRUE
+    stable_abi: Sourced[str] | None = None
     # True for the archs setting. TORCH_CUDA_ARCH_LIST yields to a project's flags, as in torch.
     archs_override_project: bool = False
 
@@ -77,6 +79,14 @@ def _job_count(text: str) -> int:
     return int(text)
 
 
+def _torch_release(text: str) -> str:
+    found = re.fullmatch(r"(?:torch\s*)?(?:>=\s*|v)?(\d{1,2})\.(\d{1,2})(?:\.0)?\+?", text.lower())
+    if not found or (int(found[1]), int(found[2])) < _FIRST_STABLE_TORCH:
+        # TOML and YAML read an unquoted 2.10 as 2.1.
+        raise ValueError('Name the oldest torch, 2.9 or later, and in a file quote it: "2.10"')
+    return f"{int(found[1])}.{int(found[2])}"
+
+
 def _arch_list(text: str) -> str:
     # Kept as text, because what `native` or `Hopper` stand for depends on the machine.
     parse_arch_list(text)
@@ -97,6 +107,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "cache-dir": str,
     "debug-info": _boolean,
     "precompile-headers": _boolean,
+    "stable-abi": _torch_release,
 }
 
 
@@ -107,6 +118,7 @@ _DISTINCT_KEYS = _PARSERS.keys() - {
     "cache-dir",
     "debug-info",
     "precompile-headers",
+    "stable-abi",
 }
 
 

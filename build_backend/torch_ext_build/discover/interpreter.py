@@ -38,4 +38,5 @@ def inspect_interpreter(python: Path, environ: Mapping[str, str]) -> Interpreter
         environ=environ,
         install_dir=Path(report["install_dir"]) if "install_dir" in report else None,
         variables=report.get("variables", {}),
+        loaded=tuple(map(Path, report.get("loaded", ()))),
     )

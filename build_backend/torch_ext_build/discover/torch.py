@@ -43,7 +43,7 @@ def read_torch(root: Path, origin: str = "read from its files") -> Torch:
     try:
         checks = [
             symbol
-            for symbol in SharedObject(root / "lib/libc10.so").symbols.defined
+            for symbol in SharedObject(root / "lib/libc10.so").defined
             if symbol.startswith("_ZN3c106detail14torchCheckFail")
         ]
         bindings = SharedObject(root / "lib/libtorch_python.so")

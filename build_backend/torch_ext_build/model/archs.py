@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+
+from ..runtime.fit import runs_on
 
 
 @dataclass(frozen=True, order=True)
@@ -108,6 +111,21 @@ def _parse_entry(word: str) -> Arch | Group:
 
 def generation(name: str) -> list[Arch]:
     return [parse_arch(word) for word in GENERATIONS[name].split()]
+
+
+def named_archs(text: str) -> list[Arch]:
+    """Return what a list names by itself. A plan says what is wrong with it, or what `all` is."""
+    found: list[Arch] = []
+    with contextlib.suppress(ValueError, KeyError):
+        for entry in parse_arch_list(text):
+            found += [entry] if isinstance(entry, Arch) else generation(entry.name)
+    return found
+
+
+def lacking_code(built: Sequence[Arch], gpus: Iterable[Arch]) -> list[Arch]:
+    """Return the GPUs that cannot run this device code. With none, a binary suits any GPU."""
+    names = list(map(str, built))
+    return [g for g in gpus if built and not any(runs_on(n, [g.major, g.minor]) for n in names)]
 
 
 def archs_in(text: str) -> tuple[Arch, ...]:

@@ -32,6 +32,7 @@ class Interpreter:
     environ: Mapping[str, str] = field(repr=False, compare=False)
     install_dir: Path | None = None  # where wheels go
     variables: Mapping[str, str | None] = field(default_factory=dict)  # some of sysconfig's
+    loaded: tuple[Path, ...] = ()  # at its start: the program, then its libraries
 
 
 @dataclass(frozen=True)

@@ -39,3 +39,4 @@ class Plan:
     debug_info: bool
     precompiles_headers: bool
     notices: tuple[str, ...]
+    stable_abi: Sourced[str] | None = None  # the oldest torch to run on

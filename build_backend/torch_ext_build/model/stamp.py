@@ -36,6 +36,7 @@ def stamp_text(
         "format": STAMP_FORMAT,
         "project": project,
         "torch": variant.torch,
+        **({"stable_abi": variant.stable_abi} if variant.stable_abi else {}),
         "cuda": {
             "enabled": variant.uses_cuda,
             "reason": None if variant.uses_cuda else reason,

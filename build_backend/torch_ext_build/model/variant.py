@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..runtime import guard
+from ..runtime import fit
 from .archs import Arch, parse_arch
 from .facts import Torch
 
@@ -22,14 +22,16 @@ class Variant:
     torch: Mapping[str, Any]  # its identity
     uses_cuda: bool = False  # device code, or calls into CUDA's libraries
     archs: tuple[Arch, ...] = ()
+    stable_abi: str | None = None  # the oldest torch, if only the stable interface is used
 
     @classmethod
     def from_stamp(cls, stamp: Mapping[str, Any]) -> Variant:
         cuda = stamp.get("cuda", {})
         archs = tuple(map(parse_arch, cuda.get("archs", ())))
-        return cls(stamp["torch"], cuda.get("enabled", False), archs)
+        return cls(stamp["torch"], cuda.get("enabled", False), archs, stamp.get("stable_abi"))
 
     def incompatibility(self, torch: Torch) -> tuple[str, str] | None:
         """Return the cause and an explanation if this cannot run on `torch`, as the guard would."""
-        stamp = {"torch": self.torch, "cuda": {"enabled": self.uses_cuda}}
-        return guard.incompatibility(stamp, identity(torch))
+        cuda = {"enabled": self.uses_cuda}
+        stamp = {"torch": self.torch, "cuda": cuda, "stable_abi": self.stable_abi}
+        return fit.incompatibility(stamp, identity(torch))

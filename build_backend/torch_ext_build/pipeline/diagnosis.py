@@ -78,6 +78,11 @@ def _cures(error: str, root: Path, plan: Plan | None) -> Iterator[str]:
         and not empty
     ):
         yield "Install its development package, or name its folder in CPATH or LIBRARY_PATH."
+    if plan and plan.stable_abi and "TORCH_TARGET_VERSION" in error:
+        yield (
+            f"With {plan.stable_abi.source}, sources may include only torch/csrc/stable and "
+            "torch/headeronly. Port them to those, or drop the setting."
+        )
     if tool := re.search("(CMake|Ninja)NotFoundError", error):
         yield f"Run: {pip_install('--upgrade', tool[1].lower())}"
     if "CMakeConfigError" in error:

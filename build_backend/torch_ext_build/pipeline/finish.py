@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -38,7 +39,8 @@ def finish(wheel: Path, request: Request, plan: Plan, session: Session, *, edita
 
     def stamp(among: Binaries, names: Sequence[str]) -> str:
         each = {PurePosixPath(name).name: among.variant([name], plan.torch) for name in names}
-        return stamp_text(project, among.variant(names, plan.torch), each, plan, request.command)
+        whole = among.variant(names, plan.torch, _oldest_torch(plan, session))
+        return stamp_text(project, whole, each, plan, request.command)
 
     if in_place:
         binaries = Binaries(in_place)
@@ -49,7 +51,7 @@ def finish(wheel: Path, request: Request, plan: Plan, session: Session, *, edita
         unpacked.is_changed = Relocator(binaries, plan, temporary).relocate()
         guarding = Guarding(unpacked, binaries, session.entries("module"))
         activate = request.settings.guard.value and not editable
-        guarding.add(partial(stamp, binaries), activate=activate)
+        guarding.add(partial(stamp, binaries), activate=activate, also_stable=bool(plan.stable_abi))
         judge.audit(unpacked.root, files, binaries, guarding.is_loaded_by_path, borrow_site=True)
     if binaries.objects or not editable:
         _check_cuda(binaries, request, plan)
@@ -57,6 +59,19 @@ def finish(wheel: Path, request: Request, plan: Plan, session: Session, *, edita
         unpacked.pack(wheel)
     with wheel.open("rb") as file:
         os.fsync(file.fileno())
+
+
+def _oldest_torch(plan: Plan, session: Session) -> str:
+    """Return the release at whose stable interface the build has aimed."""
+    if plan.stable_abi:
+        return plan.stable_abi.value
+    # The project's own TORCH_TARGET_VERSION, as in 0x020a000000000000.
+    macros = (
+        re.match(r"0x(0?\d)([\da-f]{2})0{12}(ULL)?$", text, re.I)
+        for text in session.entries("stable")
+    )
+    named = [(int(found[1], 16), int(found[2], 16)) for found in macros if found]
+    return ".".join(map(str, max(named, default=plan.torch.release)))
 
 
 def _built_in_place(session: Session) -> tuple[Path, dict[str, Path]]:

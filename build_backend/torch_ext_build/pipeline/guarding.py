@@ -14,11 +14,14 @@ from ..runtime import GUARD_NAME, HOOK_NAME, guard_source, hook_source
 from ..runtime.guard import STAMP_NAME
 from .python_source import with_statement
 
-_ADDED = b"  # added by torch-ext-build\n"
-_IMPORT_HOOK = b"from . import _torch_hook" + _ADDED
-_IMPORT_GUARD = b"if __package__: from . import _torch_guard" + _ADDED
+ADDED = b"  # added by torch-ext-build\n"
+_IMPORT_HOOK = b"from . import _torch_hook" + ADDED
+_IMPORT_GUARD = b"if __package__: from . import _torch_guard" + ADDED
 # Python imports a package in preference to the module of the same name beside it.
-_SHIM = '''"""Added by torch-ext-build: checks torch, and gives way to the module of this name."""
+SHIM_START = '"""Added by torch-ext-build'
+_SHIM = (
+    SHIM_START
+    + ''': checks torch, and gives way to the module of this name."""
 
 import os
 
@@ -27,6 +30,7 @@ from . import _torch_guard
 _path = os.path.join(os.path.dirname(__path__[0]), {file!a})
 globals().update(_torch_guard._load_extension(__name__, _path))
 '''
+)
 
 
 class Guarding:
@@ -56,8 +60,13 @@ class Guarding:
         loads_some = self._mentioning("load_library") or self._mentioning("CDLL")
         return bool(is_named or (loads_some and self._mentioning("find_spec", ".origin")))
 
-    def add(self, stamp: Callable[[Sequence[str]], str], *, activate: bool) -> None:
-        """Write the files. `stamp` gives the stamp's text for the binaries that a guard serves."""
+    def add(
+        self, stamp: Callable[[Sequence[str]], str], *, activate: bool, also_stable: bool
+    ) -> None:
+        """Write the files. `stamp` gives the stamp's text for the binaries that a guard serves.
+
+        Binaries on the stable interface are guarded only if their oldest torch is known for sure.
+        """
         asking = self._mentioning("_torch_guard")
         for name in self._binaries.objects:
             folder = PurePosixPath(name).parent
@@ -69,8 +78,9 @@ class Guarding:
             in_package = folder / "__init__.py" in self._wheel or (asking and folder.parts)
             if is_expected or (uses_torch and in_package):
                 self._served[folder].append(name)
-            needs_guard = activate and not asking and self._binaries.is_tied_to_torch(name)
-            if needs_guard and not self._binaries.is_dependency(name):
+            is_stable = also_stable and self._binaries.is_stable([name])
+            needs_guard = is_stable or self._binaries.is_tied_to_torch(name)
+            if activate and not asking and needs_guard and not self._binaries.is_dependency(name):
                 self._activate(name)
         for folder, names in self._hooked.items():
             modules = [PurePosixPath(name).name.partition(".")[0] for name in names]
@@ -85,6 +95,11 @@ class Guarding:
             self._wheel.write(
                 folder / STAMP_NAME, stamp(sorted(set(names))).encode(), like=names[0]
             )
+        users = set(filter(self._binaries.uses_torch, self._binaries.objects))
+        if users.difference(*self._served.values()):  # `merge` must still learn their torch
+            record = f"{self._wheel.dist_info}/RECORD"
+            text = stamp(sorted(self._binaries.objects)).encode()
+            self._wheel.write(PurePosixPath(record).with_name(STAMP_NAME), text, like=record)
 
     def _activate(self, name: str) -> None:
         """Run the check as late as possible, so that a package's set-up and fallbacks work."""

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from .._util.log import log
 from ..binary.contents import Binaries, libraries_of
+from ..binary.elf_edit import rewrite_runpath
 from ..discover.isolation import is_build_environment
 from ..model.plan import Plan
 from ..planning.flags import site_dirs
@@ -39,7 +40,7 @@ class Relocator:
             entries = [new for entry in binary.runpath for new in self._entries_for(name, entry)]
             entries = list(dict.fromkeys(entries))
             if entries != binary.runpath:
-                if binary.rewrite_runpath(entries):
+                if rewrite_runpath(binary, entries):
                     changed = True
                 else:
                     log(f"warning: {name} has no room for the RUNPATH {':'.join(entries)}")

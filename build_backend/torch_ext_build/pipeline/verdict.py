@@ -11,7 +11,8 @@ from pathlib import Path
 
 from .._util.errors import BuildError, MissingCudaError
 from .._util.log import log
-from ..audit.checks import Auditor, Finding, Verdict, runpath_findings
+from ..audit.checks import Auditor, runpath_findings, unstable_findings
+from ..audit.findings import Finding, Verdict
 from ..audit.load import load_findings
 from ..audit.policy import for_build
 from ..binary.contents import Binaries, module_name
@@ -60,6 +61,8 @@ class Judge:
         found = {v.name: list(v.findings) for v in Auditor(self.plan.torch).audit(files)}
         for name in binaries.objects.keys() - found.keys():
             found[name] = runpath_findings(binaries.objects[name])
+        for name, binary in binaries.objects.items() if self.plan.stable_abi else ():
+            found[name] += unstable_findings(binary)
         if all(verdict.fits for verdict in self._verdicts(found)):
             if borrow_site:
                 self._link_neighbours(root, binaries)

@@ -8,6 +8,7 @@ from .._util.versions import release_of
 from ..model.facts import VIEWS_NVCC, Torch
 from ..model.plan import Cuda, Plan
 from ..runtime.launcher.gencode import flags_for
+from ..runtime.launcher.headers import TARGET_VERSION_MACRO
 from ..runtime.launcher.rules import CudaRules, Rules
 
 
@@ -19,6 +20,14 @@ def definitions(torch: Torch) -> dict[str, str]:
 
 def definition_words(torch: Torch) -> list[str]:
     return [f"{name}={value}" for name, value in definitions(torch).items()]
+
+
+def target_version(plan: Plan) -> dict[str, str]:
+    """Return the macro with which torch's headers offer only the stable interface of a release."""
+    if not plan.stable_abi:
+        return {}
+    major, minor = release_of(plan.stable_abi.value)
+    return {TARGET_VERSION_MACRO: f"0x{major:02x}{minor:02x}000000000000"}
 
 
 def cuda_include_dirs(cuda: Cuda) -> list[Path]:
@@ -45,7 +54,7 @@ def launcher_rules(
     return {
         "torch_version": torch.version,
         "torch_root": str(torch.root),
-        "definitions": definitions(torch),
+        "definitions": definitions(torch) | target_version(plan),
         "standard": torch.cxx_standard,
         "include_dirs": list(map(str, pybind11 + (cuda_include_dirs(cuda) if cuda else []))),
         # Only those that matter: a temporary one would make every build start afresh.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 
 from .._util.errors import BuildError
+from .._util.versions import release_of
 from ..config.settings import Settings
 from ..model.facts import Facts, Resources, Sourced, Target, Torch
 from ..model.plan import Cuda, Plan
@@ -59,6 +60,11 @@ def make_plan(settings: Settings, facts: Facts) -> Plan:
     if why_no_cuda and settings.cuda.value == "on":
         command = f"\n  To fetch it now, run: {fetch_command(facts.target)}" if can_fetch else ""
         raise BuildError(f"CUDA is required by {settings.cuda.source}, but {why_no_cuda}.{command}")
+    if (oldest := settings.stable_abi) and facts.torch.release < release_of(oldest.value):
+        raise BuildError(
+            f"{oldest.source} asks for the stable interface of torch {oldest.value}, but torch is "
+            f"{facts.torch.version}. Build with torch {oldest.value} or later."
+        )
     return Plan(
         target=facts.target,
         torch=facts.torch,
@@ -71,6 +77,7 @@ def make_plan(settings: Settings, facts: Facts) -> Plan:
         debug_info=settings.debug_info.value,
         precompiles_headers=settings.precompile_headers.value,
         notices=tuple(notices),
+        stable_abi=settings.stable_abi,
     )
 
 

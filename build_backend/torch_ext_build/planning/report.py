@@ -22,6 +22,8 @@ def describe(plan: Plan) -> str:
         ("C++", f"-std=c++{torch.cxx_standard} -D{abi} (as torch was built)"),
         ("pybind11", " ".join([pybind11, *macros])),
     ]
+    if oldest := plan.stable_abi:
+        rows.append(("stable ABI", f"torch {oldest.value} and later ({oldest.source})"))
     if cuda:
         toolkit = cuda.toolkit
         rows += [
@@ -60,6 +62,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
             "home": str(cuda.toolkit.root) if cuda else None,
             "archs_reason": cuda.archs_reason if cuda else None,
         },
+        "stable_abi": plan.stable_abi.value if plan.stable_abi else None,
         "jobs": plan.jobs.value,
         "compiler_cache": plan.compilers.cache,
         "notices": list(plan.notices),

@@ -13,11 +13,12 @@ import importlib.machinery
 import importlib.util
 import json
 import os
-import re
 import shlex
 import sys
 import warnings
 from typing import Any
+
+from .fit import describe_torch, incompatibility, runs_on
 
 __all__ = ["check_device"]
 
@@ -32,37 +33,6 @@ def _stamp() -> Any:
             return json.load(file)
     except (OSError, ValueError) as error:
         raise ImportError(f"cannot read {path} ({error}). Reinstall the package.") from None
-
-
-def _numbers(version: str | None) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version or "")]
-
-
-def _public(version: str) -> str:
-    return version.partition("+")[0]
-
-
-def _is_development(version: str) -> bool:
-    return re.fullmatch(r"[\d.]+(\.post\d+)?", _public(version)) is None
-
-
-def incompatibility(stamp: dict[str, Any], torch: dict[str, Any]) -> tuple[str, str] | None:
-    """The cause and an explanation, if a package with this stamp cannot run on that torch."""
-    built = stamp["torch"]
-    if _numbers(built["version"])[:2] != _numbers(torch["version"])[:2]:
-        return "torch-version", "torch's C++ interface changes with every minor release"
-    if built["cxx11_abi"] != torch["cxx11_abi"]:
-        was, now = built["cxx11_abi"], torch["cxx11_abi"]
-        return "abi", f"_GLIBCXX_USE_CXX11_ABI was {was:d} and is now {now:d}"
-    development = _is_development(built["version"]) or _is_development(torch["version"])
-    builds = {(_public(side["version"]), side["git_version"]) for side in (built, torch)}
-    if development and len(builds) > 1:
-        was, now = built["git_version"], torch["git_version"]
-        return ("torch-version", f"a development build fits only itself (commit {was}, now {now})")
-    if stamp["cuda"]["enabled"] and _numbers(built["cuda"])[:1] != _numbers(torch["cuda"])[:1]:
-        had, has = (f"CUDA {t['cuda']}" if t["cuda"] else "no CUDA" for t in (built, torch))
-        return "cuda", f"that torch had {had} and this one has {has}"
-    return None
 
 
 def _installed_source() -> list[str] | None:
@@ -111,15 +81,6 @@ def _rebuild_advice(archs: str | None = None) -> str:
         "or:\n"
         f"  {prefix}uv pip install --python {python} --no-cache --reinstall --no-deps {what}"
     )
-
-
-def runs_on(arch: str, gpu: list[int]) -> bool:
-    built = _numbers(arch)
-    suffix = arch.removesuffix("+PTX")[-1]
-    if suffix == "a":
-        return gpu == built
-    # Machine code runs within its major version. Plain PTX runs on anything newer.
-    return gpu >= built and (gpu[0] == built[0] or (arch.endswith("+PTX") and suffix != "f"))
 
 
 def _device_error(cause: str, remedy: str) -> RuntimeError:
@@ -185,18 +146,15 @@ def _load_extension(name: str, path: str) -> dict[str, Any]:
 
 def _check_torch() -> None:
     torch, stamp = importlib.import_module("torch"), _stamp()
-    running = {
-        "version": str(torch.__version__),
-        "git_version": getattr(torch.version, "git_version", None),
-        "cxx11_abi": bool(torch._C._GLIBCXX_USE_CXX11_ABI),
-        "cuda": torch.version.cuda,
-    }
+    running = describe_torch(torch)
     if found := incompatibility(stamp, running):
+        python = shlex.quote(f"torch.python={sys.executable}")
+        cure = f"To rebuild all that no longer fits, run: torch-ext-build repair -C {python}\n"
+        is_too_old = found[0] == "torch-version" and "stable_abi" in stamp
         raise ImportError(
             f"{stamp['project']} was built for torch {stamp['torch']['version']}, but torch "
-            f"{running['version']} is installed: {found[1]}. To rebuild all that no longer fits, "
-            f"run: torch-ext-build repair -C {shlex.quote(f'torch.python={sys.executable}')}\n"
-            + _rebuild_advice()
+            f"{running['version']} is installed: {found[1]}. "
+            + ("Upgrade torch." if is_too_old else cure + _rebuild_advice())
         )
     # Starting CUDA at import would break fork, so the GPUs are looked at when torch starts it.
     if stamp["cuda"]["enabled"] and (when_cuda_starts := getattr(torch.cuda, "_lazy_call", None)):

@@ -12,7 +12,11 @@ if __name__ == "__main__":
     origin = torch.origin if torch else None
     here = os.path.dirname(os.path.realpath(__file__))
     variables = ("CC", "CXX", "CFLAGS", "LDSHARED")
+    with open("/proc/self/maps", "rb") as maps:
+        mapped = [os.fsdecode(line.split(None, 5)[-1].rstrip(b"\n")) for line in maps]
+    libraries = [path for path in mapped if path[:1] == "/" and ".so" in os.path.basename(path)]
     report = {
+        "loaded": list(dict.fromkeys([os.path.realpath("/proc/self/exe"), *libraries])),
         "executable": sys.executable,
         "abi": sysconfig.get_config_var("SOABI"),
         "sys_path": [entry for entry in sys.path if os.path.isdir(entry) and entry != here],

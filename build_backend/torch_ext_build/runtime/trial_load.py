@@ -76,6 +76,9 @@ def try_all(job: dict[str, Any]) -> dict[str, Any]:
         if job["driver_stub"]:
             ctypes.CDLL(job["driver_stub"])  # its soname satisfies whatever needs the driver
     sys.path[0] = job["root"]
+    for file in os.listdir(job["root"]):
+        if file.startswith("_torch_variants_") and file.endswith(".py"):  # a merged wheel's loader
+            importlib.import_module(file.removesuffix(".py"))
     failures = {}
     for name, module in job["binaries"].items():
         path, seconds = os.path.join(job["root"], name), job["seconds"]

@@ -44,6 +44,7 @@ DECISIVE_SETTINGS = (
     "audit",
     "guard",
     "debug-info",
+    "stable-abi",
 )
 _IN_STAMP = ("cuda", "archs", "min-arch", "allow-cuda-mismatch", "audit", "fetch-toolkit")
 _BUILD_OPTION = "--build-option"

@@ -10,17 +10,17 @@ from pathlib import Path
 
 from .._util.run import run
 from .._util.versions import release_of
-from ..audit.checks import Verdict
-from ..audit.policy import for_installed
+from ..audit.findings import Verdict
+from ..audit.policy import FOR_ONE_TORCH, kind_of
 from ..binary.contents import Binaries
 from ..binary.elf import ElfError, SharedObject
+from ..binary.merged import manifest_of, with_builds_for
 from ..binary.symbols import TORCH_LIBRARY
 from ..config.packages import Habits, load_habits
 from ..config.settings import backend_settings, chosen_settings
-from ..model.archs import Arch, format_archs, generation, parse_arch_list
+from ..model.archs import format_archs, lacking_code, named_archs
 from ..model.variant import Variant
 from ..pipeline.source_tree import file_digest
-from ..runtime.guard import runs_on
 from .builder import DECISIVE_SETTINGS
 from .installed import Installed, Receipt
 from .package import Package
@@ -29,8 +29,6 @@ from .workspace import Workspace
 
 # As in 2.8.3+cu12torch2.8 and 2.1.2+pt28cu128.
 _LABEL = re.compile(r"\+.*?(?:torch(\d)\.?(\d+)|pt(\d)(\d+))")
-# As in libaddon_torch28-cuda.so.
-_FOR_ONE_TORCH, _VARIES = re.compile(r"torch[-_]?\d"), re.compile(r"\d+|cpu|cuda|rocm|xpu")
 
 
 def first_failure(verdicts: Iterable[Verdict]) -> str | None:
@@ -42,9 +40,10 @@ def first_failure(verdicts: Iterable[Verdict]) -> str | None:
 
 def without_alternatives(workspace: Workspace, files: Mapping[str, Path]) -> dict[str, Path]:
     """Leave out binaries of which there is one for each torch, if one of them fits this torch."""
-    kinds = {name: _VARIES.sub("", name) for name in files if _FOR_ONE_TORCH.search(name)}
+    files = with_builds_for(workspace.torch, files)
+    kinds = {name: kind_of(name) for name in files if FOR_ONE_TORCH.search(name)}
     verdicts = workspace.auditor.audit({name: files[name] for name in kinds}, files.values())
-    served = [kinds[verdict.name] for verdict in map(for_installed, verdicts) if verdict.fits]
+    served = [kinds[verdict.name] for verdict in verdicts if verdict.fits]
     several = {kind for kind in served if list(kinds.values()).count(kind) > 1}
     return {name: path for name, path in files.items() if kinds.get(name) not in several}
 
@@ -56,7 +55,7 @@ def misfit(
     torch = workspace.torch
     files = without_alternatives(workspace, files)
     verdicts = workspace.auditor.audit(files)
-    if failure := first_failure(map(for_installed, verdicts)):
+    if failure := first_failure(verdicts):
         return failure
     # Symbols can resolve though layouts have changed, so a binary's own word counts too.
     binaries = Binaries(files if verdicts else {})
@@ -88,25 +87,17 @@ def lacking_gpus(
     settings = workspace.request.settings
     # An image exports TORCH_CUDA_ARCH_LIST for every build, and few packages support all of it.
     asked = settings.archs if receipt or settings.archs_override_project else None
-    wanted = _archs_in(asked.value) if asked else list(workspace.gpus)
+    wanted = named_archs(asked.value) if asked else list(workspace.gpus)
     if not wanted or (
         receipt and receipt.archs == (asked.value if asked else format_archs(wanted))
     ):
         return None
-    binaries = Binaries(files)
+    binaries = Binaries(with_builds_for(workspace.torch, files))
     if not any(map(binaries.uses_torch, binaries.objects)):
         return None
     built = binaries.variant(binaries.objects, workspace.torch).archs
-    lacking = [w for w in wanted if not any(runs_on(str(a), [w.major, w.minor]) for a in built)]
-    return f"it has no code for GPU {format_archs(lacking)}" if built and lacking else None
-
-
-def _archs_in(text: str) -> list[Arch]:
-    found: list[Arch] = []
-    with contextlib.suppress(ValueError, KeyError):  # a plan says what is wrong, or what `all` is
-        for entry in parse_arch_list(text):
-            found += [entry] if isinstance(entry, Arch) else generation(entry.name)
-    return found
+    lacking = lacking_code(built, wanted)
+    return f"it has no code for GPU {format_archs(lacking)}" if lacking else None
 
 
 def outdated(workspace: Workspace, installed: Installed) -> str | None:
@@ -132,7 +123,7 @@ def _is_extension(installed: Installed) -> bool:
     """Whether it may use torch without saying so. Reading every binary's symbols is slow."""
     for path in installed.binaries.values():
         with contextlib.suppress(ElfError):
-            if any(map(TORCH_LIBRARY.fullmatch, SharedObject(path).needed)):
+            if manifest_of(path) or any(map(TORCH_LIBRARY.fullmatch, SharedObject(path).needed)):
                 return True
     return False
 

@@ -16,7 +16,8 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from ..binary.files import SHARED_OBJECT, folder_binaries, starts_as_elf
+from ..binary.files import SHARED_OBJECT, folder_binaries, is_binary
+from ..binary.merged import Manifest, ManifestError, manifest_of
 from ..config.pyproject import marker_holds, requirements_among
 from ..model.facts import Interpreter
 from ..pipeline.inputs import Inputs
@@ -113,6 +114,9 @@ class Installed:
         for name in (name for name in self.file_names if os.path.basename(name) == STAMP_NAME):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 return dict(json.loads((self.info.parent / name).read_bytes())["wheel_command"])
+        for manifest in set(filter(None, map(manifest_of, self.binaries.values()))):
+            with contextlib.suppress(ManifestError, LookupError, TypeError):
+                return dict(Manifest.read(manifest).variants[-1]["stamp"]["wheel_command"])
         return {}
 
     @property
@@ -140,7 +144,7 @@ class Installed:
     def binaries(self) -> dict[str, Path]:
         names = (name for name in self.file_names if ".so" in name)
         paths = {name: self.info.parent / name for name in filter(SHARED_OBJECT.fullmatch, names)}
-        found = {name: path for name, path in paths.items() if starts_as_elf(path)}
+        found = {name: path for name, path in paths.items() if is_binary(path)}
         folder = self.folder if self.is_editable else None
         return found if found or not folder else folder_binaries(folder, importable_only=True)
 

@@ -12,7 +12,7 @@ from typing import Any
 from .._util.errors import BuildError
 from .._util.files import scratch_folder
 from ..binary.contents import Binaries
-from ..binary.files import SHARED_OBJECT, folder_binaries, wheel_binaries
+from ..binary.files import SHARED_OBJECT, folder_binaries, unpacked_code
 from ..binary.wheel import UnpackedWheel, reading_wheel
 from ..model.plan import Plan
 from ..pipeline.guarding import Guarding
@@ -44,7 +44,8 @@ def has_binaries(wheel: Path) -> bool:
 
 def inspect_published(workspace: Workspace, wheel: Path, version: str) -> tuple[bool, str | None]:
     """Return whether a wheel uses torch, and why it does not fit. None of its code runs."""
-    with wheel_binaries(wheel) as files:
+    with unpacked_code(wheel) as root:
+        files = folder_binaries(root)
         if not workspace.auditor.audit(files):
             return False, None
         return True, misfit(workspace, files, version) or lacking_gpus(workspace, files)
@@ -78,11 +79,8 @@ def refuse_overwriting(workspace: Workspace, wheel: Path) -> None:
 
 def stage(workspace: Workspace, wheel: Path) -> None:
     """Unpack a wheel where later builds and trial loads see it."""
-    UnpackedWheel(wheel, workspace.stage)
-    with reading_wheel(wheel) as archive:
-        for entry in archive.infolist():
-            if entry.external_attr >> 16 & 0o100 and (workspace.stage / entry.filename).is_file():
-                (workspace.stage / entry.filename).chmod(0o755)
+    for name in UnpackedWheel(wheel, workspace.stage).executables:
+        (workspace.stage / name).chmod(0o755)
 
 
 def label(wheel: Path, origin: Mapping[str, Any] | None, receipt: Receipt | None) -> None:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .rules import Files, Rules
 
 _ABI = "_GLIBCXX_USE_CXX11_ABI"
+TARGET_VERSION_MACRO = "TORCH_TARGET_VERSION"
 _YEARS = {"98": 0, "03": 3, "0x": 11, "11": 11, "1y": 14, "14": 14, "1z": 17, "17": 17, "2a": 20}
 
 

@@ -7,6 +7,7 @@ import sys
 
 from .. import fatbin, journal
 from .command import Command, is_inside
+from .headers import TARGET_VERSION_MACRO
 from .invocation import Invocation, become, expand_response_files
 from .libraries import links_torch
 from .rewrite import rewrite
@@ -71,6 +72,9 @@ def _report(command: Command) -> None:
         journal.record("compiled", "")
     if command.links and links_torch(command):
         journal.record("module", os.path.basename(command.output))
+    for macro in command.values("-D"):
+        if macro.startswith(f"{TARGET_VERSION_MACRO}="):
+            journal.record("stable", macro.partition("=")[2])
     if Disk.source_root:
         _report_inputs(command, Disk.source_root)
 

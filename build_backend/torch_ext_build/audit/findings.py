@@ -1,0 +1,51 @@
+"""What an audit says about a binary."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+# The causes that a build for this torch cures.
+OF_TORCH = ("abi", "torch-version", "cuda")
+_DETAILS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str  # docs/audit.md lists them
+    message: str
+    details: tuple[str, ...] = ()  # demangled symbols, libraries, or RUNPATH entries
+    fatal: bool = True
+
+    def describe(self) -> list[str]:
+        shown, hidden = (self.details[:_DETAILS_SHOWN], len(self.details) - _DETAILS_SHOWN)
+        return [
+            f"{'' if self.fatal else 'warning: '}{self.cause}: {self.message}",
+            *(f"  {detail}" for detail in shown),
+            *([f"  and {hidden} more"] if hidden > 0 else []),
+        ]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The result for one binary that uses torch."""
+
+    name: str
+    findings: tuple[Finding, ...]
+    archs: tuple[str, ...] = ()  # of its GPU code
+    stable_abi: bool = False
+
+    @property
+    def fits(self) -> bool:
+        return not any(finding.fatal for finding in self.findings)
+
+    def describe(self) -> str:
+        facts = ["stable ABI"] * self.stable_abi
+        facts += [f"GPU code for {' '.join(self.archs)}"] if self.archs else []
+        title = f"{self.name} ({', '.join(facts)})" if facts else self.name
+        lines = [line for finding in self.findings for line in finding.describe()]
+        text = "\n      ".join([f"{'ok  ' if self.fits else 'FAIL'}  {title}", *lines])
+        return text.encode(errors="backslashreplace").decode()  # a name can be any bytes
+
+
+def unreadable(error: Exception) -> Finding:
+    return Finding("unreadable", f"{error}. Rebuild it or fetch it again.")

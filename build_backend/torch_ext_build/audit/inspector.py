@@ -1,0 +1,95 @@
+"""Says what the loader will do with wheels, files and environments. None of their code runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ..binary.contents import archs_of
+from ..binary.elf import ElfError, SharedObject
+from ..binary.files import folder_binaries, installed_binaries, unpacked_code
+from ..binary.merged import with_builds_for
+from ..binary.wheel import read_metadata
+from ..model.archs import Arch
+from ..model.facts import Interpreter, Torch
+from . import policy
+from .checks import Auditor
+from .findings import Finding, Verdict, unreadable
+from .link_checks import LinkChecker
+from .load import not_installed
+from .platform_checks import gpu_findings, machine_findings, suffix_findings, tag_findings
+from .surroundings import Package, package_folder
+
+
+class Inspector:
+    def __init__(self, python: Interpreter, torch: Torch, gpus: Sequence[Arch]) -> None:
+        self._python, self._torch, self._gpus = python, torch, gpus
+        self._auditor, self._links = Auditor(torch), LinkChecker(python, torch)
+        self._packages: dict[Path, Package] = {}
+
+    def wheel(self, wheel: Path) -> list[Verdict]:
+        with unpacked_code(wheel) as root:
+            metadata = map(read_metadata, root.glob("*.dist-info/METADATA"))
+            requirements = [text for each in metadata for text in each.get_all("Requires-Dist", [])]
+            absent = not_installed(requirements, self._python)
+            package = Package(self._torch, root, is_wheel=True, not_installed=absent)
+            of_wheel = list(tag_findings(wheel.name, self._python))
+            verdicts = self._judge(folder_binaries(root, with_damaged=True), package, of_wheel)
+        return policy.for_check(verdicts, lambda _: "")
+
+    def folder(self, folder: Path) -> list[Verdict]:
+        verdicts = self._judge(folder_binaries(folder, with_damaged=True))
+        return policy.for_check(verdicts, lambda name: str(package_folder(folder / name)))
+
+    def file(self, path: Path) -> list[Verdict]:
+        return self._judge({str(path): path}, neighbours=list(path.parent.glob("*.so*")))
+
+    def installed(self) -> list[Verdict]:
+        verdicts = self._judge(installed_binaries(self._python, with_damaged=True))
+        return policy.for_check(verdicts, self._owner_of)
+
+    def _judge(
+        self,
+        files: Mapping[str, Path],
+        package: Package | None = None,
+        of_wheel: Sequence[Finding] = (),
+        neighbours: Sequence[Path] = (),
+    ) -> list[Verdict]:
+        files, verdicts = with_builds_for(self._torch, files), []
+        for verdict in self._auditor.audit(files, neighbours):
+            path = files[verdict.name]
+            try:
+                verdict = self._completed(verdict, path, package or self._package_of(path))
+            except ElfError as error:
+                if verdict.fits:
+                    verdict = replace(verdict, findings=(unreadable(error),))
+            causes = {finding.cause for finding in verdict.findings if finding.fatal}
+            more = (finding for finding in of_wheel if finding.cause not in causes)
+            verdicts.append(replace(verdict, findings=(*more, *verdict.findings)))
+        return verdicts
+
+    def _completed(self, verdict: Verdict, path: Path, package: Package) -> Verdict:
+        """Add to what torch's symbols and the stamp say. Only the first obstacle is sought."""
+        binary = SharedObject(path)
+        if other_machine := tuple(machine_findings(binary, self._links.linker.program)):
+            return replace(verdict, findings=other_machine)
+        findings = [*suffix_findings(verdict.name, binary, self._python), *verdict.findings]
+        if not any(finding.fatal for finding in findings):
+            findings = [*self._links.findings(path, package), *findings]
+        archs = archs_of([binary])
+        findings += gpu_findings(archs, self._gpus)
+        return replace(verdict, findings=tuple(findings), archs=tuple(map(str, archs)))
+
+    def _package_of(self, path: Path) -> Package:
+        folder = package_folder(path)
+        root = folder or path.absolute().parent
+        return self._packages.setdefault(root, Package(self._torch, root, is_shared=not folder))
+
+    def _owner_of(self, name: str) -> str:
+        """Return the distribution that lists an installed file, or else the file's top folder."""
+        for folder in self._python.sys_path:
+            for record in folder.glob("*.dist-info/RECORD"):
+                if f"{name}," in record.read_text(encoding="utf-8", errors="replace"):
+                    return record.parent.name
+        return name.partition("/")[0]

@@ -1,0 +1,79 @@
+"""What lies around a binary: the libraries that Python code may load before it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from ..binary.elf import ElfError, SharedObject
+from ..binary.files import folder_binaries
+from ..binary.merged import with_builds_for
+from ..model.facts import Torch
+
+_LOADS_LIBRARIES = re.compile(rb"CDLL|LoadLibrary|load_library|RTLD_GLOBAL")
+
+
+class Libraries:
+    """Shared objects, to be searched by their names or their symbols."""
+
+    def __init__(self, files: Iterable[tuple[str, Path]]) -> None:
+        self._files = [(os.path.basename(name), path) for name, path in files]
+
+    def named(self, name: str) -> Path | None:
+        """A file's name may be longer or shorter than the SONAME by which it is needed."""
+        stem = name.partition(".so")[0]
+        for file, path in self._files:
+            with contextlib.suppress(ElfError):
+                if file.startswith(stem) and name in (file, SharedObject(path).soname):
+                    return path
+        return None
+
+    def defining(self, symbols: set[str]) -> dict[Path, set[str]]:
+        """Return the files that define some of the symbols, each with those."""
+        found, left = {}, set(symbols)
+        for _, path in self._files:
+            with contextlib.suppress(ElfError):
+                library = SharedObject(path)
+                if any(map(library.may_name, sorted(left)[:20])) and left & library.defined:
+                    found[path] = left & library.defined
+                    left -= library.defined
+            if not left:
+                break
+        return found
+
+
+@dataclass
+class Package:
+    """The wheel, or the importable package, that a binary is part of."""
+
+    torch: Torch
+    root: Path
+    is_wheel: bool = False
+    is_shared: bool = False  # a folder such as site-packages, whose subfolders are others'
+    not_installed: Sequence[str] = field(default=())  # among a wheel's requirements
+
+    @cached_property
+    def libraries(self) -> Libraries:
+        beside = {path.name: path for path in self.root.glob("*.so*")}
+        files = beside if self.is_shared else folder_binaries(self.root)
+        return Libraries(with_builds_for(self.torch, files).items())
+
+    @cached_property
+    def loads_libraries(self) -> bool:
+        """Whether its Python code opens libraries, as packages do in place of a RUNPATH."""
+        for path in self.root.glob("*.py" if self.is_shared else "**/*.py"):
+            with contextlib.suppress(OSError):
+                if _LOADS_LIBRARIES.search(path.read_bytes()):
+                    return True
+        return False
+
+
+def package_folder(binary: Path) -> Path | None:
+    """Return the outermost package that a binary lies in."""
+    packages = (each for each in binary.absolute().parents[:6] if (each / "__init__.py").exists())
+    return min(packages, key=lambda folder: len(folder.parts), default=None)

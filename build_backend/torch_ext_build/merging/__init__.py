@@ -1,0 +1,1 @@
+"""Joins builds of one release, each for another torch, into one wheel."""

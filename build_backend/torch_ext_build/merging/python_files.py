@@ -1,0 +1,77 @@
+"""What a merged wheel's Python files do with its binaries, and how they come to run the loader."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import PurePosixPath
+
+from .._util.errors import BuildError
+from ..pipeline.guarding import ADDED, SHIM_START
+from ..pipeline.python_source import with_statement
+from ..runtime.guard import STAMP_NAME
+from .builds import DATA, Build
+
+_OPENERS = (b"load_library", b"CDLL", b"LoadLibrary", b"PyDLL", b"spec_from_file_location")
+
+
+@dataclass
+class PythonFiles:
+    builds: Collection[Build]
+
+    @cached_property
+    def _sources(self) -> dict[str, bytes]:
+        files = {name: path for build in self.builds for name, path in build.files.items()}
+        names = (name for name in files if name.endswith(".py") and not name.startswith(DATA))
+        return {name: files[name].read_bytes() for name in names}
+
+    @cached_property
+    def shims(self) -> set[str]:
+        """The packages that we have put before top-level modules. Their guards run the loader."""
+        return {
+            name for name, text in self._sources.items() if text.startswith(SHIM_START.encode())
+        }
+
+    @cached_property
+    def openers(self) -> list[str]:
+        """The files that open binaries by their paths."""
+        return [name for name, text in self._sources.items() if any(w in text for w in _OPENERS)]
+
+    def refuse_unservable(self, partial: Iterable[str]) -> None:
+        """Refuse code that the placeholders would mislead. `partial` are in some builds only."""
+        for name, text in self._sources.items():
+            if STAMP_NAME.encode() in text and b"._stamp()" not in text:
+                raise BuildError(f"cannot serve {name}: it reads {STAMP_NAME}, which is not kept.")
+        by_listing = [name for name in self.openers if b"find_spec" not in self._sources[name]]
+        for binary in sorted(partial):
+            for name in by_listing:
+                raise BuildError(
+                    f"cannot serve {binary}: only some builds have it, and {name} may look for "
+                    "its file, which every build would find. Merge only builds that all have it."
+                )
+
+    def entry_points(self, binaries: Iterable[str]) -> set[str]:
+        """Return the files that must run the loader first, so that no binary is opened before."""
+        packages = filter(None, map(self._outermost_package, binaries))
+        return {*packages, *(self._outermost_package(name) or name for name in self.openers)}
+
+    def needs_startup_hook(self, binary: str) -> bool:
+        """Whether a binary can be reached before any of the wheel's own Python code has run."""
+        has_shim = f"{binary.partition('.')[0]}/__init__.py" in self.shims
+        # In a folder that is no package of ours, it is another distribution that opens it.
+        return not (self._outermost_package(binary) or (has_shim and not posixpath.dirname(binary)))
+
+    def _outermost_package(self, name: str) -> str | None:
+        files = (f"{folder}/__init__.py" for folder in reversed(PurePosixPath(name).parents[:-1]))
+        return next((file for file in files if file in self._sources), None)
+
+
+def running_loader(name: str, source: bytes, loader: str) -> bytes:
+    """Return a Python file with the import of the loader as its first statement."""
+    line = f"import {loader}".encode() + ADDED
+    try:
+        return source if line in source else with_statement(source, line)
+    except (SyntaxError, ValueError) as error:
+        raise BuildError(f"cannot serve {name}: no line can be added to it ({error}).") from None

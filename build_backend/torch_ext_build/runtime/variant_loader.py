@@ -1,0 +1,142 @@
+"""Loads, of the builds in a merged wheel, the one that fits the running torch.
+
+`torch-ext-build merge` copies this file into the wheel, with a call of `_install` at its end.
+Each binary's own path holds a placeholder, so that imports, `find_spec` and globs find it. Python's
+two ways to open a binary are wrapped, and open the chosen build in place of a placeholder.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import import_module, machinery
+
+from .fit import describe_torch, incompatibility, numbers
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_ROOT = os.path.dirname(os.path.abspath(__file__))
+_chosen: dict[str, Any] = {}
+_placeholders: dict[str, list[str]] = {}  # by their names up to the first dot
+
+
+def label_of(stamp: dict[str, Any]) -> str:
+    built, oldest = stamp["torch"], stamp.get("stable_abi")
+    release = f"{oldest} and later" if oldest else built["version"]
+    cuda = f"CUDA {built['cuda']}" if stamp["cuda"]["enabled"] else "no CUDA code"
+    return f"torch {release} ({cuda})"
+
+
+def best_fit(variants: list[dict[str, Any]], torch: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the variant to load: one with GPU code first, then the one nearest to this torch."""
+
+    def merit(variant: dict[str, Any]) -> list[Any]:
+        stamp = variant["stamp"]
+        gpu = [stamp["cuda"]["enabled"], bool(stamp["torch"].get("hip")) == bool(torch["hip"])]
+        return [*gpu, numbers(stamp.get("stable_abi") or torch["version"])]
+
+    fitting = [each for each in variants if not incompatibility(each["stamp"], torch)]
+    return max(fitting, key=merit, default=None)
+
+
+def rejections(variants: list[dict[str, Any]], torch: dict[str, Any]) -> list[str]:
+    found = ((each["stamp"], incompatibility(each["stamp"], torch)) for each in variants)
+    return [f"{label_of(stamp)}: {reason[1]}" for stamp, reason in found if reason]
+
+
+def _variant() -> dict[str, Any]:
+    if not _chosen:
+        torch, path = describe_torch(import_module("torch")), f"{_ROOT}/{__name__}.json"
+        try:
+            with open(path, "rb") as file:
+                manifest = import_module("json").load(file)
+        except (OSError, ValueError) as error:
+            raise ImportError(f"cannot read {path} ({error}). Reinstall the package.") from None
+        if not (found := best_fit(manifest["variants"], torch)):
+            python = import_module("shlex").quote(f"torch.python={sys.executable}")
+            raise ImportError(
+                f"{manifest['project']} has no build for torch {torch['version']}. It has:\n"
+                + "".join(f"  {line}\n" for line in rejections(manifest["variants"], torch))
+                + "Install one of those torches, or build it for this one: "
+                f"torch-ext-build repair -C {python}"
+            )
+        _chosen.update(found)
+    return _chosen
+
+
+def _stamp_of(folder: str) -> dict[str, Any]:
+    """Return the chosen build's stamp for a guard, with the binaries' names as they are loaded."""
+    variant = _variant()
+    stamp = dict(variant["stamps"].get(folder, variant["stamp"]))
+    names = {name: variant["files"].get(f"{folder}/{name}", name) for name in stamp["binaries"]}
+    stamp["binaries"] = {os.path.basename(names[n]): own for n, own in stamp["binaries"].items()}
+    return stamp
+
+
+def _redirected(path: Any) -> str | None:
+    """Return what to open for a path: a build's file, the path, or None if the build lacks it."""
+    folder, file = os.path.split(os.fsdecode(path))
+    for name in _placeholders.get(file.partition(".")[0], ()):
+        own = os.path.basename(name)
+        # A glob may also have found another build's file, whose name is as long.
+        beside = os.path.join(folder, own if len(own) == len(file) else file)
+        if folder and os.path.exists(beside) and os.path.samefile(beside, f"{_ROOT}/{name}"):
+            stored = _variant()["files"].get(name)
+            return f"{_ROOT}/{stored}" if stored else None
+    return os.fsdecode(path)
+
+
+def _lacking(path: Any) -> str:
+    return f"{os.fsdecode(path)} is not part of the build for {label_of(_variant()['stamp'])}"
+
+
+def _wrap_modules() -> None:
+    create = machinery.ExtensionFileLoader.create_module
+
+    def create_module(self: Any, spec: Any) -> Any:
+        if (path := spec.origin and _redirected(spec.origin)) == spec.origin:
+            return create(self, spec)
+        if path is None:
+            raise ModuleNotFoundError(_lacking(spec.origin), name=spec.name)
+        module = create(self, machinery.ModuleSpec(spec.name, spec.loader, origin=path))
+        module.__file__ = spec.origin
+        return module
+
+    setattr(machinery.ExtensionFileLoader, "create_module", create_module)  # noqa: B010
+
+
+def _wrap_libraries() -> None:
+    library = import_module("ctypes").CDLL
+    open_library = library.__init__
+
+    def initialize(self: Any, name: Any, *arguments: Any, **options: Any) -> None:
+        if name and (path := _redirected(name)) is None:
+            raise OSError(_lacking(name))
+        open_library(
+            self, path if name and path != os.fsdecode(name) else name, *arguments, **options
+        )
+
+    library.__init__ = initialize
+
+
+def _hide_lacking() -> None:
+    find = machinery.FileFinder.find_spec
+
+    def find_spec(self: Any, *arguments: Any, **options: Any) -> Any:
+        spec = find(self, *arguments, **options)
+        is_binary = spec and isinstance(spec.loader, machinery.ExtensionFileLoader)
+        return None if spec and is_binary and _redirected(spec.origin) is None else spec
+
+    setattr(machinery.FileFinder, "find_spec", find_spec)  # noqa: B010
+
+
+def _install(names: list[str], *, by_path: bool, some_lack: bool) -> None:
+    for name in names:
+        _placeholders.setdefault(os.path.basename(name).partition(".")[0], []).append(name)
+    _wrap_modules()
+    if by_path:
+        _wrap_libraries()
+    if some_lack:
+        _hide_lacking()
