@@ -148,6 +148,26 @@ def test_a_c_symbol_that_is_lacking_is_blamed_on_its_owner(link, judge, tmp_path
     assert (finding["cause"], finding["details"]) == (cause, [symbol])
 
 
+def test_a_library_is_judged_as_its_user_loads_it_and_so_is_the_user(link, venv, tmp_path):
+    (tmp_path / "p").mkdir()
+    (tmp_path / "p/__init__.py").write_text("")
+    helper = compile_library(tmp_path / "p/lib/libhelper.so", HELPER)
+    core = link(tmp_path / "p/lib/libcore.so")  # which does not link the helper that it calls
+    for flags, status in (([RUNPATH + "$ORIGIN/lib"], 0), ([], 1)):
+        thin = compile_library(tmp_path / "p/_C.so", "", core, helper, *flags)
+        venv.execute(f"import ctypes, torch; ctypes.CDLL({str(thin)!r})", status=status)
+        for path in (thin, thin.parent):
+            assert (
+                f"{'FAIL' if status else 'ok  '}  {thin}"
+                in cli("check", venv.setting, path, status=status).stdout
+            )
+
+
+def test_a_module_under_another_name_is_refused(link, venv, tmp_path):
+    binary = link(tmp_path / f"p/_ops{SUFFIX}", code='extern "C" void PyInit__C() {}')
+    assert "it has no PyInit__ops" in cli("check", venv.setting, binary, status=1).stdout
+
+
 def test_a_wheels_runpath_leads_into_the_site_packages_where_it_would_lie(link, venv, tmp_path):
     helper = compile_library(venv.site / "nvidia/x/lib/libhelper.so", HELPER)
     link(tmp_path / "w/p/_C.so", helper, RUNPATH + "$ORIGIN/../nvidia/x/lib")
@@ -175,7 +195,7 @@ def test_a_package_can_do_without_some_of_its_binaries(link, venv, tmp_path):
     link(tmp_path / "w/p/ops_torch29.so", code=CODE.replace("helper", "torch_newer"))
     link(tmp_path / "w/p/_C.cpython-39-x86_64-linux-gnu.so", code='extern "C" void PyInit__C() {}')
     text = cli("check", venv.setting, wheel_of(tmp_path / "w")).stdout
-    assert "p/ops_torch28.so serves in its place" in text and "its package loads without it" in text
+    assert "a build of it for another torch does" in text and "its package loads without it" in text
 
 
 @pytest.mark.parametrize(

@@ -115,9 +115,14 @@ def test_whatever_decides_an_object_makes_a_miss(tiny, twin, torches):
             "first/a/b.h",
             5,
         ),
+        (
+            "#define H __has_include\n#define VALUE 1\n#if H(<b.h>)\n#define VALUE 5\n#endif",
+            "first/b.h",
+            5,
+        ),
         ("#include <value.h>", "first/unrelated.h", 1),
     ],
-    ids=["an earlier folder", "beside the source", "a system header", "a probe", "unrelated"],
+    ids=["earlier", "beside the source", "a system header", "a probe", "a macro", "unrelated"],
 )
 def test_a_new_header_makes_a_miss_if_it_would_be_found(tiny, twin, directives, new, value):
     for project in (tiny, twin):
@@ -142,12 +147,44 @@ def test_two_outside_folders_are_told_apart(tiny, tmp_path):
         assert tiny.value("tiny._C.value") == value
 
 
-def test_an_embedded_file_is_never_stale(tiny):
-    embedding = r'asm(".data\ndata: .incbin \"data.txt\"\n.text"); extern "C" const char data[];'
+@pytest.mark.parametrize("variable", ["CPATH", "CXXFLAGS"])
+def test_a_new_header_in_any_kind_of_search_path_makes_a_miss(tiny, tmp_path, variable):
+    (tiny.root / "include/value.h").unlink()
+    (tmp_path / "4").mkdir()
+    text = "{0}/4:{0}/3" if variable == "CPATH" else "-idirafter {0}/4 -idirafter{0}/3"
+    for value in "34":
+        (tmp_path / value).mkdir(exist_ok=True)
+        (tmp_path / value / "value.h").write_text(f"#define VALUE {value}\n")
+        shutil.rmtree(tiny.root / "build", ignore_errors=True)
+        tiny.install(env={variable: text.format(tmp_path)})
+        assert tiny.value("tiny._C.value") == value
+
+
+def test_an_object_that_names_an_outside_folder_hits_only_for_that_folder(tiny, tmp_path):
+    (tiny.root / "include/value.h").unlink()
+    for name, expected in (("a", "0 of 2"), ("b", "1 of 2"), ("b", "2 of 2")):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "value.h").write_text("#define VALUE 1\nauto where = __FILE__;\n")
+        shutil.rmtree(tiny.root / "build", ignore_errors=True)
+        assert hits(tiny.install(env={"MORE": tmp_path / name})) == expected
+        assert bytes(tmp_path / name) in binary_of(tiny)
+
+
+def test_another_compiler_behind_one_script_makes_a_miss(tiny, tmp_path):
+    wrapper = write_script(tmp_path / "bin/mpicxx", 'exec "$REAL" "$@"')
+    for compiler in ("g++", "clang++"):
+        shutil.rmtree(tiny.root / "build", ignore_errors=True)
+        assert hits(tiny.install(env={"CXX": wrapper, "REAL": compiler})) == "0 of 2"
+
+
+@pytest.mark.parametrize("directive", [".incbin", ".INCBIN", ".include"])
+def test_an_embedded_file_is_never_stale(tiny, directive):
+    embedding = rf'asm(".data\ndata: {directive} \"data.txt\"\n.text"); extern "C" char data[];'
     source = module("_C", embedding, 'PyModule_AddIntConstant(module, "value", data[0] - 48);')
     for value in "12":
         shutil.rmtree(tiny.root / "build", ignore_errors=True)
-        tiny.write("", {"m.cpp": source, "data.txt": value}).install()
+        data = f".byte {ord(value)}\n" if directive == ".include" else value
+        tiny.write("", {"m.cpp": source, "data.txt": data}).install()
         assert tiny.value("tiny._C.value") == value
 
 
@@ -164,7 +201,9 @@ def test_two_machines_share_through_redis_and_outlive_it(tiny, twin, tmp_path):
     def build(project, local):
         shutil.rmtree(project.root / "build", ignore_errors=True)
         env = {"CCACHE_REMOTE_STORAGE": address, "CCACHE_DIR": tmp_path / local}
-        return hits(project.install(env=env))
+        result = project.install(env=env)
+        assert ("cannot use its remote storage" in result.stderr) == (local in ("third", "fourth"))
+        return hits(result)
 
     with redis(tmp_path, "sesame") as (server, port):
         address = f"redis://sesame@127.0.0.1:{port}|read-only"

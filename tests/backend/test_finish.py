@@ -3,6 +3,7 @@
 import base64
 import csv
 import hashlib
+import shutil
 import zipfile
 
 import pytest
@@ -206,3 +207,12 @@ def test_the_guard_can_be_left_out_and_a_project_that_asks_for_it_keeps_control(
 )
 def test_the_guards_import_comes_as_early_as_python_allows(source, expected):
     assert with_statement(source, b"GUARD\n") == expected
+
+
+def test_a_module_in_an_uninstalled_requirements_package_may_need_its_symbols(tiny):
+    setup = "options['install_requires'] = ['engine']"
+    assert "undefined symbol" in tiny.write(setup, {"m.cpp": NEEDS_HELPER}).failure()
+    setup += "\noptions['ext_modules'] = [extension('engine.wheel_lib._C')]"
+    shutil.rmtree(tiny.root / "build")
+    log = tiny.write(setup, {"m.cpp": NEEDS_HELPER}).build().stderr
+    assert "cannot be tried before engine is installed" in log

@@ -111,13 +111,13 @@ def test_labels_and_pins_of_a_torch_are_dropped_and_the_strictest_tag_stays(
         versioned = edited(
             wheel, tmp_path / "a", {"METADATA": ("\nVersion: 1.0", f"\nVersion: 1.0+{label}")}
         )
-        changes = {"METADATA": ("Dist: torch", f"Dist: torch=={glibc}")}
+        changes = {"METADATA": ("Dist: torch", f"Dist: torch=={glibc}; os_name")}
         changes["WHEEL"] = ("-linux_", f"-manylinux_2_{glibc}_")
         changed.append(edited(versioned, tmp_path / label, changes))
     merged = merging.merge(*changed)
     assert merged.name == wheels[0].name.replace("-linux_", "-manylinux_2_34_")
     metadata = zipfile.Path(merged, "tiny-1.0.dist-info/METADATA").read_text().splitlines()
-    assert {"Version: 1.0", "Requires-Dist: torch"} <= set(metadata)
+    assert {"Version: 1.0", "Requires-Dist: torch; os_name"} <= set(metadata)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 
 from backend.merging import Merging, edited, telling
+from backend.support import only, run
 
 LIBRARY = """
 #include <ATen/ATen.h>
@@ -29,6 +30,14 @@ options["ext_modules"] = [extension(libraries=["core"], runtime_library_dirs=@RP
     library_dirs=[TORCH + "/lib", "tiny/lib"])]
 """
 THROUGH_LIBRARY = telling(declarations='extern "C" const char* built_for();', value="built_for()")
+# As Cython's, it is made in two phases, and reads its own __file__.
+MULTI_PHASE = """
+#include <Python.h>
+static int run(PyObject* module) { return PyModule_GetFilenameObject(module) ? 0 : -1; }
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, (void*)run}, {0, nullptr}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tiny", nullptr, 0, nullptr, slots};
+PyMODINIT_FUNC PyInit_tiny() { return PyModuleDef_Init(&definition); }
+"""
 FIND_SPEC = "importlib.machinery.PathFinder.find_spec('{}', [here])"
 
 
@@ -53,8 +62,16 @@ def test_a_module_that_another_distribution_opens_by_its_path(merging):
 import glob, importlib.util as u
 (path,) = glob.glob("{merging.tiny.target.site}/engine/wheel_lib/ext*.so")
 print(u.module_from_spec(u.spec_from_file_location("ext", path)).torch)""")
-    code = "import sys; print({'torch', 'ctypes', 'json'} & sys.modules.keys())"
-    assert merging.tiny.target.execute(code).stdout == "set()\n"
+    code = "import sys; print('torch' in sys.modules); import ctypes; ctypes.CDLL(sys.argv[1])"
+    path = only(merging.tiny.target.site, "engine/wheel_lib/ext*.so")
+    assert run(merging.tiny.target.python, "-c", code, path).stdout == "False\n"
+
+
+def test_a_package_whose_init_is_compiled(merging):
+    setup = "options['ext_modules'] += [extension('tiny.__init__', ['init.cpp'])]"
+    merging.tiny.write(setup, {"m.cpp": telling(), "init.cpp": MULTI_PHASE})
+    merging.install()
+    merging.assert_serves_both("import torch, tiny._C as m; print(m.torch)")
 
 
 @pytest.mark.parametrize(
@@ -123,9 +140,21 @@ def test_what_python_does_not_open_is_refused_by_name(merging, tmp_path):
     reading = {"tiny/info.py": "CDLL(open('_torch_stamp.json'))"}
     assert "cannot serve tiny/info.py" in merging.refusal(edited(wheel, tmp_path / "a", reading))
 
+    by_cffi = {"tiny/ffi.py": "cffi.FFI().dlopen(path) or CDLL"}
+    assert "what cffi opens" in merging.refusal(edited(wheel, tmp_path / "b", by_cffi))
+
     opener = 'auto path = "/plugin" SUFFIX;'
     setup += """
 suffix = '"%s"' % sysconfig.get_config_var("EXT_SUFFIX")
 options["ext_modules"][0].define_macros = [("SUFFIX", suffix)]"""
     merging.tiny.write(setup, {"m.cpp": telling(declarations=opener), "tiny/load.py": "CDLL"})
     assert "may open it by name" in merging.refusal(merging.build("2.8.0"))
+
+
+def test_a_library_that_a_program_links_is_refused(merging):
+    setup = LINKED.replace("@SONAME@", "[]").replace("@RPATH@", "['$ORIGIN/lib']")
+    setup += """subprocess.check_call([os.environ["CXX"], "tool.cpp", "-Wl,--no-as-needed",
+    "-Ltiny/lib", "-lcore", "-Wl,--allow-shlib-undefined", "-o", "tiny/lib/tool"])"""
+    files = {"m.cpp": THROUGH_LIBRARY, "lib.cpp": LIBRARY, "tool.cpp": "int main() {}"}
+    merging.tiny.write(setup, files)
+    assert "the program tiny/lib/tool links it" in merging.refusal(merging.build("2.8.0"))

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from backend.projects import module
+from backend.projects import CMAKE, FIND_TORCH, module
 from backend.support import append, only
 
 SETUP = """
@@ -133,3 +133,15 @@ def test_ccache_hits_without_making_the_header_and_still_sees_what_it_holds(tiny
     header.write_text(header.read_text().replace("MODE 1", "MODE 3"))
     assert "0 of 6 files from ccache" in rebuild(tiny).stderr
     assert tiny.value("tiny._C.mode") == "3"
+
+
+@pytest.mark.parametrize("generator", ["Ninja", "Unix Makefiles"])
+def test_cmake_lists_its_files_too(tiny, generator):
+    parts = " ".join(f"part{n}.cpp" for n in range(5))
+    files = {**FIND_TORCH, "CMakeLists.txt": CMAKE.replace("m.cpp", f"m.cpp {parts}")}
+    (write(tiny).root / "setup.py").unlink()
+    tiny.write(
+        None, {name: files[name] for name in ("CMakeLists.txt", "pyproject.toml")} | {"m.cpp": MAIN}
+    )
+    assert users(tiny.install(isolated=True, env={"CMAKE_GENERATOR": generator})) == 5
+    assert tiny.value("tiny._C.mode") == "1"

@@ -49,6 +49,14 @@ def test_one_build_fits_its_oldest_torch_and_every_later_one(
         assert f"{needs}. Upgrade torch." in tiny.target.execute("import tiny._C", status=1).stderr
 
 
+def test_a_top_level_module_has_its_stamp_in_the_metadata(tiny, torches):
+    torches.install(tiny.target.site, "2.12.0")
+    tiny.write("options['ext_modules'] = [extension('_C')]", {"m.cpp": STABLE}).install()
+    torches.install(tiny.target.site, "2.11.0")
+    for what in (tiny.out, "--installed"):
+        assert "torch 2.12 or later" in cli("check", what, tiny.target.setting, status=1).stdout
+
+
 def test_what_is_not_stable_is_listed(tiny, torches):
     assert "Build with torch 2.10 or later" in tiny.write().failure("-Ctorch.stable-abi=2.10")
     torches.install(tiny.target.site, "2.12.0")

@@ -128,9 +128,7 @@ class Auditor:
 
     def _stamp_findings(self, binary: SharedObject, *, stable: bool) -> Iterator[Finding]:
         """Compare the stamp with this torch, as symbols can resolve though layouts have changed."""
-        own_folder = binary.path.with_name(binary.path.name.partition(".")[0])
-        paths = (folder / STAMP_NAME for folder in (binary.path.parent, own_folder))
-        if (path := next(filter(os.path.isfile, paths), None)) is None:
+        if (path := _stamp_of(binary.path)) is None:
             return
         try:
             variant = Variant.from_stamp(json.loads(path.read_bytes()))
@@ -163,6 +161,20 @@ class Auditor:
     def _torch_pybind11(self) -> str | None:
         bindings = SharedObject(self._torch.lib_dir / "libtorch_python.so")
         return bindings.text_starting(PYBIND11_ID_PREFIX)
+
+
+def _stamp_of(binary: Path) -> Path | None:
+    """Return the stamp beside a binary, in the package that hides it, or in its metadata."""
+    for folder in (binary.parent, binary.with_name(binary.name.partition(".")[0])):
+        if os.path.isfile(folder / STAMP_NAME):
+            return folder / STAMP_NAME
+    for site in binary.parents[:4]:
+        for stamp in site.glob(f"*.dist-info/{STAMP_NAME}"):
+            with contextlib.suppress(OSError):
+                listed = b"\n" + stamp.with_name("RECORD").read_bytes()
+                if os.fsencode(f"\n{binary.relative_to(site)},") in listed:
+                    return stamp
+    return None
 
 
 def runpath_findings(binary: SharedObject) -> list[Finding]:

@@ -18,7 +18,13 @@ from .checks import Auditor
 from .findings import Finding, Verdict, unreadable
 from .link_checks import LinkChecker
 from .load import not_installed
-from .platform_checks import gpu_findings, machine_findings, suffix_findings, tag_findings
+from .platform_checks import (
+    gpu_findings,
+    init_findings,
+    machine_findings,
+    suffix_findings,
+    tag_findings,
+)
 from .surroundings import Package, package_folder
 
 
@@ -56,30 +62,45 @@ class Inspector:
         of_wheel: Sequence[Finding] = (),
         neighbours: Sequence[Path] = (),
     ) -> list[Verdict]:
-        files, verdicts = with_builds_for(self._torch, files), []
-        for verdict in self._auditor.audit(files, neighbours):
-            path = files[verdict.name]
+        files = with_builds_for(self._torch, files)
+        verdicts = {v.name: v for v in self._auditor.audit(files, neighbours)}
+        packages = {name: package or self._package_of(path) for name, path in files.items()}
+        with_torch = {packages[name].root for name in (files if neighbours else verdicts)}
+        for name in files.keys() - verdicts.keys():
+            if packages[name].root in with_torch and packages[name].links_torch(files[name]):
+                verdicts[name] = Verdict(name, ())
+        links: dict[str, list[Finding]] = {}
+        for name, verdict in verdicts.items():
             try:
-                verdict = self._completed(verdict, path, package or self._package_of(path))
+                verdicts[name], links[name] = self._completed(verdict, files[name], packages[name])
             except ElfError as error:
-                if verdict.fits:
-                    verdict = replace(verdict, findings=(unreadable(error),))
-            causes = {finding.cause for finding in verdict.findings if finding.fatal}
+                verdicts[name] = (
+                    verdict if not verdict.fits else Verdict(name, (unreadable(error),))
+                )
+        results = []
+        for name in (name for name in files if name in verdicts):
+            is_served = files[name].resolve() in self._links.loaded_by_others
+            findings = [*([] if is_served else links.get(name, [])), *verdicts[name].findings]
+            causes = {finding.cause for finding in findings if finding.fatal}
             more = (finding for finding in of_wheel if finding.cause not in causes)
-            verdicts.append(replace(verdict, findings=(*more, *verdict.findings)))
-        return verdicts
+            results.append(replace(verdicts[name], findings=(*more, *findings)))
+        return results
 
-    def _completed(self, verdict: Verdict, path: Path, package: Package) -> Verdict:
-        """Add to what torch's symbols and the stamp say. Only the first obstacle is sought."""
+    def _completed(
+        self, verdict: Verdict, path: Path, package: Package
+    ) -> tuple[Verdict, list[Finding]]:
+        """Add to what torch's symbols and the stamp say, and return ld.so's objections apart."""
         binary = SharedObject(path)
         if other_machine := tuple(machine_findings(binary, self._links.linker.program)):
-            return replace(verdict, findings=other_machine)
+            return replace(verdict, findings=other_machine), []
         findings = [*suffix_findings(verdict.name, binary, self._python), *verdict.findings]
-        if not any(finding.fatal for finding in findings):
-            findings = [*self._links.findings(path, package), *findings]
+        if (misnamed := list(init_findings(verdict.name, binary))) and not package.loads_libraries:
+            findings += misnamed
+        is_hopeless = any(finding.fatal for finding in findings)
+        links = [] if is_hopeless else self._links.findings(path, package)
         archs = archs_of([binary])
         findings += gpu_findings(archs, self._gpus)
-        return replace(verdict, findings=tuple(findings), archs=tuple(map(str, archs)))
+        return replace(verdict, findings=tuple(findings), archs=tuple(map(str, archs))), links
 
     def _package_of(self, path: Path) -> Package:
         folder = package_folder(path)

@@ -35,6 +35,8 @@ _NEWER_LIBRARY = "Update that library, or rebuild with this one."
 class LinkChecker:
     def __init__(self, python: Interpreter, torch: Torch) -> None:
         self._python, self._torch = python, torch
+        # A library may count on what its user has loaded, so it need not load alone.
+        self.loaded_by_others: set[Path] = set()
         self.linker = Linker(python, torch, lambda name: self._installed.named(name))
 
     def findings(self, path: Path, package: Package) -> list[Finding]:
@@ -52,7 +54,11 @@ class LinkChecker:
                 *self._unreachable(load, package),
                 *_versions(load),
             ]
-            return found if any(f.fatal for f in found) else [*found, *self._symbols(load, package)]
+            if not any(finding.fatal for finding in found):
+                found += self._symbols(load, package)
+            if not found:
+                self.loaded_by_others.update(each.path.resolve() for each in load.new[1:])
+            return found
         finally:
             self.linker.forget(load)
 
@@ -93,7 +99,7 @@ class LinkChecker:
             is_own = path == package.libraries.named(name)
             if name.partition(".so")[0] in self._loaded_by_torch:
                 continue
-            if is_own and package.loads_libraries:
+            if is_own and package.loads(name):
                 continue
             # Importing another package may load its library. NVIDIA's wheels have no such code.
             is_passive = is_own or "nvidia" in path.parts or path.parent == self._torch.lib_dir

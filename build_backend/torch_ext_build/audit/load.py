@@ -74,20 +74,22 @@ def load_findings(
     absent, failures = not_installed(requirements, python), report["failures"]
     # A module that imports a broken one fails too, and says nothing new.
     causes = {name: text for name, text in failures.items() if "cannot import name" not in text}
-    return {
-        name: _finding(
-            failure.replace(f"{root}/{name}: ", "").replace(f"{root}/", ""), absent, plan
-        )
-        for name, failure in (causes or failures).items()
-    }
+    findings = {}
+    for name, failure in (causes or failures).items():
+        text = failure.replace(f"{root}/{name}: ", "").replace(f"{root}/", "")
+        is_guest = "/" in name and not (root / name.partition("/")[0] / "__init__.py").exists()
+        findings[name] = _finding(text, absent, plan, is_guest=is_guest)
+    return findings
 
 
-def _finding(failure: str, absent: Sequence[str], plan: Plan) -> Finding:
+def _finding(failure: str, absent: Sequence[str], plan: Plan, *, is_guest: bool) -> Finding:
+    """Judge a failure. A guest lies in another's package, whose code may supply its symbols."""
     text = re.sub(r"\b_Z\w+", lambda symbol: demangle(symbol[0]), failure).rstrip(".")
     if re.search(_NEEDS_GPU, failure) and not (plan.cuda and plan.cuda.has_gpu):
         return Finding("load", f"it cannot be tried without a GPU: {text}.", fatal=False)
     # Installers build a package before they install what it depends on.
-    if absent and re.search(f"ModuleNotFoundError|{_MISSING_LIBRARY}", failure):
+    lacks = f"ModuleNotFoundError|{_MISSING_LIBRARY}" + "|undefined symbol" * is_guest
+    if absent and re.search(lacks, failure):
         message = f"it cannot be tried before {', '.join(absent)} is installed: {text}."
         return Finding("load", message, fatal=False)
     cure = next((cure for pattern, cure in _CURES if re.search(pattern, failure)), "")

@@ -9,6 +9,7 @@ from packaging import tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion
 
+from ..binary.contents import module_name
 from ..binary.elf import SharedObject
 from ..model.archs import Arch, format_archs, lacking_code
 from ..model.facts import Interpreter
@@ -29,6 +30,17 @@ def suffix_findings(name: str, binary: SharedObject, python: Interpreter) -> Ite
     if found and found[2] != python.abi and f"PyInit_{found[1]}" in binary.defined:
         message = f"it is a module for {found[2]}, and the target is {python.abi}."
         yield Finding("python", f"{message} Rebuild it with the target's Python.")
+
+
+def init_findings(name: str, binary: SharedObject) -> Iterator[Finding]:
+    """Yield why a file that is named as a module, and is one, cannot be imported by its name."""
+    inits = sorted(symbol for symbol in binary.defined if symbol.startswith("PyInit_"))
+    own = f"PyInit_{module_name(name).rpartition('.')[2]}"
+    if inits and own not in inits and re.search(r"\.(cpython-[^./]+|abi3)\.so$", name):
+        message = (
+            f"it has no {own}. The name in PYBIND11_MODULE or PyInit_ must be the module's own."
+        )
+        yield Finding("symbol", message, tuple(inits))
 
 
 def tag_findings(wheel_name: str, python: Interpreter) -> Iterator[Finding]:

@@ -23,9 +23,9 @@ def for_build(verdict: Verdict, settings: Settings) -> Verdict:
 def for_check(verdicts: Sequence[Verdict], owner_of: Callable[[str], str]) -> list[Verdict]:
     """Only warn of a binary that its package can do without. `owner_of` names the package."""
     fitting = [verdict.name for verdict in verdicts if verdict.fits]
-    served = {kind_of(name): name for name in fitting}
+    served = set(map(kind_of, fitting))
     return [
-        _excused(verdict, served.get(kind_of(verdict.name)), fitting, owner_of)
+        _excused(verdict, kind_of(verdict.name) in served, fitting, owner_of)
         for verdict in verdicts
     ]
 
@@ -36,13 +36,13 @@ def kind_of(name: str) -> str:
 
 
 def _excused(
-    verdict: Verdict, twin: str | None, fitting: Sequence[str], owner_of: Callable[[str], str]
+    verdict: Verdict, has_twin: bool, fitting: Sequence[str], owner_of: Callable[[str], str]
 ) -> Verdict:
     fatal = [finding for finding in verdict.findings if finding.fatal]
     if not fatal:
         return verdict
-    if twin:
-        why = f"{twin} serves in its place"
+    if has_twin:
+        why = "a build of it for another torch does"
     elif all(map(_is_optional, fatal)) and owner_of(verdict.name) in map(owner_of, fitting):
         why = "the rest of its package loads without it"
     else:

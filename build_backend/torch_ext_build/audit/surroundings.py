@@ -13,6 +13,7 @@ from pathlib import Path
 from ..binary.elf import ElfError, SharedObject
 from ..binary.files import folder_binaries
 from ..binary.merged import with_builds_for
+from ..binary.symbols import TORCH_LIBRARY
 from ..model.facts import Torch
 
 _LOADS_LIBRARIES = re.compile(rb"CDLL|LoadLibrary|load_library|RTLD_GLOBAL")
@@ -63,14 +64,34 @@ class Package:
         files = beside if self.is_shared else folder_binaries(self.root)
         return Libraries(with_builds_for(self.torch, files).items())
 
-    @cached_property
+    def links_torch(self, binary: Path) -> bool:
+        """Whether a binary needs torch, if only through the package's other libraries."""
+        paths = [binary]
+        for path in paths:  # grows as it goes
+            with contextlib.suppress(ElfError):
+                needed = SharedObject(path).needed
+                if any(map(TORCH_LIBRARY.fullmatch, needed)):
+                    return True
+                paths += set(filter(None, map(self.libraries.named, needed))) - set(paths)
+        return False
+
+    @property
     def loads_libraries(self) -> bool:
         """Whether its Python code opens libraries, as packages do in place of a RUNPATH."""
+        return bool(_LOADS_LIBRARIES.search(self._code))
+
+    def loads(self, library: str) -> bool:
+        """Whether that code also names this library, with or without its version."""
+        stem = library.partition(".so")[0].rstrip("0123456789")
+        return self.loads_libraries and os.fsencode(stem) in self._code
+
+    @cached_property
+    def _code(self) -> bytes:
+        texts = []
         for path in self.root.glob("*.py" if self.is_shared else "**/*.py"):
             with contextlib.suppress(OSError):
-                if _LOADS_LIBRARIES.search(path.read_bytes()):
-                    return True
-        return False
+                texts.append(path.read_bytes())
+        return b"".join(texts)
 
 
 def package_folder(binary: Path) -> Path | None:

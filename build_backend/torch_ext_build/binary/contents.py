@@ -93,7 +93,7 @@ def archs_of(binaries: Iterable[SharedObject]) -> tuple[Arch, ...]:
 
 def module_name(name: str) -> str:
     path = PurePosixPath(name)
-    return ".".join([*path.parent.parts, path.name.partition(".")[0]])
+    return ".".join([*path.parent.parts, path.name.partition(".")[0]]).removesuffix(".__init__")
 
 
 def libraries_of(folder: Path) -> set[str]:

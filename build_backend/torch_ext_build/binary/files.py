@@ -21,7 +21,9 @@ from .wheel import installed_name, reading_wheel
 
 SHARED_OBJECT = re.compile(r".*\.so(\.\d+)*")
 # Python code, a merged wheel's manifest and its builds, a stamp, and the metadata.
-_ALSO_READ = re.compile(rf".*\.py|{LOADER_PREFIX}.*|.*\.\d\d(\.\d+)*|.*{STAMP_NAME}|[^/]*/METADATA")
+_ALSO_READ = re.compile(
+    rf".*\.py|{LOADER_PREFIX}.*|.*\.\d\d(\.\d+)*|.*{STAMP_NAME}|[^/]*/(METADATA|RECORD)"
+)
 _FOREIGN_MAGICS = (
     b"\x7fELF\x01",
     b"\x7fELF\x02\x02",

@@ -42,6 +42,7 @@ class Manifest:
                     f"{path.name} has format {found['format']}, and this torch-ext-build reads "
                     f"format {MERGED_FORMAT}. Upgrade torch-ext-build"
                 )
+            path.with_suffix(".py").stat()  # the loader
             for each in found["variants"]:
                 variant_loader.rejections([each], each["stamp"]["torch"])
                 variant_loader.label_of(each["stamp"])
@@ -49,7 +50,7 @@ class Manifest:
                 if any(name.startswith("/") or ".." in name.split("/") for name in names):
                     raise ValueError
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            raise ManifestError(f"its manifest, {path.name}, is missing or damaged") from None
+            raise ManifestError(f"{path.name} or its loader is missing or damaged") from None
         return cls(path, found["variants"])
 
     def best_fit(self, torch: Torch) -> dict[str, Any] | None:

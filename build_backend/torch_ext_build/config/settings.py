@@ -80,6 +80,8 @@ def _job_count(text: str) -> int:
 
 
 def _torch_release(text: str) -> str:
+    if text.lower() in _NO:
+        return ""
     found = re.fullmatch(r"(?:torch\s*)?(?:>=\s*|v)?(\d{1,2})\.(\d{1,2})(?:\.0)?\+?", text.lower())
     if not found or (int(found[1]), int(found[2])) < _FIRST_STABLE_TORCH:
         # TOML and YAML read an unquoted 2.10 as 2.1.
@@ -151,6 +153,8 @@ def load_settings(
     fields: dict[str, Any] = {}
     for source in sources:
         fields.update(_read(source))
+    if "stable_abi" in fields and not fields["stable_abi"].value:
+        del fields["stable_abi"]
     fields["archs_override_project"] = "archs" in fields
     if "archs" not in fields and (text := _unquote(environ.get("TORCH_CUDA_ARCH_LIST", ""))):
         # Checked only if CUDA is used: images export it for every build, CPU ones included.

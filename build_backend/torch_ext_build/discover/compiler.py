@@ -31,10 +31,11 @@ def find_compilers(python: Interpreter, environ: Mapping[str, str]) -> Compilers
 
     mentions = " ".join(environ.get(n, "") for n in ("CXX", "CC", "CMAKE_CXX_COMPILER_LAUNCHER"))
     named = [word for word in re.split("[ ;]", mentions) if Path(word).name in COMPILER_CACHES]
+    caches = [] if environ.get("CCACHE_DISABLE") else [*named, *COMPILER_CACHES]
     return Compilers(
         cc=find("CC", "cc", "gcc", "clang"),
         cxx=find("CXX", "c++", "g++", "clang++") or ("c++",),
-        cache=next(filter(None, map(shutil.which, [*named, *COMPILER_CACHES])), None),
+        cache=next(filter(None, map(shutil.which, caches)), None),
     )
 
 

@@ -53,18 +53,22 @@ def varying_binaries(builds: Sequence[Build]) -> set[str]:
 def refuse_unservable(build: Build, varying: set[str], *, by_path: bool) -> None:
     """Refuse a binary that something other than Python or the dynamic linker would open."""
     binaries = binaries_of(build)
+    others = Binaries({n: path for n, path in build.files.items() if n not in binaries.objects})
+    programs = {name: program.needed for name, program in others.objects.items()}
     for name in sorted(varying.intersection(build.files)):
         file, why = posixpath.basename(name), None
         openers = (
             other
             for other, binary in binaries.objects.items()
             if other != name and file not in map(posixpath.basename, binary.needed)
-            if posixpath.basename(other) != file and _names(binary, file)
+            if file not in (posixpath.basename(other), binary.soname) and _names(binary, file)
         )
         if name.startswith(DATA):
             why = "it is installed outside site-packages"
         elif name not in binaries.objects:
             why = "it is a binary in one build and not in another"
+        elif program := next((p for p, needed in programs.items() if file in needed), None):
+            why = f"the program {program} links it, and only Python's loading is redirected"
         elif opener := next(openers, None):
             why = f"{opener} may open it by name, and only Python's own loading is redirected"
         elif not (by_path or binaries.is_module(name) or _users(binaries, name)):

@@ -103,9 +103,7 @@ class _Merger:
         at_startup = any(self._python.needs_startup_hook(n) for n in names if n not in linked)
         if at_startup:
             self._add(f"{self._loader}.pth", f"import {self._loader}\n".encode())
-        # Importing ctypes would slow every start of Python.
-        by_path = bool(self._python.openers) or not at_startup
-        self._add(f"{self._loader}.py", loader_source(names, by_path=by_path, some_lack=some_lack))
+        self._add(f"{self._loader}.py", loader_source(names, some_lack=some_lack))
 
     def _add_shared(self, entry_points: set[str]) -> None:
         builds = [self._with_loader(build, entry_points) for build in self._builds]

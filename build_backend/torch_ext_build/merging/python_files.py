@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -44,6 +45,8 @@ class PythonFiles:
         for name, text in self._sources.items():
             if STAMP_NAME.encode() in text and b"._stamp()" not in text:
                 raise BuildError(f"cannot serve {name}: it reads {STAMP_NAME}, which is not kept.")
+            if b"cffi" in text and b".dlopen(" in text:
+                raise BuildError(f"cannot serve {name}: what cffi opens is not redirected.")
         by_listing = [name for name in self.openers if b"find_spec" not in self._sources[name]]
         for binary in sorted(partial):
             for name in by_listing:
@@ -59,6 +62,9 @@ class PythonFiles:
 
     def needs_startup_hook(self, binary: str) -> bool:
         """Whether a binary can be reached before any of the wheel's own Python code has run."""
+        files = (posixpath.basename(name) for build in self.builds for name in build.files)
+        if any(re.fullmatch(r"__init__\..*so", file) for file in files):
+            return True  # Python prefers it to the __init__.py that would run the loader
         has_shim = f"{binary.partition('.')[0]}/__init__.py" in self.shims
         # In a folder that is no package of ours, it is another distribution that opens it.
         return not (self._outermost_package(binary) or (has_shim and not posixpath.dirname(binary)))

@@ -13,8 +13,8 @@ from .._util.errors import BuildError
 from .builds import INFO, Build
 
 # What projects put into a local label, as in 2.1.2+pt28cu128 and 2.8.3+cu12torch2.8cxx11abiTRUE.
-_OF_TORCH = re.compile(r"\+((torch|pt|cu|cuda|rocm)[\d.]+|cpu|cxx11abi(true|false)|[.\d])+$", re.I)
-_NEEDS_TORCH = r"torch(?![\w.-])[^;\n]*$"
+_OF_TORCH = re.compile(r"(?i)(^|\.)(((torch|pt|cu|cuda|rocm)\d|cpu|cxx11abi(true|false))[.\d]*)+$")
+_NEEDS_TORCH = r"torch(?![\w.-])[^;\n]*"  # up to its marker
 _OLD_MANYLINUX = {"1": 5, "2010": 12, "2014": 17}
 _PLATFORM = re.compile(r"(linux|manylinux(\d+)|(many|musl)linux_\d+_(\d+))_(\w+)")
 
@@ -50,7 +50,7 @@ def common_release(builds: Sequence[Build]) -> Release:
         raise BuildError(f"{first.wheel} has no valid name and version. Build it again.")
     head, gap, body = first.files[f"{INFO}METADATA"].read_bytes().partition(b"\n\n")
     head = re.sub(rb"(?m)^Version: .*", f"Version: {version}".encode(), head)
-    if len({tuple(_requirements(build, of_torch=True)) for build in builds}) > 1:
+    if len({tuple(_requirements(build)) for build in builds}) > 1:
         # A pin to one build's torch would make pip replace the torch of all the others.
         pin = f"(?im)^Requires-Dist: {_NEEDS_TORCH}".encode()
         head = re.sub(pin, b"Requires-Dist: torch", head)
@@ -69,18 +69,17 @@ def _same(
 
 
 def _without_label(version: str) -> str:
-    label = _OF_TORCH.search(version)
-    # Digits alone may be a commit.
-    return version[: label.start()] if label and label[0].strip("+.0123456789") else version
+    public, plus, label = version.partition("+")
+    return f"{public}{plus}{_OF_TORCH.sub('', label)}".rstrip("+")
 
 
-def _requirements(build: Build, *, of_torch: bool) -> list[str]:
-    texts = (re.sub(r"""[\s()"']""", "", t) for t in build.metadata.get_all("Requires-Dist", []))
-    return sorted(text for text in texts if bool(re.match(_NEEDS_TORCH, text, re.I)) == of_torch)
+def _requirements(build: Build) -> list[str]:
+    texts = build.metadata.get_all("Requires-Dist", [])
+    return sorted(re.sub(r"""[\s()"']""", "", text) for text in texts)
 
 
 def _require_same_requirements(builds: Sequence[Build]) -> None:
-    each = [set(_requirements(build, of_torch=False)) for build in builds]
+    each = [{re.sub(f"(?i)^{_NEEDS_TORCH}", "torch", t) for t in _requirements(b)} for b in builds]
     for build, own in zip(builds, each, strict=True):
         if extra := sorted(own - set.intersection(*each)):
             raise BuildError(

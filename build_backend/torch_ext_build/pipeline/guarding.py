@@ -105,6 +105,9 @@ class Guarding:
         """Run the check as late as possible, so that a package's set-up and fallbacks work."""
         path = PurePosixPath(name)
         shim = path.with_name(path.name.partition(".")[0])
+        if shim.name == "__init__":
+            log(f"{name} gets no guard: no Python code of its package runs before it")
+            return
         is_module = self._binaries.is_module(name)
         is_free = shim / "__init__.py" not in self._wheel and shim not in self._wheel
         if is_module and path.parent / "__init__.py" in self._wheel:

@@ -37,7 +37,8 @@ def describe(plan: Plan) -> str:
     if plan.lacks_toolkit:
         rows.append(("to fetch it", fetch_command(plan.target)))
     rows.append(("jobs", f"{plan.jobs.value} ({plan.jobs.source})"))
-    rows.append(("compiler cache", plan.compilers.cache or "none (no ccache or sccache on PATH)"))
+    no_cache = "none (no ccache or sccache on PATH, or CCACHE_DISABLE is set)"
+    rows.append(("compiler cache", plan.compilers.cache or no_cache))
     rows += [("notice", notice) for notice in plan.notices]
     return "\n".join(f"  {name:<15}{text}" for name, text in rows)
 

@@ -22,8 +22,8 @@ def hook_source(modules: list[str]) -> bytes:
     return _ending_in("import_hook.py", f"_install({modules!a})")
 
 
-def loader_source(names: list[str], *, by_path: bool, some_lack: bool) -> bytes:
-    return _ending_in("variant_loader.py", f"_install({names!a}, {by_path=}, {some_lack=})")
+def loader_source(names: list[str], *, some_lack: bool) -> bytes:
+    return _ending_in("variant_loader.py", f"_install({names!a}, {some_lack=})")
 
 
 def _ending_in(name: str, call: str) -> bytes:

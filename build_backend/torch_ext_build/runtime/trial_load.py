@@ -24,6 +24,7 @@ def load_alone(path: str, module: str | None) -> None:
         return
     loader = importlib.machinery.ExtensionFileLoader(module, path)
     spec = importlib.machinery.ModuleSpec(module, loader, origin=path)
+    spec.has_location = True
     loader.exec_module(importlib.util.module_from_spec(spec))
 
 

@@ -132,11 +132,10 @@ def _hide_lacking() -> None:
     setattr(machinery.FileFinder, "find_spec", find_spec)  # noqa: B010
 
 
-def _install(names: list[str], *, by_path: bool, some_lack: bool) -> None:
+def _install(names: list[str], *, some_lack: bool) -> None:
     for name in names:
         _placeholders.setdefault(os.path.basename(name).partition(".")[0], []).append(name)
     _wrap_modules()
-    if by_path:
-        _wrap_libraries()
+    _wrap_libraries()
     if some_lack:
         _hide_lacking()

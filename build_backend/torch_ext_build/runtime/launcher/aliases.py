@@ -58,18 +58,27 @@ def folders_of(command: Command, rules: Rules) -> list[str]:
 
     The project's own count only if their paths are kept out of the object.
     """
+    known = _known_folders(command, rules)
+    return list(dict.fromkeys([*known, *outside_folders(command, rules)]))[:_MOST_FOLDERS]
+
+
+def _known_folders(command: Command, rules: Rules) -> list[str]:
     maps = [v for v in command.values("switch", "-Xcompiler") if v.startswith(_MAP)]
     known = [] if rules["editable"] else [_mapping(value)[0] for value in maps]
     known += library_folders(rules)
-    known = [os.path.normpath(f) for f in known if f[:1] == "/" and os.path.isdir(f) and f != "/"]
-    others = [
+    return [os.path.normpath(f) for f in known if f[:1] == "/" and os.path.isdir(f) and f != "/"]
+
+
+def outside_folders(command: Command, rules: Rules) -> list[str]:
+    """Return the other folders that a command searches. Their paths can get into the object."""
+    known = _known_folders(command, rules)
+    return [
         folder.rstrip("/")
         for folder in command.values(*SEARCHED)
         if folder[:1] == "/" and os.path.isdir(folder)
         if not any(is_inside(folder, other) for other in ("/usr", *known))
         if not any(is_inside(os.path.abspath(source), folder) for source in command.sources)
     ]
-    return list(dict.fromkeys([*known, *others]))[:_MOST_FOLDERS]
 
 
 def library_folders(rules: Rules) -> list[str]:

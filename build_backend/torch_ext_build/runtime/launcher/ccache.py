@@ -10,13 +10,15 @@ from __future__ import annotations
 import contextlib
 import marshal
 import os
+import re
+import shutil
 import subprocess
 import sys
 from hashlib import sha256
 
 from .. import journal
 from . import compiling, depfile, namesakes, process
-from .aliases import Aliases, folders_of, library_folders
+from .aliases import Aliases, folders_of, library_folders, outside_folders
 from .command import Command, is_inside
 from .invocation import Invocation
 from .job import Job
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from .rules import Rules
 
 _CONFIG_SECONDS = 60
+_EMBEDDING = re.compile(rb'\.(incbin|include\s*\\")', re.IGNORECASE)  # assembler directives
 _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
 
@@ -43,9 +46,11 @@ def compile_through(ccache: str, call: Invocation, choice: Choice | None, rules:
     aliases = Aliases(folders_of(real, rules))
     aliases.open()
     shown = aliases.hide_in(real)
-    shown.append(f"-D_TORCH_EXT_BUILD_KEY={_unseen_inputs(real, choice, rules)}")
+    shown.append(f"-D_TORCH_EXT_BUILD_KEY={_unseen_inputs(call, choice, rules)}")
 
     settings = _settings(aliases, config)
+    if "remote_storage" in config and "stats_log" not in config:
+        settings["CCACHE_STATSLOG"] = os.path.abspath(f"{own}.log")
     environ, replaced = {**os.environ, **settings}, {n: os.environ.get(n) for n in settings}
     program = [*config.get("prefix_command", "").split(), *call.program]  # such as distcc
     task = (program, real.words, real.is_nvcc, choice, aliases.folders, replaced)
@@ -63,6 +68,7 @@ def compile_through(ccache: str, call: Invocation, choice: Choice | None, rules:
             listed.files = [aliases.reveal(path) for path in listed.files if path != own]
             listed.write(wanted)
     finally:
+        _warn_of_remote_storage(f"{own}.log")
         with contextlib.suppress(OSError):
             os.unlink(own)
     if not has_missed:
@@ -86,7 +92,9 @@ def on_miss(rules: Rules) -> int:
     if any(
         _embeds_a_file(path) for path in listed.files if not is_inside(path, rules["torch_root"])
     ):
-        journal.record("notice", "a source that uses .incbin is not taken from the compiler cache")
+        journal.record(
+            "notice", "a source that uses .incbin or .include is not taken from the compiler cache"
+        )
         listed.files.append(own)  # which no later compile will find
     aliases = Aliases(folders)
     listed.files = list(map(aliases.hide, listed.files))
@@ -107,7 +115,10 @@ def _namesakes(command: Command, aliases: Aliases, rules: Rules) -> bytes:
     headers = depfile.Depfile(command.values("-MF")[0]).files
     libraries = tuple(f"{aliases.hide(folder)}/" for folder in ("/usr", *library_folders(rules)))
     own = [aliases.reveal(path) for path in headers if not path.startswith(libraries)]
-    return namesakes.record(command, headers, own, aliases)
+    with open(command.output, "rb") as file:
+        data = file.read()
+    named = [folder for folder in outside_folders(command, rules) if os.fsencode(folder) in data]
+    return namesakes.record(command, headers, own, aliases, named)
 
 
 def _read_config(ccache: str) -> dict[str, str]:
@@ -134,9 +145,10 @@ def _settings(aliases: Aliases, config: dict[str, str]) -> dict[str, str]:
     return settings
 
 
-def _unseen_inputs(command: Command, choice: Choice | None, rules: Rules) -> str:
+def _unseen_inputs(call: Invocation, choice: Choice | None, rules: Rules) -> str:
     """Return a digest of what decides the object, though ccache would not notice it."""
-    inputs: list[object] = [rules["torch_version"], choice and choice[0]]
+    command = call.command
+    inputs: list[object] = [rules["torch_version"], choice and choice[0], _behind_script(call)]
     if any("=native" in word for word in command.words):
         with open("/proc/cpuinfo", "rb") as file:
             first = file.read().partition(b"\n\n")[0].splitlines()
@@ -149,6 +161,27 @@ def _unseen_inputs(command: Command, choice: Choice | None, rules: Rules) -> str
     return sha256(ascii(inputs).encode()).hexdigest()[:32]
 
 
+def _behind_script(call: Invocation) -> bytes:
+    """Return the version of the compiler that a wrapper such as mpicxx runs."""
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        with open(shutil.which(call.program[0]) or call.program[0], "rb") as file:
+            if file.read(2) != b"#!":
+                return b""
+        query = [*call.program, "--version"]
+        return subprocess.run(
+            query, capture_output=True, timeout=_CONFIG_SECONDS, check=False
+        ).stdout
+    return b""
+
+
+def _warn_of_remote_storage(statistics: str) -> None:
+    with contextlib.suppress(OSError), open(statistics, "rb") as file:
+        os.unlink(statistics)
+        if re.search(rb"^remote_storage_(error|timeout)", file.read(), re.MULTILINE):
+            cure = "Check its address and password"
+            journal.record("notice", f"warning: ccache cannot use its remote storage. {cure}")
+
+
 def _embeds_a_file(path: str) -> bool:
     with open(path, "rb") as file:
-        return b".incbin" in file.read()
+        return bool(_EMBEDDING.search(file.read()))

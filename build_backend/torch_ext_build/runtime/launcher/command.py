@@ -26,11 +26,12 @@ _NAMES = {
     **dict.fromkeys(("-include", "--pre-include", "-imacros", "-include-pch"), "-include"),
     **dict.fromkeys(("-t", "--threads"), "--threads"),
     "-iquote": "-iquote",
+    "-idirafter": "-idirafter",
     # These values could pass for options or input files.
     **dict.fromkeys(("-Xptxas", "--ptxas-options", "-Xnvlink", "--nvlink-options"), "other"),
     **dict.fromkeys(("-Xcudafe", "-Xfatbin", "-Xclang", "-Xassembler", "-Xpreprocessor"), "other"),
 }
-_JOINED = ("-isystem", "-I", "-L", "-D", "-U", "-l")
+_JOINED = ("-isystem", "-iquote", "-idirafter", "-I", "-L", "-D", "-U", "-l")
 _NVCC_SWITCHES = ("-lineinfo", "-lib", "-link", "-lto", "-ltoir", "-ldir")
 _CXX_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".cu", ".hpp", ".hxx")
 _OBJECT_MODES = ("-c", "--compile", "-dc", "--device-c", "-dw", "--device-w")

@@ -27,6 +27,7 @@ def follow_torch(command: Command, rules: Rules, files: Files) -> None:
         argument.set_value(_corrected(argument, rules))
         if (after := " ".join(argument.words)) != before:
             needs = f"as torch {rules['torch_version']} needs"
+            needs = "for the stable-abi setting" if TARGET_VERSION_MACRO in after else needs
             command.notices.append(f"replaced {before} with {after}, {needs}")
     for name, value in rules["definitions"].items():
         mentions = [m.name for m in command.find("-D", "-U") if m.value.partition("=")[0] == name]

@@ -15,12 +15,23 @@ from .aliases import SEARCHED, Aliases
 from .command import Command
 
 _RECORD = re.compile(rb"\[namesakes \w+\]\n")
-_PROBE = re.compile(rb'__has_include\s*\(\s*[<"]([^>"\n\0]+)')
+# The argument of __has_include, or of a macro that may hand it on.
+_PROBE = re.compile(rb'\(\s*[<"]([^>"\s\0]+)[>"]\s*\)')
+_SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
 
 
-def record(command: Command, headers: list[str], own: list[str], aliases: Aliases) -> bytes:
-    """Return the line for the disk as it is now. `own` are the headers of no known library."""
-    folders = dict.fromkeys([*command.values(*SEARCHED), *map(os.path.dirname, own)])
+def record(
+    command: Command, headers: list[str], own: list[str], aliases: Aliases, named: list[str]
+) -> bytes:
+    """Return the line for the disk as it is now.
+
+    `own` are the headers of no known library, and `named` the folders whose paths the object holds.
+    """
+    listed = [
+        f for name in _SEARCH_VARIABLES if name in os.environ for f in os.environ[name].split(":")
+    ]
+    searched = [*command.values(*SEARCHED, "-idirafter"), *listed]
+    folders = dict.fromkeys([*searched, *map(os.path.dirname, own)])
     names: dict[str, set[str]] = {}  # by their first part
     for parts in (header.split("/") for header in headers):
         for start in range(max(0, len(parts) - 6), len(parts)):
@@ -29,7 +40,7 @@ def record(command: Command, headers: list[str], own: list[str], aliases: Aliase
         with contextlib.suppress(OSError), open(path, "rb") as file:
             for name in map(os.fsdecode, _PROBE.findall(file.read())):
                 names.setdefault(name.partition("/")[0], set()).add(name)
-    found: set[str] = set()
+    found = set(named)
     for folder in folders:
         with contextlib.suppress(OSError):
             for first in names.keys() & {"..", *os.listdir(folder or ".")}:
