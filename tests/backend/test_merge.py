@@ -126,7 +126,10 @@ def test_labels_and_pins_of_a_torch_are_dropped_and_the_strictest_tag_stays(
         ({"METADATA": ("Name: tiny", "Name: other")}, "the project differs: tiny in"),
         ({"METADATA": ("\nVersion: 1.0", "\nVersion: 1.1")}, "the version differs: 1.0 in"),
         ({"METADATA": ("\nVersion: 1.0", "\nVersion: 1.0+gabc1234")}, "the version differs"),
-        ({"METADATA": ("Dist: torch", "Dist: triton")}, "requires triton, and not every build"),
+        (
+            {"METADATA": ("Dist: torch", "Dist: torch\nRequires-Dist: triton")},
+            "requires triton, and not every build",
+        ),
         ({"WHEEL": ("Tag: cp3", "Tag: cp4")}, "the Python differs"),
         ({"WHEEL": ("-linux_", "-linux_other")}, "the machine differs"),
         ({"tiny/__init__.py": "x = 1"}, "tiny/__init__.py differs between"),
