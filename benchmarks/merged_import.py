@@ -1,4 +1,4 @@
-"""Times what a merged wheel's loader adds to an import, when no bytecode has been cached.
+"""Times what a merged wheel's loader adds to an import, with its bytecode cached and without.
 
 Run it with a Python that has torch and a merged wheel installed.
 """
@@ -12,16 +12,22 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-ROUNDS = 20
+ROUNDS = 7
 # A .pth file may have imported the loader already.
 TIMED = """
 import sys, time, torch
 sys.modules.pop(name := sys.argv[1], None)
-sys.pycache_prefix = sys.argv[2]
+sys.pycache_prefix = sys.argv[2] or None
 began = time.perf_counter()
 __import__(name)._variant()
 print(time.perf_counter() - began)
 """
+
+
+def milliseconds(loader: str, cache: str) -> float:
+    command = [sys.executable, "-B", "-c", TIMED, loader, cache]
+    times = [float(subprocess.check_output(command, timeout=300)) for _ in range(ROUNDS)]
+    return statistics.median(times) * 1000
 
 
 def main() -> None:
@@ -30,9 +36,8 @@ def main() -> None:
         raise SystemExit("no merged wheel is installed")
     for loader in loaders:
         with tempfile.TemporaryDirectory() as empty:
-            command = [sys.executable, "-B", "-c", TIMED, loader.stem, empty]
-            times = [float(subprocess.check_output(command, timeout=300)) for _ in range(ROUNDS)]
-        print(f"{loader.stem}: {statistics.median(times) * 1000:.1f} ms")
+            cached, compiled = (milliseconds(loader.stem, cache) for cache in ("", empty))
+        print(f"{loader.stem}: {cached:.1f} ms, and {compiled:.1f} ms without bytecode")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import os
 import struct
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -97,7 +98,11 @@ class SharedObject:
         with _reading():
             entries = self._symbol_entries()
             offsets = (name for name, info, home in entries if home and info >> 4 != _STB_LOCAL)
-            return frozenset(map(self._string, offsets))
+            # Splitting the table at once is quicker. Only the tails of other names are left.
+            table = self._data[self.strings_offset : self._strings_end]
+            starts = accumulate((len(text) + 1 for text in table.split(b"\0")), initial=0)
+            whole = dict(zip(starts, os.fsdecode(table).split("\0"), strict=False))
+            return frozenset(whole.get(offset) or self._string(offset) for offset in offsets)
 
     @cached_property
     def required(self) -> frozenset[str]:

@@ -52,7 +52,8 @@ def folder_binaries(
     for folder, children, files in os.walk(root):
         if importable_only:
             children[:] = [name for name in children if _is_importable(Path(folder), name, root)]
-        for path in (Path(folder, name) for name in files if SHARED_OBJECT.fullmatch(name)):
+        names = filter(SHARED_OBJECT.fullmatch, (name for name in files if ".so" in name))
+        for path in (Path(folder, name) for name in names):
             if is_binary(path) or (with_damaged and _is_damaged(path)):
                 found[str(path.relative_to(root))] = path
     return dict(sorted(found.items()))
@@ -72,7 +73,8 @@ def installed_binaries(interpreter: Interpreter, *, with_damaged: bool = False) 
 
 def _is_importable(parent: Path, name: str, root: Path) -> bool:
     leftover = parent == root and name in ("build", "site-packages", "dist-packages")
-    return not (leftover or name == ".git" or os.path.exists(parent / name / "pyvenv.cfg"))
+    is_other = leftover or name in (".git", "__pycache__")
+    return not (is_other or os.path.exists(f"{parent}/{name}/pyvenv.cfg"))
 
 
 def _editable_folders(interpreter: Interpreter) -> Iterator[Path]:
