@@ -42,6 +42,10 @@ def _longest_first(write: Callable[..., None]) -> Callable[..., None]:
     def write_in_order(sources: list[str], objects: list[str], *args: Any, **named: Any) -> None:
         from ..launcher.costs import Costs, name_of
 
+        # A device link takes the objects in this order, and torch adds its output to this list.
+        if any(flags for name, flags in named.items() if "dlink" in name):
+            write(sources, objects, *args, **named)
+            return
         costs = Costs()
 
         def length(source: str) -> tuple[int, int]:
