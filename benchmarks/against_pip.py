@@ -1,7 +1,7 @@
 """Times `torch-ext-build wheel` beside `pip wheel --no-build-isolation`, on the same sdists.
 
 Run it with a Python that has a CUDA torch, pip, setuptools and ninja, and with ccache on PATH.
-All the projects take about an hour on 2 cores.
+All the projects take one to two hours on 2 cores.
 """
 
 from __future__ import annotations
@@ -66,6 +66,7 @@ PROJECTS = {
     "transformer-engine-torch": Project(0.7, requirement="transformer-engine-torch==2.12.0"),
 }
 WARM_GOAL = 0.1
+AS_PIP_COMPILES = ("-Ctorch.precompile-headers=false", "-Ctorch.debug-info=true")
 
 
 @dataclass(frozen=True)
@@ -192,7 +193,8 @@ def our_builds(bench: Bench, name: str) -> Iterator[tuple[str, Measure, float | 
         warm = bench.ours(name, "warm", sdist, *archs, python, ccache="shared")
         yield "another venv, warm ccache", warm, WARM_GOAL
     if archs:
-        yield "cold, pip's architectures", bench.ours(name, "same", sdist, ccache="apart"), None
+        fewer = bench.ours(name, "fewer", sdist, *archs, *AS_PIP_COMPILES, ccache="apart")
+        yield f"cold, for {project.archs}, with -g and plain headers", fewer, None
 
 
 def main() -> None:
