@@ -3,7 +3,7 @@ PYTHON ?= python3
 CACHE := $(or $(SHM_TENSOR_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shm-tensor)
 DEV := $(CACHE)/dev/bin
 INSTALLED := build/venv/bin
-CPP_FILES = $(shell find csrc tests/native tests/rdma benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+CPP_FILES = $(shell find csrc tests/native tests/cuda_stand_in tests/rdma benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 CMAKE = PATH="$(DEV):$$PATH" cmake
 # Older sanitizer runtimes cannot cope with the address randomisation of newer kernels.
 SANITIZED := setarch -R
@@ -13,6 +13,7 @@ unexport MAKEFLAGS
 
 .PHONY: demo test test-backend test-package test-native test-rdma test-old-abi test-matrix lint \
 	test-cuda-build test-torch-suite test-stack test-check test-merge \
+	test-gpu gpu-kit test-cuda-stand-in test-cuda-mutants build/cuda-stand-in \
 	lint-python lint-cpp format fuzz bench-rdma bench-build dev install guest build/plain build/asan build/tsan
 
 demo:
@@ -80,6 +81,30 @@ test-cuda-build: dev
 		--list-elf --list-ptx build/torch-2.14.1/lib/*/site-packages/shm_tensor/_C.*.so | grep -o 'sm_[0-9a-z]*' | sort | xargs)"
 	build/torch-2.14.1/bin/shm-tensor selftest
 	"$(DEV)/python" -m pytest tests/cuda_builds $(ARGS)
+
+test-gpu:
+	$(PYTHON) tests/gpu/run.py $(ARGS)
+
+gpu-kit:
+	@cmp -s requirements-gpu.txt build/gpu-kit/installed.txt || { rm -rf build/gpu-kit && \
+		$(PYTHON) -m pip install --quiet --no-deps --no-compile --target build/gpu-kit \
+		-r requirements-gpu.txt && cp requirements-gpu.txt build/gpu-kit/installed.txt; }
+
+build/cuda-stand-in: dev gpu-kit
+	$(call fetch_torch,2.14.1)
+	$(CMAKE) -S tests/cuda_stand_in -B $@ -G Ninja --log-level=WARNING
+	$(CMAKE) --build $@
+
+# The build's options are those of test-cuda-build, so that a compiler cache serves both.
+on_stand_in = PATH="$(DEV):$$PATH" TORCH_CUDA_ARCH_LIST="8.0 9.0a" CMAKE_ARGS=-DSHM_TENSOR_WERROR=$(1) \
+	LD_PRELOAD="$(CURDIR)/build/cuda-stand-in/libcuda.so.1" \
+	PYTHONPATH="$(CURDIR)/tests/cuda_stand_in:$(CURDIR)/build/gpu-kit" "$(CACHE)/torch-2.14.1/bin/python"
+
+test-cuda-stand-in: build/cuda-stand-in
+	$(call on_stand_in,ON) tests/gpu/run.py --quick --seconds 2400 --report build/stand-in-report.md
+
+test-cuda-mutants: build/cuda-stand-in
+	$(call on_stand_in,OFF) tests/cuda_stand_in/mutants.py $(ARGS)
 
 build/plain: OPTIONS = -DCMAKE_CXX_FLAGS=-O2 -DSHM_TENSOR_RDMA=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 build/asan: OPTIONS = -DCMAKE_CXX_COMPILER=clang++ -DSANITIZE=address,undefined -DFUZZ=ON

@@ -15,7 +15,10 @@ add_library(shm_tensor_core STATIC
   wire/frame.cpp
   driver/cuda.cpp
   transport/control.cpp
+  transport/rdma/pairing.cpp
   transport/rdma/ports.cpp
+  transport/rdma/settings.cpp
+  transport/rdma/sysfs.cpp
   transport/relay/relay.cpp
   transport/shm/shm.cpp
   channel/channel.cpp
@@ -24,10 +27,13 @@ add_library(shm_tensor_core STATIC
   channel/receiver_copying.cpp
   channel/receiver_matching.cpp
   channel/sender.cpp
+  device/device_closing.cpp
+  device/device_handshake.cpp
   device/device_link.cpp
   device/gpu.cpp
   device/own_pool.cpp
-  device/peer_pool.cpp)
+  device/peer_pool.cpp
+  device/staging.cpp)
 
 # One translation unit: the standard headers cost more to parse than the code does.
 set_target_properties(shm_tensor_core PROPERTIES

@@ -7,9 +7,10 @@ import torch
 
 import shm_tensor
 from shm_tensor._native.stamp import read_stamp
-from shm_tensor.cli import main
+from shm_tensor.cli import main, ranks
 from shm_tensor.cli.doctor import environment, transfers
 from support.commands import python, torchrun
+from support.gpu import needs_gpu
 from support.megatron_versions import megatron_path
 from support.tensors import DEVICES
 
@@ -48,6 +49,18 @@ def test_bench_reports_every_way_at_every_size(device):
     assert [row["bytes"] for row in report["rows"]] == [100, 4096]
     for row in report["rows"]:
         assert all(row["one_way_us"][way] > 0 for way in ("recv", "pool", "gloo", "copy"))
+
+
+def test_bench_leaves_out_the_queue_that_cannot_share_expandable_cuda_segments(monkeypatch):
+    assert ranks._can_queue_cuda_tensors()
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64, expandable_segments: True")
+    assert not ranks._can_queue_cuda_tensors()
+
+
+@needs_gpu
+def test_doctor_finds_that_cuda_ipc_works():
+    report = json.loads(python("-m", "shm_tensor", "doctor", "--json", check=False).stdout)
+    assert {"gpu": "ok", "cuda": "ok"}.items() <= statuses(report).items(), report
 
 
 def test_a_bad_size_is_named(capsys):

@@ -41,8 +41,8 @@ inline Secrets to_secrets(const std::string& ours, const std::string& theirs) {
   return secrets;
 }
 
-inline RdmaHints to_hints(int gpu, const std::string& ip) {
-  return {gpu < 0 ? "" : cuda::pci_address(cuda::load_driver(), gpu), ip};
+inline RdmaHints to_hints(int gpu, const std::string& ip, unsigned local_rank) {
+  return {gpu < 0 ? "" : cuda::pci_address(cuda::load_driver(), gpu), ip, local_rank};
 }
 
 template <typename Connect>
@@ -113,14 +113,17 @@ inline void bind_transports(py::module_& module) {
   });
   module.def(
       "describe_rdma_port",
-      [](int gpu, const std::string& ip) { return describe_rdma_port(to_hints(gpu, ip)); },
+      [](int gpu, const std::string& ip) { return describe_rdma_port(to_hints(gpu, ip, 0)); },
       py::call_guard<WithoutGil>());
   module.def("open_rdma", [](Socket& socket, const Terms& terms, int gpu, const std::string& ip,
-                             double seconds) {
-    return open_endpoint(terms, [&] {
-      return connect_rdma(std::move(socket), terms.pool_bytes, to_hints(gpu, ip),
-                          Deadline(seconds));
+                             unsigned local_rank, double seconds) {
+    RdmaConnection made;
+    const auto endpoint = open_endpoint(terms, [&] {
+      made = connect_rdma(std::move(socket), terms.pool_bytes, to_hints(gpu, ip, local_rank),
+                          terms.options.rank < terms.options.peer, Deadline(seconds));
+      return std::move(made.transport);
     });
+    return py::make_tuple(endpoint, made.ports);
   });
 }
 

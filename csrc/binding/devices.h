@@ -4,6 +4,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -18,11 +19,9 @@ inline at::Device cuda_device(int index) {
   return {at::kCUDA, static_cast<at::DeviceIndex>(index)};
 }
 
-// Empty in a process without a GPU.
-inline std::optional<at::Device> current_cuda_device() {
-  const int index = Callbacks::cuda.attr("current_device")().cast<int>();
-  return index < 0 ? std::nullopt : std::optional(cuda_device(index));
-}
+inline bool is_capturing() { return Callbacks::is_capturing().ptr() == Py_True; }
+
+inline void refuse_capture() { Callbacks::cuda.attr("refuse_capture")(); }
 
 inline cuda::Pointer device_address(const at::Tensor& tensor) {
   return reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
@@ -48,7 +47,7 @@ class StartingStream {
     if (device.is_cuda()) stream_ = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device);
   }
 
-  const std::optional<c10::Stream>& stream() const { return stream_; }
+  bool is_cuda() const { return stream_.has_value(); }
 
   void make_current_stream_follow() const {
     if (!stream_) return;
@@ -63,30 +62,69 @@ class StartingStream {
   std::optional<c10::Stream> stream_;
 };
 
-// A channel's DeviceLink, on the first GPU that it is used with. Other GPUs' tensors go by that
-// one.
-struct DevicePath {
-  DevicePath(const std::shared_ptr<Channel>& channel, at::Device first, std::string why_no_ipc)
-      : device(first),
-        raw_stream(py::module_::import("torch._C").attr("_cuda_getCurrentRawStream")) {
-    cuda::Kernel kernel;
-#ifdef SHM_TENSOR_WITH_CUDA
-    kernel = {launch_copy_checksum, Callbacks::cuda.attr("built_for")().cast<std::string>()};
-#else
-    why_no_ipc = Callbacks::cuda.attr("warn_of_missing_cuda_code")().cast<std::string>();
-#endif
-    link = DeviceLink::open(
-        channel, std::make_shared<cuda::Gpu>(cuda::load_driver(), device.index(), kernel),
-        why_no_ipc);
-  }
+// One GPU, as both torch and the driver know it.
+class TorchGpu {
+ public:
+  explicit TorchGpu(at::Device which)
+      : device(which),
+        gpu(std::make_shared<cuda::Gpu>(cuda::load_driver(), device.index(), built_kernel(),
+                                        [] {
+                                          const WithGil gil;
+                                          Callbacks::cuda.attr("empty_cache")();
+                                        })),
+        side_stream(c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device, true)),
+        raw_stream_(py::module_::import("torch._C").attr("_cuda_getCurrentRawStream")) {}
 
   cuda::Stream current_stream() const {
-    return static_cast<cuda::Stream>(PyLong_AsVoidPtr(raw_stream(int{device.index()}).ptr()));
+    return static_cast<cuda::Stream>(PyLong_AsVoidPtr(raw_stream_(int{device.index()}).ptr()));
   }
 
-  at::Device device;
-  py::object raw_stream;
+  const at::Device device;
+  const cuda::GpuPtr gpu;
+  // For receives. It is one of torch's, because torch's allocator may use it after we are gone.
+  const c10::Stream side_stream;
+
+ private:
+  static cuda::Kernel built_kernel() {
+#ifdef SHM_TENSOR_WITH_CUDA
+    return {launch_copy_checksum, Callbacks::cuda.attr("built_for")().cast<std::string>()};
+#else
+    return {};
+#endif
+  }
+
+  py::object raw_stream_;
+};
+
+// A channel's DeviceLink, on the first GPU that it is used with. Other GPUs' tensors go by that
+// one.
+class DevicePath : public TorchGpu {
+ public:
+  DevicePath(const std::shared_ptr<Channel>& channel, at::Device first, bool is_local)
+      : TorchGpu(first) {
+    std::string why_no_ipc = is_local ? "" : "CUDA IPC needs the shm transport";
+#ifndef SHM_TENSOR_WITH_CUDA
+    if (is_local && channel->options().verify) {
+      why_no_ipc = Callbacks::cuda.attr("why_no_checksum_kernel")().cast<std::string>();
+    }
+#endif
+    link = without_gil([&] { return DeviceLink::open(channel, gpu, why_no_ipc); });
+  }
+
+  const TorchGpu& on(at::Device other) {
+    if (other == device) return *this;
+    auto found = others_.find(other.index());
+    if (found == others_.end()) {
+      auto made = std::make_unique<TorchGpu>(other);  // Other threads may run meanwhile.
+      found = others_.try_emplace(other.index(), std::move(made)).first;
+    }
+    return *found->second;
+  }
+
   std::shared_ptr<DeviceLink> link;
+
+ private:
+  std::map<at::DeviceIndex, std::unique_ptr<TorchGpu>> others_;
 };
 
 }  // namespace shm_tensor::binding

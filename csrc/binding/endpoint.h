@@ -1,14 +1,12 @@
 #pragma once
 
-#include <functional>
-#include <list>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "binding/devices.h"
-#include "binding/janitor.h"
 #include "binding/pin.h"
+#include "binding/unattended.h"
 
 namespace shm_tensor::binding {
 
@@ -19,7 +17,9 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   static constexpr double kLastChanceSeconds = 5;
 
   Endpoint(std::shared_ptr<Channel> opened, double seconds, bool is_local)
-      : channel(std::move(opened)), timeout(seconds), is_local_(is_local) {}
+      : channel(std::move(opened)), timeout(seconds), is_local_(is_local) {
+    if (is_local) DeviceLink::stand_by(*channel);
+  }
   Endpoint(const Endpoint&) = delete;
   Endpoint& operator=(const Endpoint&) = delete;
 
@@ -32,13 +32,15 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
     }
   }
 
-  std::shared_ptr<Send> prepare_send(py::handle object, py::handle tag) {
+  std::shared_ptr<Send> prepare_send(py::handle object, py::handle tag, bool is_blocking) {
     at::Tensor tensor = to_tensor(object, "t");
     auto send = std::make_shared<Send>();
     send->tag = to_tag(tag);
     send->descriptor = describe(tensor);
     const std::size_t size = send->descriptor.tensor_bytes();
+    if (tensor.is_cuda()) refuse_capture();
     const DevicePath* const gpu = tensor.is_cuda() ? &device_path(tensor.device()) : nullptr;
+    if (gpu != nullptr) report_route(*gpu, size);
     if (!is_plain(tensor) || (gpu != nullptr && tensor.device() != gpu->device)) {
       // Straight into the pool if it fits, so that this is the only copy.
       const at::Device device = gpu != nullptr ? gpu->device : at::kCPU;
@@ -57,7 +59,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
     record_use(tensor);
     const cuda::Stream stream = gpu->current_stream();
     const WithoutGil unlocked;
-    gpu->link->prepare(send, device_address(tensor), stream);
+    gpu->link->prepare(send, device_address(tensor), stream, is_blocking);
     return send;
   }
 
@@ -72,49 +74,50 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
                       bytes_text(channel->pool_bytes()),
                   "Pass a larger pool_bytes, or send an ordinary tensor");
     }
+    if (model.is_cuda()) refuse_capture();
     return to_python(allocate(descriptor, size, model.device()));
   }
 
-  // Sees to it that `leftover` goes soon after the operation is done, even with no further call.
-  void tidy_after(std::shared_ptr<Operation> operation, std::weak_ptr<void> leftover) {
-    Janitor::get().watch({std::move(operation), std::move(leftover), [weak = weak_from_this()] {
-                            if (const auto self = weak.lock()) {
-                              self->finish_adopted();
-                              without_gil([&] { self->channel->drop_finished(); });
-                            }
-                          }});
+  // Sees to it that `leftover` goes soon after the send is done, even with no further call.
+  void tidy_after(const std::shared_ptr<Send>& send, std::weak_ptr<void> leftover) {
+    const auto tidy = [weak = weak_from_this()]() -> Condition {
+      if (const auto self = weak.lock()) without_gil([&] { self->channel->drop_finished(); });
+      return nullptr;
+    };
+    Janitor::get().watch({[send] { return send->done.load(); }, std::move(leftover), tidy});
   }
 
-  // Takes over an operation whose Work was dropped, and calls `finish` once it is done.
-  void adopt(const std::shared_ptr<Operation>& operation, std::function<void()> finish) {
-    const auto adopted = std::make_shared<Adopted>(Adopted{operation, std::move(finish)});
-    adopted_.push_back(adopted);
-    if (operation->done) return finish_adopted();
-    tidy_after(operation, adopted);
+  // Has a receive delivered once it is done, even with no further call.
+  void adopt(const std::shared_ptr<UnattendedReceives::Entry>& entry) {
+    const auto tidy = [weak = weak_from_this(), number = entry->number]() -> Condition {
+      const auto self = weak.lock();
+      if (!self) return nullptr;
+      Condition later = self->unattended.try_to_deliver(number);
+      without_gil([&] { self->channel->drop_finished(); });
+      return later;
+    };
+    const auto is_done = [receive = entry->operation()] { return receive->done.load(); };
+    Janitor::get().watch({is_done, unattended.add(entry), tidy, !entry->is_dropped});
   }
 
-  void finish_adopted() {
-    if (adopted_.empty()) return;
-    const py::error_scope keeps_the_exception_in_flight;
-    std::list<std::shared_ptr<Adopted>> due;
-    for (auto next = adopted_.begin(); next != adopted_.end();) {
-      const auto adopted = next++;
-      if ((*adopted)->operation->done) due.splice(due.end(), adopted_, adopted);
-    }
-    for (const auto& adopted : due) {
-      try {
-        adopted->finish();
-      } catch (const std::exception& error) {
-        std::fprintf(stderr, "shm_tensor: a receive whose Work was dropped failed: %s\n",
-                     error.what());
-      }
-    }
+  // `gpu` is the one that was current in connect(), or -1. `on_route` hears once how CUDA tensors
+  // are sent, and whether IPC was to be expected.
+  void expect_cuda(int gpu, py::object on_route) {
+    connecting_gpu_ = gpu;
+    on_route_ = std::move(on_route);
+  }
+
+  // Where a CUDA tensor without an `out` belongs. Empty in a process without a GPU.
+  std::optional<at::Device> receiving_device() const {
+    const int known = device_ ? int{device_->device.index()} : connecting_gpu_;
+    const int index = Callbacks::cuda.attr("receiving_device")(known).cast<int>();
+    return index < 0 ? std::nullopt : std::optional(cuda_device(index));
   }
 
   // The GPU that this channel uses, or the CPU before its first CUDA tensor.
   at::Device device() const { return device_ ? device_->device : at::kCPU; }
 
-  const DevicePath& device_path(at::Device device) {
+  DevicePath& device_path(at::Device device) {
     if (!device_) {
       // Making one runs Python code, so another thread could otherwise make a second.
       std::unique_lock lock(device_mutex_, std::defer_lock);
@@ -122,8 +125,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
         const WithoutGil unlocked;
         lock.lock();
       }
-      const char* why_no_ipc = is_local_ ? "" : "CUDA IPC needs the shm transport";
-      if (!device_) device_ = std::make_unique<DevicePath>(channel, device, why_no_ipc);
+      if (!device_) device_ = std::make_unique<DevicePath>(channel, device, is_local_);
     }
     return *device_;
   }
@@ -146,7 +148,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 
   void close(const Deadline& deadline) {
     if (channel->in_forked_child()) return;
-    finish_adopted();
+    unattended.deliver_before(unattended.next_number(), true, deadline);
     const std::shared_ptr<DeviceLink> link = device_ ? device_->link : nullptr;
     const WithoutGil unlocked;
     try {
@@ -165,12 +167,18 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 
   const std::shared_ptr<Channel> channel;
   const double timeout;
+  UnattendedReceives unattended;
 
  private:
-  struct Adopted {
-    std::shared_ptr<Operation> operation;
-    std::function<void()> finish;
-  };
+  // Before the send, so that a warning which is made an error loses nothing.
+  void report_route(const DevicePath& gpu, std::size_t size) {
+    const auto route = without_gil([&] { return gpu.link->newly_settled_route(); });
+    if (route && on_route_) on_route_(*route, is_local_);
+    if (is_local_ && size > channel->pool_bytes()) {
+      Callbacks::cuda.attr("warn_of_large_tensor")(bytes_text(size),
+                                                   bytes_text(channel->pool_bytes()));
+    }
+  }
 
   // In the pool if it has room, and otherwise an ordinary tensor.
   at::Tensor allocate(const Descriptor& descriptor, std::size_t size, at::Device device) {
@@ -189,7 +197,8 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   }
 
   const bool is_local_;
-  std::list<std::shared_ptr<Adopted>> adopted_;
+  int connecting_gpu_ = -1;
+  py::object on_route_;
   std::mutex device_mutex_;
   std::unique_ptr<DevicePath> device_;
 };

@@ -23,7 +23,7 @@ py::object hold_for_send(py::handle t) {
 }
 
 py::object send_tensor(const std::shared_ptr<Endpoint>& self, PyObject* const* t_and_tag) {
-  SendWork(self, t_and_tag[0], t_and_tag[1]).run();
+  SendWork(self, t_and_tag[0], t_and_tag[1], true).run();
   return py::none();
 }
 
@@ -56,7 +56,7 @@ void bind_channel(py::module_& module) {
       .def_property_readonly("recv", &bind_fast<receive_tensor, 3, Endpoint>)
       .def("isend",
            [](Self self, py::handle t, py::handle tag) {
-             SendWork work(self, t, tag);
+             SendWork work(self, t, tag, false);
              work.start();
              return work;
            })
@@ -75,6 +75,7 @@ void bind_channel(py::module_& module) {
       .def("empty", &Endpoint::empty)
       .def("stats", &Endpoint::stats)
       .def("cuda_route", &Endpoint::cuda_route)
+      .def("expect_cuda", &Endpoint::expect_cuda)
       .def("abort", &Endpoint::abort)
       .def("close", [](Self self, double seconds) { self->close(interruptible(seconds)); });
 
@@ -113,6 +114,7 @@ void bind(py::module_& module) {
   });
   module.def("register_callbacks", [](py::object errors, py::object cuda) {
     Callbacks::errors = errors.release();
+    Callbacks::is_capturing = py::object(cuda.attr("is_capturing")).release();
     Callbacks::cuda = cuda.release();
   });
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;

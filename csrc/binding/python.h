@@ -29,6 +29,7 @@ void take_gil_or_sleep(const Take& take) noexcept {
 struct Callbacks {
   static inline py::handle errors;
   static inline py::handle cuda;
+  static inline py::handle is_capturing;  // Of `cuda`. Every receive calls it.
 };
 
 class WithoutGil {

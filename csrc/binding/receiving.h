@@ -1,49 +1,74 @@
 #pragma once
 
-#include <c10/core/StreamGuard.h>
-
 #include <memory>
 
 #include "binding/destination.h"
 #include "binding/endpoint.h"
+#include "binding/landing.h"
+#include "binding/side_copy.h"
 #include "binding/signals.h"
 
 namespace shm_tensor::binding {
 
 // One receive, from its posting until the caller has its tensor. The GIL guards it.
-class Receiving {
+class Receiving final : public UnattendedReceives::Entry {
  public:
   Receiving(Endpoint& endpoint, py::handle tag, py::handle out, bool as_bytes = false,
             std::shared_ptr<Claim> claim = nullptr)
-      : endpoint_(endpoint), receive_(std::make_shared<Receive>()) {
+      : Receiving(endpoint, std::make_shared<Receive>()) {
     receive_->tag = to_tag(tag);
     receive_->as_bytes = as_bytes;
     receive_->claim = std::move(claim);
     if (out.is_none()) return;
+    const at::Tensor& tensor = to_destination(out);
+    if (tensor.is_cuda()) refuse_capture();
     result_ = py::reinterpret_borrow<py::object>(out);
-    out_ = Destination(to_destination(out), *receive_);
-    stream_ = StartingStream(out_.device());
+    out_ = Destination(tensor, *receive_);
   }
 
   static py::object try_receive(Endpoint& endpoint, py::handle tag) {
     const std::int64_t number = to_tag(tag);
-    auto receive = without_gil(
-        [&] { return endpoint.channel->try_receive(number, Deadline(endpoint.timeout)); });
-    endpoint.finish_adopted();
-    return receive ? Receiving(endpoint, std::move(receive)).deliver() : py::none();
+    const bool host_only = is_capturing();
+    const Deadline deadline(endpoint.timeout);
+    std::shared_ptr<Receive> receive;
+    try {
+      const WithoutGil unlocked;
+      receive = endpoint.channel->try_receive(number, deadline, host_only);
+    } catch (const Error& error) {
+      if (host_only && error.fault() == Fault::kInvalid) refuse_capture();
+      throw;
+    }
+    if (receive) return Receiving(endpoint, std::move(receive)).hand_over(deadline);
+    endpoint.unattended.deliver_before(endpoint.unattended.next_number(), false, deadline);
+    return py::none();
   }
 
-  void start() const {
+  void start() {
+    if (is_for_gpu()) {
+      side_ = std::make_unique<SideCopy>(endpoint_.device_path(out_.device()), out_.device());
+      side_->follow_caller();
+    }
     const WithoutGil unlocked;
     endpoint_.channel->start(receive_);
   }
 
-  py::object run(py::handle timeout) { return finish(timeout, true); }
+  py::object run(py::handle timeout) {
+    receive_->host_only = is_capturing();
+    return finish(timeout, true);
+  }
   py::object wait(py::handle timeout) { return finish(timeout, false); }
 
+  // "Completed" promises that `out` is filled.
   bool is_completed() {
-    if (!without_gil([&] { return endpoint_.channel->test(*receive_); })) return false;
-    // "Completed" promises that `out` is filled.
+    if (!side_) return settle();
+    if (!has_arrived()) return false;
+    if (endpoint_.unattended.try_to_deliver(number)) return false;
+    return settle() && (receive_->error || side_->has_finished());
+  }
+
+  // Delivers the message if it has come. Returns whether wait() would end at once.
+  bool settle() {
+    if (!has_arrived()) return false;
     try {
       if (!waiting_ && !is_settled()) wait(py::none());
     } catch (const Error&) {
@@ -53,43 +78,104 @@ class Receiving {
   }
 
   bool withdraw() {
-    return !waiting_ && without_gil([&] { return endpoint_.channel->withdraw(receive_); });
+    if (waiting_ || !without_gil([&] { return endpoint_.channel->withdraw(receive_); }))
+      return false;
+    endpoint_.unattended.remove(number);
+    return true;
   }
 
-  const std::shared_ptr<Receive>& operation() const { return receive_; }
-  bool is_settled() const { return delivered_ || (receive_->done && receive_->error); }
+  // Notes that nobody will wait. Returns whether the receive has yet to be delivered.
+  bool drop() {
+    is_dropped = true;
+    try {
+      if (side_ && delivered_ && !is_followed_) side_->make_origin_follow();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next CUDA call fails too.
+    }
+    return !is_settled();
+  }
 
-  // For a finished receive whose Work was dropped. Any thread may call it.
-  void deliver_unasked() {
-    if (receive_->error) return;
+  const std::shared_ptr<Receive>& operation() const override { return receive_; }
+  bool has_side_copy() const { return side_ != nullptr; }
+
+  Condition deliver_unasked(const Deadline* deadline) override {
+    if (deadline != nullptr) await_other_thread(*deadline);
+    if (waiting_ || delivering_) return soon;
+    const bool is_ticket = receive_->descriptor.placement == Placement::kDeviceTicket;
     // Without `out` only a ticket needs anything: the sender wants it back.
-    if (!out_ && receive_->descriptor.placement != Placement::kDeviceTicket) return;
-    if (!out_) stream_ = StartingStream(endpoint_.device());
-    const c10::OptionalStreamGuard on_its_stream(stream_.stream());
-    deliver(true);
+    if (is_settled() || (!out_ && !is_ticket)) return nullptr;
+    const Flag busy(delivering_);
+    if (is_ticket && !side_ && endpoint_.device().is_cuda()) {
+      side_ = std::make_unique<SideCopy>(endpoint_.device_path(at::kCUDA), endpoint_.device());
+    }
+    if (side_ && deadline == nullptr) {
+      Condition is_ready = side_->readiness(*receive_);
+      if (!without_gil(is_ready)) return is_ready;
+    }
+    try {
+      deliver(deadline != nullptr ? *deadline : Deadline(kMomentSeconds), true);
+    } catch (const Error& error) {
+      if (error.fault() != Fault::kTimeout) throw;
+      return soon;
+    }
+    if (side_ && is_dropped) side_->make_origin_follow();
+    return nullptr;
   }
 
  private:
-  Receiving(Endpoint& endpoint, std::shared_ptr<Receive> finished)
-      : endpoint_(endpoint), receive_(std::move(finished)) {}
+  static constexpr double kMomentSeconds = 0.001;
+  static bool soon() { return true; }
+
+  // Is set for a scope.
+  class Flag {
+   public:
+    explicit Flag(std::atomic<bool>& flag) : flag_(flag) { flag_ = true; }
+    Flag(const Flag&) = delete;
+    Flag& operator=(const Flag&) = delete;
+    ~Flag() { flag_ = false; }
+
+   private:
+    std::atomic<bool>& flag_;
+  };
+
+  Receiving(Endpoint& endpoint, std::shared_ptr<Receive> receive)
+      : endpoint_(endpoint), receive_(std::move(receive)) {
+    number = endpoint.unattended.next_number();
+  }
+
+  bool is_for_gpu() const { return out_ && out_.device().is_cuda(); }
+  bool is_settled() const { return delivered_ || (receive_->done && receive_->error); }
+  bool has_arrived() const {
+    return without_gil([&] { return endpoint_.channel->test(*receive_); });
+  }
+
+  // A delivery in the background takes a moment, but one on another caller's thread can be long.
+  void await_other_thread(const Deadline& deadline) const {
+    while (delivering_ && !deadline.expired()) {
+      without_gil([&] { return poll_until(deadline, [this] { return !delivering_; }); });
+    }
+  }
 
   py::object finish(py::handle timeout, bool start) {
     const Deadline deadline = interruptible(to_seconds(timeout, endpoint_.timeout));
-    stream_.make_current_stream_follow();
-    if (delivered_) return result_;
-    if (waiting_) throw Error(Fault::kOther, "another thread is already waiting for this Work");
-    waiting_ = true;
-    const std::unique_ptr<bool, void (*)(bool*)> done(&waiting_, [](bool* flag) { *flag = false; });
-    const std::exception_ptr late_interrupt = await(deadline, start);
-    endpoint_.finish_adopted();
-    try {
-      deliver();
-    } catch (const Error& error) {
-      // Its block may have gone back to the sender, so a second try could read another tensor.
-      if (error.fault() != Fault::kTimeout) receive_->error = error;
-      throw;
+    if (side_ || stream_.is_cuda()) refuse_capture();
+    if (!delivered_) {
+      if (waiting_) throw Error(Fault::kOther, "another thread is already waiting for this Work");
+      const Flag busy(waiting_);
+      // The message has been taken, so a short timeout of the call's must not lose it.
+      const auto patiently = [this] { return interruptible(endpoint_.timeout); };
+      if (delivering_) await_other_thread(patiently());
+      if (delivering_) throw Error(Fault::kTimeout, "another thread is still delivering this Work");
+      if (!delivered_) {
+        const std::exception_ptr late_interrupt = await(deadline, start);
+        if (!start && !side_ && receive_->descriptor.placement != Placement::kHost)
+          refuse_capture();
+        hand_over(patiently());
+        raise_later(late_interrupt);
+      }
     }
-    raise_later(late_interrupt);
+    if (side_) side_->make_current_stream_follow();
+    is_followed_ = true;
+    stream_.make_current_stream_follow();
     return result_;
   }
 
@@ -103,97 +189,79 @@ class Receiving {
       endpoint_.channel->wait(receive_, deadline, on_arrival);
       return nullptr;
     } catch (const Error& error) {
-      if (error.fault() != Fault::kInvalid || !out_) throw;
+      if (error.fault() != Fault::kInvalid) throw;
+      if (receive_->host_only && receive_->descriptor.placement != Placement::kHost)
+        refuse_capture();
+      if (!out_) throw;
       throw Error(Fault::kInvalid, error.cause() + ": " + out_.why_unfit(receive_->descriptor),
                   "The message is still there to be received");
     }
   }
 
-  // Chooses where a GPU tensor is first put. Null if this rank wants it on the CPU or has no GPU.
-  const DevicePath* prepare_landing(const Descriptor& message) {
-    const bool out_on_gpu = out_ && out_.device().is_cuda();
-    if (out_ && !out_on_gpu && message.placement == Placement::kDeviceStaged) return nullptr;
-    destination_ = out_on_gpu ? out_.device() : current_cuda_device();
-    if (!destination_) return nullptr;
-    const DevicePath& gpu = endpoint_.device_path(*destination_);
-    const Descriptor descriptor = out_.view(message);
-    const at::Tensor out = out_on_gpu ? out_.part_for(message) : at::Tensor();
-    lands_in_out_ = out_on_gpu && out.device() == gpu.device && is_plain(out);
-    if (lands_in_out_) {
-      landing_ = out;
-      record_use(out);
-    } else if (!landing_.defined() || !describe(landing_).same_tensor_type(descriptor)) {
-      landing_ = allocate_tensor(descriptor, gpu.device);
+  py::object hand_over(const Deadline& deadline) {
+    const bool involves_gpu = is_for_gpu() || receive_->descriptor.placement != Placement::kHost;
+    endpoint_.unattended.deliver_before(number, involves_gpu, deadline);
+    deliver(deadline, false);
+    if (side_) endpoint_.unattended.remove(number);
+    return result_;
+  }
+
+  // With `keep_gil`, no other thread can get past a later receive while `out` is half filled.
+  void deliver(const Deadline& deadline, bool keep_gil) {
+    std::optional<SideCopy::Scope> on_side;
+    if (side_) on_side.emplace(*side_);
+    at::Tensor values;
+    try {
+      values = landing_.take(endpoint_, out_, *receive_, deadline);
+      if (out_ && values.defined()) {
+        const at::Tensor out = out_.part_for(receive_->descriptor);
+        if (out.is_cuda()) record_use(out);
+        std::optional<WithoutGil> unlocked;
+        if (!keep_gil) unlocked.emplace();
+        copy_values(out, values);
+        endpoint_.channel->count(&Stats::copies);
+      }
+    } catch (const Error& error) {
+      // Its block may have gone back to the sender, so a second try could read another tensor.
+      if (error.fault() != Fault::kTimeout) receive_->error = error;
+      throw;
     }
-    return &gpu;
+    if (!out_) result_ = to_python(values);
+    if (side_) {
+      side_->mark_finished();
+    } else {
+      stream_ = StartingStream(out_ ? out_.device() : values.device());
+    }
+    delivered_ = true;
+    receive_->arrival = {};
+    landing_ = {};
+    out_ = {};
   }
 
   // Overlaps the copy to the GPU with the rest of the transfer. Called without the GIL.
   void upload_early(const Descriptor& descriptor, const Arrival& arrival) {
-    constexpr std::size_t kWorthwhile = 2 << 20;
-    if (arrival.length < upload_.queued + kWorthwhile) return;
+    if (!landing_.is_worth_uploading(arrival)) return;
     const WithGil gil;
-    const DevicePath* const gpu = prepare_landing(descriptor);
-    if (gpu == nullptr) return;
-    const cuda::Stream stream = gpu->current_stream();
-    const WithoutGil unlocked;
-    gpu->link->upload(upload_, arrival, device_address(landing_), stream);
-  }
-
-  // Returns the message's values, or an undefined tensor if they are already in `out`.
-  at::Tensor take_values() {
-    const Descriptor& message = receive_->descriptor;
-    const DevicePath* const gpu =
-        message.placement == Placement::kHost ? nullptr : prepare_landing(message);
-    if (gpu != nullptr) {
-      const cuda::Stream stream = gpu->current_stream();
-      const WithoutGil unlocked;
-      // The message has been taken, so a short timeout of the call's must not lose it.
-      gpu->link->deliver(*receive_, upload_, device_address(landing_), stream,
-                         interruptible(endpoint_.timeout));
-      if (lands_in_out_) return {};
-      return out_ ? landing_ : landing_.to(*destination_);
+    if (is_capturing()) return;
+    std::optional<SideCopy::Scope> on_side;
+    if (side_) {
+      endpoint_.unattended.deliver_before(number, true, interruptible(endpoint_.timeout));
+      on_side.emplace(*side_);
     }
-    if (message.placement == Placement::kDeviceTicket) {
-      throw_malformed("the peer sent a GPU ticket to a rank without a GPU");
-    }
-    if (!receive_->arrival.payload) return out_.left_behind(message);
-    return wrap(std::move(receive_->arrival.payload), out_.view(message));
-  }
-
-  // With `keep_gil`, no other thread can get past a later receive while `out` is half filled.
-  py::object deliver(bool keep_gil = false) {
-    const at::Tensor values = take_values();
-    if (!out_) {
-      result_ = to_python(values);
-    } else if (values.defined()) {
-      const at::Tensor out = out_.part_for(receive_->descriptor);
-      std::optional<WithoutGil> unlocked;
-      if (!keep_gil) unlocked.emplace();
-      copy_values(out, values);
-      endpoint_.channel->count(&Stats::copies);
-    }
-    stream_ = StartingStream(out_ ? out_.device() : values.device());
-    delivered_ = true;
-    receive_->arrival = {};
-    upload_ = {};
-    landing_.reset();
-    out_ = {};
-    return result_;
+    landing_.upload(endpoint_, out_, descriptor, arrival);
   }
 
   Endpoint& endpoint_;
   std::shared_ptr<Receive> receive_;
   Destination out_;
-  StartingStream stream_;
+  Landing landing_;
+  std::unique_ptr<SideCopy> side_;
+  StartingStream stream_;  // Where it was delivered, without a side copy.
   py::object result_;
-  bool waiting_ = false;
+  std::atomic<bool> waiting_{false};
+  std::atomic<bool> delivering_{false};
   bool delivered_ = false;
-
-  std::optional<at::Device> destination_;
-  at::Tensor landing_;
-  bool lands_in_out_ = false;
-  DeviceLink::Upload upload_;
+  bool is_followed_ = false;
 };
 
 }  // namespace shm_tensor::binding

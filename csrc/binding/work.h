@@ -9,9 +9,9 @@ namespace shm_tensor::binding {
 
 class SendWork {
  public:
-  SendWork(std::shared_ptr<Endpoint> endpoint, py::handle tensor, py::handle tag)
+  SendWork(std::shared_ptr<Endpoint> endpoint, py::handle tensor, py::handle tag, bool is_blocking)
       : endpoint_(std::move(endpoint)),
-        send_(endpoint_->prepare_send(tensor, tag)),
+        send_(endpoint_->prepare_send(tensor, tag, is_blocking)),
         stream_(THPVariable_Unpack(tensor.ptr()).device()) {}
 
   void start() const {
@@ -30,6 +30,7 @@ class SendWork {
 
   void wait(py::handle timeout) const {
     const Deadline deadline = interruptible(to_seconds(timeout, endpoint_->timeout));
+    if (stream_.is_cuda()) refuse_capture();
     const WithoutGil unlocked;
     endpoint_->channel->wait(send_, deadline);
     stream_.make_current_stream_follow();
@@ -58,20 +59,22 @@ class ReceiveWork {
   ReceiveWork(std::shared_ptr<Endpoint> endpoint, std::shared_ptr<Receiving> receiving)
       : endpoint_(std::move(endpoint)), receiving_(std::move(receiving)) {
     receiving_->start();
+    if (receiving_->has_side_copy()) endpoint_->adopt(receiving_);
   }
   ReceiveWork(const ReceiveWork&) = delete;
   ReceiveWork& operator=(const ReceiveWork&) = delete;
 
   // What wait() would have done after the transfer is left to the endpoint.
   ~ReceiveWork() {
-    if (endpoint_->channel->in_forked_child() || receiving_->is_settled()) return;
-    endpoint_->adopt(receiving_->operation(), [left = receiving_] { left->deliver_unasked(); });
+    if (endpoint_->channel->in_forked_child() || !receiving_->drop()) return;
+    endpoint_->adopt(receiving_);
+    if (receiving_->operation()->done) endpoint_->unattended.try_to_deliver(receiving_->number);
   }
 
   py::object wait(py::handle timeout) const { return receiving_->wait(timeout); }
   bool is_completed() const { return receiving_->is_completed(); }
   bool withdraw() const { return receiving_->withdraw(); }
-  bool is_committed() const { return is_completed() && !receiving_->operation()->error; }
+  bool is_committed() const { return receiving_->settle() && !receiving_->operation()->error; }
 
  private:
   std::shared_ptr<Endpoint> endpoint_;

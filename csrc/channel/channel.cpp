@@ -33,7 +33,13 @@ bool Channel::test(const Operation& operation) {
   return operation.done;
 }
 
-std::shared_ptr<Receive> Channel::try_receive(std::int64_t tag, const Deadline& deadline) {
+bool Channel::has_message(std::int64_t tag) {
+  const Call call(*this);
+  return receiver_.has_message(tag);
+}
+
+std::shared_ptr<Receive> Channel::try_receive(std::int64_t tag, const Deadline& deadline,
+                                              bool host_only) {
   Call call(*this);
   if (closing_) throw explain(kReceiving, tag, closed_error());
   if (!receiver_.has_message(tag)) {
@@ -42,6 +48,7 @@ std::shared_ptr<Receive> Channel::try_receive(std::int64_t tag, const Deadline& 
   }
   auto receive = std::make_shared<Receive>();
   receive->tag = tag;
+  receive->host_only = host_only;
   run(call, receive, deadline, nullptr);
   return receive;
 }
@@ -160,7 +167,10 @@ Buffer Channel::allocate(std::size_t size) {
 
 void Channel::set_attendant(std::function<void()> attendant) {
   const Call call(*this);
-  if (!stopping_) attendant_ = std::move(attendant);
+  if (stopping_) return;
+  attendant_ = std::move(attendant);
+  link_.needs_attention = true;
+  link_.transport->wake();
 }
 
 std::optional<Error> Channel::ending() {

@@ -30,8 +30,11 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void start(const std::shared_ptr<Send>& send);
   void start(const std::shared_ptr<Receive>& receive);
   bool test(const Operation& operation);
+  // Whether a receive would finish without the peer's help.
+  bool has_message(std::int64_t tag);
   // Receives a message that is already here, if there is one. Give it no interrupt check.
-  std::shared_ptr<Receive> try_receive(std::int64_t tag, const Deadline& deadline);
+  std::shared_ptr<Receive> try_receive(std::int64_t tag, const Deadline& deadline,
+                                       bool host_only = false);
 
   // These throw the operation's error. After a timeout it is still pending.
   void wait(const std::shared_ptr<Send>& send, const Deadline& deadline);
@@ -60,7 +63,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   // Closes at once. To the peer it is as if we had died.
   void abort();
 
-  // The progress thread calls this when a kUrgentTag message comes and when the peer goes.
+  // The progress thread calls this once, when a kUrgentTag message comes, and when the peer goes.
   void set_attendant(std::function<void()> attendant);
   // Why nothing more will come from the peer.
   std::optional<Error> ending();

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -23,18 +24,11 @@ struct Operation {
   bool under_way = false;
 };
 
-// A payload that the CPU cannot read directly.
-class Source {
- public:
-  virtual ~Source() = default;
-  virtual bool ready() = 0;
-  virtual void read(std::byte* to, std::size_t offset, std::size_t length) = 0;
-};
-
 struct Send : Operation {
   Descriptor descriptor;
   const std::byte* data = nullptr;
-  std::unique_ptr<Source> source;  // Instead of `data`.
+  // How much of `data` a GPU has written, if one is writing it. It must not wait.
+  std::function<std::size_t()> bytes_ready;
 };
 
 // The start of a message that is still coming in.
@@ -47,12 +41,14 @@ struct Receive : Operation {
   std::optional<Descriptor> expected;  // Another dtype or shape fails and leaves the message.
   bool as_bytes = false;               // Takes any message that is no larger than `expected`.
   std::byte* out = nullptr;            // Where to write it. Needs `expected`.
+  bool host_only = false;              // A GPU tensor fails, and leaves the message.
   std::shared_ptr<Claim> claim;        // Shared with receives on other channels.
 
   Descriptor descriptor;  // Also set on a mismatch.
   Arrival arrival;        // Its payload is empty if the bytes went to `out`.
 
   bool accepts(const Descriptor& message) const {
+    if (host_only && message.placement != Placement::kHost) return false;
     if (!expected) return true;
     return as_bytes ? message.tensor_bytes() <= expected->tensor_bytes()
                     : expected->same_tensor_type(message);

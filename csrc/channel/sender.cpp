@@ -52,9 +52,9 @@ bool Sender::step() {
 // A GPU tensor that is still being computed holds up its own tag only.
 bool Sender::bring_ready_send_forward() {
   const auto ready = [](const Send& send) {
-    return send.under_way || !send.source || send.source->ready();
+    return send.under_way || !send.bytes_ready || send.bytes_ready() > 0;
   };
-  sources_are_late_ = false;
+  gpu_is_late_ = false;
   if (ready(*queue_.front())) return true;
   std::unordered_set<std::int64_t> blocked;
   for (auto send = queue_.begin(); send != queue_.end(); ++send) {
@@ -63,7 +63,7 @@ bool Sender::bring_ready_send_forward() {
       return true;
     }
   }
-  sources_are_late_ = true;
+  gpu_is_late_ = true;
   return false;
 }
 
@@ -126,7 +126,10 @@ std::size_t Sender::advance(Send& send) {
   if (!send.under_way) place(send);
   const Transport& transport = *link_.transport;
   const bool at_once = progress_.handed_over && transport.shares_memory() && !link_.options.verify;
-  const std::size_t left = progress_.size - progress_.sent;
+  const std::size_t left =
+      (send.bytes_ready ? send.bytes_ready() : progress_.size) - progress_.sent;
+  gpu_is_late_ = send.bytes_ready && left == 0;
+  if (gpu_is_late_) return 0;
   // Several pieces must fit into the staging area, for the two copies to overlap.
   const std::size_t limit =
       std::min(transport.chunk_bytes(), progress_.block ? left : kStagingBytes / 4);
@@ -160,14 +163,12 @@ std::size_t Sender::advance(Send& send) {
   return footprint(length);
 }
 
-void Sender::fill(Send& send, const Extent& chunk) {
+void Sender::fill(const Send& send, const Extent& chunk) {
   std::byte* const place = link_.transport->outbox().bytes.get() + chunk.offset;
-  if (send.source) send.source->read(place, progress_.sent, chunk.length);
-  const bool in_place = send.source || progress_.handed_over;
   // The staging area is small, and is meant to stay in the cache.
-  progress_.checksum += link_.move_bytes(
-      in_place ? nullptr : place, in_place ? place : send.data + progress_.sent,
-      {progress_.sent, chunk.length}, progress_.block ? progress_.size : chunk.length);
+  progress_.checksum += link_.move_bytes(progress_.handed_over ? nullptr : place,
+                                         send.data + progress_.sent, {progress_.sent, chunk.length},
+                                         progress_.block ? progress_.size : chunk.length);
 }
 
 void Sender::on_release(std::uint64_t offset) {

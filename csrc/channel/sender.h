@@ -42,8 +42,8 @@ class Sender {
   std::vector<Extent> unused() const;
 
   bool busy() const { return !queue_.empty() || !posted_.empty(); }
-  // Nothing announces that a Source has become ready, so somebody must keep asking.
-  bool must_poll() const { return !queue_.empty() && sources_are_late_; }
+  // Nothing announces that a GPU has written more, so somebody must keep asking.
+  bool must_poll() const { return !queue_.empty() && gpu_is_late_; }
   Error why_stalled() const;
 
  private:
@@ -71,7 +71,7 @@ class Sender {
   Frame describe(const Send& send, FrameKind kind);
   // Returns how many bytes it dealt with: 0 if it must wait.
   std::size_t advance(Send& send);
-  void fill(Send& send, const Extent& chunk);
+  void fill(const Send& send, const Extent& chunk);
   bool free_if_unused(std::unordered_map<std::uint64_t, Use>::iterator use);
 
   Link& link_;
@@ -81,7 +81,7 @@ class Sender {
   std::unordered_map<std::uint64_t, Use> uses_;
   std::deque<std::shared_ptr<Send>> queue_;
   Progress progress_;  // Of the queue's front, once that is under way.
-  bool sources_are_late_ = false;
+  bool gpu_is_late_ = false;
   std::deque<Posted> posted_;
   std::uint64_t begun_ = 0;
   std::optional<std::pair<std::int64_t, std::uint64_t>> awaited_;  // A tag, and `begun_` then.

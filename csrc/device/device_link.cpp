@@ -1,68 +1,10 @@
+// How GPU tensors are sent and received.
+
 #include "device/device_link.h"
 
+#include "device/records.h"
+
 namespace shm_tensor {
-namespace {
-
-constexpr double kControlSeconds = 10;
-
-// Reads a GPU tensor chunk by chunk, once the work before its send has finished.
-class DeviceSource final : public Source {
- public:
-  DeviceSource(cuda::GpuPtr gpu, std::weak_ptr<const cuda::Staging> staging, cuda::Pointer data,
-               std::shared_ptr<const cuda::Event> ready)
-      : gpu_(std::move(gpu)), staging_(std::move(staging)), data_(data), ready_(std::move(ready)) {}
-
-  bool ready() override { return ready_->reached(); }
-  void read(std::byte* to, std::size_t offset, std::size_t length) override {
-    const auto staging = staging_.lock();
-    if (length > 0) gpu_->read(staging ? staging->pinned(to) : to, data_ + offset, length);
-  }
-
- private:
-  cuda::GpuPtr gpu_;
-  std::weak_ptr<const cuda::Staging> staging_;
-  cuda::Pointer data_;
-  std::shared_ptr<const cuda::Event> ready_;
-};
-
-std::shared_ptr<Send> make_byte_send(std::int64_t tag, std::size_t size) {
-  auto send = std::make_shared<Send>();
-  send->tag = tag;
-  send->descriptor.shape = {static_cast<std::int64_t>(size)};
-  return send;
-}
-
-std::shared_ptr<Receive> make_receive(std::int64_t tag) {
-  auto receive = std::make_shared<Receive>();
-  receive->tag = tag;
-  return receive;
-}
-
-// A ticket's bytes must outlive its send's keepalive, to tell which slot to withdraw.
-struct TicketSource final : Source {
-  explicit TicketSource(const Ticket& value) : ticket(value) {}
-  bool ready() override { return true; }
-  void read(std::byte* to, std::size_t, std::size_t) override {
-    std::memcpy(to, &ticket, sizeof ticket);
-  }
-  Ticket ticket;
-};
-
-// These are steps of a longer call, which a late interrupt still ends.
-template <typename Kind>
-void run_to_end(Channel& channel, const std::shared_ptr<Kind>& operation,
-                const Deadline& deadline) {
-  if (const auto interrupt = channel.run(operation, deadline)) std::rethrow_exception(interrupt);
-}
-
-void keep_until_exit(std::shared_ptr<void> thing) {
-  static std::mutex mutex;
-  static auto* const kept = new std::vector<std::shared_ptr<void>>;
-  const std::lock_guard lock(mutex);
-  if (thing) kept->push_back(std::move(thing));
-}
-
-}  // namespace
 
 std::shared_ptr<DeviceLink> DeviceLink::open(std::shared_ptr<Channel> channel, cuda::GpuPtr gpu,
                                              const std::string& why_no_ipc) {
@@ -77,82 +19,14 @@ DeviceLink::DeviceLink(std::shared_ptr<Channel> channel, cuda::GpuPtr gpu,
   if (!why_no_ipc.empty()) give_up_ipc(why_no_ipc);
 }
 
-template <typename Record>
-void DeviceLink::tell(std::int64_t tag, const Record& record) {
-  const auto send = make_byte_send(tag, sizeof record);
-  const auto copy = std::make_shared<Record>(record);
-  send->data = reinterpret_cast<const std::byte*>(copy.get());
-  send->keepalive = copy;
-  channel_->start(send);
-}
-
-template <typename Record>
-std::optional<Record> DeviceLink::hear(std::int64_t tag) {
-  std::shared_ptr<Receive> receive;
-  try {
-    receive = channel_->try_receive(tag, Deadline(kControlSeconds));
-  } catch (const Error&) {
-    return std::nullopt;  // The channel has ended, and the caller's own operation will say how.
-  }
-  if (!receive) return std::nullopt;
-  return decode<Record>(receive->arrival.payload.get(), receive->arrival.length);
-}
-
-void DeviceLink::give_up_ipc(const std::string& why) {
-  ipc_ = Ipc::kFailed;
-  why_staged_ = why;
-}
-
-void DeviceLink::offer_pool() {
-  if (ipc_ != Ipc::kUntried) return;
-  try {
-    own_ = std::make_shared<cuda::OwnPool>(gpu_, channel_->pool_bytes());
-  } catch (const Error& error) {
-    return give_up_ipc(error.what());
-  }
-  tell(kDeviceOfferTag, own_->offer());
-  ipc_ = Ipc::kOffered;
-}
-
-void DeviceLink::read_answer() {
-  if (ipc_ != Ipc::kOffered) return;
-  const auto answer = hear<DeviceAnswer>(kDeviceAnswerTag);
-  if (!answer) return;
-  if (!answer->refusal.str().empty()) {
-    own_.reset();
-    return give_up_ipc("on the peer: " + answer->refusal.str());
-  }
-  try {
-    own_->accept(*answer);
-    ipc_ = Ipc::kWorking;
-  } catch (const Error& error) {
-    give_up_ipc(error.what());
-  }
-}
-
-void DeviceLink::answer_offer() {
-  if (answered_ || closed_) return;
-  const auto offer = hear<DeviceOffer>(kDeviceOfferTag);
-  if (!offer) return;
-  answered_ = true;
-  if (channel_->ending()) return;
-  DeviceAnswer answer;
-  std::string refusal = forbids_ipc_;
-  try {
-    if (refusal.empty()) peers_ = std::make_shared<cuda::PeerPool>(gpu_, *offer, answer);
-  } catch (const Error& error) {
-    refusal = error.what();
-    if (ipc_ == Ipc::kUntried) why_staged_ = refusal;
-  }
-  answer.refusal = Text<512>(refusal);
-  tell(kDeviceAnswerTag, answer);
-}
-
 void DeviceLink::collect_returns() {
-  while (const auto ticket = hear<Ticket>(kDeviceReturnTag)) own_->take_back(ticket->slot);
-  const auto settled = [this](const std::shared_ptr<Send>& send) {
+  while (const auto ticket = poll_record<Ticket>(*channel_, kDeviceReturnTag)) {
+    own_->take_back(ticket->slot);
+  }
+  const auto settled = [this](const auto& unsent) {
+    const auto& [send, ticket] = unsent;
     if (!send->done) return false;
-    if (send->error) own_->withdraw(static_cast<TicketSource&>(*send->source).ticket.slot);
+    if (send->error) own_->withdraw(ticket.slot);
     return true;
   };
   unsent_tickets_.erase(std::remove_if(unsent_tickets_.begin(), unsent_tickets_.end(), settled),
@@ -161,192 +35,162 @@ void DeviceLink::collect_returns() {
 
 cuda::Staging& DeviceLink::staging() {
   if (closed_) throw closed_error();
-  if (!staging_) staging_ = std::make_shared<cuda::Staging>(gpu_, channel_->outbox_and_inbox());
+  if (!staging_) staging_ = memory_.make<cuda::Staging>(gpu_, channel_->outbox_and_inbox());
   return *staging_;
 }
 
-void DeviceLink::stage(Send& send, cuda::Pointer data, std::shared_ptr<const cuda::Event> ready) {
-  staging();
+// The whole copy is queued now. Queued later, it could sit behind the caller's next collective,
+// which waits for the peer, which waits for this tensor.
+void DeviceLink::stage(Send& send, cuda::Pointer data, const cuda::Event& produced) {
   send.descriptor.placement = Placement::kDeviceStaged;
-  send.source = std::make_unique<DeviceSource>(gpu_, staging_, data, std::move(ready));
+  const std::size_t size = send.descriptor.tensor_bytes();
+  if (size > 0) staging().download(send, channel_->allocate(size), data, produced);
 }
 
-void DeviceLink::prepare(const std::shared_ptr<Send>& send, cuda::Pointer data,
-                         cuda::Stream stream) {
+bool DeviceLink::lend(const std::shared_ptr<Send>& send, cuda::Pointer data, cuda::Stream stream) {
+  collect_returns();
+  const auto loan =
+      own_->lend(data, send->descriptor.tensor_bytes(), channel_->options().verify, stream);
+  if (!loan) return false;
+  const auto kept =
+      std::make_shared<std::pair<Ticket, std::shared_ptr<void>>>(loan->ticket, send->keepalive);
+  send->descriptor.placement = Placement::kDeviceTicket;
+  send->data = reinterpret_cast<const std::byte*>(&kept->first);
+  send->keepalive = kept;
+  unsent_tickets_.emplace_back(send, loan->ticket);
+  if (loan->copied) channel_->count(&Stats::copies);
+  return true;
+}
+
+void DeviceLink::prepare(const std::shared_ptr<Send>& send, cuda::Pointer data, cuda::Stream stream,
+                         bool is_blocking) {
   const std::size_t size = send->descriptor.tensor_bytes();
   if (const auto ending = channel_->ending()) throw channel_->explain(kSending, send->tag, *ending);
+  // A host that has run ahead of the GPUs loses less by this wait than by a copy through the host.
+  constexpr double kSecondsForRoom = 0.005;
+  bool is_lent = false;
+  bool is_missed = false;
+  poll_until(Deadline(is_blocking ? kSecondsForRoom : 0), [&] {
+    const std::lock_guard lock(mutex_);
+    if (staging_) staging_->release_finished();
+    offer_pool();
+    read_answer();
+    if (ipc_ != Ipc::kWorking || is_ending() || size == 0) return true;
+    is_lent = lend(send, data, stream);
+    is_missed = !is_lent;
+    return is_lent || size > channel_->pool_bytes() || !own_->is_cooling();
+  });
+  if (is_lent) return;
+  if (is_missed) channel_->count(&Stats::pool_misses);
   const std::lock_guard lock(mutex_);
-  if (staging_) staging_->release_uploaded(Deadline(0));
-  offer_pool();
-  read_answer();
-  if (ipc_ == Ipc::kWorking && size > 0) {
-    collect_returns();
-    if (const auto loan = own_->lend(data, size, channel_->options().verify, stream)) {
-      send->descriptor.placement = Placement::kDeviceTicket;
-      send->source = std::make_unique<TicketSource>(loan->ticket);
-      unsent_tickets_.push_back(send);
-      if (loan->copied) channel_->count(&Stats::copies);
-      return;
-    }
-    channel_->count(&Stats::pool_misses);
-  }
-  const auto ready = std::make_shared<cuda::Event>(gpu_, false);
-  ready->record(stream);
-  stage(*send, data, ready);
+  const cuda::Event produced(gpu_, false);
+  produced.record(stream);
+  stage(*send, data, produced);
+  if (size > 0) channel_->count(&Stats::copies);
 }
 
-void DeviceLink::upload(Upload& upload, const Arrival& arrival, cuda::Pointer to,
+void DeviceLink::upload(Delivery& delivery, const Arrival& arrival, cuda::Pointer to,
                         cuda::Stream stream) {
   // The message that was coming can be withdrawn, and another take its place.
-  if (upload.payload != arrival.payload || upload.to != to) upload = {arrival.payload, to, 0};
-  if (arrival.length == upload.queued) return;
+  if (delivery.payload != arrival.payload || delivery.to != to) delivery = {arrival.payload, to};
+  if (arrival.length == delivery.queued) return;
   const std::lock_guard lock(mutex_);
-  staging().upload(to + upload.queued, buffer_at(arrival.payload, upload.queued),
-                   arrival.length - upload.queued, stream);
-  upload.queued = arrival.length;
+  staging().release_finished();
+  staging().upload(to + delivery.queued, buffer_at(arrival.payload, delivery.queued),
+                   arrival.length - delivery.queued, stream);
+  delivery.queued = arrival.length;
 }
 
-void DeviceLink::deliver(const Receive& receive, Upload& progress, cuda::Pointer to,
+void DeviceLink::deliver(const Receive& receive, Delivery& delivery, cuda::Pointer to,
                          cuda::Stream stream, const Deadline& deadline) {
+  if (delivery.is_queued) return;
   {
     const std::lock_guard lock(mutex_);
-    if (staging_) staging_->release_uploaded(Deadline(0));
+    if (staging_) staging_->release_finished();
     answer_offer();
   }
-  if (receive.descriptor.placement == Placement::kDeviceStaged) {
-    upload(progress, receive.arrival, to, stream);
+  if (receive.descriptor.placement != Placement::kDeviceTicket) {
+    upload(delivery, receive.arrival, to, stream);
   } else {
     const auto ticket = decode<Ticket>(receive.arrival.payload.get(), receive.arrival.length);
-    if (!copy_from_peer(receive, ticket, to, stream, deadline)) {
-      const auto rescue = make_receive(device_rescue_tag(ticket.slot));
+    if (!copy_from_peer(receive, ticket, delivery, to, stream, deadline)) {
+      const auto rescue = std::make_shared<Receive>();
+      rescue->tag = device_rescue_tag(ticket.slot);
       run_to_end(*channel_, rescue, deadline);
       if (rescue->arrival.length != receive.descriptor.tensor_bytes()) {
         throw_malformed("the peer resent a GPU tensor with another size");
       }
-      upload(progress, rescue->arrival, to, stream);
+      upload(delivery, rescue->arrival, to, stream);
     }
   }
+  delivery.is_queued = true;
   channel_->count(&Stats::copies);
 }
 
 // False if the peer is closing, and resends the tensor through the host.
-bool DeviceLink::copy_from_peer(const Receive& receive, const Ticket& ticket, cuda::Pointer to,
-                                cuda::Stream stream, const Deadline& deadline) {
+bool DeviceLink::copy_from_peer(const Receive& receive, const Ticket& ticket, Delivery& delivery,
+                                cuda::Pointer to, cuda::Stream stream, const Deadline& deadline) {
   const auto fail = [&](const Error& cause) {
     return channel_->explain(kReceiving, receive.tag, cause);
   };
+  const auto may_use_ticket = [&] {
+    if (is_leaving_) throw fail(closed_error());
+    if (peer_is_leaving_) return false;
+    // A dead peer's GPU may never have written the block.
+    if (const auto ending = channel_->ending()) throw fail(*ending);
+    return true;
+  };
   const bool verify = channel_->options().verify;
   std::unique_lock lock(mutex_);
-  if (peer_is_leaving_) return false;
-  // A dead peer's GPU may never have written the block.
-  if (const auto ending = channel_->ending()) throw fail(*ending);
   const std::shared_ptr<cuda::PeerPool> pool = peers_;
-  if (!pool) throw_malformed("the peer sent a ticket for a pool that is not open");
-  pool->copy_out(ticket, to, receive.descriptor.tensor_bytes(), verify, stream);
-
-  bool intact = true;
+  if (!delivery.awaits_checksum) {
+    if (!may_use_ticket()) return false;
+    if (!pool) throw_malformed("the peer sent a ticket for a pool that is not open");
+    pool->copy_out(ticket, to, receive.descriptor.tensor_bytes(), verify, stream);
+    delivery.awaits_checksum = verify;
+  }
   if (verify) {
     lock.unlock();
-    if (!pool->await_copy(ticket, deadline)) {
-      throw fail({Fault::kTimeout, "timed out after " + deadline.text() + " waiting for a GPU",
-                  "Look for a stuck kernel or collective"});
-    }
+    if (pool && !pool->await_copy(ticket, deadline)) throw gpu_timeout(receive, deadline);
     lock.lock();
-    if (peer_is_leaving_) return false;
-    if (const auto ending = channel_->ending()) throw fail(*ending);
-    intact = pool->checksums_agree(ticket);
+    if (!may_use_ticket()) return false;
   }
-  tell(kDeviceReturnTag, ticket);
+  const bool intact = !verify || pool->checksums_agree(ticket);
+  send_record(*channel_, kDeviceReturnTag, ticket);
   if (!intact) throw fail(checksum_error());
   return true;
+}
+
+bool DeviceLink::is_written(std::uint64_t slot) {
+  const std::lock_guard lock(mutex_);
+  try {
+    return !peers_ || is_ending() || peers_->is_written(slot) || channel_->ending();
+  } catch (const Error&) {
+    return true;  // The delivery says what is wrong.
+  }
+}
+
+void DeviceLink::await(const Receive& receive, cuda::Stream stream,
+                       const Deadline& deadline) const {
+  const cuda::Event done(gpu_, false);
+  done.record(stream);
+  if (!done.await(deadline)) throw gpu_timeout(receive, deadline);
+}
+
+Error DeviceLink::gpu_timeout(const Receive& receive, const Deadline& deadline) const {
+  return channel_->explain(
+      kReceiving, receive.tag,
+      {Fault::kTimeout, "timed out after " + deadline.text() + " waiting for a GPU",
+       "Look for a stuck kernel or collective"});
 }
 
 Buffer DeviceLink::allocate(std::size_t size, cuda::Stream stream) {
   const std::lock_guard lock(mutex_);
   offer_pool();
   read_answer();
-  if (ipc_ == Ipc::kFailed || size == 0) return nullptr;
+  if (ipc_ == Ipc::kFailed || is_ending() || size == 0 || channel_->ending()) return nullptr;
   collect_returns();
   return own_->hold(size, stream);
-}
-
-std::string DeviceLink::route() {
-  const std::lock_guard lock(mutex_);
-  read_answer();
-  if (ipc_ == Ipc::kWorking || (ipc_ != Ipc::kFailed && peers_)) return "ipc";
-  return "staged: " + (why_staged_.empty() ? "the IPC handshake has not finished" : why_staged_);
-}
-
-void DeviceLink::attend() {
-  const std::lock_guard lock(mutex_);
-  try {
-    if (hear<Ticket>(kDeviceFarewellTag)) {
-      peer_is_leaving_ = true;
-      tell(kDeviceFarewellAckTag, Ticket{});
-    }
-    if (!channel_->peer_died()) return;
-    if (own_) own_->on_peer_death();
-    if (peers_) peers_->on_peer_death();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-    // Nobody is here to tell. A broken context or channel fails the caller's next call too.
-  }
-}
-
-// The pool ends with us, but the peer may ask for its tensors much later.
-void DeviceLink::rescue_loans(const Deadline& deadline) {
-  std::unique_lock lock(mutex_);
-  if (ipc_ != Ipc::kWorking) return;
-  give_up_ipc("the channel is closing");
-  tell(kDeviceFarewellTag, Ticket{});
-  lock.unlock();
-  run_to_end(*channel_, make_receive(kDeviceFarewellAckTag), deadline);
-
-  lock.lock();
-  collect_returns();
-  std::vector<std::shared_ptr<Send>> sends;
-  for (const cuda::OwnPool::Loan& loan : own_->loans()) {
-    sends.push_back(make_byte_send(device_rescue_tag(loan.ticket.slot), loan.size));
-    stage(*sends.back(), own_->address(loan.ticket), {own_, &own_->written(loan.ticket)});
-  }
-  lock.unlock();
-  for (const auto& send : sends) run_to_end(*channel_, send, deadline);
-}
-
-void DeviceLink::close(const Deadline& deadline, bool free_memory) {
-  if (channel_->in_forked_child() || closing_.exchange(true)) return;
-  try {
-    rescue_loans(deadline);
-  } catch (const Error& error) {
-    if (error.fault() == Fault::kTimeout) throw;  // Any other way, there is nobody to send to.
-  }
-  std::unique_lock lock(mutex_);
-  closed_ = true;
-  give_up_ipc("the channel is closed");
-  lock.unlock();
-
-  if (channel_->peer_died()) attend();
-  // A peer that has closed has waited for its own reads, and has destroyed their events.
-  bool idle =
-      (!own_ || own_->drain(deadline, !channel_->ending())) && (!peers_ || peers_->drain(deadline));
-  lock.lock();
-  idle = idle && (!staging_ || staging_->release_uploaded(deadline));
-  if (!idle) {
-    throw Error(Fault::kTimeout,
-                "rank " + std::to_string(channel_->options().rank) +
-                    " closed its channel while a GPU still had copies queued, after " +
-                    deadline.text(),
-                "Look for a stuck kernel or collective");
-  }
-  if (!free_memory) return;
-  own_.reset();
-  peers_.reset();
-  staging_.reset();
-}
-
-DeviceLink::~DeviceLink() {
-  keep_until_exit(own_);
-  keep_until_exit(peers_);
-  keep_until_exit(staging_);
 }
 
 }  // namespace shm_tensor

@@ -1,26 +1,27 @@
 #include "device/gpu.h"
 
-#include <thread>
 #include <utility>
 
 #include "os/error.h"
 
 namespace shm_tensor::cuda {
 
-Gpu::Gpu(const Driver& table, int ordinal, Kernel kernel)
-    : driver(table), kernel_(std::move(kernel)) {
+Gpu::Gpu(const Driver& table, int ordinal, Kernel kernel, std::function<void()> empty_cache)
+    : driver(table), kernel_(std::move(kernel)), empty_cache_(std::move(empty_cache)) {
   check(driver.cuInit(0), "start the driver");
   check(driver.cuDeviceGet(&device_, ordinal), "find the GPU");
   check(driver.cuDevicePrimaryCtxRetain(&context_, device_), "open the GPU");
   const Use use(*this);
-  check(driver.cuStreamCreate(&stream_, kStreamNonBlocking), "create a stream");
+  check(driver.cuStreamCreate(&control_stream_, kStreamNonBlocking), "create a stream");
+  check(driver.cuStreamCreate(&download_stream_, kStreamNonBlocking), "create a stream");
 }
 
 Gpu::~Gpu() {
   if (in_forked_child()) return;
   {
     const Use use(*this);
-    driver.cuStreamDestroy_v2(stream_);
+    driver.cuStreamDestroy_v2(control_stream_);
+    driver.cuStreamDestroy_v2(download_stream_);
   }
   driver.cuDevicePrimaryCtxRelease_v2(device_);
 }
@@ -55,16 +56,34 @@ bool Gpu::may_reach(const GpuUuid& other) const {
   return true;
 }
 
-void Gpu::read(void* to, Pointer from, std::size_t size) const {
+bool Gpu::is_capturing(Stream stream) const {
   const Use use(*this);
-  check(driver.cuMemcpyDtoHAsync_v2(to, from, size, stream_), "copy to the host");
-  check(driver.cuStreamSynchronize(stream_), "copy to the host");
+  int status = 0;
+  // It fails for the default stream while a stream that blocks it is capturing.
+  return driver.cuStreamIsCapturing(stream, &status) != kSuccess || status != 0;
 }
 
-void Gpu::write(Pointer to, const void* from, std::size_t size) const {
+Pointer Gpu::allocate(std::size_t size) const {
   const Use use(*this);
-  check(driver.cuMemcpyHtoDAsync_v2(to, from, size, stream_), "copy to the GPU");
-  check(driver.cuStreamSynchronize(stream_), "copy to the GPU");
+  Pointer base = 0;
+  Result result = driver.cuMemAlloc_v2(&base, size);
+  // A stage's first backward send comes at peak memory, when torch's cache holds all that is free.
+  if (result == kOutOfMemory) {
+    empty_cache_();
+    result = driver.cuMemAlloc_v2(&base, size);
+  }
+  check(result, ("allocate " + bytes_text(size) + " (try a smaller pool_bytes)").c_str());
+  return base;
+}
+
+void Gpu::download(std::byte* to, Pointer from, std::size_t size, Stream stream) const {
+  const Use use(*this);
+  check(driver.cuMemcpyDtoHAsync_v2(to, from, size, stream), "copy to the host");
+}
+
+void Gpu::upload(Pointer to, const std::byte* from, std::size_t size, Stream stream) const {
+  const Use use(*this);
+  check(driver.cuMemcpyHtoDAsync_v2(to, from, size, stream), "copy to the GPU");
 }
 
 void Gpu::copy(Pointer to, Pointer from, std::size_t size, Pointer sum, Stream stream) const {
@@ -85,6 +104,18 @@ void Gpu::copy(Pointer to, Pointer from, std::size_t size, Pointer sum, Stream s
                                    ", but shm-tensor was built for " + kernel_.built_for);
   }
   check(result, "launch the checksum kernel");
+}
+
+Buffer allocate_pinned(const GpuPtr& gpu, std::size_t size) {
+  const Gpu::Use use(*gpu);
+  void* bytes = nullptr;
+  gpu->check(gpu->driver.cuMemHostAlloc(&bytes, size, 0),
+             ("pin " + bytes_text(size) + " of host memory").c_str());
+  return {static_cast<std::byte*>(bytes), [gpu](std::byte* pinned) {
+            if (gpu->in_forked_child()) return;
+            const Gpu::Use freeing(*gpu);
+            gpu->driver.cuMemFreeHost(pinned);
+          }};
 }
 
 std::string pci_address(const Driver& driver, int ordinal) {
@@ -141,13 +172,7 @@ bool Event::reached() const {
 }
 
 bool Event::await(const Deadline& deadline) const {
-  constexpr int kPollsPerCheck = 256;
-  for (int polls = 1; !reached(); ++polls) {
-    if (deadline.expired()) return false;
-    if (polls % kPollsPerCheck == 0) deadline.check_interrupt();
-    if (polls > kPollsPerCheck) std::this_thread::sleep_for(std::chrono::microseconds(50));
-  }
-  return true;
+  return poll_until(deadline, [this] { return reached(); });
 }
 
 std::vector<Event> make_slot_events(const GpuPtr& gpu, SlotHandles& shared) {
@@ -162,22 +187,18 @@ std::vector<Event> open_slot_events(const GpuPtr& gpu, const SlotHandles& peers)
   return events;
 }
 
-bool await_all(const std::vector<Event>& events, const Deadline& deadline) {
-  return std::all_of(events.begin(), events.end(),
-                     [&](const Event& event) { return event.await(deadline); });
+bool all_reached(const std::vector<Event>& events) {
+  return std::all_of(events.begin(), events.end(), std::mem_fn(&Event::reached));
 }
 
 void release_waiters(const Gpu& gpu, const std::vector<Event>& peers) {
   for (const Event& event : peers) {
-    if (!event.reached()) event.record(gpu.own_stream());
+    if (!event.reached()) event.record(gpu.control_stream());
   }
 }
 
-DeviceMemory::DeviceMemory(GpuPtr gpu, std::size_t size) : gpu_(std::move(gpu)), imported_(false) {
-  const Gpu::Use use(*gpu_);
-  gpu_->check(gpu_->driver.cuMemAlloc_v2(&base_, size),
-              ("allocate " + bytes_text(size) + " (try a smaller pool_bytes)").c_str());
-}
+DeviceMemory::DeviceMemory(GpuPtr gpu, std::size_t size)
+    : gpu_(std::move(gpu)), base_(gpu_->allocate(size)), imported_(false) {}
 
 DeviceMemory::DeviceMemory(GpuPtr gpu, const IpcHandle& peers)
     : gpu_(std::move(gpu)), imported_(true) {

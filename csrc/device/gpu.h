@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -8,6 +9,7 @@
 #include "kernels/copy_checksum.h"
 #include "os/deadline.h"
 #include "os/fd.h"
+#include "os/region.h"
 
 namespace shm_tensor::cuda {
 
@@ -16,25 +18,35 @@ struct Kernel {
   std::string built_for;  // The architectures and the rebuild command, for a GPU that is not one.
 };
 
-// One GPU's primary context, which torch uses too, and a stream of our own that waits for nothing.
+// One GPU's primary context, which torch uses too, and two streams of our own.
+//
+// Nothing here waits for the GPU, apart from freeing memory. Streams may share one hardware queue,
+// so even a copy on our own stream can sit behind the caller's collective.
 class Gpu {
  public:
-  // Makes the context current on this thread, whichever device torch has selected there.
+  // Makes the context current on this thread, whichever device torch has selected there, and keeps
+  // this thread's calls from breaking another's graph capture.
   class Use {
    public:
-    explicit Use(const Gpu& gpu) : gpu_(gpu) { gpu.driver.cuCtxPushCurrent_v2(gpu.context_); }
+    explicit Use(const Gpu& gpu) : gpu_(gpu) {
+      gpu.driver.cuCtxPushCurrent_v2(gpu.context_);
+      gpu.driver.cuThreadExchangeStreamCaptureMode(&capture_mode_);
+    }
     Use(const Use&) = delete;
     Use& operator=(const Use&) = delete;
     ~Use() {
+      gpu_.driver.cuThreadExchangeStreamCaptureMode(&capture_mode_);
       Context popped = nullptr;
       gpu_.driver.cuCtxPopCurrent_v2(&popped);
     }
 
    private:
     const Gpu& gpu_;
+    int capture_mode_ = kCaptureModeRelaxed;
   };
 
-  Gpu(const Driver& table, int ordinal, Kernel kernel);
+  // `empty_cache` makes torch give unused memory back.
+  Gpu(const Driver& table, int ordinal, Kernel kernel, std::function<void()> empty_cache);
   Gpu(const Gpu&) = delete;
   Gpu& operator=(const Gpu&) = delete;
   ~Gpu();
@@ -48,10 +60,15 @@ class Gpu {
   // ranks with different CUDA_VISIBLE_DEVICES, so only the UUID identifies it.
   bool may_reach(const GpuUuid& other) const;
 
-  Stream own_stream() const { return stream_; }
-  // Copies at once. Nothing else may be writing the memory.
-  void read(void* to, Pointer from, std::size_t size) const;
-  void write(Pointer to, const void* from, std::size_t size) const;
+  // It is never made to wait for another stream.
+  Stream control_stream() const { return control_stream_; }
+  Stream download_stream() const { return download_stream_; }
+  bool is_capturing(Stream stream) const;
+
+  Pointer allocate(std::size_t size) const;
+  // These queue a copy. The host memory must be pinned, or they would wait for the stream.
+  void download(std::byte* to, Pointer from, std::size_t size, Stream stream) const;
+  void upload(Pointer to, const std::byte* from, std::size_t size, Stream stream) const;
   // Queues a copy unless `to` is 0, and a checksum into `sum` unless that is 0.
   void copy(Pointer to, Pointer from, std::size_t size, Pointer sum, Stream stream) const;
 
@@ -60,13 +77,16 @@ class Gpu {
  private:
   int device_ = 0;
   Context context_ = nullptr;
-  Stream stream_ = nullptr;
+  Stream control_stream_ = nullptr;
+  Stream download_stream_ = nullptr;
   Kernel kernel_;
+  std::function<void()> empty_cache_;
   ForkGuard fork_guard_;
 };
 
 using GpuPtr = std::shared_ptr<const Gpu>;
 
+Buffer allocate_pinned(const GpuPtr& gpu, std::size_t size);
 std::string pci_address(const Driver& driver, int ordinal);
 
 class Event {
@@ -92,9 +112,10 @@ class Event {
 // One event for each slot of a device pool.
 std::vector<Event> make_slot_events(const GpuPtr& gpu, SlotHandles& shared);
 std::vector<Event> open_slot_events(const GpuPtr& gpu, const SlotHandles& peers);
-bool await_all(const std::vector<Event>& events, const Deadline& deadline);
+bool all_reached(const std::vector<Event>& events);
 // Records, in a dead peer's place, the events that it never reached. That frees whoever waits on
-// them if an IPC event is a counter in shared memory, which CUDA does not promise.
+// them if an IPC event is a counter in shared memory, which CUDA does not promise, and if
+// the control stream has a hardware queue of its own.
 void release_waiters(const Gpu& gpu, const std::vector<Event>& peers);
 
 class DeviceMemory {

@@ -23,12 +23,13 @@ OwnPool::OwnPool(const GpuPtr& gpu, std::size_t pool_bytes)
       allocator_({0, pool_bytes}),
       free_slots_(kDeviceSlots) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
-  gpu->write(memory_.at(pattern_offset(pool_bytes)), known_pattern().data(), sizeof(Pattern));
 }
 
-void OwnPool::accept(const DeviceAnswer& answer) {
+Pointer OwnPool::pattern_address() const { return memory_.at(pattern_offset(offer_.pool_bytes)); }
+
+void OwnPool::accept(const DeviceAnswer& answer, Disposal& imports) {
   const std::lock_guard lock(mutex_);
-  read_ = open_slot_events(gpu_, answer.read);
+  read_ = imports.make<std::vector<Event>>(open_slot_events(gpu_, answer.read));
 }
 
 Buffer OwnPool::hold(std::size_t size, Stream stream) {
@@ -40,13 +41,12 @@ Buffer OwnPool::hold(std::size_t size, Stream stream) {
   const auto drop = [self = shared_from_this(), offset = *offset, stream](std::byte*) {
     if (self->gpu_->in_forked_child()) return;
     const std::lock_guard dropping(self->mutex_);
+    self->dropped_.emplace_back(offset, stream);
     try {
-      self->move_fence(stream);
+      self->reclaim_dropped();
     } catch (const Error&) {
       return;  // The context is broken or gone, and the next call says so.
     }
-    self->blocks_.at(offset).held = false;
-    self->free_if_unused(offset);
   };
   return {reinterpret_cast<std::byte*>(memory_.at(*offset)), drop};  // NOLINT(*-int-to-ptr)
 }
@@ -55,7 +55,6 @@ std::optional<OwnPool::Loan> OwnPool::lend(Pointer data, std::size_t size, bool 
                                            Stream stream) {
   const std::lock_guard lock(mutex_);
   reclaim_finished();
-  if (free_slots_.empty()) reclaim_by_waiting(stream);
   if (free_slots_.empty()) return std::nullopt;
 
   const auto held = blocks_.find(data - memory_.at(0));
@@ -63,8 +62,6 @@ std::optional<OwnPool::Loan> OwnPool::lend(Pointer data, std::size_t size, bool 
       held != blocks_.end() && held->second.held && !held->second.lent && held->second.size == size;
   const auto offset = handed_over ? held->first : allocate(size, stream);
   if (!offset) return std::nullopt;
-  // The slot's checksum may still be in use too.
-  if (handed_over) wait_for_fence(stream);
   blocks_.try_emplace(*offset, Block{size, false, false});
 
   const Loan loan{{*offset, free_slots_.back()}, size, !handed_over};
@@ -84,39 +81,41 @@ std::optional<OwnPool::Loan> OwnPool::lend(Pointer data, std::size_t size, bool 
 
 std::optional<std::uint64_t> OwnPool::allocate(std::size_t size, Stream stream) {
   if (block_bytes(size) > offer_.pool_bytes) return std::nullopt;
-  auto offset = allocator_.allocate(block_bytes(size));
-  while (!offset && !cooling_.empty()) {
-    reclaim_by_waiting(stream);
-    offset = allocator_.allocate(block_bytes(size));
-  }
+  const auto offset = allocator_.allocate(block_bytes(size));
   if (offset) wait_for_fence(stream);
   return offset;
 }
 
-void OwnPool::take_back(std::uint64_t slot) { cool(slot, read_); }
-void OwnPool::withdraw(std::uint64_t slot) { cool(slot, written_); }
+void OwnPool::take_back(std::uint64_t slot) { cool(slot, true); }
+void OwnPool::withdraw(std::uint64_t slot) { cool(slot, false); }
 
-void OwnPool::cool(std::uint64_t slot, const std::vector<Event>& last_use) {
+void OwnPool::cool(std::uint64_t slot, bool was_received) {
   const std::lock_guard lock(mutex_);
   const auto loan = loans_.find(slot);
   if (loan == loans_.end()) throw_malformed("the peer returned a GPU block that it did not have");
-  cooling_.push_back({loan->second.ticket, &last_use[slot]});
+  cooling_.push_back({loan->second.ticket, was_received});
   loans_.erase(loan);
 }
 
-void OwnPool::reclaim_finished() {
-  for (; !cooling_.empty() && cooling_.front().last_use->reached(); cooling_.pop_front()) {
-    reclaim(cooling_.front().ticket);
+const Event& OwnPool::last_use(const Cooling& cooling) const {
+  return (cooling.was_received ? *read_ : written_)[cooling.ticket.slot];
+}
+
+// An event that is recorded during a capture would become a part of the graph.
+void OwnPool::reclaim_dropped() {
+  for (; !dropped_.empty() && !gpu_->is_capturing(dropped_.front().second); dropped_.pop_front()) {
+    const auto [offset, stream] = dropped_.front();
+    move_fence(stream);
+    blocks_.at(offset).held = false;
+    free_if_unused(offset);
   }
 }
 
-// Only when room is short, because it ties our stream to the pace of the peer's.
-void OwnPool::reclaim_by_waiting(Stream stream) {
-  if (cooling_.empty()) return;
-  cooling_.front().last_use->make_wait(stream);
-  move_fence(stream);
-  reclaim(cooling_.front().ticket);
-  cooling_.pop_front();
+void OwnPool::reclaim_finished() {
+  reclaim_dropped();
+  for (; !cooling_.empty() && last_use(cooling_.front()).reached(); cooling_.pop_front()) {
+    reclaim(cooling_.front().ticket);
+  }
 }
 
 void OwnPool::reclaim(const Ticket& ticket) {
@@ -151,13 +150,19 @@ std::vector<OwnPool::Loan> OwnPool::loans() {
   return all;
 }
 
-void OwnPool::on_peer_death() {
+bool OwnPool::is_cooling() {
   const std::lock_guard lock(mutex_);
-  release_waiters(*gpu_, read_);
+  return !cooling_.empty();
 }
 
-bool OwnPool::drain(const Deadline& deadline, bool peer_too) const {
-  return await_all(written_, deadline) && (!peer_too || await_all(read_, deadline));
+bool OwnPool::is_read() {
+  const std::lock_guard lock(mutex_);
+  return !read_ || all_reached(*read_);
+}
+
+void OwnPool::close_imports() {
+  const std::lock_guard lock(mutex_);
+  read_.reset();
 }
 
 }  // namespace shm_tensor::cuda

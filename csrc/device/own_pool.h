@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "device/disposal.h"
 #include "device/gpu.h"
 #include "os/region.h"
 #include "transport/allocator.h"
@@ -15,6 +16,9 @@ namespace shm_tensor::cuda {
 
 // The sender's device pool. It is our own allocation because torch's cannot be shared under
 // expandable_segments. Safe for several threads.
+//
+// No stream is made to wait for a block. The peer's copy out of it may be queued behind a
+// collective, which would then wait for that stream.
 class OwnPool : public std::enable_shared_from_this<OwnPool> {
  public:
   struct Loan {
@@ -26,12 +30,15 @@ class OwnPool : public std::enable_shared_from_this<OwnPool> {
   OwnPool(const GpuPtr& gpu, std::size_t pool_bytes);
 
   const DeviceOffer& offer() const { return offer_; }
-  void accept(const DeviceAnswer& answer);
+  Pointer pattern_address() const;
+  void accept(const DeviceAnswer& answer, Disposal& imports);
 
   // A block for the caller to fill on `stream`. Empty if there is no room.
   Buffer hold(std::size_t size, Stream stream);
   // Queues the copy into a block on `stream`, unless `data` is a held block. Empty without room.
   std::optional<Loan> lend(Pointer data, std::size_t size, bool verify, Stream stream);
+  // Whether a block will come free as soon as a GPU has done what is queued.
+  bool is_cooling();
   // The peer has queued its copy out of the slot and recorded the slot's event after it.
   void take_back(std::uint64_t slot);
   // The peer never got the ticket.
@@ -41,9 +48,10 @@ class OwnPool : public std::enable_shared_from_this<OwnPool> {
   Pointer address(const Ticket& ticket) const { return memory_.at(ticket.offset); }
   const Event& written(const Ticket& ticket) const { return written_[ticket.slot]; }
 
-  void on_peer_death();
-  // Waits for the copies that are queued on the pool. False at the deadline.
-  bool drain(const Deadline& deadline, bool peer_too) const;
+  bool is_written() const { return all_reached(written_); }
+  bool is_read();
+  // After this, nothing may be held or lent.
+  void close_imports();
 
  private:
   struct Block {
@@ -53,13 +61,14 @@ class OwnPool : public std::enable_shared_from_this<OwnPool> {
   };
   struct Cooling {
     Ticket ticket;
-    const Event* last_use;
+    bool was_received;
   };
 
   std::optional<std::uint64_t> allocate(std::size_t size, Stream stream);
-  void cool(std::uint64_t slot, const std::vector<Event>& last_use);
+  void cool(std::uint64_t slot, bool was_received);
+  const Event& last_use(const Cooling& cooling) const;
+  void reclaim_dropped();
   void reclaim_finished();
-  void reclaim_by_waiting(Stream stream);
   void reclaim(const Ticket& ticket);
   void free_if_unused(std::uint64_t offset);
   void wait_for_fence(Stream stream);
@@ -69,7 +78,7 @@ class OwnPool : public std::enable_shared_from_this<OwnPool> {
   DeviceMemory memory_;
   DeviceOffer offer_;
   std::vector<Event> written_;
-  std::vector<Event> read_;  // The peer's.
+  std::shared_ptr<std::vector<Event>> read_;  // The peer's.
   // Free space may still be in use by queued work. Every such use comes before this event.
   Event fence_;
   bool fence_pending_ = false;
@@ -80,6 +89,7 @@ class OwnPool : public std::enable_shared_from_this<OwnPool> {
   std::vector<std::uint64_t> free_slots_;
   std::unordered_map<std::uint64_t, Loan> loans_;
   std::deque<Cooling> cooling_;
+  std::deque<std::pair<std::uint64_t, Stream>> dropped_;
 };
 
 }  // namespace shm_tensor::cuda

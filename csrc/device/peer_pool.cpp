@@ -1,10 +1,14 @@
 #include "device/peer_pool.h"
 
+#include <cstring>
+
 #include "device/pool_layout.h"
 #include "os/error.h"
 
 namespace shm_tensor::cuda {
 namespace {
+
+constexpr std::size_t kSumBytes = sizeof(std::uint64_t);
 
 const IpcHandle& reachable_memory(const Gpu& gpu, const DeviceOffer& offer) {
   if (!gpu.may_reach(offer.gpu)) throw Error(Fault::kOther, "the two GPUs have no peer access");
@@ -13,20 +17,40 @@ const IpcHandle& reachable_memory(const Gpu& gpu, const DeviceOffer& offer) {
 
 }  // namespace
 
-PeerPool::PeerPool(const GpuPtr& gpu, const DeviceOffer& offer, DeviceAnswer& answer)
+PeerPool::Imports::Imports(const GpuPtr& gpu, const DeviceOffer& offer, Events copies)
+    : memory(gpu, reachable_memory(*gpu, offer)),
+      written(open_slot_events(gpu, offer.written)),
+      read(std::move(copies)) {}
+
+PeerPool::Imports::~Imports() {
+  constexpr double kAnHour = 3600;
+  try {
+    poll_until(Deadline(kAnHour), [this] { return all_reached(*read); });
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a broken context copies nothing more.
+  }
+}
+
+PeerPool::PeerPool(const GpuPtr& gpu, const DeviceOffer& offer, DeviceAnswer& answer,
+                   Disposal& imports)
     : gpu_(gpu),
       pool_bytes_(offer.pool_bytes),
-      memory_(gpu, reachable_memory(*gpu, offer)),
-      sums_(gpu, sum_offset(0, kDeviceSlots)),
-      written_(open_slot_events(gpu, offer.written)),
-      read_(make_slot_events(gpu, answer.read)) {
+      sums_(gpu, kSumBytes * kDeviceSlots),
+      host_sums_(allocate_pinned(gpu, 2 * kSumBytes * kDeviceSlots)),
+      read_(std::make_shared<std::vector<Event>>(make_slot_events(gpu, answer.read))),
+      imports_(imports.make<Imports>(gpu, offer, read_)) {
   // By way of our own memory, as tensors will go.
-  static_assert(sizeof(Pattern) <= sum_offset(0, kDeviceSlots));
-  Pattern found{};
-  gpu->copy(sums_.at(0), memory_.at(pattern_offset(pool_bytes_)), found.size(), 0,
-            gpu->own_stream());
-  gpu->read(found.data(), sums_.at(0), found.size());
-  if (found != known_pattern()) throw Error(Fault::kOther, "a test pattern arrived damaged");
+  static_assert(sizeof(Pattern) <= kSumBytes * kDeviceSlots);
+  Stream stream = gpu->control_stream();
+  gpu->copy(sums_.at(0), imports_->memory.at(pattern_offset(pool_bytes_)), sizeof(Pattern), 0,
+            stream);
+  gpu->download(host_sums_.get(), sums_.at(0), sizeof(Pattern), stream);
+  read_->front().record(stream);
+}
+
+bool PeerPool::check_pattern() {
+  if (!read_->front().reached()) return false;
+  works_ = std::memcmp(host_sums_.get(), known_pattern().data(), sizeof(Pattern)) == 0;
+  return true;
 }
 
 void PeerPool::copy_out(const Ticket& ticket, Pointer to, std::size_t size, bool verify,
@@ -34,22 +58,32 @@ void PeerPool::copy_out(const Ticket& ticket, Pointer to, std::size_t size, bool
   if (!Extent{ticket.offset, size}.within(0, pool_bytes_)) {
     throw_malformed("the peer sent a GPU block outside its pool");
   }
-  written_[ticket.slot].make_wait(stream);
-  gpu_->copy(to, memory_.at(ticket.offset), size, verify ? sums_.at(sum_offset(0, ticket.slot)) : 0,
-             stream);
-  read_[ticket.slot].record(stream);
+  const DeviceMemory& memory = imports_->memory;
+  const Pointer sum = verify ? sums_.at(sum_offset(0, ticket.slot)) : 0;
+  imports_->written[ticket.slot].make_wait(stream);
+  gpu_->copy(to, memory.at(ticket.offset), size, sum, stream);
+  if (verify) {
+    const Pointer theirs = memory.at(sum_offset(pool_bytes_, ticket.slot));
+    gpu_->download(host_sums(ticket), sum, kSumBytes, stream);
+    gpu_->download(host_sums(ticket) + kSumBytes, theirs, kSumBytes, stream);
+  }
+  (*read_)[ticket.slot].record(stream);
 }
 
 bool PeerPool::await_copy(const Ticket& ticket, const Deadline& deadline) const {
-  return read_[ticket.slot].await(deadline);
+  return (*read_)[ticket.slot].await(deadline);
 }
 
 bool PeerPool::checksums_agree(const Ticket& ticket) const {
-  std::uint64_t ours = 0;
-  std::uint64_t theirs = 0;
-  gpu_->read(&ours, sums_.at(sum_offset(0, ticket.slot)), sizeof ours);
-  gpu_->read(&theirs, memory_.at(sum_offset(pool_bytes_, ticket.slot)), sizeof theirs);
-  return ours == theirs;
+  return std::memcmp(host_sums(ticket), host_sums(ticket) + kSumBytes, kSumBytes) == 0;
+}
+
+void PeerPool::on_peer_death() const {
+  if (imports_) release_waiters(*gpu_, imports_->written);
+}
+
+std::byte* PeerPool::host_sums(const Ticket& ticket) const {
+  return host_sums_.get() + 2 * kSumBytes * ticket.slot;
 }
 
 }  // namespace shm_tensor::cuda

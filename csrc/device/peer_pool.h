@@ -1,7 +1,10 @@
 #pragma once
 
+#include <atomic>
+#include <memory>
 #include <vector>
 
+#include "device/disposal.h"
 #include "device/gpu.h"
 
 namespace shm_tensor::cuda {
@@ -11,26 +14,46 @@ namespace shm_tensor::cuda {
 // record_stream().
 class PeerPool {
  public:
-  // Opens the pool and reads its pattern. Throws if either fails.
-  PeerPool(const GpuPtr& gpu, const DeviceOffer& offer, DeviceAnswer& answer);
+  // Opens the pool, and queues a read of its pattern. Throws if either fails.
+  PeerPool(const GpuPtr& gpu, const DeviceOffer& offer, DeviceAnswer& answer, Disposal& imports);
 
+  // Returns false while the pattern has not come. Afterwards works() gives the result.
+  bool check_pattern();
+  bool works() const { return works_; }
+
+  bool is_written(std::uint64_t slot) const { return imports_->written[slot].reached(); }
   // Queues the copy on `stream`, after the peer's work on the block.
   void copy_out(const Ticket& ticket, Pointer to, std::size_t size, bool verify, Stream stream);
   bool await_copy(const Ticket& ticket, const Deadline& deadline) const;
   // After await_copy().
   bool checksums_agree(const Ticket& ticket) const;
 
-  void on_peer_death() const { release_waiters(*gpu_, written_); }
-  // Waits for the queued copies. False at the deadline.
-  bool drain(const Deadline& deadline) const { return await_all(read_, deadline); }
+  void on_peer_death() const;
+  bool is_read() const { return all_reached(*read_); }
+  // They close once the queued copies are done. After this, nothing may be copied.
+  void close_imports() { imports_.reset(); }
 
  private:
+  using Events = std::shared_ptr<const std::vector<Event>>;
+
+  struct Imports {
+    Imports(const GpuPtr& gpu, const DeviceOffer& offer, Events copies);
+    ~Imports();
+
+    DeviceMemory memory;
+    std::vector<Event> written;
+    Events read;
+  };
+
+  std::byte* host_sums(const Ticket& ticket) const;
+
   GpuPtr gpu_;
   std::uint64_t pool_bytes_;
-  DeviceMemory memory_;
   DeviceMemory sums_;
-  std::vector<Event> written_;  // The peer's.
-  std::vector<Event> read_;
+  Buffer host_sums_;  // For each slot, ours and the peer's.
+  Events read_;
+  std::shared_ptr<Imports> imports_;
+  std::atomic<bool> works_{false};
 };
 
 }  // namespace shm_tensor::cuda

@@ -1,69 +1,45 @@
 #pragma once
 
 #include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
 #include <utility>
 #include <vector>
 
+#include "channel/operation.h"
 #include "device/gpu.h"
 #include "transport/transport.h"
 
 namespace shm_tensor::cuda {
 
-// Pins a channel's host pools, so that the GPU copies straight into and out of the memory that the
-// transport moves, and keeps received bytes alive until the GPU has read them.
-class Staging {
+// Queues copies between the GPU and pinned host memory, and keeps that memory until they are done.
+//
+// It pins a channel's host pools, so that the GPU copies straight into and out of what the
+// transport moves. Bytes that are elsewhere go through spare buffers, which are reused.
+class Staging : public std::enable_shared_from_this<Staging> {
  public:
-  Staging(GpuPtr gpu, const std::pair<Pool, Pool>& pools) : gpu_(std::move(gpu)) {
-    const Gpu::Use use(*gpu_);
-    for (const Pool& pool : {pools.first, pools.second}) {
-      // A second mapping. Were received CPU tensors pinned, .to(non_blocking=True) would read them
-      // after their block had gone back to the sender.
-      const Buffer alias = map_again(pool.bytes, pool.size());
-      // Without pinning the copies still work, through the driver's own buffers.
-      if (alias && gpu_->driver.cuMemHostRegister_v2(alias.get(), pool.size(),
-                                                     kHostRegisterPortable) == kSuccess) {
-        pinned_.emplace_back(pool, alias);
-      }
-    }
-  }
+  Staging(GpuPtr gpu, const std::pair<Pool, Pool>& pools);
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
+  ~Staging();
 
-  ~Staging() {
-    if (gpu_->in_forked_child()) return;
-    const Gpu::Use use(*gpu_);
-    for (const auto& [pool, alias] : pinned_) gpu_->driver.cuMemHostUnregister(alias.get());
-  }
-
-  // Where the GPU should see these host bytes.
-  std::byte* pinned(std::byte* bytes) const {
-    for (const auto& [pool, alias] : pinned_) {
-      const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(bytes) -
-                                    reinterpret_cast<std::uintptr_t>(pool.bytes.get());
-      if (offset < pool.size()) return alias.get() + offset;
-    }
-    return bytes;
-  }
-
-  void upload(Pointer to, const Buffer& from, std::size_t size, Stream stream) {
-    Event copied(gpu_, false);
-    const Gpu::Use use(*gpu_);
-    gpu_->check(gpu_->driver.cuMemcpyHtoDAsync_v2(to, pinned(from.get()), size, stream),
-                "copy to the GPU");
-    copied.record(stream);
-    uploads_.emplace_back(std::move(copied), from);
-  }
-
-  // Lets go of what has been read. Returns whether that is everything.
-  bool release_uploaded(const Deadline& deadline) {
-    while (!uploads_.empty() && uploads_.front().first.await(deadline)) uploads_.pop_front();
-    return uploads_.empty();
-  }
+  // Makes `send` carry the bytes at `from`, as they are after `produced`. `block` may be empty.
+  void download(Send& send, Buffer block, Pointer from, const Event& produced);
+  void upload(Pointer to, Buffer from, std::size_t size, Stream stream);
+  // Lets go of what the GPU has finished with. Returns whether that is everything.
+  bool release_finished();
 
  private:
+  // Where the GPU sees these bytes of a pool. Null if they are not pinned.
+  std::byte* pinned(const std::byte* bytes) const;
+  Buffer take_spare(std::size_t size);
+
   GpuPtr gpu_;
-  std::vector<std::pair<Pool, Buffer>> pinned_;
-  std::deque<std::pair<Event, Buffer>> uploads_;
+  std::vector<std::pair<Pool, Buffer>> aliases_;
+  std::mutex spares_mutex_;
+  std::multimap<std::size_t, Buffer> spares_;
+  std::deque<std::pair<std::shared_ptr<const Event>, Buffer>> in_use_;
 };
 
 }  // namespace shm_tensor::cuda

@@ -16,6 +16,7 @@ using Stream = struct OpaqueStream*;
 using EventHandle = struct OpaqueEvent*;
 
 constexpr Result kSuccess = 0;
+constexpr Result kOutOfMemory = 2;
 constexpr Result kNoCodeForGpu = 209;
 constexpr Result kNotReady = 600;
 constexpr unsigned kEventDisableTiming = 2;
@@ -23,6 +24,7 @@ constexpr unsigned kEventInterprocess = 4;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kLazyEnablePeerAccess = 1;
 constexpr unsigned kHostRegisterPortable = 1;
+constexpr int kCaptureModeRelaxed = 2;
 constexpr int kCapabilityMajor = 75;
 constexpr int kCapabilityMinor = 76;
 
@@ -42,6 +44,8 @@ constexpr int kCapabilityMinor = 76;
   X(cuCtxPopCurrent_v2, (Context*))                                                       \
   X(cuMemAlloc_v2, (Pointer*, std::size_t))                                               \
   X(cuMemFree_v2, (Pointer))                                                              \
+  X(cuMemHostAlloc, (void**, std::size_t, unsigned))                                      \
+  X(cuMemFreeHost, (void*))                                                               \
   X(cuMemHostRegister_v2, (void*, std::size_t, unsigned))                                 \
   X(cuMemHostUnregister, (void*))                                                         \
   X(cuMemcpyDtoDAsync_v2, (Pointer, Pointer, std::size_t, Stream))                        \
@@ -50,7 +54,8 @@ constexpr int kCapabilityMinor = 76;
   X(cuMemsetD8Async, (Pointer, unsigned char, std::size_t, Stream))                       \
   X(cuStreamCreate, (Stream*, unsigned))                                                  \
   X(cuStreamDestroy_v2, (Stream))                                                         \
-  X(cuStreamSynchronize, (Stream))                                                        \
+  X(cuStreamIsCapturing, (Stream, int*))                                                  \
+  X(cuThreadExchangeStreamCaptureMode, (int*))                                            \
   X(cuStreamWaitEvent, (Stream, EventHandle, unsigned))                                   \
   X(cuEventCreate, (EventHandle*, unsigned))                                              \
   X(cuEventDestroy_v2, (EventHandle))                                                     \

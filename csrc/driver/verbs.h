@@ -2,11 +2,15 @@
 
 #include <infiniband/verbs.h>
 
+#include <cstddef>
+#include <cstdint>
+
 // Posting, polling and arming are inline functions of the header, and need no symbol.
 namespace shm_tensor::verbs {
 
 // clang-format off
 #define SHM_TENSOR_VERBS_CALLS(X)          \
+  X(fork_init, "IBVERBS_1.1")              \
   X(get_device_list, "IBVERBS_1.1")        \
   X(free_device_list, "IBVERBS_1.1")       \
   X(open_device, "IBVERBS_1.1")            \
@@ -30,14 +34,19 @@ namespace shm_tensor::verbs {
   X(wc_status_str, "IBVERBS_1.1")
 // clang-format on
 
+// For reg_mr_iova2. A driver that does not know it ignores it.
+constexpr unsigned kAccessRelaxedOrdering = 1 << 20;
+
 struct Calls {
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define SHM_TENSOR_DECLARE(name, version) decltype(&::ibv_##name) name = nullptr;
   SHM_TENSOR_VERBS_CALLS(SHM_TENSOR_DECLARE)
 #undef SHM_TENSOR_DECLARE
+  // Null before rdma-core 28, whose header lacks it too.
+  ibv_mr* (*reg_mr_iova2)(ibv_pd*, void*, std::size_t, std::uint64_t, unsigned) = nullptr;
 };
 
-// Loads libibverbs on the first call. Throws kUnavailable without it.
-const Calls& ibv();
+// Loads libibverbs on the first call. Throws kUnavailable without it. Tests replace entries.
+Calls& ibv();
 
 }  // namespace shm_tensor::verbs

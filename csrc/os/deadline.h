@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdint>
 #include <cstdio>
 #include <string>
+#include <thread>
 
 namespace shm_tensor {
 
@@ -22,7 +24,15 @@ class Deadline {
                         std::chrono::duration<double>(std::min(seconds, kCentury)));
   }
 
+  // An earlier deadline, with the same interrupt check.
+  Deadline within(double seconds) const {
+    return Deadline(std::min(seconds, seconds_left()), check_);
+  }
+
   double seconds() const { return seconds_; }
+  double seconds_left() const {
+    return std::max(std::chrono::duration<double>(end_ - Clock::now()).count(), 0.0);
+  }
   Clock::time_point start() const { return start_; }
   bool expired(Clock::time_point now = Clock::now()) const { return now >= end_; }
 
@@ -47,5 +57,17 @@ class Deadline {
   Clock::time_point end_;
   InterruptCheck check_;
 };
+
+// Waits for something that nothing announces. False if the deadline comes first.
+template <typename Condition>
+bool poll_until(const Deadline& deadline, const Condition& condition) {
+  constexpr std::int64_t kPollsPerCheck = 256;
+  for (std::int64_t polls = 1; !condition(); ++polls) {
+    if (deadline.expired()) return false;
+    if (polls % kPollsPerCheck == 0) deadline.check_interrupt();
+    if (polls > kPollsPerCheck) std::this_thread::sleep_for(std::chrono::microseconds(50));
+  }
+  return true;
+}
 
 }  // namespace shm_tensor

@@ -15,11 +15,17 @@ class Library {
     if (handle_ == nullptr) throw Error(Fault::kUnavailable, name_ + " cannot be loaded", remedy);
   }
 
+  // Leaves `function` null if the library lacks it.
+  template <typename Function>
+  void try_bind(Function*& function, const char* symbol, const char* version) const {
+    function = reinterpret_cast<Function*>(version ? ::dlvsym(handle_, symbol, version)
+                                                   : ::dlsym(handle_, symbol));
+  }
+
   template <typename Function>
   void bind(Function*& function, const char* symbol, const char* version = nullptr) const {
-    void* address = version ? ::dlvsym(handle_, symbol, version) : ::dlsym(handle_, symbol);
-    if (address == nullptr) throw Error(Fault::kUnavailable, name_ + " is too old: no " + symbol);
-    function = reinterpret_cast<Function*>(address);
+    try_bind(function, symbol, version);
+    if (function == nullptr) throw Error(Fault::kUnavailable, name_ + " is too old: no " + symbol);
   }
 
  private:

@@ -112,8 +112,10 @@ void Region::discard(const std::byte* begin, std::size_t length) const {
 }
 
 Buffer map_again(const Buffer& bytes, std::size_t size) {
-  void* address = ::mremap(bytes.get(), 0, size, MREMAP_MAYMOVE);
-  return address == MAP_FAILED ? nullptr : own_mapping(address, size);
+  // Pools begin at multiples of 4 KiB, and pages may be larger.
+  const std::size_t lead = reinterpret_cast<std::uintptr_t>(bytes.get()) % ::sysconf(_SC_PAGESIZE);
+  void* address = ::mremap(bytes.get() - lead, 0, lead + size, MREMAP_MAYMOVE);
+  return address == MAP_FAILED ? nullptr : buffer_at(own_mapping(address, lead + size), lead);
 }
 
 Buffer allocate_heap(std::size_t size) {

@@ -55,7 +55,7 @@ class Region : public std::enable_shared_from_this<Region> {
   std::vector<bool> reserved_;  // By granule. Empty if the region does not grow.
 };
 
-// The same shared pages at a second address. `bytes` is page-aligned. Empty if that fails.
+// The same shared pages at a second address. Empty if that fails.
 Buffer map_again(const Buffer& bytes, std::size_t size);
 
 // Private memory, aligned as torch aligns tensors. Empty if there is none to be had.

@@ -4,8 +4,11 @@
 #include <net/if.h>
 #include <netdb.h>
 #include <netinet/in.h>
+#include <pwd.h>
+#include <unistd.h>
 
 #include <cstdlib>
+#include <fstream>
 #include <memory>
 #include <tuple>
 
@@ -43,21 +46,52 @@ std::string numeric_ip(const sockaddr* address) {
 
 }  // namespace
 
-std::string read_setting(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value == nullptr ? "" : trimmed(value);
+std::vector<std::string> NcclSettings::default_files() {
+  constexpr const char* kSystemFile = "/etc/nccl.conf";
+  const char* named = std::getenv("NCCL_CONF_FILE");
+  if (named != nullptr && *named != '\0') return {named, kSystemFile};
+  // NCCL asks the user database, and not HOME.
+  passwd entry{};
+  passwd* user = nullptr;
+  std::vector<char> strings(16 << 10);
+  ::getpwuid_r(::getuid(), &entry, strings.data(), strings.size(), &user);
+  if (user == nullptr) return {kSystemFile};
+  return {std::string(user->pw_dir) + "/.nccl.conf", kSystemFile};
 }
 
-std::optional<int> read_number_setting(const char* variable, int lowest, int highest) {
-  const std::string text = read_setting(variable);
-  if (text.empty()) return std::nullopt;
+NcclSettings::NcclSettings(const std::vector<std::string>& files) {
+  for (const std::string& file : files) {
+    std::ifstream stream(file);
+    for (std::string line; std::getline(stream, line);) {
+      const std::size_t equals = line.find('=');
+      if (equals == std::string::npos) continue;
+      lines_.try_emplace(line.substr(0, equals), Line{line.substr(equals + 1), file});
+    }
+  }
+}
+
+std::string NcclSettings::text(const char* name) const {
+  if (const char* value = std::getenv(name)) return trimmed(value);
+  const auto line = lines_.find(name);
+  return line == lines_.end() ? "" : trimmed(line->second.value);
+}
+
+std::optional<int> NcclSettings::number(const char* name, int lowest, int highest) const {
+  const std::string value = text(name);
+  if (value.empty()) return std::nullopt;
   char* end = nullptr;
-  const long number = std::strtol(text.c_str(), &end, 0);  // Base 0, as NCCL reads them.
-  if (*end != '\0' || number < lowest || number > highest) {
-    throw Error(Fault::kInvalid, std::string(variable) + "=" + text + " is not a number from " +
-                                     std::to_string(lowest) + " to " + std::to_string(highest));
+  const long number = std::strtol(value.c_str(), &end, 0);
+  if (end == value.c_str()) throw Error(Fault::kUnavailable, describe(name) + " is not a number");
+  if (number < lowest || number > highest) {
+    throw Error(Fault::kUnavailable, describe(name) + " is not from " + std::to_string(lowest) +
+                                         " to " + std::to_string(highest));
   }
   return static_cast<int>(number);
+}
+
+std::string NcclSettings::describe(const char* name) const {
+  const bool is_from_file = std::getenv(name) == nullptr && lines_.count(name) > 0;
+  return name + ("=" + text(name)) + (is_from_file ? " in " + lines_.at(name).file : "");
 }
 
 NameFilter::NameFilter(std::string list) {
@@ -67,10 +101,10 @@ NameFilter::NameFilter(std::string list) {
     const std::size_t comma = std::min(list.find(',', at), list.size());
     const std::string entry = trimmed(list.substr(at, comma - at));
     const std::size_t colon = entry.find(':');
-    if (!entry.empty()) {
-      entries_.push_back(
-          {entry.substr(0, colon), colon == std::string::npos ? "" : entry.substr(colon + 1)});
-    }
+    // A rail and a plane may follow the port.
+    const std::string rest = colon == std::string::npos ? "" : entry.substr(colon + 1);
+    if (!entry.empty())
+      entries_.push_back({entry.substr(0, colon), rest.substr(0, rest.find(':'))});
     at = comma + 1;
   }
 }
@@ -84,7 +118,8 @@ bool NameFilter::admits(const std::string& name, int port) const {
 }
 
 std::string choose_local_ip(const std::string& preferred) {
-  const std::string list = read_setting("NCCL_SOCKET_IFNAME");
+  const NcclSettings nccl;
+  const std::string list = nccl.text("NCCL_SOCKET_IFNAME");
   const NameFilter allowed(list);
   const NameFilter routable("^docker,virbr,br-,cni,flannel");
   ifaddrs* first = nullptr;
@@ -102,8 +137,9 @@ std::string choose_local_ip(const std::string& preferred) {
     if (best.empty() || merit > best_merit) std::tie(best, best_merit) = std::tie(ip, merit);
   }
   if (best.empty()) {
-    throw Error(Fault::kUnavailable, "no network interface with an address is up" +
-                                         (list.empty() ? "" : " in NCCL_SOCKET_IFNAME=" + list));
+    throw Error(Fault::kUnavailable,
+                "no network interface with an address is up" +
+                    (list.empty() ? "" : " in " + nccl.describe("NCCL_SOCKET_IFNAME")));
   }
   return best;
 }

@@ -1,16 +1,37 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace shm_tensor {
 
-// A variable's value without the spaces and quotes that Dockerfiles and job scripts leave on it.
-std::string read_setting(const char* variable);
-// Empty if the variable is not set. Anything but a whole number in the range throws kInvalid.
-std::optional<int> read_number_setting(const char* variable, int lowest, int highest);
+// NCCL's settings, from the environment and then from its configuration files.
+class NcclSettings {
+ public:
+  // NCCL_CONF_FILE or else ~/.nccl.conf, and /etc/nccl.conf.
+  static std::vector<std::string> default_files();
+
+  // The first line that sets a name counts.
+  explicit NcclSettings(const std::vector<std::string>& files = default_files());
+
+  // The value, without the spaces and quotes that Dockerfiles and job scripts leave on it.
+  std::string text(const char* name) const;
+  // The number that the value begins with. Throws kUnavailable if that is not in the range.
+  std::optional<int> number(const char* name, int lowest, int highest) const;
+  // NAME=value, and the file that says so.
+  std::string describe(const char* name) const;
+
+ private:
+  struct Line {
+    std::string value;
+    std::string file;
+  };
+
+  std::map<std::string, Line> lines_;
+};
 
 // A list as in NCCL_IB_HCA and NCCL_SOCKET_IFNAME: `name[:port]` prefixes between commas. A leading
 // `^` excludes them, and a `=` before the first name asks for whole names.

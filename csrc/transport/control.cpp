@@ -88,9 +88,8 @@ void agree(const Socket& socket, const Deadline& deadline, const std::function<v
   if (theirs.fault != 0) throw Error(their_fault, "on the peer: " + theirs.reason.str());
 }
 
-void probe(Transport& transport, const Deadline& deadline) {
+void probe(Transport& transport, const Deadline& deadline, double seconds) {
   constexpr std::size_t kBytes = 16 << 10;  // Several packets, so that a wrong MTU shows.
-  constexpr double kPatience = 20;
   const Pool& outbox = transport.outbox();
   const Pool& inbox = transport.inbox();
   for (std::size_t i = 0; i < kBytes; ++i)
@@ -101,7 +100,7 @@ void probe(Transport& transport, const Deadline& deadline) {
   frame.data = {outbox.pool_bytes, kBytes};
   transport.post(frame, true);
 
-  const Deadline patience(kPatience);
+  const Deadline patience(seconds);
   bool arrived = false;
   while (true) {
     transport.arm(Interest::kEverything);

@@ -54,7 +54,8 @@ Record exchange(const Socket& socket, const Record& ours, const Deadline& deadli
 // Runs `step` on both sides. If it fails on either, both throw its error.
 void agree(const Socket& socket, const Deadline& deadline, const std::function<void()>& step);
 
-// Moves a known pattern each way. Throws kUnavailable if it does not arrive.
-void probe(Transport& transport, const Deadline& deadline);
+// Moves a known pattern each way. Throws kUnavailable if it does not arrive in time.
+constexpr double kProbeSeconds = 20;
+void probe(Transport& transport, const Deadline& deadline, double seconds = kProbeSeconds);
 
 }  // namespace shm_tensor

@@ -42,9 +42,22 @@ struct DeviceOffer {
 
 struct DeviceAnswer {
   Text<512> refusal;  // Empty if the pool was opened and its pattern read.
+  std::uint8_t is_open = 0;
   SlotHandles read;
 
   void validate() const {}
+};
+
+struct Farewell {
+  enum class Step : std::uint8_t {
+    kLeaving,        // No more tickets will be sent or used. The peer acknowledges it.
+    kImportsClosed,  // The peer may free what it has shared, and closes its own imports.
+  };
+  Step step = Step::kLeaving;
+
+  void validate() const {
+    if (step > Step::kImportsClosed) throw_malformed("an impossible farewell");
+  }
 };
 
 struct Ticket {

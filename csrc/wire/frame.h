@@ -10,7 +10,7 @@ namespace shm_tensor {
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "records cross the wire as they are");
 
 // Covers everything in wire/, the shared ring's layout and the rendezvous keys.
-constexpr std::uint32_t kProtocolVersion = 1;
+constexpr std::uint32_t kProtocolVersion = 2;
 
 constexpr std::size_t kAlignment = 64;
 constexpr std::size_t kMaxDims = 64;

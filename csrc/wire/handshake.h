@@ -50,20 +50,44 @@ struct PoolTerms {
   }
 };
 
+// What a peer must know to reach an RDMA port.
+struct PortTerms {
+  Text<64> adapter;
+  std::array<std::uint8_t, 16> gid{};
+  std::uint16_t lid = 0;
+  std::uint8_t number = 0;
+  std::uint8_t mtu = 0;  // An ibv_mtu.
+  std::uint8_t is_ethernet = 0;
+  std::uint8_t needs_grh = 0;
+
+  std::string name() const { return adapter.str() + ":" + std::to_string(number); }
+};
+
+// A rank's usable ports, best first.
+struct PortList {
+  std::uint16_t count = 0;
+  std::array<PortTerms, 32> ports;
+
+  void validate() const {
+    if (count == 0 || count > ports.size()) throw_malformed("an impossible number of ports");
+    for (std::size_t i = 0; i < count; ++i) {
+      if (ports[i].mtu < 1 || ports[i].mtu > 5 || ports[i].is_ethernet > 1) {
+        throw_malformed("an impossible port");
+      }
+    }
+  }
+};
+
 // What one end of a reliable connection must know of the other.
 struct QueuePairTerms {
   std::uint64_t address = 0;  // Of the frame ring, which the inbox follows.
   std::uint32_t rkey = 0;
   std::uint32_t queue_pair = 0;
-  std::uint32_t first_packet = 0;
-  std::uint16_t lid = 0;
-  std::uint8_t mtu = 0;  // An ibv_mtu.
-  std::uint8_t is_ethernet = 0;
-  std::array<std::uint8_t, 16> gid{};
+  std::uint64_t first_packet = 0;
 
   void validate() const {
     constexpr std::uint32_t kLimit = 1 << 24;
-    if (queue_pair >= kLimit || first_packet >= kLimit || mtu < 1 || mtu > 5 || is_ethernet > 1) {
+    if (queue_pair >= kLimit || first_packet >= kLimit) {
       throw_malformed("impossible queue-pair details");
     }
   }

@@ -12,6 +12,7 @@ if(SANITIZE)
   add_link_options(-fsanitize=${SANITIZE})
 endif()
 add_subdirectory(../../csrc core)
+add_subdirectory(../cuda_stand_in cuda_stand_in)
 
 find_path(DOCTEST_INCLUDE_DIR doctest/doctest.h)
 if(NOT DOCTEST_INCLUDE_DIR)
@@ -23,17 +24,22 @@ add_executable(native_tests
   test_checksum.cpp
   test_conformance.cpp
   test_device.cpp
+  test_device_closing.cpp
   test_faults.cpp
   test_handshake.cpp
   test_matching.cpp
   test_memory_limit.cpp
+  test_nccl_settings.cpp
   test_ports.cpp
   test_region.cpp
   test_wire.cpp)
 set_target_properties(native_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(native_tests SYSTEM PRIVATE "${DOCTEST_INCLUDE_DIR}")
 target_compile_definitions(native_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
-target_link_libraries(native_tests PRIVATE shm_tensor_core)
+target_link_libraries(native_tests PRIVATE shm_tensor_core cuda_stand_in)
+if(SHM_TENSOR_RDMA STREQUAL "ON")
+  target_sources(native_tests PRIVATE test_verbs.cpp)
+endif()
 
 if(NOT SANITIZE)
   set(guest_programs ../rdma/cut_link.cpp ../../benchmarks/rdma_stream.cpp)

@@ -38,6 +38,8 @@ constexpr bool called_alike(Result (*)(Ours...), CUresult (*)(Theirs...)) {
   static_assert(called_alike(decltype(Driver::name){}, decltype(&::name){}), #name);
 SHM_TENSOR_CUDA_CALLS(SHM_TENSOR_COMPARE)
 
+static_assert(kOutOfMemory == CUDA_ERROR_OUT_OF_MEMORY);
+static_assert(kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(kNoCodeForGpu == CUDA_ERROR_NO_BINARY_FOR_GPU);
 static_assert(kNotReady == CUDA_ERROR_NOT_READY);
 static_assert(kEventDisableTiming == CU_EVENT_DISABLE_TIMING);

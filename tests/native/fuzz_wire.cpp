@@ -1,6 +1,7 @@
 // Feeds arbitrary bytes to everything that parses what a peer sends. Run it with `make fuzz`.
 
 #include "scripted_peer.h"
+#include "transport/rdma/pairing.h"
 #include "wire/batch.h"
 #include "wire/device.h"
 
@@ -35,7 +36,7 @@ void receive_frames(std::uint8_t mode, const std::uint8_t* data, std::size_t siz
 }
 
 void parse(std::uint8_t mode, const std::uint8_t* data, std::size_t size) {
-  switch (mode % 16) {
+  switch (mode % 18) {
     case 8:
       filled<Greeting>(data, size).proves({});
       break;
@@ -61,6 +62,12 @@ void parse(std::uint8_t mode, const std::uint8_t* data, std::size_t size) {
       for (const Extent& payload : filled<Batch>(data, size).payloads(kMiB)) {
         if (!payload.within(0, kMiB)) std::abort();
       }
+      break;
+    case 16:
+      rdma::pair_ports(filled<PortList>(data, size), filled<PortList>(data, size), true);
+      break;
+    case 17:
+      filled<Farewell>(data, size);
       break;
     default:
       receive_frames(mode, data, size);

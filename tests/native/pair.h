@@ -4,13 +4,13 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
 #include <future>
 #include <string>
 #include <vector>
 
 #include "channel/channel.h"
-#include "os/settings.h"
 #include "transport/control.h"
 #include "transport/rdma/rdma.h"
 #include "transport/shm/shm.h"
@@ -21,7 +21,11 @@ namespace shm_tensor::testing {
 using Bytes = std::vector<std::byte>;
 constexpr std::size_t kMiB = 1 << 20;
 
-inline bool over_rdma() { return read_setting("TEST_TRANSPORT") == "rdma"; }
+inline std::string variable_or(const char* name, const char* fallback) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : fallback;
+}
+inline bool over_rdma() { return variable_or("TEST_TRANSPORT", "") == "rdma"; }
 inline Deadline patiently() { return Deadline(60); }
 inline void sleep_ms(double ms) {
   std::this_thread::sleep_for(std::chrono::duration<double, std::milli>(ms));
@@ -99,8 +103,10 @@ class End {
  public:
   End() = default;
   End(Socket socket, int rank, const Setup& setup)
-      : End(over_rdma() ? connect_rdma(std::move(socket), setup.pool_bytes, {}, patiently())
-                        : connect_shm(std::move(socket), setup.pool_bytes, patiently()),
+      : End(over_rdma()
+                ? connect_rdma(std::move(socket), setup.pool_bytes, {}, rank == 0, patiently())
+                      .transport
+                : connect_shm(std::move(socket), setup.pool_bytes, patiently()),
             {rank, 1 - rank, setup.backlog_bytes, setup.verify}) {}
   End(std::unique_ptr<Transport> transport, const ChannelOptions& options)
       : channel(Channel::open(std::move(transport), options)) {}

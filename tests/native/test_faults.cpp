@@ -38,7 +38,7 @@ std::size_t pools_mapped() {
 TEST_SUITE_BEGIN("faults");
 
 TEST_CASE("a killed sender's whole messages arrive, a partial one does not, and then it is lost") {
-  const int rounds = read_number_setting("TEST_KILL_ROUNDS", 1, 1'000'000).value_or(8);
+  const int rounds = std::stoi(variable_or("TEST_KILL_ROUNDS", "8"));
   std::mt19937 random(1);
   for (int round = 0; round < rounds; ++round) {
     const Buffer tally = Region::create(4096)->bytes();

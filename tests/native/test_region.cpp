@@ -18,6 +18,14 @@ std::size_t bytes_reserved(const Region& region) {
 }  // namespace
 TEST_SUITE_BEGIN("region");
 
+TEST_CASE("a second mapping may begin inside a page, as a pool does where pages are 64 KiB") {
+  const auto region = Region::create(kMiB);
+  const Buffer alias = map_again(buffer_at(region->bytes(), 512), kMiB - 512);
+  REQUIRE(alias);
+  alias.get()[kMiB - 513] = std::byte{7};
+  CHECK(region->data()[kMiB - 1] == std::byte{7});
+}
+
 TEST_CASE("a region is reserved at once, or as far as it is asked to be") {
   CHECK(bytes_reserved(*Region::create(8 * kMiB)) == 8 * kMiB);
   const auto region = Region::create(8 * kMiB + 4096, Reservation::kOnDemand);

@@ -91,8 +91,13 @@ TEST_CASE("records with impossible values are refused") {
   CHECK(refused(PoolTerms{kMaxPoolBytes + 64}));
   CHECK(!refused(PoolTerms{4096}));
   CHECK(refused(Verdict{200, {}}));
-  CHECK(refused(QueuePairTerms{0, 0, 1 << 24, 0, 0, 1}));
-  CHECK(refused(QueuePairTerms{0, 0, 1, 0, 0, 6}));
+  CHECK(refused(QueuePairTerms{0, 0, 1 << 24, 0}));
+  PortList ports{1, {}};
+  ports.ports[0].mtu = 5;
+  CHECK(!refused(ports));
+  CHECK(refused(PortList{0, ports.ports}));
+  CHECK(refused(PortList{2, ports.ports}));
+  CHECK(refused(PortList{33, ports.ports}));
   CHECK(refused(Ticket{0, kDeviceSlots}));
   CHECK(Text<8>("a\x1b[2Jbcdefg").str() == "a?[2Jbcd");
 }

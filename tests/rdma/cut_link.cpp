@@ -1,5 +1,6 @@
 // One side of a stream between two guests, whose link the receiver cuts.
-// Exits with 0 if every message came once and in order, and then the peer was reported lost.
+// They start on a network that leads nowhere. Exits with 0 if every message came once and in order,
+// and then the peer was reported lost.
 
 #include <cstdlib>
 #include <fstream>
@@ -34,6 +35,9 @@ int main(int count, char** arguments) try {
   if (count != 3) throw Error(Fault::kInvalid, "usage: cut_link receiver|sender PORT_FILE");
   ::setenv("TEST_TRANSPORT", "rdma", 1);
   const bool receives = std::string(arguments[1]) == "receiver";
+  if (const std::string first = describe_rdma_port({}); first.rfind("nowhere:", 0) != 0) {
+    throw Error(Fault::kOther, "the first port to try is " + first);
+  }
   const End end = connect_guests(receives, arguments[2]);
   int done = 0;
   const Error error = failure_of([&] {

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import warnings
 
 import torch
 
@@ -31,8 +32,15 @@ def chosen_without_shared_memory(rank):
         return str(channel.transport), channel.transport.reasons
 
 
-def limit_memlock(size):
+def falls_back_twice(rank):
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        results = [chosen_without_shared_memory(rank) for _ in range(2)]
+    assert [transport for transport, _ in results] == ["distributed"] * 2, results
+    return [str(warning.message) for warning in seen if "RDMA" in str(warning.message)]
 
+
+def limit_memlock(size):
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (size, size))
 
 
@@ -44,15 +52,19 @@ assert first == second, (first, second)
 assert first[0] == "rdma" and "another user" in first[1]["shm"], first
 
 limit_memlock(1 << 20)
-first, second = run_ranks(chosen_without_shared_memory, seconds=300)
-assert first[0] == second[0] == "distributed", (first, second)
-assert "ulimit -l unlimited" in first[1]["rdma"], first
+for (warning,) in run_ranks(falls_back_twice, seconds=300):
+    assert "ulimit -l unlimited" in warning, warning
+
+os.environ["NCCL_IB_HCA"] = "absent"
+for (warning,) in run_ranks(falls_back_twice, seconds=300):
+    assert "rxe0:1 is left out by NCCL_IB_HCA=absent" in warning, warning
 
 os.environ["NCCL_IB_DISABLE"] = "1"
+assert run_ranks(falls_back_twice, seconds=300) == [[], []]
 try:
     run_ranks(exchange, seconds=300)
 except AssertionError as error:
     assert "NCCL_IB_DISABLE=1" in str(error), error
 else:
     raise AssertionError("a named transport fell back")
-print("rdma: 4 passed, 0 failed")
+print("rdma: 6 passed, 0 failed")

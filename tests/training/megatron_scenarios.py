@@ -118,9 +118,10 @@ def compare(rank, stages, shards, names):
 if __name__ == "__main__":
     if not HAS_GPU:
         small_gpt.run_on_cpu()
+    layouts = {"2 stages": (2, 2, 1, FEW)} if "--few" in sys.argv else LAYOUTS
     results = {
         layout: run_ranks(lambda rank, rest=rest: compare(rank, *rest), ranks, seconds=280)
-        for layout, (ranks, *rest) in LAYOUTS.items()
+        for layout, (ranks, *rest) in layouts.items()
     }
     with open(sys.argv[1], "w") as file:
         json.dump(results, file)

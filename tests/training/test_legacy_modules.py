@@ -5,6 +5,7 @@ import inspect
 import os
 import random
 import socket
+import threading
 import time
 
 import numpy
@@ -15,8 +16,9 @@ import torch
 import torch.distributed as dist
 
 import shm_tensor
+from support.gpu import Gate, full, needs_gpu
 from support.ranks import KILLED, die, run_ranks
-from support.tensors import DEVICES, HAS_GPU, assert_identical, noise
+from support.tensors import DEVICES, assert_identical, noise
 
 both = pytest.mark.parametrize("module", [plain, pre_alloc], ids=["plain", "pre_alloc"])
 SHARED = "numel rank total_num_microbatches num_model_chunks pipeline_parallel_size node_ips"
@@ -507,13 +509,14 @@ def test_the_listener_does_not_accept_just_anyone(module):
 
 
 @both
-@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
-def test_the_copy_is_ordered_after_the_producing_stream(module):
+@needs_gpu
+def test_the_copy_of_a_cuda_tensor_is_ordered_after_the_producing_stream(module):
     def make():
         torch.cuda.set_stream(torch.cuda.Stream())
-        tensor = torch.zeros(1000, device="cuda")
-        torch.cuda._sleep(10**9)
-        return [tensor.add_(1)]
+        tensor, gate = full(0), Gate()
+        gate.hold_current_stream()
+        threading.Timer(0.5, gate.open).start()
+        return [tensor.fill_(1)]
 
     send_across(module, make, 1000)
 

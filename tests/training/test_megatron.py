@@ -44,7 +44,7 @@ def test_the_launcher_trains_the_unedited_example_and_logs_the_hop():
     result = torchrun(2, *launch, PYTHONPATH=str(megatron_path(NEWEST)))
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
     assert len(losses) == 5 and losses[-1] < losses[0] / 4
-    assert re.findall("shm_tensor: .*", result.stderr) == [
+    assert re.findall("shm_tensor: (?!.*CUDA).*", result.stderr) == [
         "shm_tensor: pipeline hop 0 <-> 1 uses shm"
     ]
 

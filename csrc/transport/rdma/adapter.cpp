@@ -1,9 +1,6 @@
 #include "transport/rdma/adapter.h"
 
 #include <algorithm>
-#include <climits>
-#include <cstdlib>
-#include <fstream>
 
 #include "os/error.h"
 
@@ -17,14 +14,7 @@ std::unique_ptr<ibv_device*, void (*)(ibv_device**)> device_list() {
   return {ibv().get_device_list(nullptr), ibv().free_device_list};
 }
 
-std::string real_path(const std::string& path) {
-  char resolved[PATH_MAX];
-  return ::realpath(path.c_str(), resolved) != nullptr ? resolved : "";
-}
-
 std::vector<Gid> list_gids(ibv_context& context, int port, int table_size) {
-  const std::string types = std::string(context.device->ibdev_path) + "/ports/" +
-                            std::to_string(port) + "/gid_attrs/types/";
   std::vector<Gid> gids;
   for (int index = 0; index < std::min(table_size, 256); ++index) {
     ibv_gid raw{};
@@ -33,9 +23,6 @@ std::vector<Gid> list_gids(ibv_context& context, int port, int table_size) {
     std::copy_n(raw.raw, gid.bytes.size(), gid.bytes.begin());
     // An unused entry is zero, or has only the default prefix.
     if (raw.global.interface_id == 0) continue;
-    std::string type;
-    std::getline(std::ifstream(types + std::to_string(index)), type);
-    gid.roce_v2 = type == "RoCE v2";
     gids.push_back(gid);
   }
   return gids;
@@ -58,10 +45,10 @@ std::vector<Port> list_ports() {
                            reinterpret_cast<_compat_ibv_port_attr*>(&state)) != 0) {
         continue;
       }
-      ports.push_back({(*device)->name, number, state.state == IBV_PORT_ACTIVE,
-                       state.link_layer == IBV_LINK_LAYER_ETHERNET, state.lid,
+      ports.push_back({(*device)->name, (*device)->ibdev_path, number,
+                       state.state == IBV_PORT_ACTIVE, state.link_layer == IBV_LINK_LAYER_ETHERNET,
+                       (state.flags & IBV_QPF_GRH_REQUIRED) != 0, state.lid,
                        static_cast<std::uint8_t>(state.active_mtu),
-                       real_path(std::string((*device)->ibdev_path) + "/device"),
                        list_gids(*context, number, state.gid_tbl_len)});
     }
   }
@@ -79,9 +66,9 @@ Owned<ibv_context> open_adapter(const std::string& name) {
   throw_errno("open " + name, errno, Fault::kUnavailable);
 }
 
-std::string pci_path(std::string address) {
-  for (char& c : address) c = static_cast<char>(std::tolower(c));
-  return address.empty() ? "" : real_path("/sys/bus/pci/devices/" + address);
+bool is_soft_roce(ibv_context& context) {
+  ibv_device_attr adapter{};
+  return ibv().query_device(&context, &adapter) == 0 && adapter.vendor_id == 0xffffff;
 }
 
 }  // namespace shm_tensor::rdma

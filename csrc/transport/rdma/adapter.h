@@ -14,7 +14,6 @@ using Owned = std::unique_ptr<Resource, int (*)(Resource*)>;
 
 std::vector<Port> list_ports();
 Owned<ibv_context> open_adapter(const std::string& name);
-// Where a PCI address such as 0000:3B:00.0 lies in the device tree, or empty.
-std::string pci_path(std::string address);
+bool is_soft_roce(ibv_context& context);
 
 }  // namespace shm_tensor::rdma

@@ -11,10 +11,8 @@ std::string describe_rdma_port(const RdmaHints&) {
               "Ubuntu) or rdma-core-devel (RHEL), and build it again");
 }
 
-std::unique_ptr<Transport> connect_rdma(Socket, std::size_t, const RdmaHints& hints,
-                                        const Deadline&) {
-  describe_rdma_port(hints);
-  return nullptr;
+RdmaConnection connect_rdma(Socket, std::size_t, const RdmaHints& hints, bool, const Deadline&) {
+  return {nullptr, describe_rdma_port(hints)};
 }
 
 }  // namespace shm_tensor

@@ -1,35 +1,36 @@
 #include "transport/rdma/ports.h"
 
-#include <arpa/inet.h>
-
 #include <algorithm>
+#include <functional>
+#include <map>
+#include <set>
 #include <tuple>
 
 #include "os/error.h"
-#include "os/settings.h"
 
 namespace shm_tensor::rdma {
 namespace {
 
-bool has_address(const Gid& gid, const std::string& ip) {
-  std::array<std::uint8_t, 16> bytes{};
-  const std::string v6 = ip.find(':') == std::string::npos ? "::ffff:" + ip : ip;
-  return ::inet_pton(AF_INET6, v6.c_str(), bytes.data()) == 1 && bytes == gid.bytes;
-}
-
-// RoCE v2 is routable and v1 is not. A link-local address reaches only its own segment.
-auto gid_merit(const Gid& gid, const std::string& ip) {
-  const bool ipv4 = std::count(gid.bytes.begin(), gid.bytes.begin() + 10, 0) == 10;
-  const bool link_local = gid.bytes[0] == 0xfe && (gid.bytes[1] & 0xc0) == 0x80;
-  return std::tuple{gid.roce_v2, has_address(gid, ip), ipv4, !link_local};
+auto gid_merit(const Port& port, const Gid& gid, const Settings& settings, const std::string& ip) {
+  // A link-local address reaches only its own segment.
+  const bool routable = !Subnet{{0xfe, 0x80}, 10}.contains(gid.bytes);
+  const int version = is_roce_v2(port.folder, port.number, gid.index) ? 2 : 1;
+  return std::tuple{settings.address_range.contains(gid.bytes), routable,
+                    is_ipv4(gid.bytes) == settings.prefers_ipv4, version == settings.roce_version,
+                    parse_ip(ip) == gid.bytes};
 }
 
 std::optional<Gid> choose_gid(const Port& port, const Settings& settings, const std::string& ip) {
+  const auto is_better = [&](const Gid& gid, const Gid& other) {
+    if (!port.is_ethernet) {
+      return gid.index == settings.routable_gid_index && floating_lid(gid.bytes) != 0;
+    }
+    return gid_merit(port, gid, settings, ip) > gid_merit(port, other, settings, ip);
+  };
   std::optional<Gid> best;
   for (const Gid& gid : port.gids) {
-    if (!port.is_ethernet) return gid;  // InfiniBand goes by LID.
-    if (settings.gid_index && gid.index != *settings.gid_index) continue;
-    if (!best || gid_merit(gid, ip) > gid_merit(*best, ip)) best = gid;
+    if (port.is_ethernet && settings.gid_index && gid.index != *settings.gid_index) continue;
+    if (!best || is_better(gid, *best)) best = gid;
   }
   return best;
 }
@@ -40,57 +41,73 @@ std::ptrdiff_t shared_depth(const std::string& one, const std::string& other) {
   return std::count(one.begin(), parting, '/');
 }
 
+using PortMerit = std::tuple<std::ptrdiff_t, bool, double, bool>;
+
+PortMerit port_merit(const Port& port, const Position& gpu) {
+  const Position position = read_position(port.folder + "/device");
+  // Link type comes last. Where all else is equal, the Ethernet ports usually serve storage.
+  return {shared_depth(position.path, gpu.path),
+          gpu.numa_node >= 0 && position.numa_node == gpu.numa_node,
+          read_gigabits(port.folder, port.number), !port.is_ethernet};
+}
+
+// The port's PCI device, without the function: not every function of one has product data.
+std::string pci_slot(const Port& port) {
+  const std::string path = read_position(port.folder + "/device").path;
+  return path.substr(0, path.rfind('.'));
+}
+
 }  // namespace
 
-Settings Settings::from_environment() {
-  Settings settings;
-  settings.adapters = read_setting("NCCL_IB_HCA");
-  // NCCL takes -1 for "choose for me".
-  if (const int index = read_number_setting("NCCL_IB_GID_INDEX", -1, 255).value_or(-1);
-      index >= 0) {
-    settings.gid_index = index;
-  }
-  settings.traffic_class = std::max(read_number_setting("NCCL_IB_TC", -1, 255).value_or(0), 0);
-  settings.service_level = std::max(read_number_setting("NCCL_IB_SL", -1, 15).value_or(0), 0);
-  settings.timeout = read_number_setting("NCCL_IB_TIMEOUT", 0, 31).value_or(settings.timeout);
-  settings.disabled = read_number_setting("NCCL_IB_DISABLE", 0, 1).value_or(0) == 1;
-  return settings;
+PortTerms Choice::terms() const {
+  return {Text<64>(port.adapter),
+          gid.bytes,
+          port.lid,
+          static_cast<std::uint8_t>(port.number),
+          port.mtu,
+          port.is_ethernet,
+          port.needs_grh};
 }
 
 std::string Choice::text() const {
-  return port.adapter + ":" + std::to_string(port.number) +
-         (port.is_ethernet ? ", RoCE GID " + std::to_string(gid.index)
-                           : ", InfiniBand LID " + std::to_string(port.lid));
+  return terms().name() + (port.is_ethernet ? ", RoCE GID " + std::to_string(gid.index)
+                                            : ", InfiniBand LID " + std::to_string(port.lid));
 }
 
-Choice choose_port(const std::vector<Port>& ports, const Settings& settings, const Locality& near) {
-  const auto merit = [&](const Choice& choice) {
-    // Where a host has both, the Ethernet ports usually serve storage.
-    return std::tuple{!choice.port.is_ethernet,
-                      shared_depth(choice.port.pci_path, near.gpu_pci_path),
-                      has_address(choice.gid, near.ip)};
-  };
+std::vector<Choice> rank_ports(const std::vector<Port>& ports, const Settings& settings,
+                               const Locality& near) {
+  std::set<std::string> switch_managers;
+  for (const Port& port : ports) {
+    if (!port.is_ethernet && manages_switches(port.folder)) switch_managers.insert(pci_slot(port));
+  }
   const NameFilter allowed(settings.adapters);
-  std::optional<Choice> best;
+  std::map<PortMerit, std::vector<Choice>, std::greater<>> by_merit;
   std::string rejections;
   for (const Port& port : ports) {
-    const std::optional<Gid> gid = choose_gid(port, settings, near.ip);
     std::string why;
     if (!allowed.admits(port.adapter, port.number)) {
       why = "is left out by NCCL_IB_HCA=" + settings.adapters;
     } else if (!port.active) {
       why = "is down";
-    } else if (!gid) {
+    } else if (switch_managers.count(pci_slot(port)) > 0) {
+      why = "only manages NVSwitches";
+    } else if (const std::optional<Gid> gid = choose_gid(port, settings, near.ip)) {
+      by_merit[port_merit(port, near.gpu)].push_back({port, *gid});
+      continue;
+    } else {
       why = settings.gid_index
                 ? "has no GID at NCCL_IB_GID_INDEX=" + std::to_string(*settings.gid_index)
                 : "has no GID";
-    } else {
-      if (!best || merit({port, *gid}) > merit(*best)) best = {port, *gid};
-      continue;
     }
     rejections += "; " + port.adapter + ":" + std::to_string(port.number) + " " + why;
   }
-  if (best) return *best;
+  std::vector<Choice> ranked;
+  for (const auto& [merit, equals] : by_merit) {
+    for (std::size_t i = 0; i < equals.size(); ++i) {
+      ranked.push_back(equals[(near.local_rank + i) % equals.size()]);
+    }
+  }
+  if (!ranked.empty()) return ranked;
   throw Error(Fault::kUnavailable,
               ports.empty() ? "there is no RDMA device. In a container, pass /dev/infiniband in"
                             : "no RDMA port can be used" + rejections);

@@ -1,56 +1,56 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
-// Which adapter, port and GID to use. Nothing here needs a verbs device.
+#include "transport/rdma/settings.h"
+#include "transport/rdma/sysfs.h"
+#include "wire/handshake.h"
+
+// Ranks one host's ports, and chooses a GID for each. Nothing here needs a verbs device.
 namespace shm_tensor::rdma {
-
-struct Settings {
-  std::string adapters;  // NCCL_IB_HCA
-  std::optional<int> gid_index;
-  int traffic_class = 0;
-  int service_level = 0;
-  int timeout = 18;  // Each of 7 tries takes 4.096 us * 2^timeout.
-  bool disabled = false;
-
-  static Settings from_environment();
-};
 
 struct Gid {
   int index = 0;
-  std::array<std::uint8_t, 16> bytes{};
-  bool roce_v2 = false;
+  GidBytes bytes{};
 };
 
+// A port, as libibverbs reports it.
 struct Port {
   std::string adapter;
+  std::string folder;  // The adapter's, in sysfs.
   int number = 1;
   bool active = false;
   bool is_ethernet = false;
+  bool needs_grh = false;
   std::uint16_t lid = 0;
   std::uint8_t mtu = 0;
-  std::string pci_path;  // Under /sys/devices.
   std::vector<Gid> gids;
 };
 
-// What makes one port better than another for this rank. Either may be empty.
+// What makes one port better than another for this rank.
 struct Locality {
-  std::string gpu_pci_path;
+  Position gpu;
   std::string ip;
+  unsigned local_rank = 0;  // Spreads a host's ranks over equally good ports.
 };
 
 struct Choice {
   Port port;
   Gid gid;
 
+  PortTerms terms() const;
   std::string text() const;
 };
 
-// Throws kUnavailable, with the reason against each port.
-Choice choose_port(const std::vector<Port>& ports, const Settings& settings, const Locality& near);
+// Returns the usable ports, best first. Throws kUnavailable, with the reason against each port.
+std::vector<Choice> rank_ports(const std::vector<Port>& ports, const Settings& settings,
+                               const Locality& near);
+
+// The address by which other InfiniBand subnets reach this GID's port, or 0.
+inline std::uint16_t floating_lid(const GidBytes& gid) {
+  return static_cast<std::uint16_t>(gid[4] << 8 | gid[5]);
+}
 
 }  // namespace shm_tensor::rdma

@@ -1,11 +1,13 @@
 #include "transport/rdma/queue_pair.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <thread>
 
-#include "os/deadline.h"
+#include "transport/rdma/pairing.h"
 
 namespace shm_tensor::rdma {
 namespace {
@@ -49,14 +51,28 @@ QueuePair::QueuePair(const Choice& choice, const Settings& settings, std::uint32
   ibv_qp_attr attributes{};
   attributes.qp_state = IBV_QPS_INIT;
   attributes.port_num = static_cast<std::uint8_t>(choice.port.number);
+  attributes.pkey_index = static_cast<std::uint16_t>(settings.partition_index);
   attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
-  modify(attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, "set up a queue pair");
+  modify(attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
+         "set up a queue pair (see NCCL_IB_PKEY)");
 }
 
 const ibv_mr& QueuePair::register_memory(std::byte* bytes, std::size_t size, int access,
                                          std::size_t total) {
-  ibv_mr* region = ibv().reg_mr(domain_.get(), bytes, size, access);
-  if (region != nullptr) return *memory_.emplace_back(region, ibv().dereg_mr);
+  // NCCL calls this too, and it works only before the process's first registration.
+  ibv().fork_init();
+  // Relaxed ordering is safe, because bytes are read only after their completion.
+  ibv_mr* region =
+      settings_.relaxed_ordering && ibv().reg_mr_iova2 != nullptr
+          ? ibv().reg_mr_iova2(domain_.get(), bytes, size, reinterpret_cast<std::uintptr_t>(bytes),
+                               access | verbs::kAccessRelaxedOrdering)
+          : ibv().reg_mr(domain_.get(), bytes, size, access);
+  if (region != nullptr) {
+    // libibverbs may hide it from forked children. Shared pages need no such care, and a
+    // DataLoader worker may read a received tensor.
+    ::madvise(bytes, size, MADV_DOFORK);
+    return *memory_.emplace_back(region, ibv().dereg_mr);
+  }
   const int code = errno;
   rlimit limit{};
   if ((code == ENOMEM || code == EPERM) && ::getrlimit(RLIMIT_MEMLOCK, &limit) == 0 &&
@@ -72,35 +88,26 @@ const ibv_mr& QueuePair::register_memory(std::byte* bytes, std::size_t size, int
 }
 
 QueuePairTerms QueuePair::terms(const ibv_mr& target) const {
-  return {reinterpret_cast<std::uintptr_t>(target.addr),
-          target.rkey,
-          qp_->qp_num,
-          first_packet_,
-          choice_.port.lid,
-          choice_.port.mtu,
-          choice_.port.is_ethernet,
-          choice_.gid.bytes};
+  return {reinterpret_cast<std::uintptr_t>(target.addr), target.rkey, qp_->qp_num, first_packet_};
 }
 
-void QueuePair::connect(const QueuePairTerms& peer) {
-  if ((peer.is_ethernet != 0) != choice_.port.is_ethernet) {
-    throw Error(Fault::kUnavailable, "one rank chose an InfiniBand port and the other RoCE",
-                "Set NCCL_IB_HCA");
-  }
+void QueuePair::connect(const PortTerms& port, const QueuePairTerms& peer,
+                        const Deadline& patience) {
   ibv_qp_attr receiving{};
   receiving.qp_state = IBV_QPS_RTR;
-  receiving.path_mtu = static_cast<ibv_mtu>(std::min(peer.mtu, choice_.port.mtu));
+  receiving.path_mtu = static_cast<ibv_mtu>(std::min(port.mtu, choice_.port.mtu));
   receiving.dest_qp_num = peer.queue_pair;
-  receiving.rq_psn = peer.first_packet;
+  receiving.rq_psn = static_cast<std::uint32_t>(peer.first_packet);
   receiving.max_dest_rd_atomic = 1;
   receiving.min_rnr_timer = 12;  // 0.64 ms; the default, 0, means 655 ms.
   ibv_ah_attr& path = receiving.ah_attr;
   path.port_num = static_cast<std::uint8_t>(choice_.port.number);
   path.sl = static_cast<std::uint8_t>(settings_.service_level);
-  path.dlid = peer.lid;
-  if (choice_.port.is_ethernet) {
+  const Route route = route_between(choice_.terms(), port);
+  path.dlid = route.lid;
+  if (route.is_global) {
     path.is_global = 1;
-    std::copy(peer.gid.begin(), peer.gid.end(), path.grh.dgid.raw);
+    std::copy(port.gid.begin(), port.gid.end(), path.grh.dgid.raw);
     path.grh.sgid_index = static_cast<std::uint8_t>(choice_.gid.index);
     path.grh.hop_limit = 255;
     path.grh.traffic_class = static_cast<std::uint8_t>(settings_.traffic_class);
@@ -108,12 +115,14 @@ void QueuePair::connect(const QueuePairTerms& peer) {
   modify(receiving,
          IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
              IBV_QP_MIN_RNR_TIMER,
-         "reach the peer's adapter (see NCCL_IB_HCA and NCCL_IB_GID_INDEX)");
+         "reach the peer's adapter (see NCCL_IB_HCA and NCCL_IB_GID_INDEX)", patience);
 
   ibv_qp_attr sending{};
   sending.qp_state = IBV_QPS_RTS;
   sending.timeout = static_cast<std::uint8_t>(settings_.timeout);
-  sending.retry_cnt = 6;  // With 7, Soft-RoCE never gives up.
+  // With 7, Soft-RoCE never gives up.
+  sending.retry_cnt =
+      static_cast<std::uint8_t>(std::min(settings_.retries, is_soft_roce(*context_) ? 6 : 7));
   sending.rnr_retry = 7;
   sending.sq_psn = first_packet_;
   sending.max_rd_atomic = 1;
@@ -123,9 +132,14 @@ void QueuePair::connect(const QueuePairTerms& peer) {
          "start a queue pair");
 }
 
-void QueuePair::modify(ibv_qp_attr& attributes, int mask, const char* action) {
-  if (const int code = ibv().modify_qp(qp_.get(), &attributes, mask | IBV_QP_STATE); code != 0) {
-    throw_errno(action + (" on " + choice_.text()), code, Fault::kUnavailable);
+void QueuePair::modify(ibv_qp_attr& attributes, int mask, const char* action,
+                       const Deadline& patience) {
+  while (const int code = ibv().modify_qp(qp_.get(), &attributes, mask | IBV_QP_STATE)) {
+    // On RoCE this looks up the neighbour, which can time out when a whole job starts at once.
+    if (code != ETIMEDOUT || patience.expired()) {
+      throw_errno(action + (" on " + choice_.text()), code, Fault::kUnavailable);
+    }
+    std::this_thread::sleep_for(patience.slice());
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "os/deadline.h"
 #include "transport/rdma/adapter.h"
 #include "wire/handshake.h"
 
@@ -17,7 +18,7 @@ class QueuePair {
   // `total` is all that the channel registers, for the message about memlock.
   const ibv_mr& register_memory(std::byte* bytes, std::size_t size, int access, std::size_t total);
   QueuePairTerms terms(const ibv_mr& target) const;
-  void connect(const QueuePairTerms& peer);
+  void connect(const PortTerms& port, const QueuePairTerms& peer, const Deadline& patience);
 
   ibv_qp* qp() const { return qp_.get(); }
   ibv_cq* cq() const { return cq_.get(); }
@@ -26,7 +27,8 @@ class QueuePair {
   void acknowledge_events();
 
  private:
-  void modify(ibv_qp_attr& attributes, int mask, const char* action);
+  void modify(ibv_qp_attr& attributes, int mask, const char* action,
+              const Deadline& patience = Deadline(0));
 
   Choice choice_;
   Settings settings_;

@@ -1,238 +1,86 @@
+// The RDMA handshake: which pair of ports carries the channel.
+
 #include "transport/rdma/rdma.h"
 
-#include <arpa/inet.h>
-
-#include <atomic>
+#include <cctype>
 
 #include "transport/control.h"
-#include "transport/liveness.h"
-#include "transport/rdma/queue_pair.h"
+#include "transport/rdma/pairing.h"
+#include "transport/rdma/rdma_transport.h"
 
 namespace shm_tensor {
 namespace {
 
-rdma::Choice choose_rdma_port(const rdma::Settings& settings, const RdmaHints& hints) {
-  if (settings.disabled) throw Error(Fault::kUnavailable, "NCCL_IB_DISABLE=1");
-  return rdma::choose_port(rdma::list_ports(), settings,
-                           {rdma::pci_path(hints.gpu_pci_address), hints.ip});
+// For each pair of ports but the last. It covers one resend at NCCL's default timeout.
+constexpr double kSecondsPerTry = 5;
+
+std::vector<rdma::Choice> usable_ports(const rdma::Settings& settings, const RdmaHints& hints) {
+  std::string gpu = hints.gpu_pci_address;
+  for (char& letter : gpu) letter = static_cast<char>(std::tolower(letter));
+  const auto position =
+      gpu.empty() ? rdma::Position() : rdma::read_position("/sys/bus/pci/devices/" + gpu);
+  return rdma::rank_ports(rdma::list_ports(), settings, {position, hints.ip, hints.local_rank});
 }
 
-// Both pools are registered once, each behind a ring of frames. A frame is a write of its payload
-// to the same offset of the peer's inbox, then a write with immediate into the peer's ring.
-//
-// The immediate returns credits: how many frames we have read. A sender never has more than a
-// ring's worth unread, so a slow receiver never runs out of posted receives.
-class RdmaTransport final : public Transport {
- public:
-  RdmaTransport(Socket socket, std::size_t pool_bytes, const RdmaHints& hints,
-                const Deadline& deadline)
-      : liveness_(std::move(socket)) {
-    const Socket& control = liveness_.socket();
-    outbox_.pool_bytes = pool_bytes;
-    inbox_.pool_bytes = exchange(control, PoolTerms{pool_bytes}, deadline).pool_bytes;
-    QueuePairTerms ours;
-    agree(control, deadline, [&] { ours = set_up(hints); });
-    peer_ = exchange(control, ours, deadline);
-    agree(control, deadline, [&] { pair_->connect(peer_); });
-    agree(control, deadline, [&] { probe(*this, deadline); });
+PortList list_for_peer(const std::vector<rdma::Choice>& ranked) {
+  PortList list;
+  for (; list.count < std::min(ranked.size(), list.ports.size()); ++list.count) {
+    list.ports[list.count] = ranked[list.count].terms();
   }
+  return list;
+}
 
-  // The adapter must stop writing before the memory goes.
-  ~RdmaTransport() override { pair_.reset(); }
-
-  std::size_t chunk_bytes() const override { return 1 << 20; }
-
-  bool post(const Frame& frame, bool urgent) override {
-    const std::uint64_t unread = (posted_ - peer_has_read_) & kCountMask;
-    if (failure_ || unread >= kRingFrames || posted_ - delivered_ >= kRingFrames) return false;
-    const std::size_t slot = posted_++ % kRingFrames * sizeof(Frame);
-    std::memcpy(sent_frames_.get() + slot, &frame, sizeof frame);
-
-    ibv_sge frame_bytes{};
-    ibv_send_wr announce = make_write(frame_bytes, {slot, sizeof frame});
-    // An idle peer must read frames before the ring is full, or we would wait for nobody.
-    add_immediate(announce, kHasFrame, posted_, urgent || unread >= kRingFrames / 2);
-    const Extent payload = frame.payload();
-    ibv_sge payload_bytes{};
-    ibv_send_wr write = make_write(payload_bytes, {kRingBytes + payload.offset, payload.length});
-    write.next = &announce;
-    submit(payload.length > 0 ? write : announce);
-    return true;
-  }
-
-  bool poll(Frame& frame) override {
-    if (read_ == arrived_) reap();
-    if (read_ == arrived_) return false;
-    std::memcpy(&frame, received_frames_.get() + read_++ % kRingFrames * sizeof(Frame),
-                sizeof frame);
-    return_credits();
-    return true;
-  }
-
-  std::uint64_t delivered() const override { return delivered_; }
-
-  std::optional<std::string> loss() const override {
-    if (auto loss = liveness_.loss()) return loss;
-    return failure_;
-  }
-
-  void arm(Interest interest) override {
-    const auto wanted = static_cast<std::uint32_t>(interest);
-    if (armed_ >= wanted) return;
-    armed_ = wanted;
-    ibv_req_notify_cq(pair_->cq(), interest == Interest::kUrgentFrames ? 1 : 0);
-  }
-
-  void sleep(Clock::duration limit) override {
-    pollfd fds[] = {
-        {bell_->fd().get(), POLLIN, 0}, {pair_->event_fd(), POLLIN, 0}, liveness_.watch()};
-    poll_for(fds, 3, liveness_.limit(limit));
-    if (fds[0].revents != 0) bell_->clear();
-    if (fds[1].revents != 0) {
-      pair_->acknowledge_events();
-      armed_ = 0;
-    }
-    liveness_.note(fds[2]);
-  }
-
-  void wake() override { bell_->ring(); }
-
- private:
-  static constexpr std::uint32_t kRingFrames = 256;
-  static constexpr std::size_t kRingBytes = std::size_t{kRingFrames} * sizeof(Frame);
-  static_assert(kRingBytes % 4096 == 0);
-  // Credits go alone only after this many frames, so at most four such writes are ever unread.
-  static constexpr std::uint32_t kCreditBatch = kRingFrames / 4;
-  static constexpr std::uint32_t kSpareRequests = 8;
-  static constexpr std::uint32_t kHasFrame = 1U << 31;
-  static constexpr std::uint32_t kCountMask = kHasFrame - 1;
-  static constexpr std::uint64_t kCreditsOnly = 0;  // Other requests carry their frame's number.
-
-  QueuePairTerms set_up(const RdmaHints& hints) {
-    const auto settings = rdma::Settings::from_environment();
-    bell_.emplace();
-    // Shared mappings, because a fork would copy private pages away from under the adapter.
-    const std::size_t out_size = kRingBytes + outbox_.size();
-    const std::size_t in_size = kRingBytes + inbox_.size();
-    outbox_ = Pool::in(Region::create(out_size), kRingBytes);
-    outbox_.region->close_fd();
-    inbox_ = Pool::in(Region::create(in_size), kRingBytes);
-    inbox_.region->close_fd();
-    sent_frames_ = outbox_.region->bytes();
-    received_frames_ = inbox_.region->bytes();
-
-    pair_.emplace(choose_rdma_port(settings, hints), settings, 2 * kRingFrames + kSpareRequests,
-                  kRingFrames + kSpareRequests);
-    local_key_ = pair_->register_memory(sent_frames_.get(), out_size, 0, out_size + in_size).lkey;
-    const ibv_mr& target = pair_->register_memory(received_frames_.get(), in_size,
-                                                  IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
-                                                  out_size + in_size);
-    for (std::uint32_t i = 0; i < kRingFrames + kSpareRequests; ++i) post_receive();
-    return pair_->terms(target);
-  }
-
-  ibv_send_wr make_write(ibv_sge& bytes, Extent extent) const {
-    bytes = {reinterpret_cast<std::uintptr_t>(sent_frames_.get()) + extent.offset,
-             static_cast<std::uint32_t>(extent.length), local_key_};
-    ibv_send_wr request{};
-    request.opcode = IBV_WR_RDMA_WRITE;
-    request.sg_list = &bytes;
-    request.num_sge = extent.length > 0 ? 1 : 0;
-    request.wr.rdma = {peer_.address + extent.offset, peer_.rkey};
-    return request;
-  }
-
-  void add_immediate(ibv_send_wr& request, std::uint32_t flags, std::uint64_t id, bool urgent) {
-    reported_ = read_;
-    request.wr_id = id;
-    request.opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
-    request.imm_data = htonl(flags | (static_cast<std::uint32_t>(read_) & kCountMask));
-    request.send_flags = IBV_SEND_SIGNALED | (urgent ? IBV_SEND_SOLICITED : 0);
-  }
-
-  void return_credits() {
-    if (failure_ || read_ - reported_ < kCreditBatch || credit_writes_ == kSpareRequests) return;
-    ++credit_writes_;
-    ibv_sge nothing{};
-    ibv_send_wr request = make_write(nothing, {});
-    add_immediate(request, 0, kCreditsOnly, false);
-    submit(request);
-  }
-
-  void submit(ibv_send_wr& request) {
-    ibv_send_wr* refused = nullptr;
-    if (const int code = ibv_post_send(pair_->qp(), &request, &refused)) fail(errno_text(code));
-  }
-
-  void post_receive() {
-    ibv_recv_wr request{};
-    ibv_recv_wr* refused = nullptr;
-    if (const int code = ibv_post_recv(pair_->qp(), &request, &refused)) fail(errno_text(code));
-  }
-
-  // Until a frame has come or the queue is empty: a completion left behind wakes nobody.
-  void reap() {
-    constexpr int kAtOnce = 32;
-    ibv_wc completions[kAtOnce];
-    int count = kAtOnce;
-    while (count == kAtOnce && read_ == arrived_) {
-      count = ibv_poll_cq(pair_->cq(), kAtOnce, completions);
-      if (count < 0) fail("the completion queue broke");
-      for (int i = 0; i < count; ++i) complete(completions[i]);
-    }
-  }
-
-  void complete(const ibv_wc& completion) {
-    if (completion.status != IBV_WC_SUCCESS) {
-      fail(verbs::ibv().wc_status_str(completion.status));
-    } else if ((completion.opcode & IBV_WC_RECV) != 0) {
-      const std::uint32_t immediate = ntohl(completion.imm_data);
-      peer_has_read_ = immediate & kCountMask;
-      if ((immediate & kHasFrame) != 0) ++arrived_;
-      post_receive();
-      liveness_.note_traffic();
-    } else if (completion.wr_id == kCreditsOnly) {
-      --credit_writes_;
-      return_credits();
-    } else {
-      delivered_ = completion.wr_id;
-    }
-  }
-
-  void fail(const std::string& why) {
-    if (failure_) return;
-    failure_ = "the RDMA connection failed (" + why + "), so its process, host or link is down";
-    wake();
-  }
-
-  Liveness liveness_;
-  std::optional<Doorbell> bell_;
-  Buffer sent_frames_;
-  Buffer received_frames_;
-  std::optional<rdma::QueuePair> pair_;
-  std::uint32_t local_key_ = 0;
-  QueuePairTerms peer_;
-
-  std::uint64_t posted_ = 0;
-  std::uint64_t delivered_ = 0;
-  std::uint32_t peer_has_read_ = 0;
-  std::uint64_t arrived_ = 0;
-  std::uint64_t read_ = 0;
-  std::uint64_t reported_ = 0;
-  std::uint32_t credit_writes_ = 0;
-  std::atomic<std::uint32_t> armed_{0};
-  std::optional<std::string> failure_;
-};
+// Throws on both sides or on neither.
+void try_ports(rdma::RdmaTransport& transport, const rdma::Settings& settings,
+               const rdma::Choice& ours, const PortTerms& theirs, double seconds,
+               const Deadline& deadline) {
+  const Socket& control = transport.control();
+  QueuePairTerms terms;
+  agree(control, deadline, [&] { terms = transport.open_port(ours, settings); });
+  const QueuePairTerms peer = exchange(control, terms, deadline);
+  const Deadline patience(std::min(seconds, deadline.seconds_left()));
+  agree(control, deadline, [&] { transport.connect(theirs, peer, patience); });
+  agree(control, deadline, [&] { probe(transport, deadline, seconds); });
+}
 
 }  // namespace
 
 std::string describe_rdma_port(const RdmaHints& hints) {
-  return choose_rdma_port(rdma::Settings::from_environment(), hints).text();
+  return usable_ports(rdma::Settings::read(), hints).front().text();
 }
 
-std::unique_ptr<Transport> connect_rdma(Socket socket, std::size_t pool_bytes,
-                                        const RdmaHints& hints, const Deadline& deadline) {
-  return std::make_unique<RdmaTransport>(std::move(socket), pool_bytes, hints, deadline);
+RdmaConnection connect_rdma(Socket socket, std::size_t pool_bytes, const RdmaHints& hints,
+                            bool leads, const Deadline& deadline) {
+  auto transport = std::make_unique<rdma::RdmaTransport>(std::move(socket));
+  const Socket& control = transport->control();
+  const std::size_t peers_pool = exchange(control, PoolTerms{pool_bytes}, deadline).pool_bytes;
+  rdma::Settings settings;
+  std::vector<rdma::Choice> ranked;
+  agree(control, deadline, [&] {
+    settings = rdma::Settings::read();
+    ranked = usable_ports(settings, hints);
+    transport->create_pools(pool_bytes, peers_pool);
+  });
+  const PortList ours = list_for_peer(ranked);
+  const PortList theirs = exchange(control, ours, deadline);
+
+  const std::vector<rdma::PortPair> pairs = rdma::pair_ports(ours, theirs, leads);
+  std::string tried;
+  std::optional<Error> first_failure;
+  for (const rdma::PortPair& pair : pairs) {
+    const PortTerms& peer = theirs.ports[pair.theirs];
+    const std::string ports = ours.ports[pair.ours].name() + " to " + peer.name();
+    try {
+      const double seconds = &pair == &pairs.back() ? kProbeSeconds : kSecondsPerTry;
+      try_ports(*transport, settings, ranked[pair.ours], peer, seconds, deadline);
+      return {std::move(transport), ports};
+    } catch (const Error& error) {
+      if (error.fault() != Fault::kUnavailable) throw;
+      if (!first_failure) first_failure = error;
+      tried.append(tried.empty() ? "" : ", ").append(ports);
+    }
+  }
+  throw first_failure->after("no pair of ports works (" + tried + "): ");
 }
 
 }  // namespace shm_tensor

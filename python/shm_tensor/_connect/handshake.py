@@ -1,18 +1,18 @@
 """Chooses a transport with the peer: each is tried for real, and both ranks reach one answer."""
 
 import contextlib
-import os
-import socket
+import functools
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from .._native.cuda import device_in_use
+from .._native.cuda import device_in_use, warn_of_staging
 from .._native.extension import _C
 from .._settings import TRANSPORTS, log
 from ..errors import NoTransport, Unavailable
 from .gloo_relay import open_distributed
 from .options import Options
+from .placement import has_rdma_adapters, local_rank, route_to_master
 from .rendezvous import Meeting
 
 _DIAL_SECONDS = 20.0
@@ -24,6 +24,7 @@ class Connection:
     transport: str
     reasons: dict[str, str]  # Against each transport that was passed over.
     finish: Callable[[float], None]  # To call after closing the endpoint, with a deadline.
+    ports: str = ""  # The two RDMA ports.
 
     def close(self, seconds: float) -> None:
         try:
@@ -48,13 +49,14 @@ def _terms(options: Options, verify: bool) -> _C.Terms:
 
 def connect_to_self(options: Options) -> Connection:
     endpoint = _C.open_shm_to_self(_terms(options, options.verify))
+    endpoint.expect_cuda(device_in_use(), functools.partial(_report_cuda_route, options))
     return Connection(
         endpoint, "shm", dict.fromkeys(TRANSPORTS[1:], "the peer is this rank"), lambda _: None
     )
 
 
 def _log_connection(options: Options, connection: Connection) -> None:
-    route = connection.transport
+    route = connection.transport + (f" ({connection.ports})" if connection.ports else "")
     if route == "distributed":
         route += f" (not rdma: {connection.reasons['rdma']})"
     if options.rank < options.peer:
@@ -64,17 +66,25 @@ def _log_connection(options: Options, connection: Connection) -> None:
     log.debug("shm_tensor: connected with %s; passed over: %s", options, connection.reasons)
 
 
-def route_to_master() -> str:
-    """Our address on the way to MASTER_ADDR, which other ranks can probably reach too."""
-    try:
-        family, kind, _, _, address = socket.getaddrinfo(
-            os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM
-        )[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(address)  # Sends nothing.
-            return str(probe.getsockname()[0])
-    except (KeyError, OSError, UnicodeError):
-        return ""
+def _report_cuda_route(options: Options, route: str, expects_ipc: bool) -> None:
+    log.info(
+        "shm_tensor: %s %d -> %d sends CUDA tensors %s",
+        options.label,
+        options.rank,
+        options.peer,
+        "by ipc" if route == "ipc" else route,
+    )
+    if expects_ipc and route != "ipc":
+        warn_of_staging(route.removeprefix("staged: "))
+
+
+@functools.cache
+def _warn_of_fallback(reason: str) -> None:
+    warnings.warn(
+        f"this host has RDMA adapters, but shm_tensor cannot use them: {reason}. "
+        "Falling back to torch.distributed, which is slower",
+        stacklevel=1,
+    )
 
 
 class Handshake:
@@ -96,6 +106,8 @@ class Handshake:
             except Exception as error:
                 self._meeting.leave(str(error))
                 raise
+        on_route = functools.partial(_report_cuda_route, self._options)
+        connection.endpoint.expect_cuda(self._gpu, on_route)
         _log_connection(self._options, connection)
         return connection
 
@@ -146,20 +158,17 @@ class Handshake:
             return ip, listener.port() if listener else 0
 
         host, port = self._meeting.agree("rdma-port", prepare)
-        try:
-            control = self._socket("rdma", listener, host, port)
-            endpoint = _C.open_rdma(control, self._terms, self._gpu, ip, self._seconds_left())
-        except Unavailable as error:
-            if self._meeting.ours.transport == self._meeting.peer_hello.transport == "auto":
-                warnings.warn(
-                    f"{self._options.describe()}: both have RDMA adapters, but cannot use them: "
-                    f"{error}. Falling back to torch.distributed, which is slower",
-                    stacklevel=1,
-                )
-            raise
-        return self._connected("rdma", endpoint)
+        control = self._socket("rdma", listener, host, port)
+        place = local_rank(self._gpu if self._gpu >= 0 else self._options.rank) % (1 << 16)
+        endpoint, ports = _C.open_rdma(
+            control, self._terms, self._gpu, ip, place, self._seconds_left()
+        )
+        return replace(self._connected("rdma", endpoint), ports=ports)
 
     def _distributed(self) -> Connection:
+        why_not_rdma = self._reasons.get("rdma")
+        if why_not_rdma and "NCCL_IB_DISABLE" not in why_not_rdma and has_rdma_adapters():
+            _warn_of_fallback(why_not_rdma)
         try:
             watch = self._local_socket("watch")
         except Unavailable:

@@ -7,6 +7,7 @@ from typing import Generic, Protocol, TypeVar
 
 import torch
 
+from .._native.cuda import refuse_capture
 from .._native.extension import _C
 from .._native.work import WithdrawableWork
 
@@ -29,6 +30,7 @@ class QueuedWork(Generic[_T]):
         self.is_ordered = is_ordered  # False for a receive that is shared with other channels.
         self._stream = None
         if t is not None and t.is_cuda:
+            refuse_capture()
             # Behind what is queued now, and not behind what the caller queues while we connect.
             self._stream = torch.cuda.Stream(t.device)
             self._stream.wait_stream(torch.cuda.current_stream(t.device))

@@ -5,6 +5,7 @@ import warnings
 
 import torch
 
+from ..errors import ShmTensorError
 from .stamp import read_stamp
 
 
@@ -18,9 +19,33 @@ def _has_gpu() -> bool:
     return False
 
 
-def current_device() -> int:
-    """Where a received CUDA tensor belongs, or -1 without a GPU."""
-    return torch.cuda.current_device() if _has_gpu() else -1
+def receiving_device(known: int) -> int:
+    """Returns the GPU that a received CUDA tensor belongs on, or -1 without one.
+
+    A new thread's current device is 0. If nothing has used that, the `known` GPU is meant.
+    """
+    if not _has_gpu():
+        return -1
+    current = torch.cuda.current_device()
+    is_used = vars(torch._C)["_cuda_hasPrimaryContext"]
+    return current if known in (-1, current) or is_used(current) else known
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_capture() -> None:
+    if is_capturing():
+        raise ShmTensorError(
+            "CUDA tensors cannot be sent or received during CUDA graph capture, because a replay "
+            "would not repeat the transfer. Nothing has been sent or taken",
+            "Capture only the work between transfers. In Megatron, do not graph the full iteration",
+        )
+
+
+def empty_cache() -> None:
+    torch.cuda.empty_cache()
 
 
 def device_in_use() -> int:
@@ -37,13 +62,26 @@ def built_for() -> str:
     )
 
 
-@functools.cache
-def warn_of_missing_cuda_code() -> str:
+def why_no_checksum_kernel() -> str:
     stamp = read_stamp()
-    reason = f"shm-tensor was built without CUDA code ({stamp['cuda']['reason']})"
-    warnings.warn(
-        f"{reason}, so CUDA tensors go through host memory. For CUDA IPC, rebuild with a toolkit "
-        f"that matches torch: {stamp['rebuild']}",
-        stacklevel=2,
+    return (
+        f"verify=True needs CUDA code, and this build has none ({stamp['cuda']['reason']}). "
+        f"Rebuild with a toolkit that matches torch: {stamp['rebuild']}"
     )
-    return reason
+
+
+@functools.cache
+def warn_of_staging(reason: str) -> None:
+    warnings.warn(
+        f"CUDA tensors go through host memory, which is slower than CUDA IPC: {reason}",
+        stacklevel=1,
+    )
+
+
+_small_pools: set[str] = set()
+
+
+def warn_of_large_tensor(size: str, pool: str) -> None:
+    if pool not in _small_pools:
+        _small_pools.add(pool)
+        warn_of_staging(f"a tensor of {size} does not fit the pool of {pool}. Raise pool_bytes")

@@ -14,7 +14,7 @@ class Work(Protocol[_Result_co]):
         """Returns the received tensor, or None for a send. After a Timeout it is still pending."""
 
     def is_completed(self) -> bool:
-        """Whether wait() would return, or raise, at once."""
+        """Whether wait() would return, or raise, at once, and a CUDA `out` has been filled."""
 
 
 class WithdrawableWork(Work[_Result_co], Protocol):

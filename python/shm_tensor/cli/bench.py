@@ -110,7 +110,8 @@ def _measure(rank: Rank, plain: Channel, verified: Channel) -> dict[str, Any]:
     results: dict[str, Any] = {"rows": rows}
     if rank.device.type == "cuda":
         results["isend_host_us"] = 1e6 * statistics.median(isend_host_seconds(rank, plain))
-        results["kernel_share_of_copy"] = kernel_share_of_copy(rank.device) if rank.leads else None
+        share = kernel_share_of_copy(rank.device, 3 if quick else 50) if rank.leads else None
+        results["kernel_share_of_copy"] = share
         _meet(rank)
     results["idle_core_percent"] = _idle_core_percent(rank, plain, 0.5 if quick else 2)
     return results

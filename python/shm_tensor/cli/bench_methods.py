@@ -82,7 +82,7 @@ def isend_host_seconds(rank: Rank, channel: Channel) -> list[float]:
     return samples
 
 
-def kernel_share_of_copy(device: torch.device) -> float | None:
+def kernel_share_of_copy(device: torch.device, repeats: int) -> float | None:
     """The checksum kernel's bandwidth over a plain device copy's, at 256 MiB."""
     if not read_stamp()["cuda"]["enabled"]:
         return None
@@ -100,7 +100,7 @@ def kernel_share_of_copy(device: torch.device) -> float | None:
         step()
         torch.cuda.synchronize()
         began = time.perf_counter()
-        for _ in range(50):
+        for _ in range(repeats):
             step()
         torch.cuda.synchronize()
         return time.perf_counter() - began

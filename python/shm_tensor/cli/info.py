@@ -15,7 +15,7 @@ from ..errors import ShmTensorError
 def _rdma() -> dict[str, Any]:
     try:
         return {"built": _C.WITH_RDMA, "port": _C.describe_rdma_port(-1, ""), "reason": None}
-    except (ShmTensorError, ValueError) as error:
+    except ShmTensorError as error:
         return {"built": _C.WITH_RDMA, "port": None, "reason": str(error)}
 
 

@@ -64,9 +64,19 @@ def _child(
     dist.destroy_process_group()
 
 
-def _start_two(body: Callable[[Rank], None], arguments: argparse.Namespace) -> int:
-    context = mp.get_context("spawn")
-    queues = [context.Queue() for _ in range(2)] if arguments.device == "cuda" else []
+def _can_queue_cuda_tensors() -> bool:
+    """Torch refuses to share expandable segments, or needs a system call that containers forbid."""
+    settings = (os.environ.get(f"PYTORCH{kind}_ALLOC_CONF", "") for kind in ("", "_CUDA"))
+    return not any("expandable_segments:True" in text.replace(" ", "") for text in settings)
+
+
+def start_two_ranks(
+    body: Callable[[Rank], None], arguments: argparse.Namespace, *, fork: bool = False
+) -> int:
+    """Runs `body` in two new processes. Forks start sooner, but not once CUDA has been asked."""
+    context = mp.get_context("fork") if fork else mp.get_context("spawn")
+    has_queues = arguments.device == "cuda" and _can_queue_cuda_tensors()
+    queues = [context.Queue() for _ in range(2)] if has_queues else []
     with tempfile.TemporaryDirectory() as folder:
         store_file = os.path.join(folder, "store")
         # What one rank sends on, the other receives from.
@@ -101,7 +111,7 @@ def run_on_two_ranks(body: Callable[[Rank], None], arguments: argparse.Namespace
         cause = f"--device cuda needs a GPU, and torch {torch.__version__} finds none"
         raise ShmTensorError(cause, "Check nvidia-smi and CUDA_VISIBLE_DEVICES")
     if not under_torchrun():
-        return _start_two(body, arguments)
+        return start_two_ranks(body, arguments)
     dist.init_process_group("gloo", timeout=timedelta(seconds=_RUN_SECONDS))
     # The first and the last, so that with several nodes they are on different ones.
     rank, last = dist.get_rank(), dist.get_world_size() - 1

@@ -1,11 +1,12 @@
 """shm-tensor selftest"""
 
 import argparse
+import warnings
 from collections.abc import Callable, Iterator
 
 import torch
 
-from ..channel import Channel, TransportInfo, connect
+from ..channel import Channel, connect
 from ..errors import IntegrityError
 from .ranks import STEP_SECONDS, Rank, run_on_two_ranks
 
@@ -72,8 +73,10 @@ def _maker(leads: bool, device: torch.device) -> _Make:
     return make
 
 
-def exchange_all(rank: Rank) -> TransportInfo:
-    """Sends and checks every case, without and with checksums. Returns the transport used."""
+def _test(rank: Rank) -> None:
+    """Sends and checks every case, without and with checksums, and says which route they took."""
+    warnings.filterwarnings("ignore", ".*does not fit the pool")  # One case is meant not to.
+    transports = []
     for verify in (False, True):
         with connect(
             rank.peer,
@@ -89,14 +92,12 @@ def exchange_all(rank: Rank) -> TransportInfo:
                 _exchange(channel, case, ours, theirs)
                 if rank.leads:
                     print(f"ok  {case}{', with verify' if verify else ''}", flush=True)
-            transport = channel.transport
-    return transport
-
-
-def _test(rank: Rank) -> None:
-    transport = exchange_all(rank)
+            transports.append(channel.transport)
+    plain, verified = transports
     if rank.leads:
-        print(f"transport: {transport!r}", flush=True)
+        print(f"transport: {plain!r}", flush=True)
+    if rank.leads and verified.cuda != plain.cuda:
+        print(f"CUDA tensors with verify: {verified.cuda}", flush=True)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -4,18 +4,34 @@ Doctor runs it as a program, which prints its finding as JSON.
 """
 
 import argparse
+import time
 
-from ...errors import ShmTensorError
-from ..ranks import Rank, run_on_two_ranks
-from ..selftest import exchange_all
+import torch
+
+from ...channel import connect
+from ...errors import IntegrityError, ShmTensorError
+from ..ranks import STEP_SECONDS, Rank, start_two_ranks
 from .findings import failure, ok, warning
 
 _REMEDY = "Run shm-tensor selftest --device cuda for more"
+_ROUNDS = 20  # The first go through the host, while the ranks shake hands.
 
 
-def try_transfers(rank: Rank) -> None:
+def _exchange(rank: Rank) -> str | None:
+    with connect(rank.peer, name="doctor", timeout=STEP_SECONDS, pool_bytes=1 << 20) as channel:
+        for number in range(_ROUNDS):
+            pattern = torch.arange(1000) + number
+            sending = channel.isend(pattern.to(rank.device))
+            if not torch.equal(channel.recv().cpu(), pattern):
+                raise IntegrityError("a CUDA tensor arrived damaged")
+            sending.wait()
+            time.sleep(0.005)
+        return channel.transport.cuda
+
+
+def _try_transfers(rank: Rank) -> None:
     try:
-        route = exchange_all(rank).cuda
+        route = _exchange(rank)
     except ShmTensorError as error:
         failure("cuda", error.cause, error.remedy or _REMEDY).print_json()
         raise
@@ -26,5 +42,4 @@ def try_transfers(rank: Rank) -> None:
 
 
 if __name__ == "__main__":
-    arguments = argparse.Namespace(device="cuda", transport=None)
-    raise SystemExit(run_on_two_ranks(try_transfers, arguments))
+    raise SystemExit(start_two_ranks(_try_transfers, argparse.Namespace(device="cuda"), fork=True))

@@ -1,5 +1,6 @@
 """The checks that need the extension: GPUs, and real transfers."""
 
+import contextlib
 import functools
 import os
 import time
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ... import _torch_guard
+from ..._connect.placement import local_rank
 from ..._native.stamp import read_stamp
 from ..._settings import TRANSPORTS
 from ...channel import TransportInfo, connect
@@ -34,7 +36,7 @@ def _check_gpus(deadline: float) -> Iterator[Finding]:
     if cuda["enabled"]:
         yield from _check_architectures(cuda["archs"])
     else:
-        detail = f"CUDA tensors go through host memory: {cuda['reason']}"
+        detail = f"with verify=True, CUDA tensors go through host memory: {cuda['reason']}"
         yield warning("gpu", detail, f"Install a toolkit that matches torch, then: {rebuild}")
     if os.environ.get("LOCAL_RANK", "0") == "0":
         yield start_trial("cuda", deadline, "Run shm-tensor selftest --device cuda for more")()
@@ -90,6 +92,14 @@ def _check_transport(name: str, deadline: float) -> Iterator[Finding]:
         yield ok(name, "a tensor went each way")
 
 
+def _select_the_jobs_gpu() -> None:
+    """The GPU decides which adapter is tried."""
+    with contextlib.suppress(RuntimeError):  # The check of the GPUs reports it.
+        if torch.cuda.is_available():
+            torch.cuda.init()
+            torch.cuda.set_device(local_rank(0) % torch.cuda.device_count())
+
+
 def _check_neighbours(deadline: float) -> Iterator[Finding]:
     remedy = "Run doctor on every rank, and read the other rank's report"
     try:
@@ -99,7 +109,7 @@ def _check_neighbours(deadline: float) -> Iterator[Finding]:
         yield failure("neighbours", f"no store: {error}", "Check MASTER_ADDR and MASTER_PORT")
         return
     exchange = functools.partial(_exchange, store, "auto", deadline, rank)
-    with ThreadPoolExecutor() as threads:
+    with ThreadPoolExecutor(initializer=_select_the_jobs_gpu) as threads:
         trials = {
             peer: threads.submit(exchange, peer)
             for peer in {(rank - 1) % world, (rank + 1) % world}

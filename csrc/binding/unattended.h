@@ -1,0 +1,93 @@
+#pragma once
+
+#include <cstdio>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "binding/janitor.h"
+#include "channel/operation.h"
+
+namespace shm_tensor::binding {
+
+// A channel's receives that are delivered without a wait(): those into a CUDA `out`, and those
+// whose Work was dropped. They keep the order in which they were posted. The GIL guards it.
+class UnattendedReceives {
+ public:
+  class Entry {
+   public:
+    virtual ~Entry() = default;
+    virtual const std::shared_ptr<Receive>& operation() const = 0;
+    // Delivers a finished receive. Returns null, or when to try again. Without a deadline it waits
+    // for nothing, and makes no stream wait.
+    virtual Condition deliver_unasked(const Deadline* deadline) = 0;
+
+    std::uint64_t number = 0;  // Its place in the order of posting.
+    bool is_dropped = false;
+  };
+
+  std::uint64_t next_number() { return ++count_; }
+
+  // The result expires once the entry has left.
+  std::weak_ptr<void> add(const std::shared_ptr<Entry>& entry) {
+    return entries_.try_emplace(entry->number, Kept{entry}).first->second.token;
+  }
+  void remove(std::uint64_t number) { const auto dies_last = entries_.extract(number); }
+
+  // Delivers the finished receives that were posted before `number`. A receive that involves no GPU
+  // delivers only the dropped ones.
+  void deliver_before(std::uint64_t number, bool involves_gpu, const Deadline& deadline) {
+    if (entries_.empty()) return;
+    for (const auto& entry : finished_up_to(number - 1)) {
+      if (involves_gpu || entry->is_dropped) deliver(*entry, &deadline);
+    }
+  }
+
+  // Delivers one finished receive if that needs no wait, after the earlier ones with its tag.
+  Condition try_to_deliver(std::uint64_t number) {
+    const auto found = entries_.find(number);
+    if (found == entries_.end()) return nullptr;
+    const std::int64_t tag = found->second.entry->operation()->tag;
+    for (const auto& entry : finished_up_to(number)) {
+      if (entry->operation()->tag != tag) continue;
+      if (Condition later = deliver(*entry, nullptr)) return later;
+    }
+    return nullptr;
+  }
+
+ private:
+  struct Kept {
+    std::shared_ptr<Entry> entry;
+    std::shared_ptr<void> token = std::make_shared<bool>();
+  };
+
+  // A copy, because a delivery lets other threads run.
+  std::vector<std::shared_ptr<Entry>> finished_up_to(std::uint64_t number) const {
+    std::vector<std::shared_ptr<Entry>> finished;
+    for (const auto& [its_number, kept] : entries_) {
+      if (its_number > number) break;
+      if (kept.entry->operation()->done) finished.push_back(kept.entry);
+    }
+    return finished;
+  }
+
+  Condition deliver(Entry& entry, const Deadline* deadline) {
+    const py::error_scope keeps_the_exception_in_flight;
+    try {
+      if (Condition later = entry.deliver_unasked(deadline)) return later;
+    } catch (const std::exception& error) {
+      // Otherwise wait() meets the same error.
+      if (entry.is_dropped) {
+        std::fprintf(stderr, "shm_tensor: a receive whose Work was dropped failed: %s\n",
+                     error.what());
+      }
+    }
+    remove(entry.number);
+    return nullptr;
+  }
+
+  std::map<std::uint64_t, Kept> entries_;
+  std::uint64_t count_ = 0;
+};
+
+}  // namespace shm_tensor::binding

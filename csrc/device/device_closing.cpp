@@ -1,0 +1,161 @@
+// How a link ends. CUDA forbids freeing memory or an event that another process has open, so both
+// sides close their imports before either frees its exports. The peer's progress thread does its
+// part unasked, and what it does not confirm is kept until the process ends.
+
+#include "device/device_link.h"
+#include "device/records.h"
+
+namespace shm_tensor {
+namespace {
+
+// For the steps that only save memory.
+Deadline briefly(const Deadline& deadline) {
+  return deadline.within(std::min(5.0, deadline.seconds_left() / 2));
+}
+
+}  // namespace
+
+void DeviceLink::close(const Deadline& deadline, bool frees_memory) {
+  if (channel_->in_forked_child()) return;
+  if (const std::lock_guard lock(mutex_); std::exchange(is_leaving_, true)) return;
+  const bool peer_has_stopped = stop_tickets(deadline);
+  try {
+    if (peer_has_stopped) rescue_loans(deadline);
+  } catch (const Error& error) {
+    if (error.fault() == Fault::kTimeout) throw;  // Any other way, there is nobody to send to.
+  }
+  drain(deadline);
+  if (frees_memory) free_memory(peer_has_stopped, briefly(deadline));
+}
+
+DeviceLink::~DeviceLink() {
+  cuda::keep_until_exit(own_);
+  cuda::keep_until_exit(peers_);
+  cuda::keep_until_exit(staging_);
+}
+
+void DeviceLink::attend() {
+  const std::lock_guard lock(mutex_);
+  try {
+    while (const auto farewell = poll_record<Farewell>(*channel_, kDeviceFarewellTag)) {
+      peer_is_leaving_ = true;
+      if (farewell->step == Farewell::Step::kLeaving) {
+        answer_offer();
+        send_record(*channel_, kDeviceFarewellAckTag, *farewell);
+      } else {
+        peers_imports_closed_ = true;
+        close_imports();
+      }
+    }
+    if (peers_ && channel_->peer_died()) peers_->on_peer_death();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+    // Nobody is here to tell. A broken context or channel fails the caller's next call too.
+  }
+}
+
+bool DeviceLink::peer_may_import() {
+  if (peers_imports_closed_) return false;
+  // Asked first: a peer that has opened the pool says so before it closes.
+  const auto ending = channel_->ending();
+  read_answer();
+  const bool has_closed = ending && ending->fault() == Fault::kPeerLost && !channel_->peer_died();
+  const bool is_unopened = ipc_ == Ipc::kUntried || (ipc_ == Ipc::kOffered && has_closed);
+  return peers_ || (own_ && !is_unopened);
+}
+
+// Returns whether the peer has confirmed that it neither sends nor uses any more tickets.
+bool DeviceLink::stop_tickets(const Deadline& deadline) {
+  std::unique_lock lock(mutex_);
+  if (ipc_ == Ipc::kOffered && channel_->withdraw(offer_)) ipc_ = Ipc::kUntried;
+  if (peer_is_leaving_) return true;
+  if (channel_->ending() || !peer_may_import()) return false;
+  if (ipc_ == Ipc::kWorking) collect_returns();
+  const bool has_loans = own_ && !own_->loans().empty();
+  send_record(*channel_, kDeviceFarewellTag, Farewell{Farewell::Step::kLeaving});
+  lock.unlock();
+
+  bool confirmed = false;
+  const bool in_time = poll_until(has_loans ? deadline : briefly(deadline), [&] {
+    const std::lock_guard polling(mutex_);
+    confirmed = poll_record<Farewell>(*channel_, kDeviceFarewellAckTag).has_value();
+    return confirmed || channel_->ending() || !peer_may_import();
+  });
+  if (in_time || !has_loans) return confirmed;
+  throw Error(
+      Fault::kTimeout,
+      "rank " + std::to_string(channel_->options().rank) +
+          " closed its channel with GPU tensors unreceived, and its peer did not answer in " +
+          deadline.text(),
+      "Check whether that is stopped");
+}
+
+// The pool ends with us, but the peer may ask for its tensors much later.
+void DeviceLink::rescue_loans(const Deadline& deadline) {
+  std::unique_lock lock(mutex_);
+  if (ipc_ != Ipc::kWorking || peer_is_leaving_) return;
+  collect_returns();
+  const std::shared_ptr<cuda::OwnPool> pool = own_;
+  for (const cuda::OwnPool::Loan& loan : pool->loans()) {
+    const auto send = make_byte_send(device_rescue_tag(loan.ticket.slot), loan.size);
+    staging().release_finished();
+    stage(*send, pool->address(loan.ticket), pool->written(loan.ticket));
+    lock.unlock();
+    run_to_end(*channel_, send, deadline);
+    lock.lock();
+  }
+}
+
+bool DeviceLink::gpus_are_done() {
+  // A peer that has closed has waited for its own reads.
+  if (own_ && !(own_->is_written() && (channel_->ending() || own_->is_read()))) return false;
+  return (!peers_ || peers_->is_read()) && (!staging_ || staging_->release_finished());
+}
+
+void DeviceLink::drain(const Deadline& deadline) {
+  if (channel_->peer_died()) attend();
+  const bool is_idle = poll_until(deadline, [this] {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+    return gpus_are_done();
+  });
+  if (is_idle) return;
+  throw Error(Fault::kTimeout,
+              "rank " + std::to_string(channel_->options().rank) +
+                  " closed its channel while a GPU still had copies queued, after " +
+                  deadline.text(),
+              "Look for a stuck kernel or collective");
+}
+
+// Starts closing them, and tells the peer once that is done.
+void DeviceLink::close_imports() {
+  if (std::exchange(imports_closed_, true)) return;
+  if (own_) own_->close_imports();
+  if (peers_) peers_->close_imports();
+  send_record_when(*channel_, kDeviceFarewellTag, Farewell{Farewell::Step::kImportsClosed},
+                   [imports = imports_](const Farewell&) { return imports.all_are_gone(); });
+}
+
+void DeviceLink::free_memory(bool peer_has_stopped, const Deadline& deadline) {
+  std::unique_lock lock(mutex_);
+  const bool can_confirm = peer_has_stopped || peer_is_leaving_;
+  if (can_confirm || channel_->ending()) close_imports();
+  lock.unlock();
+  poll_until(deadline, [&] {
+    const bool has_ended = channel_->ending().has_value();
+    attend();
+    const std::lock_guard polling(mutex_);
+    return (peers_imports_closed_ || has_ended || !can_confirm) && !imports_.is_busy();
+  });
+
+  lock.lock();
+  if (!peer_may_import()) {
+    own_.reset();
+    peers_.reset();
+  }
+  staging_.reset();
+  lock.unlock();
+  channel_->drop_finished();
+  poll_until(deadline, [this] { return !memory_.is_busy(); });
+}
+
+}  // namespace shm_tensor

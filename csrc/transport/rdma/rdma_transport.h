@@ -1,0 +1,224 @@
+#pragma once
+
+#include <arpa/inet.h>
+
+#include <atomic>
+#include <cstring>
+
+#include "transport/liveness.h"
+#include "transport/rdma/queue_pair.h"
+
+namespace shm_tensor::rdma {
+
+// Both pools are registered once, each behind a ring of frames. A frame is a write of its payload
+// to the same offset of the peer's inbox, then a write with immediate into the peer's ring.
+//
+// The immediate returns credits: how many frames we have read. A sender never has more than a
+// ring's worth unread, so a slow receiver never runs out of posted receives.
+class RdmaTransport final : public Transport {
+ public:
+  explicit RdmaTransport(Socket socket) : liveness_(std::move(socket)) {}
+
+  const Socket& control() const { return liveness_.socket(); }
+
+  void create_pools(std::size_t ours, std::size_t theirs) {
+    bell_.emplace();
+    outbox_ = create_pool(ours);
+    inbox_ = create_pool(theirs);
+    sent_frames_ = outbox_.region->bytes();
+    received_frames_ = inbox_.region->bytes();
+  }
+
+  // Starts afresh on this port, whatever became of the last one.
+  QueuePairTerms open_port(const Choice& choice, const Settings& settings) {
+    pair_.emplace(choice, settings, 2 * kRingFrames + kSpareRequests, kRingFrames + kSpareRequests);
+    posted_ = delivered_ = arrived_ = read_ = reported_ = 0;
+    armed_ = peer_has_read_ = credit_writes_ = 0;
+    failure_.reset();
+    const std::size_t out_size = outbox_.region->size();
+    const std::size_t in_size = inbox_.region->size();
+    local_key_ = pair_->register_memory(sent_frames_.get(), out_size, 0, out_size + in_size).lkey;
+    const ibv_mr& target = pair_->register_memory(received_frames_.get(), in_size,
+                                                  IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
+                                                  out_size + in_size);
+    for (std::uint32_t i = 0; i < kRingFrames + kSpareRequests; ++i) post_receive();
+    return pair_->terms(target);
+  }
+
+  void connect(const PortTerms& port, const QueuePairTerms& peer, const Deadline& patience) {
+    peer_ = peer;
+    pair_->connect(port, peer, patience);
+  }
+
+  // The adapter must stop writing before the memory goes.
+  ~RdmaTransport() override { pair_.reset(); }
+
+  std::size_t chunk_bytes() const override { return 1 << 20; }
+
+  bool post(const Frame& frame, bool urgent) override {
+    const std::uint64_t unread = (posted_ - peer_has_read_) & kCountMask;
+    if (failure_ || unread >= kRingFrames || posted_ - delivered_ >= kRingFrames) return false;
+    const std::size_t slot = posted_++ % kRingFrames * sizeof(Frame);
+    std::memcpy(sent_frames_.get() + slot, &frame, sizeof frame);
+
+    ibv_sge frame_bytes{};
+    ibv_send_wr announce = make_write(frame_bytes, {slot, sizeof frame});
+    // An idle peer must read frames before the ring is full, or we would wait for nobody.
+    add_immediate(announce, kHasFrame, posted_, urgent || unread >= kRingFrames / 2);
+    const Extent payload = frame.payload();
+    ibv_sge payload_bytes{};
+    ibv_send_wr write = make_write(payload_bytes, {kRingBytes + payload.offset, payload.length});
+    write.next = &announce;
+    submit(payload.length > 0 ? write : announce);
+    return true;
+  }
+
+  bool poll(Frame& frame) override {
+    if (read_ == arrived_) reap();
+    if (read_ == arrived_) return false;
+    std::memcpy(&frame, received_frames_.get() + read_++ % kRingFrames * sizeof(Frame),
+                sizeof frame);
+    return_credits();
+    return true;
+  }
+
+  std::uint64_t delivered() const override { return delivered_; }
+
+  std::optional<std::string> loss() const override {
+    if (auto loss = liveness_.loss()) return loss;
+    return failure_;
+  }
+
+  void arm(Interest interest) override {
+    const auto wanted = static_cast<std::uint32_t>(interest);
+    if (armed_ >= wanted) return;
+    armed_ = wanted;
+    ibv_req_notify_cq(pair_->cq(), interest == Interest::kUrgentFrames ? 1 : 0);
+  }
+
+  void sleep(Clock::duration limit) override {
+    pollfd fds[] = {
+        {bell_->fd().get(), POLLIN, 0}, {pair_->event_fd(), POLLIN, 0}, liveness_.watch()};
+    poll_for(fds, 3, liveness_.limit(limit));
+    if (fds[0].revents != 0) bell_->clear();
+    if (fds[1].revents != 0) {
+      pair_->acknowledge_events();
+      armed_ = 0;
+    }
+    liveness_.note(fds[2]);
+  }
+
+  void wake() override { bell_->ring(); }
+
+ private:
+  static constexpr std::uint32_t kRingFrames = 256;
+  static constexpr std::size_t kRingBytes = std::size_t{kRingFrames} * sizeof(Frame);
+  static_assert(kRingBytes % 4096 == 0);
+  // Credits go alone only after this many frames, so at most four such writes are ever unread.
+  static constexpr std::uint32_t kCreditBatch = kRingFrames / 4;
+  static constexpr std::uint32_t kSpareRequests = 8;
+  static constexpr std::uint32_t kHasFrame = 1U << 31;
+  static constexpr std::uint32_t kCountMask = kHasFrame - 1;
+  static constexpr std::uint64_t kCreditsOnly = 0;  // Other requests carry their frame's number.
+
+  // A shared mapping, because a fork would copy private pages away from under the adapter.
+  static Pool create_pool(std::size_t pool_bytes) {
+    Pool pool = Pool::in(Region::create(kRingBytes + pool_bytes + kStagingBytes), kRingBytes);
+    pool.region->close_fd();
+    return pool;
+  }
+
+  ibv_send_wr make_write(ibv_sge& bytes, Extent extent) const {
+    bytes = {reinterpret_cast<std::uintptr_t>(sent_frames_.get()) + extent.offset,
+             static_cast<std::uint32_t>(extent.length), local_key_};
+    ibv_send_wr request{};
+    request.opcode = IBV_WR_RDMA_WRITE;
+    request.sg_list = &bytes;
+    request.num_sge = extent.length > 0 ? 1 : 0;
+    request.wr.rdma = {peer_.address + extent.offset, peer_.rkey};
+    return request;
+  }
+
+  void add_immediate(ibv_send_wr& request, std::uint32_t flags, std::uint64_t id, bool urgent) {
+    reported_ = read_;
+    request.wr_id = id;
+    request.opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
+    request.imm_data = htonl(flags | (static_cast<std::uint32_t>(read_) & kCountMask));
+    request.send_flags = IBV_SEND_SIGNALED | (urgent ? IBV_SEND_SOLICITED : 0);
+  }
+
+  void return_credits() {
+    if (failure_ || read_ - reported_ < kCreditBatch || credit_writes_ == kSpareRequests) return;
+    ++credit_writes_;
+    ibv_sge nothing{};
+    ibv_send_wr request = make_write(nothing, {});
+    add_immediate(request, 0, kCreditsOnly, false);
+    submit(request);
+  }
+
+  void submit(ibv_send_wr& request) {
+    ibv_send_wr* refused = nullptr;
+    if (const int code = ibv_post_send(pair_->qp(), &request, &refused)) fail(errno_text(code));
+  }
+
+  void post_receive() {
+    ibv_recv_wr request{};
+    ibv_recv_wr* refused = nullptr;
+    if (const int code = ibv_post_recv(pair_->qp(), &request, &refused)) fail(errno_text(code));
+  }
+
+  // Until a frame has come or the queue is empty: a completion left behind wakes nobody.
+  void reap() {
+    constexpr int kAtOnce = 32;
+    ibv_wc completions[kAtOnce];
+    int count = kAtOnce;
+    while (count == kAtOnce && read_ == arrived_) {
+      count = ibv_poll_cq(pair_->cq(), kAtOnce, completions);
+      if (count < 0) fail("the completion queue broke");
+      for (int i = 0; i < count; ++i) complete(completions[i]);
+    }
+  }
+
+  void complete(const ibv_wc& completion) {
+    if (completion.status != IBV_WC_SUCCESS) {
+      fail(verbs::ibv().wc_status_str(completion.status));
+    } else if ((completion.opcode & IBV_WC_RECV) != 0) {
+      const std::uint32_t immediate = ntohl(completion.imm_data);
+      peer_has_read_ = immediate & kCountMask;
+      if ((immediate & kHasFrame) != 0) ++arrived_;
+      post_receive();
+      liveness_.note_traffic();
+    } else if (completion.wr_id == kCreditsOnly) {
+      --credit_writes_;
+      return_credits();
+    } else {
+      delivered_ = completion.wr_id;
+    }
+  }
+
+  void fail(const std::string& why) {
+    if (failure_) return;
+    failure_ = "the RDMA connection failed (" + why + "), so its process, host or link is down";
+    wake();
+  }
+
+  Liveness liveness_;
+  std::optional<Doorbell> bell_;
+  Buffer sent_frames_;
+  Buffer received_frames_;
+  std::optional<QueuePair> pair_;
+  std::uint32_t local_key_ = 0;
+  QueuePairTerms peer_;
+
+  std::uint64_t posted_ = 0;
+  std::uint64_t delivered_ = 0;
+  std::uint32_t peer_has_read_ = 0;
+  std::uint64_t arrived_ = 0;
+  std::uint64_t read_ = 0;
+  std::uint64_t reported_ = 0;
+  std::uint32_t credit_writes_ = 0;
+  std::atomic<std::uint32_t> armed_{0};
+  std::optional<std::string> failure_;
+};
+
+}  // namespace shm_tensor::rdma

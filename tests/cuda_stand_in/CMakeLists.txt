@@ -1,0 +1,20 @@
+# The stand-in for CUDA. The native tests link its driver. Built on its own, it is a libcuda.so.1
+# that has the runtime too, to be preloaded under a CUDA build of torch.
+cmake_minimum_required(VERSION 3.25)
+project(cuda_stand_in LANGUAGES CXX)
+
+set(sources driver.cpp events.cpp memory.cpp process.cpp sharing.cpp)
+if(PROJECT_IS_TOP_LEVEL)
+  find_package(CUDAToolkit 13 REQUIRED)
+  add_library(cuda_stand_in SHARED ${sources} runtime.cpp)
+  set_target_properties(cuda_stand_in PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+  target_include_directories(cuda_stand_in SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_definitions(cuda_stand_in PRIVATE STAND_IN_IS_PRELOADED)
+  target_compile_options(cuda_stand_in PRIVATE -O1)
+else()
+  add_library(cuda_stand_in STATIC ${sources})
+endif()
+set_target_properties(cuda_stand_in PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_features(cuda_stand_in PRIVATE cxx_std_17)
+target_compile_options(cuda_stand_in PRIVATE -Wall -Wextra -Wno-missing-field-initializers -Werror)
+target_include_directories(cuda_stand_in PRIVATE ../../csrc INTERFACE ..)
