@@ -44,7 +44,7 @@ void DeviceLink::offer_pool() {
   uploaded->record(gpu_->control_stream());
   offer_ = send_record_when(*channel_, kDeviceOfferTag, pool->offer(),
                             [uploaded](const DeviceOffer&) { return uploaded->reached(); });
-  own_ = pool;
+  own_ = std::move(pool);
   ipc_ = Ipc::kOffered;
 }
 

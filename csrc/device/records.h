@@ -19,7 +19,7 @@ inline std::shared_ptr<Send> make_byte_send(std::int64_t tag, std::size_t size) 
 // The record leaves once `is_ready` says so, which may also fill it in.
 template <typename Record, typename IsReady>
 std::shared_ptr<Send> send_record_when(Channel& channel, std::int64_t tag, const Record& record,
-                                       IsReady is_ready) {
+                                       const IsReady& is_ready) {
   auto send = make_byte_send(tag, sizeof record);
   const auto copy = std::make_shared<Record>(record);
   send->data = reinterpret_cast<const std::byte*>(copy.get());

@@ -55,6 +55,7 @@ Span find_span(const Call& call, const void* address, std::size_t size) {
 }
 
 Span device_span(const Call& call, std::uint64_t address, std::size_t size) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
   Span span = find_span(call, reinterpret_cast<const void*>(address), size);
   call.require(span.is_on_device(), "that is not device memory");
   return span;

@@ -138,7 +138,8 @@ Stream& Call::stream(void* handle) const {
 Stream& Call::new_stream() const { return add_stream(context); }
 
 void Call::await(const Mark& mark) {
-  for (const Mark goal = mark; !goal.try_to_pass(); lock_.lock()) {
+  // A copy, as other threads may queue more meanwhile.
+  for (const Mark goal{mark.queue, mark.position}; !goal.try_to_pass(); lock_.lock()) {
     lock_.unlock();
     std::this_thread::sleep_for(std::chrono::microseconds(50));
   }

@@ -79,16 +79,19 @@ struct EightRails : MadeUpHost {
   explicit EightRails(int host = 0, int first = 0) {
     add_roce("storage", "pci0000:f0/0000:f0:01.0/0000:f1:00.0", {"203.0.113.9"}, 0, 200);
     for (int rail = 0; rail < 8; ++rail) {
-      const std::string digit = std::to_string(rail);
-      const std::string bridge =
-          "pci0000:" + digit + "0/0000:" + digit + "0:01.0/0000:" + digit + "1:00.0/0000:" + digit;
-      gpus.push_back(add_gpu(bridge + "2:00.0/0000:" + digit + "3:00.0", rail / 4));
+      const auto under_switch = [rail](const char* end) {
+        std::string path = std::string("pci0000:#0/0000:#0:01.0/0000:#1:00.0/") + end;
+        std::replace(path.begin(), path.end(), '#', static_cast<char>('0' + rail));
+        return path;
+      };
+      gpus.push_back(add_gpu(under_switch("0000:#2:00.0/0000:#3:00.0"), rail / 4));
       const std::string name = "mlx5_" + std::to_string((first + rail) % 8);
-      const std::string pci = bridge + "2:01.0/0000:" + digit + "4:00.0";
+      const std::string pci = under_switch("0000:#2:01.0/0000:#4:00.0");
       if (host == 0) {
         add_infiniband(name, pci, rail / 4);
       } else {
-        add_roce(name, pci, {"10.0." + digit + "." + std::to_string(host)}, rail / 4);
+        add_roce(name, pci, {"10.0." + std::to_string(rail) + "." + std::to_string(host)},
+                 rail / 4);
       }
     }
   }

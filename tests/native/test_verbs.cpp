@@ -16,6 +16,8 @@ struct Spy {
     active = this;
     verbs::ibv().modify_qp = [](ibv_qp* qp, ibv_qp_attr* attributes, int mask) {
       if (attributes->qp_state == IBV_QPS_RTR && active->timeouts-- > 0) return ETIMEDOUT;
+      // Soft-RoCE takes any index. An adapter refuses one that its table lacks.
+      if ((mask & IBV_QP_PKEY_INDEX) != 0 && attributes->pkey_index == 999) return EINVAL;
       if (attributes->qp_state == IBV_QPS_RTS) active->timeout = attributes->timeout;
       return active->real.modify_qp(qp, attributes, mask);
     };
@@ -57,6 +59,7 @@ TEST_CASE("both pools get relaxed ordering, unless NCCL's setting turns it off")
 }
 
 TEST_CASE("the partition key is NCCL_IB_PKEY's") {
+  const Spy spy;
   const Variable absent("NCCL_IB_PKEY", "999");
   CHECK(mentions(failure_of([] { const Pair pair; }), "see NCCL_IB_PKEY"));
 }

@@ -29,8 +29,9 @@ std::vector<PortPair> possible_pairs(const PortList& ours, const PortList& their
       if (ours.ports[i].is_ethernet == theirs.ports[j].is_ethernet) pairs.push_back({i, j});
     }
   }
-  std::stable_sort(pairs.begin(), pairs.end(), [](const PortPair& one, const PortPair& other) {
-    return one.ours + one.theirs < other.ours + other.theirs;
+  std::sort(pairs.begin(), pairs.end(), [](const PortPair& one, const PortPair& other) {
+    return std::pair(one.ours + one.theirs, one.ours) <
+           std::pair(other.ours + other.theirs, other.ours);
   });
   return pairs;
 }
