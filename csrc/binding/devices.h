@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <map>
@@ -72,17 +73,31 @@ class TorchGpu {
                                           const WithGil gil;
                                           Callbacks::cuda.attr("empty_cache")();
                                         })),
-        side_stream(c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device, true)),
         raw_stream_(py::module_::import("torch._C").attr("_cuda_getCurrentRawStream")) {}
 
   cuda::Stream current_stream() const {
     return static_cast<cuda::Stream>(PyLong_AsVoidPtr(raw_stream_(int{device.index()}).ptr()));
   }
 
+  // The stream for receives that `waiter` waits for, or that nobody does yet. Each has its own, so
+  // that a late peer holds up only that one. They are torch's, whose allocator may outlast us.
+  c10::Stream side_stream(std::optional<cuda::Stream> waiter) const {
+    if (const auto found = side_streams_.find(waiter); found != side_streams_.end()) {
+      return found->second;
+    }
+    const cuda::Gpu::Use use(*gpu);
+    const c10::Stream made =
+        c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(device, true);
+    return side_streams_.emplace(waiter, made).first->second;
+  }
+
+  cuda::Stream handle_of(c10::Stream stream) const {
+    const c10::StreamGuard selected(stream);
+    return current_stream();
+  }
+
   const at::Device device;
   const cuda::GpuPtr gpu;
-  // For receives. It is one of torch's, because torch's allocator may use it after we are gone.
-  const c10::Stream side_stream;
 
  private:
   static cuda::Kernel built_kernel() {
@@ -94,6 +109,7 @@ class TorchGpu {
   }
 
   py::object raw_stream_;
+  mutable std::map<std::optional<cuda::Stream>, c10::Stream> side_streams_;
 };
 
 // A channel's DeviceLink, on the first GPU that it is used with. Other GPUs' tensors go by that
@@ -121,9 +137,25 @@ class DevicePath : public TorchGpu {
     return *found->second;
   }
 
+  // The end of the last side copy with this tag. Null if that is long past.
+  std::shared_ptr<cuda::Event> last_copy(std::int64_t tag) const {
+    const auto found = last_copies_.find(tag);
+    return found == last_copies_.end() ? nullptr : found->second;
+  }
+
+  void set_last_copy(std::int64_t tag, std::shared_ptr<cuda::Event> finished) {
+    constexpr std::size_t kTagsKept = 64;
+    last_copies_[tag] = std::move(finished);
+    if (last_copies_.size() % kTagsKept != 0) return;
+    for (auto each = last_copies_.begin(); each != last_copies_.end();) {
+      each = each->second->reached() ? last_copies_.erase(each) : std::next(each);
+    }
+  }
+
   std::shared_ptr<DeviceLink> link;
 
  private:
+  std::map<std::int64_t, std::shared_ptr<cuda::Event>> last_copies_;
   std::map<at::DeviceIndex, std::unique_ptr<TorchGpu>> others_;
 };
 

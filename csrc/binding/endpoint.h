@@ -148,7 +148,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 
   void close(const Deadline& deadline) {
     if (channel->in_forked_child()) return;
-    unattended.deliver_before(unattended.next_number(), true, deadline);
+    unattended.deliver_all(deadline);
     const std::shared_ptr<DeviceLink> link = device_ ? device_->link : nullptr;
     const WithoutGil unlocked;
     try {

@@ -55,6 +55,8 @@ class Landing {
     destination_ = out_on_gpu ? out.device() : endpoint.receiving_device();
     if (!destination_) return nullptr;
     const DevicePath& gpu = endpoint.device_path(*destination_);
+    // An earlier try may have queued a part on another stream.
+    std::exchange(stream_, StartingStream(gpu.device)).make_current_stream_follow();
     const Descriptor descriptor = out.view(message);
     const at::Tensor part = out_on_gpu ? out.part_for(message) : at::Tensor();
     is_out_ = out_on_gpu && part.device() == gpu.device && is_plain(part);
@@ -68,6 +70,7 @@ class Landing {
   }
 
   std::optional<at::Device> destination_;
+  StartingStream stream_;
   at::Tensor tensor_;
   bool is_out_ = false;
   DeviceLink::Delivery delivery_;

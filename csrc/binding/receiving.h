@@ -38,14 +38,15 @@ class Receiving final : public UnattendedReceives::Entry {
       if (host_only && error.fault() == Fault::kInvalid) refuse_capture();
       throw;
     }
-    if (receive) return Receiving(endpoint, std::move(receive)).hand_over(deadline);
-    endpoint.unattended.deliver_before(endpoint.unattended.next_number(), false, deadline);
+    if (receive) return Receiving(endpoint, std::move(receive)).hand_over(moment(), true);
+    endpoint.unattended.deliver_before(endpoint.unattended.next_number(), {}, moment());
     return py::none();
   }
 
   void start() {
     if (is_for_gpu()) {
-      side_ = std::make_unique<SideCopy>(endpoint_.device_path(out_.device()), out_.device());
+      side_ = std::make_unique<SideCopy>(endpoint_.device_path(out_.device()), out_.device(),
+                                         receive_->tag);
       side_->follow_caller();
     }
     const WithoutGil unlocked;
@@ -70,9 +71,9 @@ class Receiving final : public UnattendedReceives::Entry {
   bool settle() {
     if (!has_arrived()) return false;
     try {
-      if (!waiting_ && !is_settled()) wait(py::none());
-    } catch (const Error&) {
-      if (!receive_->error) throw;
+      if (!waiting_ && !is_settled()) wait(py::float_(kMomentSeconds));
+    } catch (const Error& error) {
+      if (!receive_->error && error.fault() != Fault::kTimeout) throw;
     }
     return is_settled();
   }
@@ -84,14 +85,10 @@ class Receiving final : public UnattendedReceives::Entry {
     return true;
   }
 
-  // Notes that nobody will wait. Returns whether the receive has yet to be delivered.
+  // Notes that nobody will wait. Returns whether anything is left to do.
   bool drop() {
     is_dropped = true;
-    try {
-      if (side_ && delivered_ && !is_followed_) side_->make_origin_follow();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next CUDA call fails too.
-    }
-    return !is_settled();
+    return !is_settled() || (side_ && delivered_ && !is_followed_);
   }
 
   const std::shared_ptr<Receive>& operation() const override { return receive_; }
@@ -100,29 +97,31 @@ class Receiving final : public UnattendedReceives::Entry {
   Condition deliver_unasked(const Deadline* deadline) override {
     if (deadline != nullptr) await_other_thread(*deadline);
     if (waiting_ || delivering_) return soon;
+    if (delivered_) return follow_if_dropped();
     const bool is_ticket = receive_->descriptor.placement == Placement::kDeviceTicket;
     // Without `out` only a ticket needs anything: the sender wants it back.
     if (is_settled() || (!out_ && !is_ticket)) return nullptr;
     const Flag busy(delivering_);
     if (is_ticket && !side_ && endpoint_.device().is_cuda()) {
-      side_ = std::make_unique<SideCopy>(endpoint_.device_path(at::kCUDA), endpoint_.device());
+      side_ = std::make_unique<SideCopy>(endpoint_.device_path(at::kCUDA), endpoint_.device(),
+                                         receive_->tag);
     }
     if (side_ && deadline == nullptr) {
       Condition is_ready = side_->readiness(*receive_);
       if (!without_gil(is_ready)) return is_ready;
     }
     try {
-      deliver(deadline != nullptr ? *deadline : Deadline(kMomentSeconds), true);
+      deliver(deadline != nullptr ? *deadline : moment(), deadline != nullptr, true);
     } catch (const Error& error) {
       if (error.fault() != Fault::kTimeout) throw;
       return soon;
     }
-    if (side_ && is_dropped) side_->make_origin_follow();
-    return nullptr;
+    return follow_if_dropped();
   }
 
  private:
   static constexpr double kMomentSeconds = 0.001;
+  static Deadline moment() { return Deadline(kMomentSeconds); }
   static bool soon() { return true; }
 
   // Is set for a scope.
@@ -148,6 +147,10 @@ class Receiving final : public UnattendedReceives::Entry {
     return without_gil([&] { return endpoint_.channel->test(*receive_); });
   }
 
+  Condition follow_if_dropped() const {
+    return side_ && is_dropped && !is_followed_ ? side_->make_origin_follow() : nullptr;
+  }
+
   // A delivery in the background takes a moment, but one on another caller's thread can be long.
   void await_other_thread(const Deadline& deadline) const {
     while (delivering_ && !deadline.expired()) {
@@ -161,15 +164,13 @@ class Receiving final : public UnattendedReceives::Entry {
     if (!delivered_) {
       if (waiting_) throw Error(Fault::kOther, "another thread is already waiting for this Work");
       const Flag busy(waiting_);
-      // The message has been taken, so a short timeout of the call's must not lose it.
-      const auto patiently = [this] { return interruptible(endpoint_.timeout); };
-      if (delivering_) await_other_thread(patiently());
+      if (delivering_) await_other_thread(interruptible(endpoint_.timeout));
       if (delivering_) throw Error(Fault::kTimeout, "another thread is still delivering this Work");
       if (!delivered_) {
         const std::exception_ptr late_interrupt = await(deadline, start);
         if (!start && !side_ && receive_->descriptor.placement != Placement::kHost)
           refuse_capture();
-        hand_over(patiently());
+        hand_over(deadline, start);
         raise_later(late_interrupt);
       }
     }
@@ -198,18 +199,25 @@ class Receiving final : public UnattendedReceives::Entry {
     }
   }
 
-  py::object hand_over(const Deadline& deadline) {
-    const bool involves_gpu = is_for_gpu() || receive_->descriptor.placement != Placement::kHost;
-    endpoint_.unattended.deliver_before(number, involves_gpu, deadline);
-    deliver(deadline, false);
+  // Without a Work there is no second try, so a short timeout of the call's must not end it.
+  py::object hand_over(const Deadline& deadline, bool is_last_try) {
+    const auto tag = is_for_gpu() ? std::optional(receive_->tag) : std::nullopt;
+    endpoint_.unattended.deliver_before(number, tag, deadline);
+    const double seconds = is_last_try ? endpoint_.timeout : deadline.seconds_left();
+    try {
+      deliver(interruptible(std::max(seconds, kMomentSeconds)), true, false);
+    } catch (const Error& error) {
+      if (error.fault() != Fault::kTimeout || !is_last_try) throw;
+      throw Error(Fault::kTimeout, error.cause(), "The tensor is lost. " + error.remedy());
+    }
     if (side_) endpoint_.unattended.remove(number);
     return result_;
   }
 
   // With `keep_gil`, no other thread can get past a later receive while `out` is half filled.
-  void deliver(const Deadline& deadline, bool keep_gil) {
+  void deliver(const Deadline& deadline, bool is_awaited, bool keep_gil) {
     std::optional<SideCopy::Scope> on_side;
-    if (side_) on_side.emplace(*side_);
+    if (side_) on_side.emplace(*side_, is_awaited);
     at::Tensor values;
     try {
       values = landing_.take(endpoint_, out_, *receive_, deadline);
@@ -245,8 +253,8 @@ class Receiving final : public UnattendedReceives::Entry {
     if (is_capturing()) return;
     std::optional<SideCopy::Scope> on_side;
     if (side_) {
-      endpoint_.unattended.deliver_before(number, true, interruptible(endpoint_.timeout));
-      on_side.emplace(*side_);
+      endpoint_.unattended.deliver_before(number, receive_->tag, moment());
+      on_side.emplace(*side_, true);
     }
     landing_.upload(endpoint_, out_, descriptor, arrival);
   }

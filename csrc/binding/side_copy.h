@@ -1,8 +1,7 @@
 #pragma once
 
-#include <c10/core/StreamGuard.h>
-
 #include <memory>
+#include <optional>
 
 #include "binding/devices.h"
 #include "binding/janitor.h"
@@ -10,43 +9,56 @@
 namespace shm_tensor::binding {
 
 // Runs one receive's copies on a stream of our own, so that they overlap with the caller's work.
-// They follow what was queued when the receive was posted. The GIL guards it.
+// They follow what was queued when the receive was posted, and the last copy with their tag. The
+// GIL guards it.
 class SideCopy {
  public:
   // Makes the side streams current, on any thread and during any other thread's graph capture.
   class Scope {
    public:
-    explicit Scope(const SideCopy& copy)
-        : use_(*copy.path_.gpu),
-          on_path_(copy.path_.side_stream),
-          on_target_(copy.target_.side_stream) {
-      copy.posted_->make_wait(copy.side_);
+    Scope(SideCopy& copy, bool is_awaited) : use_(*copy.path_.gpu) {
+      if (!copy.streams_) copy.streams_ = copy.choose_streams(is_awaited);
+      on_path_.reset_stream(copy.streams_->on_path);
+      on_target_.reset_stream(copy.streams_->on_target);
+      cuda::Stream side = copy.target_.current_stream();
+      copy.posted_->make_wait(side);
+      if (const auto previous = copy.path_.last_copy(copy.tag_)) {
+        previous->make_wait(*copy.target_.gpu, side);
+      }
     }
 
    private:
     cuda::Gpu::Use use_;
-    c10::StreamGuard on_path_;
-    c10::StreamGuard on_target_;
+    c10::OptionalStreamGuard on_path_;
+    c10::OptionalStreamGuard on_target_;
   };
 
-  SideCopy(DevicePath& path, at::Device target)
+  SideCopy(DevicePath& path, at::Device target, std::int64_t tag)
       : path_(path),
         target_(path.on(target)),
+        tag_(tag),
         origin_(target_.current_stream()),
         posted_(std::make_shared<cuda::Event>(target_.gpu, false)),
-        finished_(target_.gpu, false) {
-    const c10::StreamGuard on_side(target_.side_stream);
-    side_ = target_.current_stream();
-  }
+        finished_(std::make_shared<cuda::Event>(target_.gpu, false)) {}
 
   void follow_caller() const { posted_->record(origin_); }
-  void mark_finished() const { finished_.record(side_); }
-  bool has_finished() const { return finished_.reached(); }
+  // Call it inside a Scope.
+  void mark_finished() const {
+    finished_->record(target_.current_stream());
+    path_.set_last_copy(tag_, finished_);
+  }
+  bool has_finished() const { return finished_->reached(); }
 
-  void make_current_stream_follow() const { finished_.make_wait(target_.current_stream()); }
-  // For a receive that nobody will wait for.
-  void make_origin_follow() const {
-    if (!target_.gpu->is_capturing(origin_)) finished_.make_wait(origin_);
+  void make_current_stream_follow() const { finished_->make_wait(target_.current_stream()); }
+
+  // For a receive that nobody will wait for. Returns null, or when to try again.
+  Condition make_origin_follow() const {
+    Condition is_free = [gpu = target_.gpu, origin = origin_] {
+      return !gpu->is_capturing(origin);
+    };
+    if (!is_free()) return is_free;
+    finished_->make_wait(origin_);
+    return nullptr;
   }
 
   // Says when the copy can be queued with nothing to wait for. In a hardware queue that all streams
@@ -56,9 +68,13 @@ class SideCopy {
     if (finished.descriptor.placement == Placement::kDeviceTicket) {
       slot = decode<Ticket>(finished.arrival.payload.get(), finished.arrival.length).slot;
     }
-    return [gpu = target_.gpu, side = side_, posted = posted_, link = path_.link, slot] {
+    const cuda::Gpu::Use use(*target_.gpu);
+    cuda::Stream side = target_.handle_of(streams_.value_or(choose_streams(false)).on_target);
+    return [gpu = target_.gpu, side, posted = posted_, previous = path_.last_copy(tag_),
+            link = path_.link, slot] {
       try {
-        return !gpu->is_capturing(side) && posted->reached() && (!slot || link->is_written(*slot));
+        return !gpu->is_capturing(side) && posted->reached() &&
+               (!previous || previous->reached()) && (!slot || link->is_written(*slot));
       } catch (const Error&) {
         return true;  // The delivery says what is wrong.
       }
@@ -66,12 +82,23 @@ class SideCopy {
   }
 
  private:
-  const DevicePath& path_;
+  struct Streams {
+    c10::Stream on_path;
+    c10::Stream on_target;
+  };
+
+  Streams choose_streams(bool is_awaited) const {
+    const auto waiter = is_awaited ? std::optional(target_.current_stream()) : std::nullopt;
+    return {path_.side_stream(waiter), target_.side_stream(waiter)};
+  }
+
+  DevicePath& path_;
   const TorchGpu& target_;
+  const std::int64_t tag_;
   cuda::Stream origin_;
-  cuda::Stream side_ = nullptr;
   std::shared_ptr<cuda::Event> posted_;
-  cuda::Event finished_;
+  std::shared_ptr<cuda::Event> finished_;
+  std::optional<Streams> streams_;  // Fixed once anything is queued.
 };
 
 }  // namespace shm_tensor::binding

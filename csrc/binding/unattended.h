@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "binding/janitor.h"
@@ -34,13 +35,18 @@ class UnattendedReceives {
   }
   void remove(std::uint64_t number) { const auto dies_last = entries_.extract(number); }
 
-  // Delivers the finished receives that were posted before `number`. A receive that involves no GPU
-  // delivers only the dropped ones.
-  void deliver_before(std::uint64_t number, bool involves_gpu, const Deadline& deadline) {
+  // Delivers, of the finished receives that were posted before `number`, those that were dropped
+  // and those with this tag.
+  void deliver_before(std::uint64_t number, std::optional<std::int64_t> tag,
+                      const Deadline& deadline) {
     if (entries_.empty()) return;
     for (const auto& entry : finished_up_to(number - 1)) {
-      if (involves_gpu || entry->is_dropped) deliver(*entry, &deadline);
+      if (entry->is_dropped || entry->operation()->tag == tag) deliver(*entry, &deadline);
     }
+  }
+
+  void deliver_all(const Deadline& deadline) {
+    for (const auto& entry : finished_up_to(count_)) deliver(*entry, &deadline);
   }
 
   // Delivers one finished receive if that needs no wait, after the earlier ones with its tag.

@@ -108,6 +108,7 @@ void DeviceLink::deliver(const Receive& receive, Delivery& delivery, cuda::Point
     const std::lock_guard lock(mutex_);
     if (staging_) staging_->release_finished();
     answer_offer();
+    if (closed_) throw channel_->explain(kReceiving, receive.tag, closed_error());
   }
   if (receive.descriptor.placement != Placement::kDeviceTicket) {
     upload(delivery, receive.arrival, to, stream);

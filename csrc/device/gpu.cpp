@@ -159,8 +159,8 @@ void Event::record(Stream stream) const {
   gpu_->check(gpu_->driver.cuEventRecord(handle_, stream), "record an event");
 }
 
-void Event::make_wait(Stream stream) const {
-  const Gpu::Use use(*gpu_);
+void Event::make_wait(const Gpu& its_gpu, Stream stream) const {
+  const Gpu::Use use(its_gpu);
   gpu_->check(gpu_->driver.cuStreamWaitEvent(stream, handle_, 0), "make a stream wait");
 }
 

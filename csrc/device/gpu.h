@@ -99,7 +99,8 @@ class Event {
 
   IpcHandle share() const;
   void record(Stream stream) const;
-  void make_wait(Stream stream) const;
+  void make_wait(Stream stream) const { make_wait(*gpu_, stream); }
+  void make_wait(const Gpu& its_gpu, Stream stream) const;
   bool reached() const;
   // Polls, because cuEventSynchronize has no deadline. False if the deadline comes first.
   bool await(const Deadline& deadline) const;

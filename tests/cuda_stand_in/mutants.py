@@ -55,11 +55,13 @@ MUTANTS = {
     "close: free a dead peer's waiters": (
         "device/peer_pool.cpp", "if (imports_) release_waiters(*gpu_, imports_->written);", ""),
     "irecv: wait for earlier work": (
-        "binding/side_copy.h", "copy.posted_->make_wait(copy.side_);", ""),
+        "binding/side_copy.h", "copy.posted_->make_wait(side);", ""),
+    "irecv: wait for the last copy with its tag": (
+        "binding/side_copy.h", "previous->make_wait(*copy.target_.gpu, side);", ""),
     "irecv: wait for the copy": (
-        "binding/side_copy.h", "finished_.make_wait(target_.current_stream());", ""),
+        "binding/side_copy.h", "finished_->make_wait(target_.current_stream());", ""),
     "irecv: wait for a dropped one's copy": (
-        "binding/side_copy.h", "finished_.make_wait(origin_);", "return;"),
+        "binding/side_copy.h", "finished_->make_wait(origin_);", ""),
     "irecv: queue no wait in the background": (
         "binding/side_copy.h", "(!slot || link->is_written(*slot))", "true"),
     "binding: wait for the starting stream": ("binding/devices.h", "event.block(current);", ""),
@@ -88,7 +90,7 @@ def binding_tests_pass():
     unoptimised = ["-C", "build-dir=cmake", "-C", "cmake.build-type=None"]
     build(sys.executable, "-m", "pip", *install, *unoptimised, ".")
     path = os.pathsep.join([str(COPY / "site"), os.environ["PYTHONPATH"]])
-    tests = ["-m", "pytest", "-x", "tests/gpu/test_ordering.py"]
+    tests = ["-m", "pytest", "-x", "tests/gpu/test_ordering.py", "tests/gpu/test_waiting.py"]
     return run(sys.executable, *tests, env=os.environ | {"PYTHONPATH": path}).returncode == 0
 
 

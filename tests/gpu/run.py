@@ -57,7 +57,7 @@ def steps(is_quick):
         tests("ordering, and a killed peer", 150, "", "tests/gpu/test_ordering.py"),
         Step("bench", 120, bench),
         tests("Megatron beside an unsplit model", 150, "", "tests/gpu/test_megatron.py"),
-        tests("graphs and routes", 120, "", "tests/gpu/test_graphs.py", "tests/gpu/test_routes.py"),
+        tests("late GPUs, graphs and routes", 150, "waiting or graphs or routes", "tests/gpu"),
         tests("the kernel", 60, "None", "tests/gpu/test_kernel.py"),
         tests("channels and the process group", 150, "cuda", *conformance),
         tests("MegatronApp's modules", 120, "cuda", "tests/training/test_legacy_modules.py"),

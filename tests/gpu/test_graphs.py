@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import shm_tensor
 from support.gpu import Gate, full, needs_gpu, values
-from support.ranks import run_ranks
+from support.ranks import eventually, run_ranks
 from support.tensors import MIB
 
 pytestmark = needs_gpu
@@ -103,5 +103,24 @@ def test_transfers_go_on_during_a_capture_and_do_not_break_it(pair, numel):
     def capture_once(scratch):
         with torch.cuda.graph(torch.cuda.CUDAGraph()):  # The first loads kernels.
             scratch.fill_(1)
+
+    pair(sender, receiver)
+
+
+def test_a_dropped_receive_that_arrives_during_a_capture_still_orders_its_stream(pair):
+    def sender(channel, rank):
+        rank.hear("capturing")
+        for i in (1, 2):
+            channel.send(full(i))
+
+    def receiver(channel, rank):
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            out, scratch, before = full(0), full(0), channel.stats()["copies"]
+            channel.irecv(out=out)
+            with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
+                scratch.fill_(1)
+                rank.tell("capturing")
+                assert eventually(lambda: channel.stats()["copies"] > before)
+            assert values(channel.recv()) == [2] and values(out) == [1]
 
     pair(sender, receiver)

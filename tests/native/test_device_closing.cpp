@@ -76,6 +76,17 @@ TEST_CASE("a peer that cannot close its imports in time leaves the pool allocate
   CHECK(gpus.a.allocations() == 1);
 }
 
+TEST_CASE("an import stays open while the read of its pattern is queued") {
+  GpuPair gpus({false, "", true});
+  gpus.a.send(gpus.a.filled(9000, 1));
+  REQUIRE(eventually([&] { return gpus.b.end->has_message(kDeviceOfferTag); }));
+  const auto finish_kernel = gpus.b.hold_stream();
+  const GpuTensor got = gpus.b.recv(9000);
+  gpus.a.close(0.4);
+  finish_kernel();
+  CHECK(gpus.b.holds(got, 1));
+}
+
 TEST_CASE("a pool that the peer never opened is freed") {
   GpuPair gpus;
   gpus.a.send(gpus.a.filled(9000, 1));

@@ -1,0 +1,123 @@
+"""A GPU that is late holds up only the receive that needs it, and only for the time allowed."""
+
+import pytest
+import torch
+
+import shm_tensor
+from support.gpu import Gate, full, needs_gpu, shake_hands, values
+from support.ranks import eventually, run_ranks
+
+pytestmark = needs_gpu
+only_ipc = pytest.mark.parametrize("route", ["shm"])
+
+
+@only_ipc
+@pytest.mark.parametrize("queues", ["8", "1"])
+def test_no_tag_waits_for_the_gpu_work_of_another(pair, queues, monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", queues)
+    gate = Gate()
+
+    def sender(channel, rank):
+        channel.send(full(2), 2)
+        gate.hold_current_stream()
+        channel.send(full(1), 1)
+        rank.tell("sent")
+
+    def receiver(channel, rank):
+        late = channel.irecv(1, out=full(0))
+        rank.hear("sent")
+        assert values(channel.irecv(2, out=full(0)).wait()) == [2]
+        gate.open()
+        assert values(late.wait()) == [1]
+
+    pair(sender, receiver)
+
+
+@only_ipc
+def test_a_wait_on_one_stream_does_not_hold_up_a_wait_on_another(pair):
+    gate = Gate()
+
+    def sender(channel, rank):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            tensor = full(1)
+            gate.hold_current_stream()
+            channel.send(tensor, 1)
+        channel.send(full(2), 2)
+
+    def receiver(channel, rank):
+        late, out = channel.irecv(1, out=full(0)), full(0)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late.wait()
+        assert values(channel.irecv(2, out=out).wait()) == [2]
+        gate.open()
+        assert values(late.wait()) == [1]
+
+    pair(sender, receiver)
+
+
+def test_two_receives_into_one_tensor_keep_their_order(pair):
+    def sender(channel, rank):
+        for i in (1, 2):
+            channel.send(full(i))
+            rank.hear("delivered")
+
+    def receiver(channel, rank):
+        out, before = full(0), channel.stats()["copies"]
+        works = [channel.irecv(out=out) for _ in range(2)]
+        assert eventually(lambda: channel.stats()["copies"] > before)
+        rank.tell("delivered")
+        for work in reversed(works):
+            work.wait()
+        assert values(out) == [2]
+
+    pair(sender, receiver)
+
+
+@pytest.mark.parametrize(
+    ("verify", "device"), [(False, "cpu"), (True, None), (True, "cuda"), (True, "dropped")]
+)
+def test_polls_and_short_waits_do_not_wait_for_the_senders_gpu(verify, device):
+    gate = Gate()
+
+    def body(rank):
+        with rank.connect(verify=verify, timeout=600) as channel:  # Longer than the test's limit.
+            shake_hands(channel)
+            if rank.number == 0:
+                gate.hold_current_stream()
+                channel.send(full(7))
+                channel.send(torch.ones(1), 1)
+            elif device == "dropped":
+                channel.irecv(out=(out := full(0)))
+                assert values(channel.recv(1, timeout=2)) == [1] and channel.try_recv(2) is None
+                gate.open()
+                assert eventually(lambda: channel.try_recv(2) is None and values(out) == [7])
+            else:
+                work = channel.irecv(out=device and torch.zeros(1000, device=device))
+                channel.recv(1)
+                assert not work.is_completed()
+                with pytest.raises(shm_tensor.Timeout, match="waiting for a GPU"):
+                    work.wait(0.05)
+                gate.open()
+                with torch.cuda.stream(torch.cuda.Stream()):
+                    assert values(work.wait()) == [7]
+            rank.meet()
+
+    run_ranks(body, seconds=45)
+
+
+def test_a_blocking_receive_that_gives_up_on_the_gpu_says_that_the_tensor_is_lost():
+    gate = Gate()
+
+    def body(rank):
+        with rank.connect(timeout=4) as channel:
+            shake_hands(channel)
+            if rank.number == 0:
+                gate.hold_current_stream()
+                channel.send(full(7))
+            else:
+                with pytest.raises(shm_tensor.Timeout, match="The tensor is lost"):
+                    channel.recv(out=torch.zeros(1000))
+                gate.open()
+            rank.meet()
+
+    run_ranks(body, seconds=45)
