@@ -102,6 +102,7 @@ on_stand_in = PATH="$(DEV):$$PATH" TORCH_CUDA_ARCH_LIST="8.0 9.0a" CMAKE_ARGS=-D
 
 test-cuda-stand-in: build/cuda-stand-in
 	$(call on_stand_in,ON) tests/gpu/run.py --quick --seconds 2400 --report build/stand-in-report.md
+	$(call on_stand_in,ON) -m pytest -q tests/cuda_stand_in/test_without_toolkit.py
 
 test-cuda-mutants: build/cuda-stand-in
 	$(call on_stand_in,OFF) tests/cuda_stand_in/mutants.py $(ARGS)

@@ -79,7 +79,10 @@ TEST_CASE("a peer that cannot close its imports in time leaves the pool allocate
 TEST_CASE("an import stays open while the read of its pattern is queued") {
   GpuPair gpus({false, "", true});
   gpus.a.send(gpus.a.filled(9000, 1));
-  REQUIRE(eventually([&] { return gpus.b.end->has_message(kDeviceOfferTag); }));
+  REQUIRE(eventually([&] {
+    gpus.b.end->try_receive(77, patiently());  // Reads what has come.
+    return gpus.b.end->has_message(kDeviceOfferTag);
+  }));
   const auto finish_kernel = gpus.b.hold_stream();
   const GpuTensor got = gpus.b.recv(9000);
   gpus.a.close(0.4);
