@@ -55,19 +55,23 @@ def test_a_wait_on_one_stream_does_not_hold_up_a_wait_on_another(pair):
     pair(sender, receiver)
 
 
-def test_two_receives_into_one_tensor_keep_their_order(pair):
+def test_two_receives_with_one_tag_keep_their_order_on_any_streams(pair):
+    gate = Gate()
+
     def sender(channel, rank):
         for i in (1, 2):
             channel.send(full(i))
-            rank.hear("delivered")
 
     def receiver(channel, rank):
-        out, before = full(0), channel.stats()["copies"]
-        works = [channel.irecv(out=out) for _ in range(2)]
-        assert eventually(lambda: channel.stats()["copies"] > before)
-        rank.tell("delivered")
-        for work in reversed(works):
-            work.wait()
+        out = full(0)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            gate.hold_current_stream()
+            channel.irecv(out=out).wait()
+        channel.irecv(out=out).wait()
+        assert not eventually(torch.cuda.current_stream().query, 0.1)
+        gate.open()
+        torch.cuda.synchronize()
         assert values(out) == [2]
 
     pair(sender, receiver)
