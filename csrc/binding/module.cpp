@@ -10,15 +10,17 @@
 namespace shm_tensor::binding {
 namespace {
 
-// Checks a tensor that is to be sent later, and returns an alias that keeps its present bytes.
+// Checks a tensor that is to be sent later, and returns what keeps its present bytes.
 py::object hold_for_send(py::handle t) {
   const at::Tensor alias = to_tensor(t, "t").tensor_data();
   describe(alias).tensor_bytes();  // Throws past the limits.
-  if (alias.is_cpu()) {
-    const auto pin = std::make_shared<Pin>(alias.storage());
-    alias.unsafeGetTensorImpl()->set_storage_keep_dtype(
-        storage_over({pin, static_cast<std::byte*>(pin->bytes())}, alias.storage().nbytes()));
+  if (alias.is_cuda()) {
+    refuse_capture();
+    return py::cast(std::make_shared<EarlyDownload>(alias));
   }
+  const auto pin = std::make_shared<Pin>(alias.storage());
+  alias.unsafeGetTensorImpl()->set_storage_keep_dtype(
+      storage_over({pin, static_cast<std::byte*>(pin->bytes())}, alias.storage().nbytes()));
   return to_python(alias);
 }
 
@@ -43,6 +45,8 @@ void bind_channel(py::module_& module) {
       .def("is_completed", &ReceiveWork::is_completed)
       .def("_is_committed", &ReceiveWork::is_committed)
       .def("_withdraw", &ReceiveWork::withdraw);
+  const py::class_<EarlyDownload, std::shared_ptr<EarlyDownload>> download(module, "EarlyDownload",
+                                                                           py::module_local());
   py::class_<Claim, std::shared_ptr<Claim>>(module, "Claim", py::module_local())
       .def(py::init<>())
       .def("withdraw", &Claim::withdraw)
@@ -57,6 +61,12 @@ void bind_channel(py::module_& module) {
       .def("isend",
            [](Self self, py::handle t, py::handle tag) {
              SendWork work(self, t, tag, false);
+             work.start();
+             return work;
+           })
+      .def("isend_download",
+           [](Self self, const std::shared_ptr<EarlyDownload>& download, py::handle tag) {
+             SendWork work(self, download, tag);
              work.start();
              return work;
            })

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "binding/early_download.h"
 #include "binding/receiving.h"
 
 // What isend and irecv return.
@@ -13,6 +14,13 @@ class SendWork {
       : endpoint_(std::move(endpoint)),
         send_(endpoint_->prepare_send(tensor, tag, is_blocking)),
         stream_(THPVariable_Unpack(tensor.ptr()).device()) {}
+
+  SendWork(std::shared_ptr<Endpoint> endpoint, const std::shared_ptr<EarlyDownload>& download,
+           py::handle tag)
+      : endpoint_(std::move(endpoint)), send_(EarlyDownload::make_send(download, to_tag(tag))) {
+    endpoint_->device_path(download->device);
+    if (send_->data != nullptr) without_gil([&] { endpoint_->channel->count(&Stats::copies); });
+  }
 
   void start() const {
     const std::weak_ptr<void> tensor = send_->keepalive;

@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import shm_tensor
 from support.gpu import ON_STAND_IN, Gate, full, needs_gpu, shake_hands, values
@@ -214,6 +215,29 @@ def test_a_collective_after_isend_does_not_hold_the_tensor_up(pair, numel):
         collective.open()
 
     pair(sender, receiver)
+
+
+@pytest.mark.usefixtures("one_queue")
+def test_a_collective_does_not_hold_up_an_isend_that_was_posted_before_the_peer_came():
+    collective = Gate()
+
+    def body(rank):
+        rank.init_process_group("shm_tensor")
+        tensor, empty = full(7 - rank.number, 2000), full(0, 0)
+        if rank.number == 0:
+            works = [dist.isend(sent, 1) for sent in (tensor[::2], empty)]
+            collective.hold_current_stream()
+            rank.tell("posted")
+            assert all(work.wait() for work in works)
+        else:
+            rank.hear("posted")
+            dist.recv(tensor[:1000], 0)
+            dist.recv(empty, 0)
+            assert values(tensor[:1000]) == [7]
+            collective.open()
+        rank.meet()
+
+    run_ranks(body, seconds=45)
 
 
 @only_ipc

@@ -132,8 +132,11 @@ class PendingEnd:
         return uninterrupted[self.connection().endpoint.recv, tag, out, seconds]
 
     def isend(self, t: torch.Tensor, tag: int, /) -> WithdrawableWork[None]:
-        alias, tag = _C.hold_for_send(t), _C.to_tag(tag)
-        return self._post(lambda end: uninterrupted[end.isend, alias, tag], t, self._sending(tag))
+        tag = _C.to_tag(tag)
+        held, doing = _C.hold_for_send(t), self._sending(tag)
+        if isinstance(held, _C.EarlyDownload):
+            return self._post(lambda end: uninterrupted[end.isend_download, held, tag], None, doing)
+        return self._post(lambda end: uninterrupted[end.isend, held, tag], None, doing)
 
     def irecv(self, tag: int, out: torch.Tensor | None, /) -> WithdrawableWork[torch.Tensor]:
         if out is not None:
@@ -231,11 +234,11 @@ class PendingEnd:
         return None
 
     def _post(
-        self, start: Start[_T], t: torch.Tensor | None, doing: str, is_ordered: bool = True
+        self, start: Start[_T], out: torch.Tensor | None, doing: str, is_ordered: bool = True
     ) -> WithdrawableWork[_T]:
         self._check_usable()
         if not self.result.done():
-            work = QueuedWork(self, start, t, doing, is_ordered)
+            work = QueuedWork(self, start, out, doing, is_ordered)
             try:
                 with self._lock:
                     if not self.result.done():

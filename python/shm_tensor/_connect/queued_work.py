@@ -23,17 +23,17 @@ class Queue(Protocol):
 
 class QueuedWork(Generic[_T]):
     def __init__(
-        self, queue: Queue, start: Start[_T], t: torch.Tensor | None, doing: str, is_ordered: bool
+        self, queue: Queue, start: Start[_T], out: torch.Tensor | None, doing: str, is_ordered: bool
     ) -> None:
         self.doing = doing  # As in "sending to rank 1 with tag 0".
         self.is_send = doing.startswith("sending")
         self.is_ordered = is_ordered  # False for a receive that is shared with other channels.
         self._stream = None
-        if t is not None and t.is_cuda:
+        if out is not None and out.is_cuda:
             refuse_capture()
             # Behind what is queued now, and not behind what the caller queues while we connect.
-            self._stream = torch.cuda.Stream(t.device)
-            self._stream.wait_stream(torch.cuda.current_stream(t.device))
+            self._stream = torch.cuda.Stream(out.device)
+            self._stream.wait_stream(torch.cuda.current_stream(out.device))
         self._queue = queue
         self._start: Start[_T] | None = start
         self._started: Future[WithdrawableWork[_T]] = Future()

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+
+#include "binding/devices.h"
+
+namespace shm_tensor::binding {
+
+// A CUDA tensor on its way to the host, for an isend on a channel that has yet to connect.
+//
+// Queued only then, the copy could sit behind the caller's next collective, which waits for the
+// peer, which waits for this tensor.
+class EarlyDownload {
+ public:
+  explicit EarlyDownload(const at::Tensor& tensor)
+      : device(tensor.device()), descriptor_(describe(tensor)) {
+    descriptor_.placement = Placement::kDeviceStaged;
+    const std::size_t size = descriptor_.tensor_bytes();
+    if (size == 0) return;
+    const at::Tensor packed = is_plain(tensor) ? tensor : allocate_tensor(descriptor_, device);
+    if (!is_plain(tensor)) copy_values(packed, tensor);
+    record_use(packed);
+    // Torch's, which keeps pinned memory for reuse. Freeing it would wait for the whole GPU.
+    host_ = at::empty({static_cast<std::int64_t>(size)},
+                      at::TensorOptions(at::kByte).pinned_memory(true))
+                .storage();
+    const TorchGpu gpu(device);
+    copied_ = std::make_shared<cuda::Event>(gpu.gpu, false);
+    gpu.gpu->download(bytes(), device_address(packed), size, gpu.current_stream());
+    copied_->record(gpu.current_stream());
+  }
+  EarlyDownload(const EarlyDownload&) = delete;
+  EarlyDownload& operator=(const EarlyDownload&) = delete;
+
+  // A withdrawn send's copy may still be queued.
+  ~EarlyDownload() {
+    try {
+      if (!copied_ || fork_guard_.in_child() || copied_->reached()) return;
+      cuda::keep_until_exit(std::make_shared<c10::Storage>(host_));
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a broken context copies nothing more.
+    }
+  }
+
+  static std::shared_ptr<Send> make_send(const std::shared_ptr<EarlyDownload>& self,
+                                         std::int64_t tag) {
+    auto send = std::make_shared<Send>();
+    send->tag = tag;
+    send->descriptor = self->descriptor_;
+    if (!self->copied_) return send;
+    send->data = self->bytes();
+    send->keepalive = self;
+    send->bytes_ready = [copied = self->copied_, size = self->host_.nbytes()] {
+      return copied->reached() ? size : 0;
+    };
+    return send;
+  }
+
+  const at::Device device;
+
+ private:
+  std::byte* bytes() const { return static_cast<std::byte*>(host_.mutable_data()); }
+
+  Descriptor descriptor_;
+  c10::Storage host_;
+  std::shared_ptr<cuda::Event> copied_;
+  ForkGuard fork_guard_;
+};
+
+}  // namespace shm_tensor::binding
