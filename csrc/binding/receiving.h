@@ -39,7 +39,8 @@ class Receiving final : public UnattendedReceives::Entry {
       throw;
     }
     if (receive) return Receiving(endpoint, std::move(receive)).hand_over(moment(), true);
-    endpoint.unattended.deliver_before(endpoint.unattended.next_number(), {}, moment());
+    endpoint.unattended.deliver_before(endpoint.unattended.next_number(),
+                                       UnattendedReceives::kNoTag, moment());
     return py::none();
   }
 
@@ -201,7 +202,7 @@ class Receiving final : public UnattendedReceives::Entry {
 
   // Without a Work there is no second try, so a short timeout of the call's must not end it.
   py::object hand_over(const Deadline& deadline, bool is_last_try) {
-    const auto tag = is_for_gpu() ? std::optional(receive_->tag) : std::nullopt;
+    const std::int64_t tag = is_for_gpu() ? receive_->tag : UnattendedReceives::kNoTag;
     endpoint_.unattended.deliver_before(number, tag, deadline);
     const double seconds = is_last_try ? endpoint_.timeout : deadline.seconds_left();
     try {

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <cstdio>
+#include <limits>
 #include <map>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "binding/janitor.h"
@@ -35,10 +35,12 @@ class UnattendedReceives {
   }
   void remove(std::uint64_t number) { const auto dies_last = entries_.extract(number); }
 
+  // In place of an empty std::optional, which gcc 12 takes for uninitialised.
+  static constexpr std::int64_t kNoTag = std::numeric_limits<std::int64_t>::min();
+
   // Delivers, of the finished receives that were posted before `number`, those that were dropped
   // and those with this tag.
-  void deliver_before(std::uint64_t number, std::optional<std::int64_t> tag,
-                      const Deadline& deadline) {
+  void deliver_before(std::uint64_t number, std::int64_t tag, const Deadline& deadline) {
     if (entries_.empty()) return;
     for (const auto& entry : finished_up_to(number - 1)) {
       if (entry->is_dropped || entry->operation()->tag == tag) deliver(*entry, &deadline);
