@@ -10,6 +10,8 @@ SANITIZED := setarch -R
 FUZZ_SECONDS ?= 600
 # Ninja cannot use an older make's job server, and complains.
 unexport MAKEFLAGS
+# The tests start thousands of Pythons, and without bytecode each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-backend test-package test-native test-rdma test-old-abi test-matrix lint \
 	test-cuda-build test-torch-suite test-stack test-check test-merge \

@@ -1,7 +1,7 @@
 """Times `torch-ext-build wheel` beside `pip wheel --no-build-isolation`, on the same sdists.
 
 Run it with a Python that has a CUDA torch, pip, setuptools and ninja, and with ccache on PATH.
-All the projects take one to two hours on 2 cores.
+All the projects take two to three hours on 2 cores.
 """
 
 from __future__ import annotations
