@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from backend.standins import write_script
-from backend.support import BACKEND, EXAMPLES, TOOLS, Venv, cli, only, run
+from backend.support import BACKEND, EXAMPLES, TOOLS, Venv, cli, copy_project, only, run
 from backend.usage import USE_SOFTENED
 from matrix.environments import CPU_TORCH, CUDA_13_TORCH, sdist, with_torch
 
@@ -83,7 +83,8 @@ def test_causal_conv1d(merge, in_turn, cuda_13):
 
 
 def test_one_build_on_the_stable_abi(in_turn, tmp_path):
-    cli("wheel", EXAMPLES / "stable_extension", "-o", tmp_path, with_torch(CUDA_13_TORCH).setting)
+    source = copy_project(EXAMPLES / "stable_extension", tmp_path / "source")
+    cli("wheel", source, "-o", tmp_path, with_torch(CUDA_13_TORCH).setting)
     wheel = only(tmp_path, "*.whl")
     for venv in in_turn("One build of the stable ABI example", wheel, (CPU_TORCH, CUDA_13_TORCH)):
         venv.execute(USE_SOFTENED)
