@@ -6,11 +6,11 @@ import re
 
 from support.commands import ROOT, python
 
-LAYERS = ["os", "wire", "driver", "kernels", "transport", "channel", "device", "binding"]
+LAYERS = ["os", "wire", "driver", "kernels", "transport", "channel", "device", "trace", "binding"]
 # The parts in one set do not import each other.
 PYTHON_LAYERS = [
     {"errors", "_settings", "_C", "_torch_guard"},
-    {"_checks", "_native"},
+    {"_checks", "_explain", "_native"},
     {"_connect"},
     {"channel"},
     {"pipeline"},
