@@ -42,12 +42,18 @@ def _parser() -> argparse.ArgumentParser:
     export = add("check-export", "compare an exported safetensors checkpoint with its source")
     for name in ("source", "export"):
         export.add_argument(name, metavar=name.upper(), help="a folder, an index or a single file")
+    explain = add("explain", "read the ranks' records, and say who waits for whom and why")
+    explain.add_argument("folder", metavar="DIR", help="the job's SHM_TENSOR_TRACE_DIR")
+    explain.add_argument("--ask", action="store_true", help="first have the running ranks write")
+    explain.add_argument(
+        "--timeline", metavar="FILE", help="where to write it (default: DIR/timeline.json)"
+    )
     for command in (selftest, bench):
         command.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
         command.add_argument("--transport", choices=("auto", *TRANSPORTS))
     bench.add_argument("--sizes", type=_sizes, default="4KiB,1MiB,16MiB,64MiB", metavar="LIST")
     bench.add_argument("--quick", action="store_true", help="fewer rounds")
-    for command in (info, bench, doctor, export):
+    for command in (info, bench, doctor, export, explain):
         command.add_argument("--json", action="store_true", help="print JSON instead")
     return parser
 

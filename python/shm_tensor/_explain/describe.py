@@ -1,0 +1,69 @@
+"""Sentences about one rank: what it waits for, where it is, and how it failed."""
+
+from .run import Run
+from .waits import Wait
+from .words import capitalized, format_duration, subject, useful_frames
+
+_WAITS_SHOWN = 4
+_ENDINGS = {"timeout": ", and timed out", "withdrawn": ", and gave up"}
+
+
+def describe_wait(run: Run, wait: Wait) -> str:
+    op, peer = wait.op, "any rank" if wait.op.any_source else run.name(wait.peer)
+    is_over = op.state not in ("waiting", "polling")
+    if op.tag is None:
+        action = f"to connect to {peer} on channel {wait.channel.name!r}"
+    elif op.direction == "send":
+        action = f"to send {subject(op)} to {peer}"
+    else:
+        action = f"for {subject(op)} from {peer}"
+    if op.tag is not None and wait.channel.peer_state == "unknown":
+        action += f", which has not connected on channel {wait.channel.name!r}"
+    if op.wait_began is None:
+        verb = "tried" if op.direction == "send" else "asked"
+    else:
+        verb = f"{'waited' if is_over else 'has waited'} {format_duration(wait.duration)}"
+    return f"{capitalized(run.name(wait.rank))} {verb} {action}{_ENDINGS.get(op.state, '')}."
+
+
+def describe_waits(run: Run, waits: list[Wait]) -> list[str]:
+    lines = [describe_wait(run, wait) for wait in waits[:_WAITS_SHOWN]]
+    if len(waits) > _WAITS_SHOWN:
+        lines.append(f"And {len(waits) - _WAITS_SHOWN} more, which --json lists.")
+    return lines
+
+
+def describe_place(run: Run, rank: int, moment: int) -> list[str]:
+    """Says where a rank was at that moment, as far as its record can tell."""
+    if (record := run.records.get(rank)) is None:
+        return []
+    name, offset = capitalized(run.name(rank)), run.offsets[rank]
+    rows = [op for channel in record.channels for op in channel.history + channel.pending]
+    later = [op for op in rows if op.state != "unasked" and op.started + offset > moment]
+    if later:  # Then the stack is from afterwards.
+        op = min(later, key=lambda op: op.started)
+        what = f"{'sending' if op.direction == 'send' else 'receiving'} {subject(op)}"
+        delay = format_duration(op.started + offset - moment)
+        return [f"{name} went on {delay} later, by {what}."]
+    if record.reason == "exit":
+        return [f"{name} has exited since."]
+    if not record.stack:
+        return [
+            f"{name} has no stack in its record, as when a thread holds the GIL. Try `py-spy dump "
+            f"--native --pid {record.pid}` on {record.host}."
+        ]
+    innermost, *callers = useful_frames(record.stack)
+    return [f"{name} is at {innermost}", *(f"  called from {frame}" for frame in callers)]
+
+
+def describe_error(run: Run, rank: int) -> list[str]:
+    """Quotes the error of the rank's last operation, if it had one of its own."""
+    if (record := run.records.get(rank)) is None:
+        return []
+    errors = [
+        f"Its last operation, on {subject(op)}, failed: {op.error or 'no reason was recorded'}"
+        for channel in record.channels
+        for op in channel.not_done
+        if op.state == "failed" and (op.finished or op.started) >= record.last_begun
+    ]
+    return errors[-1:]

@@ -1,0 +1,44 @@
+"""shm-tensor explain: who waits for whom, and why?"""
+
+import argparse
+import gc
+import json
+from pathlib import Path
+
+from .._explain.folder import TIMELINE, ask_for_records, read_folder
+from .._explain.report import as_json, as_lines, make_report
+from .._explain.run import Run
+from .._explain.timeline import write_timeline
+from .output import print_line
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # A large job's records are millions of objects in no cycle, which each collection would walk.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _explain(arguments)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    folder = Path(arguments.folder)
+    timeline = Path(arguments.timeline or folder / TIMELINE)
+    notes = ask_for_records(folder) if arguments.ask else []
+    records, skipped = read_folder(folder, timeline)
+    report = make_report(Run(records), notes + skipped)
+    if records:
+        try:
+            write_timeline(report.run, timeline)
+            report.timeline = str(timeline)
+        except OSError as error:
+            why = f"The timeline was not written to {timeline}: {error.strerror}"
+            report.notes.insert(0, f"{why}. Choose another place with --timeline.")
+    if arguments.json:
+        print(json.dumps(as_json(report), indent=2))
+    else:
+        for line in as_lines(report):
+            print_line(line)
+    return 0 if report.is_healthy else 1
