@@ -125,7 +125,7 @@ def test_a_timeout_that_the_rank_survived_is_healthy(run):
     [(0.01, 0.5, False), (0.01, 5, True), (9, 20, False), (9, 30, True)],
 )
 def test_a_wait_is_a_hang_by_the_runs_own_measure(run, earlier, now, is_hang):
-    history = [recv("done", 0, 40, message=0), recv("done", 50, 50 + earlier, message=1)]
+    history = [recv("done", 0, 40, message=1), recv("done", 50, 50 + earlier, message=2)]
     report = run(record(0, channel(1, *history, recv("waiting", 100 - now))), record(1, channel(0)))
     assert causes(report) == [("not-waiting", [1])] * is_hang
     assert ("a hang begins at 27.0 s" in report["text"]) == (now == 20)

@@ -10,7 +10,7 @@ _ENDINGS = {"timeout": ", and timed out", "withdrawn": ", and gave up"}
 
 def describe_wait(run: Run, wait: Wait) -> str:
     op, peer = wait.op, "any rank" if wait.op.any_source else run.name(wait.peer)
-    is_over = op.state not in ("waiting", "polling")
+    is_over = op.finished is not None
     if op.tag is None:
         action = f"to connect to {peer} on channel {wait.channel.name!r}"
     elif op.direction == "send":

@@ -1,5 +1,6 @@
 """What a rank's file holds. Times are nanoseconds since the epoch, by that rank's host."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -32,6 +33,14 @@ class Operation(NamedTuple):
     error: str | None
 
 
+def _timeout_of(op: Operation) -> Operation:
+    """Returns a row for the timeout of a Work that finished after its caller had given up."""
+    waited = re.search(r"timed out after (\d{1,9}(\.\d+)?) s", op.error or "")
+    if waited and op.wait_began:
+        op = op._replace(finished=op.wait_began + round(float(waited[1]) * SECOND))
+    return op._replace(state="timeout")
+
+
 @dataclass(eq=False)
 class ChannelRecord:
     """One rank's end of a channel."""
@@ -54,7 +63,7 @@ class ChannelRecord:
         self.done: list[Operation] = []
         """The transfers that succeeded. A wait in connect is none."""
         self.not_done: list[Operation] = []
-        """The rest of the history."""
+        """The rest of the history, and the timeouts of those that succeeded too late."""
         self.departures: dict[int, int] = {}
         """When each message was sent, by its number."""
         self.arrivals: dict[int, int] = {}
@@ -71,8 +80,10 @@ class ChannelRecord:
                 last_begun = started
             if finished > last_finished:
                 last_finished = finished
-            # The wait for message 0 includes the peer's start.
-            if began and message and finished - began > longest_wait:
+            if op.error is not None:
+                self.not_done.append(_timeout_of(op))
+            # The wait for the first message includes the peer's start.
+            elif began and message != 1 and finished - began > longest_wait:
                 longest_wait = finished - began
             if message is not None and op.direction == "send":
                 self.departures[message] = started

@@ -42,7 +42,7 @@ def channel_slices(
         end = (finished or written) + shift
         if op.direction == "send":
             start = op.started + shift
-            if (is_done or not finished) and message is not None and message in delivered:
+            if message is not None and message in delivered and message in channel.departures:
                 text = f'{head}{peer},"bind_id":{outgoing + message},"flow_out":true'
             else:
                 text = head + peer

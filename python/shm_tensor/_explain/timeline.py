@@ -35,7 +35,7 @@ def _text(run: Run) -> Iterator[str]:
     # Safely before any row, since Perfetto drops what has a negative time.
     origin = min(run.records[rank].started + run.offsets[rank] for rank in run.records) - _MARGIN
     first_flows = {one: number * _FLOWS_PER_CHANNEL for number, one in enumerate(run.channels, 1)}
-    yield '{"displayTimeUnit":"ns","traceEvents":[\n'
+    yield '{"traceEvents":[\n'
     for position, record in enumerate(run.records.values()):
         slices = []
         for channel in record.channels:

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from .records import SECOND, ChannelRecord, Operation, RankRecord
 from .run import Run
 
-_BLOCKED = ("waiting", "polling", "timeout")
+_BLOCKED = ("waiting", "polling")
 _FAILED = ("timeout", "peer_lost")
+_GIVEN_UP = ("withdrawn", "closed")
 _SHORTEST_HANG = 2 * SECOND
 _TIMES_THE_LONGEST_WAIT = 3
 # A peer's wait explains another's only if it is at least this part of it.
@@ -61,18 +62,13 @@ def hang_limit(run: Run) -> int:
 
 def last_waits(run: Run, record: RankRecord) -> list[Wait]:
     """Returns the waits that the rank is still in, or that ended badly and were its last."""
-    waits = []
-    for channel in record.channels:
-        rows = [op for op in channel.not_done if op.state not in ("done", "failed")]
-        rows += [op for op in channel.pending if op.state in _BLOCKED]
-        timed_out = {(op.tag, op.started) for op in rows if op.state == "timeout" and op.finished}
-        for op in rows:
-            is_repeat = op.state != "timeout" or op.finished is None
-            if is_repeat and op.state != "waiting" and (op.tag, op.started) in timed_out:
-                continue  # The same Work: its timeout is what counts.
-            if (wait := _last_wait(record, channel, op, run.offsets[record.rank])) is not None:
-                waits.append(wait)
-    return waits
+    waits = (
+        _last_wait(record, channel, op, run.offsets[record.rank])
+        for channel in record.channels
+        for op in channel.not_done + channel.pending
+        if op.state in _BLOCKED + _FAILED + _GIVEN_UP
+    )
+    return [wait for wait in waits if wait is not None]
 
 
 def _last_wait(
@@ -81,8 +77,6 @@ def _last_wait(
     if op.wait_began is None and op.state != "peer_lost":
         return None
     since, until = op.wait_began or op.finished or op.started, op.finished or record.written
-    if op.finished is None and channel.state == "closed":
-        until = since  # It ended at some time before the dump.
     is_failure = op.state in _FAILED
     if is_failure and op.any_source and record.last_finished > op.started:
         return None  # Another rank served it.
@@ -139,5 +133,6 @@ def _ended_later(run: Run, rank: int, moment: float) -> list[Wait]:
         Wait(channel, op, op.wait_began + offset, op.finished + offset)
         for channel in record.channels
         for op in channel.done
-        if op.wait_began and op.finished and op.wait_began <= moment - offset < op.finished
+        if op.wait_began and op.finished and not op.error
+        if op.wait_began <= moment - offset < op.finished
     ]
