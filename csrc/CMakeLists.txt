@@ -23,17 +23,25 @@ add_library(shm_tensor_core STATIC
   transport/shm/shm.cpp
   channel/channel.cpp
   channel/closing.cpp
+  channel/eager.cpp
   channel/progress.cpp
   channel/receiver_copying.cpp
   channel/receiver_matching.cpp
+  channel/receiver_reporting.cpp
+  channel/recorder.cpp
   channel/sender.cpp
+  channel/snapshot.cpp
   device/device_closing.cpp
   device/device_handshake.cpp
   device/device_link.cpp
   device/gpu.cpp
   device/own_pool.cpp
   device/peer_pool.cpp
-  device/staging.cpp)
+  device/staging.cpp
+  trace/channel_trace.cpp
+  trace/json.cpp
+  trace/trace_folder.cpp
+  trace/tracer.cpp)
 
 # One translation unit: the standard headers cost more to parse than the code does.
 set_target_properties(shm_tensor_core PROPERTIES

@@ -95,8 +95,9 @@ inline void bind_sockets(py::module_& module) {
 inline void bind_transports(py::module_& module) {
   py::class_<Terms>(module, "Terms", py::module_local())
       .def(py::init([](std::int64_t rank, std::int64_t peer, std::size_t pool_bytes,
-                       std::uint64_t backlog_bytes, bool verify, double timeout, bool pool_grows) {
-        return Terms{{rank, peer, backlog_bytes, verify},
+                       std::uint64_t backlog_bytes, bool verify, double timeout, bool pool_grows,
+                       std::size_t history_length) {
+        return Terms{{rank, peer, backlog_bytes, verify, history_length},
                      pool_bytes,
                      pool_grows ? Reservation::kOnDemand : Reservation::kAtOnce,
                      timeout};

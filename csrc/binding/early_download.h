@@ -42,9 +42,9 @@ class EarlyDownload {
   }
 
   static std::shared_ptr<Send> make_send(const std::shared_ptr<EarlyDownload>& self,
-                                         std::int64_t tag) {
+                                         const Subject& subject) {
     auto send = std::make_shared<Send>();
-    send->tag = tag;
+    static_cast<Subject&>(*send) = subject;
     send->descriptor = self->descriptor_;
     if (!self->copied_) return send;
     send->data = self->bytes();

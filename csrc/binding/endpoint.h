@@ -6,6 +6,7 @@
 
 #include "binding/devices.h"
 #include "binding/pin.h"
+#include "binding/profiler.h"
 #include "binding/unattended.h"
 
 namespace shm_tensor::binding {
@@ -32,10 +33,9 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
     }
   }
 
-  std::shared_ptr<Send> prepare_send(py::handle object, py::handle tag, bool is_blocking) {
-    at::Tensor tensor = to_tensor(object, "t");
+  std::shared_ptr<Send> prepare_send(at::Tensor tensor, const Subject& subject, bool is_blocking) {
     auto send = std::make_shared<Send>();
-    send->tag = to_tag(tag);
+    static_cast<Subject&>(*send) = subject;
     send->descriptor = describe(tensor);
     const std::size_t size = send->descriptor.tensor_bytes();
     if (tensor.is_cuda()) refuse_capture();
@@ -61,6 +61,11 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
     const WithoutGil unlocked;
     gpu->link->prepare(send, device_address(tensor), stream, is_blocking);
     return send;
+  }
+
+  ProfiledRange profile(const char* action, const Subject& subject,
+                        const Descriptor* tensor) const {
+    return {action, channel->options().peer, subject, tensor};
   }
 
   // `like` is a tensor without elements that gives the dtype and the device.

@@ -4,7 +4,9 @@
 
 #include "binding/backend.h"
 #include "binding/connecting.h"
+#include "binding/eager.h"
 #include "binding/fast_call.h"
+#include "binding/tracing.h"
 #include "binding/work.h"
 
 namespace shm_tensor::binding {
@@ -24,13 +26,57 @@ py::object hold_for_send(py::handle t) {
   return to_python(alias);
 }
 
-py::object send_tensor(const std::shared_ptr<Endpoint>& self, PyObject* const* t_and_tag) {
-  SendWork(self, t_and_tag[0], t_and_tag[1], true).run();
+using Self = const std::shared_ptr<Endpoint>&;
+
+ProfiledRange profile_send(Self self, const char* action, const at::Tensor& tensor,
+                           const Subject& subject) {
+  const Descriptor descriptor = is_profiling() ? describe(tensor) : Descriptor();
+  return self->profile(action, subject, &descriptor);
+}
+
+// Takes the tensor, the tag and the label.
+py::object send_tensor(Self self, PyObject* const* arguments) {
+  const Subject subject = to_subject(arguments[1], arguments[2]);
+  if (send_eagerly(*self, arguments[0], subject)) return py::none();
+  const at::Tensor& tensor = to_tensor(arguments[0], "t");
+  const ProfiledRange range = profile_send(self, "send", tensor, subject);
+  SendWork(self, tensor, subject, true).run();
   return py::none();
 }
 
-py::object receive_tensor(const std::shared_ptr<Endpoint>& self, PyObject* const* tag_out_timeout) {
-  return Receiving(*self, tag_out_timeout[0], tag_out_timeout[1]).run(tag_out_timeout[2]);
+SendWork start_send(Self self, py::handle t, py::handle tag, py::handle label) {
+  const at::Tensor& tensor = to_tensor(t, "t");
+  const Subject subject = to_subject(tag, label);
+  const ProfiledRange range = profile_send(self, "isend", tensor, subject);
+  SendWork work(self, tensor, subject, false);
+  work.start();
+  return work;
+}
+
+// Takes the tag, `out`, the timeout and the label.
+py::object receive_tensor(Self self, PyObject* const* arguments) {
+  const Subject subject = to_subject(arguments[0], arguments[3]);
+  const py::handle out = arguments[1];
+  const py::handle timeout = arguments[2];
+  if (to_seconds(timeout, 1) > 0 && receive_eagerly(*self, out, subject)) {
+    return py::reinterpret_borrow<py::object>(out);
+  }
+  return Receiving(*self, subject, out).run(timeout);
+}
+
+// Takes the tag and the label.
+py::object try_receive_tensor(Self self, PyObject* const* arguments) {
+  return Receiving::try_receive(*self, to_subject(arguments[0], arguments[1]));
+}
+
+// A timeout or a lost peer has the records written, before the exception can end the process.
+void translate(const Error& error) {
+  if (error.fault() == Fault::kTimeout || error.fault() == Fault::kPeerLost) {
+    const WithoutGil unlocked;
+    trace::Tracer::get().dump(error.fault() == Fault::kTimeout ? trace::Reason::kTimeout
+                                                               : trace::Reason::kPeerLost);
+  }
+  raise_in_python(error);
 }
 
 void bind_channel(py::module_& module) {
@@ -54,34 +100,30 @@ void bind_channel(py::module_& module) {
         return without_gil([&] { return claim.await(interruptible(seconds)); });
       });
 
-  using Self = const std::shared_ptr<Endpoint>&;
   py::class_<Endpoint, std::shared_ptr<Endpoint>>(module, "Endpoint", py::module_local())
-      .def_property_readonly("send", &bind_fast<send_tensor, 2, Endpoint>)
-      .def_property_readonly("recv", &bind_fast<receive_tensor, 3, Endpoint>)
-      .def("isend",
-           [](Self self, py::handle t, py::handle tag) {
-             SendWork work(self, t, tag, false);
-             work.start();
-             return work;
-           })
+      .def_property_readonly("send", &bind_fast<send_tensor, 3, Endpoint>)
+      .def_property_readonly("recv", &bind_fast<receive_tensor, 4, Endpoint>)
+      .def_property_readonly("try_recv", &bind_fast<try_receive_tensor, 2, Endpoint>)
+      .def("isend", &start_send)
       .def("isend_download",
-           [](Self self, const std::shared_ptr<EarlyDownload>& download, py::handle tag) {
-             SendWork work(self, download, tag);
+           [](Self self, const std::shared_ptr<EarlyDownload>& download, py::handle tag,
+              py::handle label) {
+             SendWork work(self, download, to_subject(tag, label));
              work.start();
              return work;
            })
       .def("irecv",
-           [](Self self, py::handle tag, py::handle out) {
-             return std::make_unique<ReceiveWork>(self,
-                                                  std::make_shared<Receiving>(*self, tag, out));
+           [](Self self, py::handle tag, py::handle out, py::handle label) {
+             return std::make_unique<ReceiveWork>(
+                 self, std::make_shared<Receiving>(*self, to_subject(tag, label), out));
            })
       .def("irecv_bytes",
            [](Self self, py::handle tag, py::handle out,
               const std::optional<std::shared_ptr<Claim>>& claim) {
              return std::make_unique<ReceiveWork>(
-                 self, std::make_shared<Receiving>(*self, tag, out, true, claim.value_or(nullptr)));
+                 self, std::make_shared<Receiving>(*self, Subject{to_tag(tag)}, out, true,
+                                                   claim.value_or(nullptr)));
            })
-      .def("try_recv", &Receiving::try_receive)
       .def("empty", &Endpoint::empty)
       .def("stats", &Endpoint::stats)
       .def("cuda_route", &Endpoint::cuda_route)
@@ -93,6 +135,11 @@ void bind_channel(py::module_& module) {
   module.def("retire_janitor", [] { Janitor::get().retire(); });
   module.attr("uninterrupted") = make_uninterrupted();
   module.def("check_destination", [](py::handle out) { to_destination(out); });
+  module.def("is_profiling", &is_profiling);
+  module.def("range_name", [](const std::string& action, const std::string& peer, py::handle tag,
+                              py::handle label, std::int64_t bytes) {
+    return range_name(action, peer, to_subject(tag, label), bytes);
+  });
   module.def("to_tag", &to_tag);
   module.def("to_seconds", &to_seconds);
   module.attr("LAST_CHANCE_SECONDS") = Endpoint::kLastChanceSeconds;
@@ -119,7 +166,7 @@ void bind(py::module_& module) {
     try {
       if (thrown) std::rethrow_exception(thrown);
     } catch (const Error& error) {
-      raise_in_python(error);
+      translate(error);
     }
   });
   module.def("register_callbacks", [](py::object errors, py::object cuda) {
@@ -139,6 +186,7 @@ void bind(py::module_& module) {
   bind_sockets(module);
   bind_transports(module);
   bind_relay(module);
+  bind_tracing(module);
   bind_backend(module);
 }
 

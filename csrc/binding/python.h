@@ -8,6 +8,7 @@
 
 #include "os/deadline.h"
 #include "os/error.h"
+#include "wire/label.h"
 
 // The GIL, exceptions and plain arguments.
 namespace shm_tensor::binding {
@@ -94,6 +95,11 @@ inline std::int64_t to_tag(py::handle tag) {
   PyErr_Clear();
   throw py::value_error("tag must be from 0 to 2**63 - 1, not " +
                         py::repr(tag).cast<std::string>());
+}
+
+// `label` is from make_label(), or 0.
+inline Subject to_subject(py::handle tag, py::handle label) {
+  return {to_tag(tag), Label(PyLong_AsUnsignedLongLongMask(label.ptr()))};
 }
 
 // `timeout` is None, seconds or a timedelta.

@@ -13,10 +13,10 @@ namespace shm_tensor::binding {
 // One receive, from its posting until the caller has its tensor. The GIL guards it.
 class Receiving final : public UnattendedReceives::Entry {
  public:
-  Receiving(Endpoint& endpoint, py::handle tag, py::handle out, bool as_bytes = false,
+  Receiving(Endpoint& endpoint, const Subject& subject, py::handle out, bool as_bytes = false,
             std::shared_ptr<Claim> claim = nullptr)
       : Receiving(endpoint, std::make_shared<Receive>()) {
-    receive_->tag = to_tag(tag);
+    static_cast<Subject&>(*receive_) = subject;
     receive_->as_bytes = as_bytes;
     receive_->claim = std::move(claim);
     if (out.is_none()) return;
@@ -26,19 +26,22 @@ class Receiving final : public UnattendedReceives::Entry {
     out_ = Destination(tensor, *receive_);
   }
 
-  static py::object try_receive(Endpoint& endpoint, py::handle tag) {
-    const std::int64_t number = to_tag(tag);
+  static py::object try_receive(Endpoint& endpoint, const Subject& subject) {
     const bool host_only = is_capturing();
     const Deadline deadline(endpoint.timeout);
     std::shared_ptr<Receive> receive;
     try {
       const WithoutGil unlocked;
-      receive = endpoint.channel->try_receive(number, deadline, host_only);
+      receive = endpoint.channel->try_receive(subject, deadline, host_only);
     } catch (const Error& error) {
       if (host_only && error.fault() == Fault::kInvalid) refuse_capture();
       throw;
     }
-    if (receive) return Receiving(endpoint, std::move(receive)).hand_over(moment(), true);
+    if (receive) {
+      Receiving receiving(endpoint, std::move(receive));
+      const ProfiledRange range = receiving.profile("try_recv");
+      return receiving.hand_over(moment(), true);
+    }
     endpoint.unattended.deliver_before(endpoint.unattended.next_number(),
                                        UnattendedReceives::kNoTag, moment());
     return py::none();
@@ -54,7 +57,16 @@ class Receiving final : public UnattendedReceives::Entry {
     endpoint_.channel->start(receive_);
   }
 
+  // The range has the tensor's size if that is known. If not, one for its arrival will.
+  ProfiledRange profile(const char* action) {
+    const Descriptor* tensor = receive_->expected ? &*receive_->expected : nullptr;
+    if (receive_->done && !receive_->error) tensor = &receive_->descriptor;
+    is_size_profiled_ = tensor != nullptr;
+    return endpoint_.profile(action, *receive_, tensor);
+  }
+
   py::object run(py::handle timeout) {
+    const ProfiledRange range = profile("recv");
     receive_->host_only = is_capturing();
     return finish(timeout, true);
   }
@@ -202,6 +214,7 @@ class Receiving final : public UnattendedReceives::Entry {
 
   // Without a Work there is no second try, so a short timeout of the call's must not end it.
   py::object hand_over(const Deadline& deadline, bool is_last_try) {
+    if (!is_size_profiled_) profile("received");
     const std::int64_t tag = is_for_gpu() ? receive_->tag : UnattendedReceives::kNoTag;
     endpoint_.unattended.deliver_before(number, tag, deadline);
     const double seconds = is_last_try ? endpoint_.timeout : deadline.seconds_left();
@@ -271,6 +284,7 @@ class Receiving final : public UnattendedReceives::Entry {
   std::atomic<bool> delivering_{false};
   bool delivered_ = false;
   bool is_followed_ = false;
+  bool is_size_profiled_ = false;
 };
 
 }  // namespace shm_tensor::binding

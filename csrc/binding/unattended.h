@@ -27,6 +27,7 @@ class UnattendedReceives {
     bool is_dropped = false;
   };
 
+  bool is_empty() const { return entries_.empty(); }
   std::uint64_t next_number() { return ++count_; }
 
   // The result expires once the entry has left.

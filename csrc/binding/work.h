@@ -10,14 +10,15 @@ namespace shm_tensor::binding {
 
 class SendWork {
  public:
-  SendWork(std::shared_ptr<Endpoint> endpoint, py::handle tensor, py::handle tag, bool is_blocking)
+  SendWork(std::shared_ptr<Endpoint> endpoint, const at::Tensor& tensor, const Subject& subject,
+           bool is_blocking)
       : endpoint_(std::move(endpoint)),
-        send_(endpoint_->prepare_send(tensor, tag, is_blocking)),
-        stream_(THPVariable_Unpack(tensor.ptr()).device()) {}
+        send_(endpoint_->prepare_send(tensor, subject, is_blocking)),
+        stream_(tensor.device()) {}
 
   SendWork(std::shared_ptr<Endpoint> endpoint, const std::shared_ptr<EarlyDownload>& download,
-           py::handle tag)
-      : endpoint_(std::move(endpoint)), send_(EarlyDownload::make_send(download, to_tag(tag))) {
+           const Subject& subject)
+      : endpoint_(std::move(endpoint)), send_(EarlyDownload::make_send(download, subject)) {
     endpoint_->device_path(download->device);
     if (send_->data != nullptr) without_gil([&] { endpoint_->channel->count(&Stats::copies); });
   }
@@ -39,6 +40,7 @@ class SendWork {
   void wait(py::handle timeout) const {
     const Deadline deadline = interruptible(to_seconds(timeout, endpoint_->timeout));
     if (stream_.is_cuda()) refuse_capture();
+    const ProfiledRange range = endpoint_->profile("wait_send", *send_, &send_->descriptor);
     const WithoutGil unlocked;
     endpoint_->channel->wait(send_, deadline);
     stream_.make_current_stream_follow();
@@ -66,6 +68,7 @@ class ReceiveWork {
  public:
   ReceiveWork(std::shared_ptr<Endpoint> endpoint, std::shared_ptr<Receiving> receiving)
       : endpoint_(std::move(endpoint)), receiving_(std::move(receiving)) {
+    const ProfiledRange range = receiving_->profile("irecv");
     receiving_->start();
     if (receiving_->has_side_copy()) endpoint_->adopt(receiving_);
   }
@@ -79,7 +82,10 @@ class ReceiveWork {
     if (receiving_->operation()->done) endpoint_->unattended.try_to_deliver(receiving_->number);
   }
 
-  py::object wait(py::handle timeout) const { return receiving_->wait(timeout); }
+  py::object wait(py::handle timeout) const {
+    const ProfiledRange range = receiving_->profile("wait_recv");
+    return receiving_->wait(timeout);
+  }
   bool is_completed() const { return receiving_->is_completed(); }
   bool withdraw() const { return receiving_->withdraw(); }
   bool is_committed() const { return receiving_->settle() && !receiving_->operation()->error; }

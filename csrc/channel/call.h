@@ -8,7 +8,7 @@ namespace shm_tensor {
 class Channel::Call {
  public:
   // Such a thread must never wait for the GIL, so it drops nothing.
-  static inline thread_local bool on_progress_thread = false;
+  static inline thread_local bool on_background_thread = false;
 
   explicit Call(Channel& channel) : channel_(channel) {
     if (channel.in_forked_child()) {
@@ -22,7 +22,7 @@ class Channel::Call {
   Call& operator=(const Call&) = delete;
 
   ~Call() {
-    if (on_progress_thread) return;
+    if (on_background_thread) return;
     const auto discarded = std::exchange(channel_.link_.discarded, {});
     lock.unlock();
   }
@@ -65,9 +65,9 @@ class Counted {
 };
 
 // Works until `done`, spinning and then sleeping when there is nothing to do. False at the
-// deadline, unless the awaited message is `under_way` and still moving.
+// deadline, unless the `awaited` operation, or without one anything, is still moving.
 template <typename Done, typename Between>
-bool Channel::drive(Call& call, const Deadline& deadline, const bool& under_way, Done done,
+bool Channel::drive(Call& call, const Deadline& deadline, Operation* awaited, Done done,
                     Between between) {
   Clock::time_point now = deadline.start();
   Clock::time_point checked = now;
@@ -82,22 +82,23 @@ bool Channel::drive(Call& call, const Deadline& deadline, const bool& under_way,
       idle = !step();
       if (done()) break;
       now = Clock::now();
-      if (deadline.expired(now) && (idle || !under_way)) return false;
+      if (idle && awaited != nullptr) awaited->note_wait(before);
+      if (deadline.expired(now) && (idle || (awaited != nullptr && !awaited->under_way))) {
+        return false;
+      }
       if (!idle) {
         spinner = Spinner(now);
         between();
         mutex_.let_others_in(call.lock);
-      } else if (spins_) {
+      } else if (spins_ && link_.transport) {
         // While we are awake the peer need not wake anybody.
-        if (link_.transport) link_.transport->arm(Interest::kUrgentFrames);
-        call.unlocked([&] { spun = spinner.pause(now); });
+        link_.transport->arm(Interest::kUrgentFrames);
+        const bool shares_core = link_.transport->peer_needs_this_core();
+        call.unlocked([&] { spun = spinner.pause(now, shares_core); });
       }
     }
     if (idle && !spun && !done()) {
-      const Counted sleeping(sleepers_);
-      hand_over();
-      const std::uint32_t ticket = changed_.ticket();
-      if (!done()) call.unlocked([&] { signalled = !changed_.sleep(ticket, deadline.slice()); });
+      signalled = !sleep(call, deadline.slice(), done);
       now = Clock::now();
     }
     if (idle) link_.stats.waited += now - before;

@@ -5,11 +5,21 @@
 #include "channel/call.h"
 
 namespace shm_tensor {
+namespace {
+
+[[noreturn]] void time_out(Operation& operation, bool backlog_full, const Error& error) {
+  operation.timeout_text = error.what();
+  operation.timed_out_at = Clock::now();
+  operation.backlog_full = backlog_full;
+  throw error;
+}
+
+}  // namespace
 
 void Channel::start(const std::shared_ptr<Send>& send) {
   send->descriptor.payload_bytes();  // Throws past the limits.
   Call call(*this);
-  if (closing_) throw explain(kSending, send->tag, closed_error());
+  if (link_.is_closing) throw explain(kSending, *send, closed_error());
   sender_.start(send);
   // Copying here is faster than waking a thread to do it, but beyond one pool's worth the pace is
   // the peer's.
@@ -22,15 +32,19 @@ void Channel::start(const std::shared_ptr<Send>& send) {
 
 void Channel::start(const std::shared_ptr<Receive>& receive) {
   const Call call(*this);
-  if (closing_) throw explain(kReceiving, receive->tag, closed_error());
+  if (link_.is_closing) throw explain(kReceiving, *receive, closed_error());
   receiver_.start(receive);
   hand_over();
 }
 
-bool Channel::test(const Operation& operation) {
+bool Channel::test(Operation& operation) {
   const Call call(*this);
   if (!operation.done) hand_over();
-  return operation.done;
+  if (operation.done) return true;
+  operation.last_polled = Clock::now();
+  // Whoever waits for any source sleeps on the Claim, and looks here now and then.
+  if (operation.any_source) operation.note_wait(operation.started);
+  return false;
 }
 
 bool Channel::has_message(std::int64_t tag) {
@@ -38,24 +52,30 @@ bool Channel::has_message(std::int64_t tag) {
   return receiver_.has_message(tag);
 }
 
-std::shared_ptr<Receive> Channel::try_receive(std::int64_t tag, const Deadline& deadline,
+std::shared_ptr<Receive> Channel::try_receive(const Subject& subject, const Deadline& deadline,
                                               bool host_only) {
   Call call(*this);
-  if (closing_) throw explain(kReceiving, tag, closed_error());
-  if (!receiver_.has_message(tag)) {
-    hand_over();
-    if (!receiver_.has_message(tag)) return nullptr;
+  if (link_.is_closing) throw explain(kReceiving, subject, closed_error());
+  if (!receiver_.has_message(subject.tag)) hand_over();
+  if (!receiver_.has_message(subject.tag)) {
+    link_.recorder.note_poll(subject, deadline.start());
+    return nullptr;
   }
   auto receive = std::make_shared<Receive>();
-  receive->tag = tag;
+  static_cast<Subject&>(*receive) = subject;
+  if (subject.tag >= 0)
+    receive->started = receive->wait_began = Recorder::end_polling(deadline.start());
   receive->host_only = host_only;
   run(call, receive, deadline, nullptr);
   return receive;
 }
 
 void Channel::await(Call& call, Send& send, const Deadline& deadline) {
-  if (!drive(call, deadline, send.under_way, [&] { return send.done.load(); }, [] {})) {
-    throw explain(kSending, send.tag, timeout_error(deadline, sender_.why_stalled()));
+  const Counted waiting(send.waiters);
+  send.timeout_text.clear();
+  if (!drive(call, deadline, &send, [&] { return send.done.load(); }, [] {})) {
+    time_out(send, sender_.is_held_up_by_backlog(),
+             explain(kSending, send, timeout_error(deadline, sender_.why_stalled())));
   }
   if (send.error) throw Error(*send.error);
 }
@@ -72,8 +92,11 @@ void Channel::await(Call& call, Receive& receive, const Deadline& deadline,
     // Moved, so that it dies before the mutex is taken again.
     call.unlocked([&] { on_arrival(descriptor, Arrival(std::move(arrival))); });
   };
-  if (!drive(call, deadline, receive.under_way, [&] { return receive.done.load(); }, report)) {
-    throw explain(kReceiving, receive.tag, timeout_error(deadline, receiver_.why_stalled(receive)));
+  const Counted waiting(receive.waiters);
+  receive.timeout_text.clear();
+  if (!drive(call, deadline, &receive, [&] { return receive.done.load(); }, report)) {
+    time_out(receive, receiver_.has_parked_message(),
+             explain(kReceiving, receive, timeout_error(deadline, receiver_.why_stalled(receive))));
   }
   if (receive.error) throw Error(*receive.error);
 }
@@ -94,7 +117,7 @@ void Channel::wait(const std::shared_ptr<Receive>& receive, const Deadline& dead
 std::exception_ptr Channel::run(const std::shared_ptr<Send>& send, const Deadline& deadline) {
   send->descriptor.payload_bytes();  // Throws past the limits.
   Call call(*this);
-  if (closing_) throw explain(kSending, send->tag, closed_error());
+  if (link_.is_closing) throw explain(kSending, *send, closed_error());
   const Finally leave{[&] { hand_over(); }};
   sender_.start(send);
   // Once its last frame is posted it cannot be withdrawn, and the caller's memory has been read.
@@ -114,7 +137,7 @@ std::exception_ptr Channel::run(const std::shared_ptr<Send>& send, const Deadlin
 std::exception_ptr Channel::run(const std::shared_ptr<Receive>& receive, const Deadline& deadline,
                                 const OnArrival& on_arrival) {
   Call call(*this);
-  if (closing_) throw explain(kReceiving, receive->tag, closed_error());
+  if (link_.is_closing) throw explain(kReceiving, *receive, closed_error());
   return run(call, receive, deadline, on_arrival);
 }
 
@@ -159,7 +182,7 @@ void Channel::drop_finished() { const Call call(*this); }
 
 Buffer Channel::allocate(std::size_t size) {
   const Call call(*this);
-  if (closing_) throw closed_error();
+  if (link_.is_closing) throw closed_error();
   hand_over();  // Reads the releases that have come.
   const auto offset = sender_.hold_block(size);
   return offset ? lease(link_.transport->outbox(), {*offset, size}, false) : nullptr;
@@ -180,7 +203,7 @@ std::optional<Error> Channel::ending() {
 
 bool Channel::peer_died() {
   const Call call(*this);
-  return peer_died_;
+  return peer_state_ == PeerState::kDied;
 }
 
 Stats Channel::stats() {

@@ -22,6 +22,8 @@ class Claim {
   // Returns false if a message has already been taken. Otherwise none will be.
   bool withdraw() { return take(kWithdrawn) || source_ == kWithdrawn; }
 
+  bool is_taken() const { return source_ >= 0; }
+
   // Returns the peer whose message was taken, or nothing if there is none at the deadline.
   std::optional<std::int64_t> await(const Deadline& deadline) {
     while (true) {

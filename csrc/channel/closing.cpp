@@ -49,12 +49,11 @@ Buffer Channel::lease(const Pool& pool, Extent block, bool incoming) {
 void Channel::close(const Deadline& deadline) {
   if (in_forked_child()) return;
   Call call(*this);
-  if (std::exchange(closing_, true)) return;
+  if (link_.is_closing) return;
   const Finally finish{[&] { shut_down(call); }};
-  receiver_.shut(closed_error());
-  const bool keeps_moving = true;
+  begin_closing();
   const auto flushed = [&] { return !sender_.busy(); };
-  if (!drive(call, deadline, keeps_moving, flushed, [] {})) {
+  if (!drive(call, deadline, nullptr, flushed, [] {})) {
     throw timeout_error(deadline, sender_.why_stalled())
         .after("rank " + std::to_string(options().rank) +
                " closed its channel with tensors unsent: ");
@@ -71,21 +70,34 @@ void Channel::close(const Deadline& deadline) {
 void Channel::abort() {
   if (in_forked_child()) return;
   Call call(*this);
-  if (std::exchange(closing_, true)) return;
-  receiver_.shut(closed_error());
+  if (link_.is_closing) return;
+  begin_closing();
   shut_down(call);
+}
+
+// Notes what was never received, which may be why a job ends, and then drops it.
+void Channel::begin_closing() {
+  step();
+  link_.is_closing = true;
+  link_.recorder.list_polls(left_at_close_);
+  for (Record& poll : left_at_close_) poll.finished = Clock::now();
+  receiver_.list_unasked(left_at_close_);
+  receiver_.shut(closed_error());
 }
 
 void Channel::shut_down(Call& call) {
   step();  // Reads the last releases.
   end(closed_error());
   stopping_ = true;
-  changed_.wake_all();
+  changed_->wake_all();
+  if (observer_) std::exchange(observer_, nullptr)->on_close(take_snapshot());
   link_.transport->wake();
   call.unlocked([&] { progress_thread_.join(); });
   discard_unused_pages();
   link_.discard(std::make_shared<std::function<void()>>(std::exchange(attendant_, nullptr)));
   link_.discard(std::move(link_.transport));
+  link_.discard(
+      std::exchange(changed_, std::make_shared<Wakeup>()));  // It may be in a pool's region.
 }
 
 // One held tensor keeps its pool mapped, so the other pages are freed one by one. In shared memory

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "channel/operation.h"
+#include "channel/recorder.h"
 #include "transport/transport.h"
 #include "wire/checksum.h"
 
@@ -18,6 +18,7 @@ struct ChannelOptions {
   std::int64_t peer = 1;
   std::uint64_t backlog_bytes = std::uint64_t{4} << 30;
   bool verify = false;  // Both sides must pass the same.
+  std::size_t history_length = 256;
 };
 
 struct Stats {
@@ -34,7 +35,10 @@ struct Stats {
 class Link {
  public:
   Link(std::unique_ptr<Transport> carrier, const ChannelOptions& chosen)
-      : transport(std::move(carrier)), options(chosen), posted_(transport->delivered()) {}
+      : transport(std::move(carrier)),
+        options(chosen),
+        recorder(chosen.history_length),
+        posted_(transport->delivered()) {}
 
   // Returns the frame's number, to compare with Transport::delivered().
   std::uint64_t post(const Frame& frame, bool urgent = false) {
@@ -50,6 +54,13 @@ class Link {
     frame.data = data;
     frame.count = count;
     return post(frame, urgent);
+  }
+
+  // Posts the frame now or not at all. Nothing may be backed up.
+  bool try_post(const Frame& frame) {
+    if (!transport->post(frame, false)) return false;
+    ++posted_;
+    return true;
   }
 
   bool flush() {
@@ -73,7 +84,17 @@ class Link {
   }
 
   void finish(const std::shared_ptr<Operation>& operation, std::optional<Error> error = {}) {
+    RecordState state = RecordState::kDone;
+    if (error) state = is_closing ? RecordState::kClosed : RecordState::kFailed;
+    if (error && error->fault() == Fault::kPeerLost) state = RecordState::kPeerLost;
+    finish(operation, std::move(error), state);
+  }
+
+  // Without a state it leaves no record.
+  void finish(const std::shared_ptr<Operation>& operation, std::optional<Error> error,
+              std::optional<RecordState> state) {
     operation->error = std::move(error);
+    if (state) recorder.add(*operation, *state);
     discard(std::move(operation->keepalive));
     discard(operation);
     operation->done.store(true, std::memory_order_release);
@@ -88,14 +109,16 @@ class Link {
   std::string peer_name() const { return "rank " + std::to_string(options.peer); }
 
   // For example "rank 0, sending to rank 1 with tag 3: ...".
-  Error explain(const char* doing, std::int64_t tag, const Error& cause) const {
+  Error explain(const char* doing, const Subject& subject, const Error& cause) const {
     return cause.after("rank " + std::to_string(options.rank) + ", " + doing + " " + peer_name() +
-                       " with tag " + std::to_string(tag) + ": ");
+                       " with " + subject.text() + ": ");
   }
 
   std::unique_ptr<Transport> transport;  // Empty once the channel is closed.
   const ChannelOptions options;
+  Recorder recorder;
   Stats stats;
+  bool is_closing = false;
   std::vector<std::shared_ptr<void>> discarded;
   bool finished_any = false;
   bool needs_attention = false;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <list>
 #include <memory>
@@ -52,11 +53,22 @@ class Message {
 
   std::size_t backlog_cost() const { return size + 256; }
 
+  bool is_in_pieces() const { return !block && !is_inline; }
+  Route route() const {
+    if (is_inline) return Route::kRing;
+    return route_of(descriptor.placement, block ? Route::kBlock : Route::kPieces);
+  }
+
   std::int64_t tag = 0;
+  Label label;
+  std::uint64_t number = 0;  // Among the peer's messages, from 1.
+  Clock::time_point came;    // Set if no receive was waiting.
   Descriptor descriptor;
   std::size_t size = 0;
   std::optional<std::uint64_t> block;  // Its offset, if it does not come in pieces.
   std::list<Extent> pieces;            // Arrived, and not yet copied.
+  bool is_inline = false;              // It came in its frame, and is now in `inline_bytes`.
+  std::array<std::byte, Frame::kInlineBytes> inline_bytes;
   std::size_t arrived = 0;
   std::size_t settled = 0;  // Copied or viewed, and counted in `checksum`.
   std::uint64_t checksum = 0;

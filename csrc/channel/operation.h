@@ -6,25 +6,55 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "channel/claim.h"
+#include "channel/record.h"
 #include "os/error.h"
 #include "os/region.h"
 #include "wire/frame.h"
 
 namespace shm_tensor {
 
-// A send or a receive. Fill in the first fields, start it, and read the rest once it is done.
-struct Operation {
-  std::int64_t tag = 0;
+// A send or a receive. Fill in its Subject and the first fields, start it, and read the rest once
+// it is done.
+struct Operation : Trail {
+  virtual ~Operation() = default;
+  // The tensor, as far as it is known by now.
+  virtual const Descriptor* known_tensor() const = 0;
+
+  void note_wait(Clock::time_point now) {
+    if (wait_began == Clock::time_point()) wait_began = now;
+  }
+
   std::shared_ptr<void> keepalive;  // Owns the caller's memory until the operation is done.
 
   std::atomic<bool> done{false};
   std::optional<Error> error;
   bool under_way = false;
+
+  // For its record.
+  int waiters = 0;
+  Clock::time_point last_polled;
+  std::string timeout_text;  // Set if the last wait timed out.
+  Clock::time_point timed_out_at;
+};
+
+// A small, contiguous host tensor that stays in place for the length of a call.
+struct EagerTensor : Subject {
+  static constexpr std::size_t kMaxBytes = 16 << 10;
+
+  std::uint8_t dtype;
+  std::uint8_t item_bytes;
+  std::uint32_t dim_count;  // Frame::kInlineDims at most.
+  const std::int64_t* dims;
+  std::byte* data;
+  std::size_t size;
 };
 
 struct Send : Operation {
+  const Descriptor* known_tensor() const override { return &descriptor; }
+
   Descriptor descriptor;
   const std::byte* data = nullptr;
   // How much of `data` a GPU has written, if one is writing it. It must not wait.
@@ -46,6 +76,11 @@ struct Receive : Operation {
 
   Descriptor descriptor;  // Also set on a mismatch.
   Arrival arrival;        // Its payload is empty if the bytes went to `out`.
+
+  const Descriptor* known_tensor() const override {
+    if (under_way) return &descriptor;
+    return expected ? &*expected : nullptr;
+  }
 
   bool accepts(const Descriptor& message) const {
     if (host_only && message.placement != Placement::kHost) return false;

@@ -23,6 +23,12 @@ class Receiver {
   Receiver(Link& link, MakeView make_view);
 
   void start(const std::shared_ptr<Receive>& receive);
+  // Whether no receive is pending, and no message with this tag is here.
+  bool is_idle(std::int64_t tag) const {
+    return unfinished_ == 0 && (tags_.empty() || tags_.count(tag) == 0);
+  }
+  // Copies a message that is all in this frame or its block into `out`, if it fits. For when idle.
+  bool receive_eagerly(const Frame& frame, const EagerTensor& out, Clock::time_point wait_began);
   // For a receive whose caller stays to do the copying.
   void ask_for_pieces(const Receive& receive);
   // Its message, if it has one, goes back for the next receive.
@@ -48,6 +54,11 @@ class Receiver {
   bool expecting() const { return unfinished_ > 0 || (arriving_ && arriving_->receive); }
   bool mid_message() const { return arriving_ != nullptr; }
   Error why_stalled(const Receive& receive) const;
+  // Whether the backlog is full, and holds up the sender.
+  bool has_parked_message() const;
+  std::uint64_t backlog_bytes() const { return backlog_; }
+  void list_pending(std::vector<Record>& pending) const;
+  void list_unasked(std::vector<Record>& pending) const;
 
  private:
   using State = Message::State;
@@ -65,6 +76,7 @@ class Receiver {
 
   void match(Tags::iterator tag);
   void finish(const std::shared_ptr<Receive>& receive, const std::optional<Error>& cause = {});
+  void withdraw(const std::shared_ptr<Receive>& receive, const Error& cause);
   void put_back(const MessagePtr& message);
   void drop(const MessagePtr& message);
 
@@ -75,7 +87,7 @@ class Receiver {
   void leave_backlog(Message& message);
   void complete(Message& message);
   void release(Extent part);
-  bool has_parked_message() const;
+  void return_credit();
   void report_full_backlog();
 
   Link& link_;
@@ -87,6 +99,8 @@ class Receiver {
   std::deque<MessagePtr> parked_;  // Waiting for room in the backlog.
   std::uint64_t begun_ = 0;
   std::size_t unfinished_ = 0;
+  std::uint64_t inline_messages_ = 0;  // Here, and not yet delivered or dropped.
+  std::uint64_t credits_owed_ = 0;
   std::uint64_t viewed_bytes_ = 0;
   std::uint64_t backlog_ = 0;
   std::optional<Error> ended_;

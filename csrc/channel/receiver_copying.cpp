@@ -39,13 +39,16 @@ std::size_t Receiver::advance(const MessagePtr& pointer) {
   Message& message = *pointer;
   const bool may_move =
       message.is(State::kMatched) ||
-      (!message.block && (message.is(State::kQueued) || message.is(State::kPolled)));
+      (message.is_in_pieces() && (message.is(State::kQueued) || message.is(State::kPolled)));
   if (!may_move || !find_room(pointer)) return 0;
   const bool is_view = message.memory == Memory::kView;
 
-  const std::byte* const inbox = link_.transport->inbox().bytes.get();
+  const std::byte* source = link_.transport->inbox().bytes.get();
   Extent chunk;
-  if (message.block) {
+  if (message.is_inline) {
+    source = message.inline_bytes.data();
+    chunk.length = message.size;
+  } else if (message.block) {
     chunk = {*message.block + message.settled, message.arrived - message.settled};
     if (!is_view || link_.options.verify) {
       chunk.length = std::min<std::size_t>(chunk.length, link_.transport->chunk_bytes());
@@ -58,7 +61,7 @@ std::size_t Receiver::advance(const MessagePtr& pointer) {
     to = (message.buffer ? message.buffer.get() : message.receive->out) + message.settled;
   }
   message.checksum +=
-      link_.move_bytes(to, inbox + chunk.offset, {message.settled, chunk.length}, message.size);
+      link_.move_bytes(to, source + chunk.offset, {message.settled, chunk.length}, message.size);
   message.settled += chunk.length;
   if (!message.pieces.empty()) {
     release(chunk);
@@ -147,6 +150,10 @@ void Receiver::complete(Message& message) {
   const std::shared_ptr<Receive> receive = std::move(message.receive);
   const bool is_view = message.memory == Memory::kView;
   if (message.block && !is_view) release({*message.block, message.size});
+  if (message.is_inline) {
+    --inline_messages_;
+    return_credit();
+  }
   message.buffer.reset();  // The receive has it.
   message.become(State::kDelivered);
   if (message.checksum != message.senders_checksum) {
@@ -169,7 +176,13 @@ void Receiver::return_view(Extent block) {
 // Gives a block or a piece back to the sender or, once that is gone, to the system.
 void Receiver::release(Extent part) {
   if (sender_is_gone_) return link_.transport->inbox().discard(part);
-  link_.post(FrameKind::kRelease, false, {part.offset, 0});
+  link_.post(FrameKind::kRelease, false, part);
+}
+
+// Credits go back in batches, so that a small message costs one frame.
+void Receiver::return_credit() {
+  if (++credits_owed_ < kInlineCredits / 4 || sender_is_gone_) return;
+  link_.post(FrameKind::kCredit, false, {}, std::exchange(credits_owed_, 0));
 }
 
 }  // namespace shm_tensor

@@ -11,6 +11,9 @@ Receiver::Receiver(Link& link, MakeView make_view)
 
 void Receiver::start(const std::shared_ptr<Receive>& receive) {
   ++unfinished_;
+  receive->direction = Direction::kReceive;
+  receive->any_source = receive->claim != nullptr;
+  if (receive->started == Clock::time_point()) receive->started = link_.recorder.now();
   const auto tag = tags_.try_emplace(receive->tag).first;
   tag->second.line_of(*receive).push_back(receive);
   match(tag);
@@ -28,7 +31,7 @@ void Receiver::match(Tags::iterator tag) {
       continue;
     }
     if (receive->claim && !receive->claim->take(link_.options.peer)) {
-      finish(receive, Error(Fault::kOther, "another rank's message came first"));
+      withdraw(receive, Error(Fault::kOther, "another rank's message came first"));
       continue;
     }
     receive->claim.reset();
@@ -40,6 +43,8 @@ void Receiver::match(Tags::iterator tag) {
     }
     messages.pop_front();
     receive->under_way = true;
+    receive->message = message->number;
+    receive->route = message->route();
     message->become(State::kMatched);
     message->receive = receive;
     matched_.emplace(receive.get(), message);
@@ -54,7 +59,17 @@ void Receiver::finish(const std::shared_ptr<Receive>& receive, const std::option
   matched_.erase(receive.get());
   if (!cause) return link_.finish(receive);
   link_.discard(std::move(receive->arrival.payload));
-  link_.finish(receive, link_.explain(kReceiving, receive->tag, *cause));
+  link_.finish(receive, link_.explain(kReceiving, *receive, *cause));
+}
+
+// A receive from any source leaves its record on the channel that served it, and on no other.
+void Receiver::withdraw(const std::shared_ptr<Receive>& receive, const Error& cause) {
+  --unfinished_;
+  matched_.erase(receive.get());
+  link_.discard(std::move(receive->arrival.payload));
+  const bool is_served = receive->claim && receive->claim->is_taken();
+  link_.finish(receive, link_.explain(kReceiving, *receive, cause),
+               is_served ? std::nullopt : std::optional(RecordState::kWithdrawn));
 }
 
 void Receiver::cancel(const std::shared_ptr<Receive>& receive) {
@@ -65,7 +80,7 @@ void Receiver::cancel(const std::shared_ptr<Receive>& receive) {
     tag->second.line_of(*receive).remove(receive);
     match(tag);
   }
-  finish(receive, Error(Fault::kOther, "the receive was cancelled"));
+  withdraw(receive, Error(Fault::kOther, "the receive was cancelled"));
 }
 
 bool Receiver::has_successor(const Receive& receive) const {
@@ -85,6 +100,7 @@ void Receiver::put_back(const MessagePtr& message) {
     message->memory = Memory::kHeap;
     std::memcpy(message->buffer.get(), message->receive->out, message->settled);
   }
+  message->came = message->receive->started;
   message->receive.reset();
   message->become(State::kQueued);
   const auto tag = tags_.try_emplace(message->tag).first;
@@ -104,12 +120,18 @@ bool Receiver::has_message(std::int64_t tag) {
 }
 
 void Receiver::on_begin(const Frame& frame, FrameReader& reader) {
-  ++begun_;
   arriving_ = std::make_shared<Message>();
   arriving_->tag = frame.tag;
+  arriving_->label = Label(frame.count);
+  arriving_->number = ++begun_;
   arriving_->descriptor = reader.take_descriptor();
   arriving_->size = reader.payload_bytes();
   if (frame.kind == FrameKind::kBeginBlock) arriving_->block = frame.data.offset;
+  if (frame.kind == FrameKind::kInline) {
+    if (++inline_messages_ > kInlineCredits) throw_malformed("a message without credit");
+    arriving_->is_inline = true;
+    std::memcpy(arriving_->inline_bytes.data(), frame.inline_bytes(), arriving_->size);
+  }
   if (shut_) {
     arriving_->become(State::kDropped);
   } else {
@@ -117,16 +139,17 @@ void Receiver::on_begin(const Frame& frame, FrameReader& reader) {
     tag->second.messages.push_back(arriving_);
     match(tag);
   }
-  if (arriving_->block) on_data(frame, reader);
+  if (!arriving_->receive) arriving_->came = link_.recorder.now();
+  if (frame.kind != FrameKind::kBeginPieces) on_data(frame, reader);
 }
 
 void Receiver::on_data(const Frame& frame, const FrameReader& reader) {
   const MessagePtr message = reader.in_message() ? arriving_ : std::move(arriving_);
   message->arrived += frame.data.length;
   message->senders_checksum = frame.checksum;
-  if (!message->block) message->pieces.push_back(frame.data);
+  if (message->is_in_pieces()) message->pieces.push_back(frame.data);
   if (message->is(State::kDropped)) return drop(message);
-  if (message->block ? message->is(State::kMatched) : !message->is(State::kParked)) {
+  if (message->is_in_pieces() ? !message->is(State::kParked) : message->is(State::kMatched)) {
     schedule(message);
   }
   link_.needs_attention |= !arriving_ && message->tag == kUrgentTag;
@@ -139,6 +162,7 @@ void Receiver::on_abort() {
   if (const std::shared_ptr<Receive> receive = std::move(message->receive)) {
     matched_.erase(receive.get());
     receive->under_way = false;
+    receive->message = 0;
     link_.discard(std::move(receive->arrival.payload));
     receive->arrival.length = 0;
     tag->second.receives.push_front(receive);
@@ -152,6 +176,7 @@ void Receiver::on_abort() {
 // Gives back all that the message has of the inbox. A block goes once the sender is done with it.
 void Receiver::drop(const MessagePtr& message) {
   message->become(State::kDropped);
+  if (std::exchange(message->is_inline, false)) --inline_messages_;
   for (const Extent& piece : std::exchange(message->pieces, {})) release(piece);
   if (message->block && message != arriving_) {
     if (message->memory != Memory::kView) release({*message->block, message->size});
@@ -180,31 +205,6 @@ void Receiver::shut(const Error& cause) {
     for (const MessagePtr& message : std::exchange(tag->second.messages, {})) drop(message);
     match(tag++);
   }
-}
-
-Error Receiver::why_stalled(const Receive& receive) const {
-  const std::string peer = link_.peer_name();
-  if (receive.under_way) {
-    return {Fault::kTimeout, peer + " began the message and did not finish it",
-            "Check whether it is stopped, cut off, or has timed out itself"};
-  }
-  if (has_parked_message()) {
-    return {Fault::kTimeout,
-            peer + " has to wait, because the backlog of " +
-                bytes_text(link_.options.backlog_bytes) +
-                " here is full of messages with other tags",
-            "Receive those first, or pass a larger backlog_bytes"};
-  }
-  std::string others;
-  int listed = 0;
-  for (const auto& [tag, queue] : tags_) {
-    if (tag < 0 || queue.messages.empty()) continue;
-    if (++listed > 5) break;
-    others +=
-        (listed == 1 ? ". Messages are waiting with other tags: " : ", ") + std::to_string(tag);
-  }
-  return {Fault::kTimeout, peer + " has sent nothing with this tag" + others,
-          "Check that it gets to its send, or pass a longer timeout"};
 }
 
 }  // namespace shm_tensor

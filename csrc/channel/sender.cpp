@@ -12,7 +12,12 @@ Sender::Sender(Link& link)
       staging_(link.transport->outbox().staging()) {}
 
 void Sender::start(const std::shared_ptr<Send>& send) {
-  if (ended_) return link_.finish(send, link_.explain(kSending, send->tag, *ended_));
+  send->started = link_.recorder.now();
+  enqueue(send);
+}
+
+void Sender::enqueue(const std::shared_ptr<Send>& send) {
+  if (ended_) return link_.finish(send, link_.explain(kSending, *send, *ended_));
   queue_.push_back(send);
 }
 
@@ -21,7 +26,7 @@ bool Sender::cancel(const std::shared_ptr<Send>& send) {
   if (found == queue_.end()) return false;
   if (send->under_way) link_.post(FrameKind::kAbort, true);
   queue_.erase(found);
-  link_.finish(send, Error(Fault::kOther, "the send was cancelled"));
+  link_.finish(send, Error(Fault::kOther, "the send was cancelled"), RecordState::kWithdrawn);
   return true;
 }
 
@@ -97,6 +102,9 @@ void Sender::place(const Send& send) {
   if (progress_.handed_over) {
     use->second.lent = true;
     progress_.block = offset;
+  } else if (send.descriptor.placement == Placement::kHost && send.tag >= 0 &&
+             fits_in_frame(progress_.size)) {
+    progress_.is_inline = true;
   } else if (awaited_ != std::pair(send.tag, begun_)) {
     progress_.block = lend(blocks_, progress_.size);
   }
@@ -116,6 +124,7 @@ Frame Sender::describe(const Send& send, FrameKind kind) {
   }
   frame.kind = kind;
   frame.tag = send.tag;
+  frame.count = send.label.bits();
   frame.placement = descriptor.placement;
   frame.dtype = descriptor.dtype;
   frame.item_bytes = descriptor.item_bytes;
@@ -124,6 +133,7 @@ Frame Sender::describe(const Send& send, FrameKind kind) {
 
 std::size_t Sender::advance(Send& send) {
   if (!send.under_way) place(send);
+  if (progress_.is_inline) return advance_inline(send);
   const Transport& transport = *link_.transport;
   const bool at_once = progress_.handed_over && transport.shares_memory() && !link_.options.verify;
   const std::size_t left =
@@ -143,24 +153,45 @@ std::size_t Sender::advance(Send& send) {
   frame.kind = FrameKind::kData;
   if (!send.under_way && progress_.block) frame = describe(send, FrameKind::kBeginBlock);
   if (!send.under_way && !progress_.block) link_.post(describe(send, FrameKind::kBeginPieces));
-  if (!std::exchange(send.under_way, true)) ++begun_;
+  if (!send.under_way) begin(send, progress_.block ? Route::kBlock : Route::kPieces);
   frame.data = chunk;
   frame.checksum = progress_.checksum;
   // A piece must be taken out for the next to fit, whether or not anybody waits for the message.
   const std::uint64_t number = link_.post(frame, !progress_.block || send.tag == kUrgentTag);
 
   progress_.sent += length;
-  if (progress_.sent == progress_.size) {
-    if (send.tag >= 0) {
-      ++link_.stats.messages_sent;
-      link_.stats.bytes_sent += send.descriptor.tensor_bytes();
-      const bool ticket = send.descriptor.placement == Placement::kDeviceTicket;
-      link_.stats.copies += progress_.handed_over || ticket || progress_.size == 0 ? 0 : 1;
-    }
-    posted_.push_back({number, std::move(queue_.front())});
-    queue_.pop_front();
-  }
+  if (progress_.sent == progress_.size) retire_front(number);
   return footprint(length);
+}
+
+std::size_t Sender::advance_inline(Send& send) {
+  const std::size_t size = progress_.size;
+  Frame frame = describe(send, FrameKind::kInline);
+  frame.data.length = size;
+  frame.checksum = link_.move_bytes(frame.inline_bytes(), send.data, {0, size}, size);
+  --inline_credits_;
+  begin(send, Route::kRing);
+  retire_front(link_.post(frame));
+  return footprint(size);
+}
+
+void Sender::begin(Send& send, Route route) {
+  send.under_way = true;
+  send.message = ++begun_;
+  send.route = route_of(send.descriptor.placement, route);
+}
+
+// The queue's front has posted all of its frames, and is done once the last is delivered.
+void Sender::retire_front(std::uint64_t last_frame) {
+  const Send& send = *queue_.front();
+  if (send.tag >= 0) {
+    ++link_.stats.messages_sent;
+    link_.stats.bytes_sent += send.descriptor.tensor_bytes();
+    const bool ticket = send.descriptor.placement == Placement::kDeviceTicket;
+    link_.stats.copies += progress_.handed_over || ticket || progress_.size == 0 ? 0 : 1;
+  }
+  posted_.push_back({last_frame, std::move(queue_.front())});
+  queue_.pop_front();
 }
 
 void Sender::fill(const Send& send, const Extent& chunk) {
@@ -171,12 +202,22 @@ void Sender::fill(const Send& send, const Extent& chunk) {
                                          progress_.block ? progress_.size : chunk.length);
 }
 
-void Sender::on_release(std::uint64_t offset) {
+bool Sender::take_back(const Frame& frame) {
+  if (frame.kind == FrameKind::kRelease) return on_release(frame.data.offset);
+  if (frame.kind != FrameKind::kCredit || frame.count > kInlineCredits - inline_credits_) {
+    return false;
+  }
+  inline_credits_ += frame.count;
+  return true;
+}
+
+bool Sender::on_release(std::uint64_t offset) {
   const auto use = uses_.find(offset);
-  if (use == uses_.end() || !use->second.lent) throw_malformed("a release of what was not lent");
+  if (use == uses_.end() || !use->second.lent) return false;
   if (offset >= pool_bytes_) peer_backlog_.reset();
   use->second.lent = false;
   free_if_unused(use);
+  return true;
 }
 
 void Sender::on_delivered(std::uint64_t frames) {
@@ -187,8 +228,8 @@ void Sender::on_delivered(std::uint64_t frames) {
 
 void Sender::end(const Error& cause) {
   if (!ended_) ended_ = cause;
-  for (const Posted& posted : std::exchange(posted_, {})) start(posted.send);
-  for (const auto& send : std::exchange(queue_, {})) start(send);
+  for (const Posted& posted : std::exchange(posted_, {})) enqueue(posted.send);
+  for (const auto& send : std::exchange(queue_, {})) enqueue(send);
 }
 
 std::optional<std::uint64_t> Sender::hold_block(std::size_t size) {
@@ -214,6 +255,11 @@ std::vector<Extent> Sender::unused() const {
     for (const auto& [offset, length] : allocator->free_runs()) parts.push_back({offset, length});
   }
   return parts;
+}
+
+void Sender::list_pending(std::vector<Record>& pending) const {
+  for (const Posted& posted : posted_) Recorder::list(*posted.send, false, pending);
+  for (const auto& send : queue_) Recorder::list(*send, is_held_up_by_backlog(), pending);
 }
 
 Error Sender::why_stalled() const {

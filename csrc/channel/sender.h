@@ -21,13 +21,16 @@ class Sender {
   void start(const std::shared_ptr<Send>& send);
   // Afterwards the send is done, or is sure never to be delivered. False if it is too late.
   bool cancel(const std::shared_ptr<Send>& send);
-  // Whether a later send with the same tag is queued.
+  // Sends the whole tensor at once, if there is room. Nothing may be queued.
+  bool send_eagerly(const EagerTensor& tensor);
   bool is_queued(const std::shared_ptr<Send>& send) const;
+  // Whether a later send with the same tag is queued.
   bool has_successor(const Send& send) const;
   // Moves up to about one chunk. Returns whether anything changed.
   bool step();
 
-  void on_release(std::uint64_t offset);
+  // Acts on a kRelease or kCredit frame. False for any other, and for one that is impossible.
+  bool take_back(const Frame& frame);
   void on_backlog_full(std::uint64_t limit) { peer_backlog_ = limit; }
   void on_waiting(std::int64_t tag, std::uint64_t begun) { awaited_ = {tag, begun}; }
   void on_delivered(std::uint64_t frames);
@@ -45,6 +48,8 @@ class Sender {
   // Nothing announces that a GPU has written more, so somebody must keep asking.
   bool must_poll() const { return !queue_.empty() && gpu_is_late_; }
   Error why_stalled() const;
+  bool is_held_up_by_backlog() const { return peer_backlog_.has_value(); }
+  void list_pending(std::vector<Record>& pending) const;
 
  private:
   struct Use {
@@ -58,6 +63,7 @@ class Sender {
     std::uint64_t checksum = 0;
     std::optional<std::uint64_t> block;
     bool handed_over = false;
+    bool is_inline = false;
   };
   struct Posted {
     std::uint64_t last_frame;
@@ -67,11 +73,19 @@ class Sender {
   bool bring_ready_send_forward();
   std::optional<std::uint64_t> allocate(Allocator& from, Use use);
   std::optional<std::uint64_t> lend(Allocator& from, std::size_t length);
+  bool on_release(std::uint64_t offset);
+  bool fits_in_frame(std::size_t size) const {
+    return size <= Frame::kInlineBytes && inline_credits_ > 0;
+  }
   void place(const Send& send);
   Frame describe(const Send& send, FrameKind kind);
   // Returns how many bytes it dealt with: 0 if it must wait.
   std::size_t advance(Send& send);
+  std::size_t advance_inline(Send& send);
   void fill(const Send& send, const Extent& chunk);
+  void begin(Send& send, Route route);
+  void retire_front(std::uint64_t last_frame);
+  void enqueue(const std::shared_ptr<Send>& send);
   bool free_if_unused(std::unordered_map<std::uint64_t, Use>::iterator use);
 
   Link& link_;
@@ -84,6 +98,7 @@ class Sender {
   bool gpu_is_late_ = false;
   std::deque<Posted> posted_;
   std::uint64_t begun_ = 0;
+  std::uint64_t inline_credits_ = kInlineCredits;
   std::optional<std::pair<std::int64_t, std::uint64_t>> awaited_;  // A tag, and `begun_` then.
   std::optional<std::uint64_t> peer_backlog_;
   std::optional<Error> ended_;

@@ -65,7 +65,7 @@ bool DeviceLink::lend(const std::shared_ptr<Send>& send, cuda::Pointer data, cud
 void DeviceLink::prepare(const std::shared_ptr<Send>& send, cuda::Pointer data, cuda::Stream stream,
                          bool is_blocking) {
   const std::size_t size = send->descriptor.tensor_bytes();
-  if (const auto ending = channel_->ending()) throw channel_->explain(kSending, send->tag, *ending);
+  if (const auto ending = channel_->ending()) throw channel_->explain(kSending, *send, *ending);
   // A host that has run ahead of the GPUs loses less by this wait than by a copy through the host.
   constexpr double kSecondsForRoom = 0.005;
   bool is_lent = false;
@@ -108,7 +108,7 @@ void DeviceLink::deliver(const Receive& receive, Delivery& delivery, cuda::Point
     const std::lock_guard lock(mutex_);
     if (staging_) staging_->release_finished();
     answer_offer();
-    if (closed_) throw channel_->explain(kReceiving, receive.tag, closed_error());
+    if (closed_) throw channel_->explain(kReceiving, receive, closed_error());
   }
   if (receive.descriptor.placement != Placement::kDeviceTicket) {
     upload(delivery, receive.arrival, to, stream);
@@ -132,7 +132,7 @@ void DeviceLink::deliver(const Receive& receive, Delivery& delivery, cuda::Point
 bool DeviceLink::copy_from_peer(const Receive& receive, const Ticket& ticket, Delivery& delivery,
                                 cuda::Pointer to, cuda::Stream stream, const Deadline& deadline) {
   const auto fail = [&](const Error& cause) {
-    return channel_->explain(kReceiving, receive.tag, cause);
+    return channel_->explain(kReceiving, receive, cause);
   };
   const auto may_use_ticket = [&] {
     if (is_leaving_) throw fail(closed_error());
@@ -180,7 +180,7 @@ void DeviceLink::await(const Receive& receive, cuda::Stream stream,
 
 Error DeviceLink::gpu_timeout(const Receive& receive, const Deadline& deadline) const {
   return channel_->explain(
-      kReceiving, receive.tag,
+      kReceiving, receive,
       {Fault::kTimeout, "timed out after " + deadline.text() + " waiting for a GPU",
        "Look for a stuck kernel or collective"});
 }

@@ -42,7 +42,7 @@ std::optional<Record> poll_record(Channel& channel, std::int64_t tag) {
   constexpr double kSeconds = 10;
   std::shared_ptr<Receive> receive;
   try {
-    receive = channel.try_receive(tag, Deadline(kSeconds));
+    receive = channel.try_receive({tag}, Deadline(kSeconds));
   } catch (const Error&) {
     return std::nullopt;  // The channel has ended, and the caller's own operation will say how.
   }

@@ -18,20 +18,24 @@ inline void cpu_relax() {
 }
 
 // What a waiter does before it sleeps: spin, then offer its core to others.
+//
+// A process that is always busy takes such an offer for a whole time slice, while a sleeper is let
+// in as soon as it is woken. So a thread that has met one makes no offer for a while.
 class Spinner {
  public:
   explicit Spinner(Clock::time_point now) : since_(now) {}
 
   // Waits a moment. False once it is time to sleep instead.
-  bool pause(Clock::time_point now) const {
+  bool pause(Clock::time_point now, bool peer_needs_this_core) const {
     const auto idle = now - since_;
-    if (idle > kPatience) return false;
-    if (idle < kPureSpin && !core_is_shared) {
+    if (idle < kPureSpin && !peer_needs_this_core) {
       cpu_relax();
       return true;
     }
+    if (idle > kPatience || now < crowded_until) return false;
     ::sched_yield();
-    core_is_shared = Clock::now() - now > kSlowYield;
+    const Clock::time_point after = Clock::now();
+    if (after - now > kTimeSlice) crowded_until = after + kCrowdedFor;
     return true;
   }
 
@@ -39,9 +43,9 @@ class Spinner {
   static constexpr auto kPureSpin = std::chrono::microseconds(50);
   // Longer than a sleeping peer takes to wake, or two ranks would keep putting each other to sleep.
   static constexpr auto kPatience = std::chrono::microseconds(300);
-  // A yield this slow ran somebody else, perhaps the very rank that we wait for.
-  static constexpr auto kSlowYield = std::chrono::microseconds(2);
-  static inline thread_local bool core_is_shared = false;
+  static constexpr auto kTimeSlice = std::chrono::microseconds(700);
+  static constexpr auto kCrowdedFor = std::chrono::milliseconds(500);
+  static inline thread_local Clock::time_point crowded_until;
 
   Clock::time_point since_;
 };
@@ -55,6 +59,9 @@ class FairMutex {
     return lock;
   }
 
+  std::unique_lock<std::mutex> try_acquire() { return {mutex_, std::try_to_lock}; }
+  bool is_wanted() const { return contenders_.load(std::memory_order_relaxed) > 0; }
+
   void reacquire(std::unique_lock<std::mutex>& lock) {
     if (lock.try_lock()) return;
     ++contenders_;
@@ -65,7 +72,7 @@ class FairMutex {
 
   // Gives a thread that is waiting for the mutex its turn.
   void let_others_in(std::unique_lock<std::mutex>& lock) {
-    if (contenders_.load(std::memory_order_relaxed) == 0) return;
+    if (!is_wanted()) return;
     const unsigned before = handovers_;
     lock.unlock();
     while (handovers_ == before) ::sched_yield();

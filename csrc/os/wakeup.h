@@ -14,7 +14,7 @@
 namespace shm_tensor {
 
 // Lets threads sleep until another wakes them. Unlike a condition variable, it also ends the sleep
-// of a thread that gets a signal.
+// of a thread that gets a signal, and works in memory that processes share.
 class Wakeup {
  public:
   // Take this before looking at the condition.
@@ -24,12 +24,12 @@ class Wakeup {
   bool sleep(std::uint32_t ticket, Clock::duration limit) {
     const auto nanoseconds = std::chrono::nanoseconds(limit).count();
     const timespec time{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
-    return ::syscall(SYS_futex, &count_, FUTEX_WAIT_PRIVATE, ticket, &time) == 0 || errno != EINTR;
+    return ::syscall(SYS_futex, &count_, FUTEX_WAIT, ticket, &time) == 0 || errno != EINTR;
   }
 
   void wake_all() {
     ++count_;
-    ::syscall(SYS_futex, &count_, FUTEX_WAKE_PRIVATE, INT_MAX);
+    ::syscall(SYS_futex, &count_, FUTEX_WAKE, INT_MAX);
   }
 
  private:

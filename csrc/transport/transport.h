@@ -7,6 +7,7 @@
 
 #include "os/deadline.h"
 #include "os/region.h"
+#include "os/wakeup.h"
 #include "wire/frame.h"
 
 namespace shm_tensor {
@@ -25,6 +26,12 @@ struct Pool {
   std::size_t size() const { return pool_bytes + kStagingBytes; }
   Extent staging() const { return {pool_bytes, kStagingBytes}; }
 
+  bool contains(const std::byte* address) const {
+    return reinterpret_cast<std::uintptr_t>(address) -
+               reinterpret_cast<std::uintptr_t>(bytes.get()) <
+           size();
+  }
+
   void reserve(Extent part) const {
     if (region) region->reserve(bytes.get() + part.offset, part.length);
   }
@@ -34,7 +41,11 @@ struct Pool {
 };
 
 // What should end a sleep.
-enum class Interest : std::uint32_t { kUrgentFrames = 1, kEverything = 2 };
+enum class Interest : std::uint32_t {
+  kUrgentFrames = 1,
+  kEverything,
+  kWakeCallers,  // Everything too, but a transport that can wakes callers_wakeup() instead.
+};
 
 // Carries frames in order, and makes what was written to our outbox appear at the same offset in
 // the peer's inbox. It knows nothing of messages. One thread at a time calls it, except that
@@ -53,6 +64,8 @@ class Transport {
   virtual bool shares_memory() const { return false; }
   // False if frames come by way of other threads, which need the core more than a waiter does.
   virtual bool worth_spinning() const { return true; }
+  // Whether the peer last ran on the core that we are on, where spinning would only delay it.
+  virtual bool peer_needs_this_core() const { return false; }
   // How much to write before telling the peer, so that its work overlaps ours.
   virtual std::size_t chunk_bytes() const = 0;
 
@@ -69,6 +82,8 @@ class Transport {
   // Ends on what was armed, on wake(), when the peer is lost, or for no reason.
   virtual void sleep(Clock::duration limit) = 0;
   virtual void wake() = 0;
+  // What a channel's callers sleep on. Waking them directly saves a second wake-up.
+  virtual std::shared_ptr<Wakeup> callers_wakeup() { return std::make_shared<Wakeup>(); }
 
  protected:
   Pool outbox_;

@@ -40,6 +40,7 @@ void FrameReader::check(const Frame& frame) {
       return append_dims(frame);
     case FrameKind::kBeginBlock:
     case FrameKind::kBeginPieces:
+    case FrameKind::kInline:
       return begin(frame);
     case FrameKind::kData:
       return extend(frame.data);
@@ -51,6 +52,8 @@ void FrameReader::check(const Frame& frame) {
     case FrameKind::kBacklogFull:
     case FrameKind::kWaiting:
     case FrameKind::kClose:
+    case FrameKind::kCredit:
+    case FrameKind::kDump:
       return;
     default:
       throw_malformed("an unknown kind of frame");
@@ -75,6 +78,12 @@ void FrameReader::begin(const Frame& frame) {
     total_ = descriptor_.payload_bytes();
   } catch (const Error& error) {
     throw_malformed(std::string("an impossible shape: ") + error.what());
+  }
+  if (frame.kind == FrameKind::kInline) {
+    if (frame.data.length != total_ || total_ > Frame::kInlineBytes) {
+      throw_malformed("a message that does not fit its frame");
+    }
+    return;
   }
   arrived_ = 0;
   in_message_ = true;

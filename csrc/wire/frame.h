@@ -10,7 +10,7 @@ namespace shm_tensor {
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "records cross the wire as they are");
 
 // Covers everything in wire/, the shared ring's layout and the rendezvous keys.
-constexpr std::uint32_t kProtocolVersion = 2;
+constexpr std::uint32_t kProtocolVersion = 3;
 
 constexpr std::size_t kAlignment = 64;
 constexpr std::size_t kMaxDims = 64;
@@ -65,12 +65,19 @@ enum class FrameKind : std::uint8_t {
   kRelease,      // The block or piece at `data.offset` is the sender's again.
   kBacklogFull,  // The receiver holds back pieces; `count` is its limit in bytes.
   kClose,        // `count` frames were read, and no more will be.
-  kWaiting,  // A caller waits to copy the next message out, if it has `tag`; `count` were begun.
-  kProbe,    // Only in the handshake.
+  kWaiting,      // A caller is blocked on `tag`, and wants message `count` + 1 in pieces.
+  kProbe,        // Only in the handshake.
+  kInline,       // A whole message, whose `data.length` bytes follow its dimensions.
+  kCredit,       // `count` more kInline frames may be sent.
+  kDump,         // The peer is writing its records, and asks for ours. `count` names the request.
 };
+
+// How many kInline messages may be on their way or unasked. They take no room in the pool.
+constexpr std::uint64_t kInlineCredits = 256;
 
 struct Frame {
   static constexpr std::size_t kInlineDims = 8;
+  static constexpr std::size_t kInlineBytes = 128;
 
   FrameKind kind{};
   Placement placement{};
@@ -80,13 +87,26 @@ struct Frame {
   std::int64_t tag = 0;
   Extent data;
   std::uint64_t checksum = 0;  // Of the message up to the end of `data`.
-  std::uint64_t count = 0;
+  std::uint64_t count = 0;     // In a message's first frame, its Label.
   std::int64_t dims[kInlineDims]{};
+  std::byte spare[kInlineBytes]{};
 
   // The bytes of the sender's pool that must reach the receiver before this frame does.
-  Extent payload() const { return kind == FrameKind::kRelease ? Extent{} : data; }
+  Extent payload() const {
+    return kind == FrameKind::kRelease || kind == FrameKind::kInline ? Extent{} : data;
+  }
+
+  // Right behind the dimensions in use, so that a small tensor touches few cache lines.
+  std::size_t inline_offset() const { return offsetof(Frame, dims) + dim_count * sizeof *dims; }
+  std::byte* inline_bytes() { return reinterpret_cast<std::byte*>(this) + inline_offset(); }
+  const std::byte* inline_bytes() const {
+    return reinterpret_cast<const std::byte*>(this) + inline_offset();
+  }
+  std::size_t bytes_in_use() const {
+    return inline_offset() + (kind == FrameKind::kInline ? data.length : 0);
+  }
 };
-static_assert(sizeof(Frame) == 112);
+static_assert(sizeof(Frame) == 240);
 
 [[noreturn]] void throw_malformed(const std::string& what);
 
@@ -102,6 +122,7 @@ class FrameReader {
   std::uint64_t payload_bytes() const { return total_; }
   // After a kBegin or kData frame: whether the message has more to come.
   bool in_message() const { return in_message_; }
+  bool is_between_messages() const { return !in_message_ && dims_.empty(); }
 
  private:
   void append_dims(const Frame& frame);

@@ -10,6 +10,7 @@ from .errors import IntegrityError, PeerLost, ShmTensorError, Timeout
 if TYPE_CHECKING:
     from . import megatron, pipeline
     from ._checks.launch import init_distributed
+    from ._native.dumps import dump
     from ._native.work import Work
     from .channel import Channel, channels, connect
 
@@ -22,6 +23,7 @@ __all__ = [
     "Work",
     "channels",
     "connect",
+    "dump",
     "init_distributed",
     "megatron",
     "pipeline",
@@ -33,6 +35,7 @@ _HOMES = {
     "Work": "._native.work",
     "channels": ".channel",
     "connect": ".channel",
+    "dump": "._native.dumps",
     "init_distributed": "._checks.launch",
 }
 

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from ._connect.options import Options
 from ._connect.peers import Peers
 from ._connect.pending import PendingEnd
+from ._connect.records import Record, parse_records
 from ._native.extension import _C, uninterrupted
 from ._native.work import WithdrawableWork, Work
 from ._settings import set_up_logging
@@ -69,11 +70,11 @@ class Channel:
 
     def send(self, t: torch.Tensor, tag: int = 0) -> None:
         """Sends `t`, which may then be overwritten. After a Timeout it has not been sent."""
-        return uninterrupted[self._send, t, tag]
+        return uninterrupted[self._send, t, tag, 0]
 
     def isend(self, t: torch.Tensor, tag: int = 0) -> Work[None]:
         """Starts a send, without waiting for the peer. Do not write to `t` before wait()."""
-        return uninterrupted[self._end.isend, t, tag]
+        return uninterrupted[self._end.isend, t, tag, 0]
 
     def recv(
         self,
@@ -83,7 +84,7 @@ class Channel:
         timeout: float | timedelta | None = None,
     ) -> torch.Tensor:
         """Returns the next tensor with this tag, in `out` if that is given."""
-        return uninterrupted[self._recv, tag, out, timeout]
+        return uninterrupted[self._recv, tag, out, timeout, 0]
 
     def irecv(
         self,
@@ -94,14 +95,14 @@ class Channel:
     ) -> Work[torch.Tensor]:
         """Starts a receive. `timeout` is for a wait() that is given none."""
         if timeout is None:
-            return uninterrupted[self._end.irecv, tag, out]
+            return uninterrupted[self._end.irecv, tag, out, 0]
         work = _WorkWithTimeout(_C.to_seconds(timeout, self._timeout))
-        work._work = uninterrupted[self._end.irecv, tag, out]
+        work._work = uninterrupted[self._end.irecv, tag, out, 0]
         return work
 
     def try_recv(self, tag: int = 0) -> torch.Tensor | None:
         """Returns the next tensor with this tag if all of it is here, and otherwise None."""
-        return uninterrupted[self._end.try_recv, tag]
+        return uninterrupted[self._try_recv, tag, 0]
 
     def empty(
         self,
@@ -130,15 +131,27 @@ class Channel:
         """This end's messages, bytes, copies, pool misses and seconds waited."""
         return self._end.stats()
 
+    def pending(self) -> list[Record]:
+        """Returns the unfinished operations, and the messages that nobody has asked for."""
+        return parse_records(self._pending.trace.pending())
+
+    def history(self) -> list[Record]:
+        """Returns the last 256 operations that have ended, oldest first."""
+        return parse_records(self._pending.trace.history())
+
     def close(self) -> None:
         """Finishes pending sends and frees the channel. Received tensors stay valid."""
         self._pending.close(self._timeout)
 
     def _use(self, end: PendingEnd | _C.Endpoint) -> None:
-        self._end, self._send, self._recv = end, end.send, end.recv
+        # These and the two methods below take a label last. The public methods pass 0, for none.
+        self._end, self._send, self._recv, self._try_recv = end, end.send, end.recv, end.try_recv
 
-    def _isend(self, t: torch.Tensor, tag: int) -> WithdrawableWork[None]:
-        return self._end.isend(t, tag)
+    def _isend(self, t: torch.Tensor, tag: int, label: int = 0) -> WithdrawableWork[None]:
+        return uninterrupted[self._end.isend, t, tag, label]
+
+    def _irecv(self, tag: int, out: torch.Tensor | None, label: int) -> Work[torch.Tensor]:
+        return uninterrupted[self._end.irecv, tag, out, label]
 
     def _irecv_bytes(
         self, tag: int, out: torch.Tensor, claim: _C.Claim | None = None
@@ -264,3 +277,4 @@ def _close_open_channels() -> None:
             end.close(_C.LAST_CHANCE_SECONDS)
         except ShmTensorError as error:
             print(f"shm_tensor: {error}", file=sys.stderr)
+    _C.dump(_C.DumpReason.EXIT)

@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 from ._connect.options import whole_number
 from ._connect.peers import Peers
+from ._native.extension import uninterrupted
+from ._native.labels import make_label
 from ._native.work import Work
 from .channel import Channel, open_peers, resolve_store
 
@@ -18,16 +20,18 @@ Direction = Literal["forward", "backward"]
 _OPPOSITE: dict[Direction, Direction] = {"forward": "backward", "backward": "forward"}
 
 
-def _tag(direction: Direction, microbatch: int) -> int:
-    """Each direction has its own tags, because with two stages both use one channel."""
-    return 2 * whole_number("microbatch", microbatch, 0, 2**62 - 1) + (direction == "backward")
-
-
 class Pipeline:
     """Forward tensors go to the next rank, and backward ones to the previous. See connect()."""
 
-    def __init__(self, peers: Peers[Channel], prev_rank: int | None, next_rank: int | None) -> None:
+    def __init__(
+        self,
+        peers: Peers[Channel],
+        prev_rank: int | None,
+        next_rank: int | None,
+        stage: int | None = None,
+    ) -> None:
         self._peers = peers
+        self._stage = 0 if stage is None and prev_rank is None else stage
         towards: dict[Direction, int | None] = {"forward": next_rank, "backward": prev_rank}
         self._towards = {way: peers[rank] for way, rank in towards.items() if rank is not None}
 
@@ -37,10 +41,12 @@ class Pipeline:
         return dict(self._peers.channels)
 
     def send(self, direction: Direction, microbatch: int, t: torch.Tensor) -> None:
-        self._channel(direction, sending=True).send(t, _tag(direction, microbatch))
+        channel, tag, label = self._route(direction, microbatch, sending=True)
+        return uninterrupted[channel._send, t, tag, label]
 
     def isend(self, direction: Direction, microbatch: int, t: torch.Tensor) -> Work[None]:
-        return self._channel(direction, sending=True).isend(t, _tag(direction, microbatch))
+        channel, tag, label = self._route(direction, microbatch, sending=True)
+        return channel._isend(t, tag, label)
 
     def recv(
         self,
@@ -50,18 +56,18 @@ class Pipeline:
         out: torch.Tensor | None = None,
         timeout: float | timedelta | None = None,
     ) -> torch.Tensor:
-        channel, tag = self._source(direction, microbatch)
-        return channel.recv(tag, out=out, timeout=timeout)
+        channel, tag, label = self._route(direction, microbatch, sending=False)
+        return uninterrupted[channel._recv, tag, out, timeout, label]
 
     def irecv(
         self, direction: Direction, microbatch: int, *, out: torch.Tensor | None = None
     ) -> Work[torch.Tensor]:
-        channel, tag = self._source(direction, microbatch)
-        return channel.irecv(tag, out=out)
+        channel, tag, label = self._route(direction, microbatch, sending=False)
+        return channel._irecv(tag, out, label)
 
     def try_recv(self, direction: Direction, microbatch: int) -> torch.Tensor | None:
-        channel, tag = self._source(direction, microbatch)
-        return channel.try_recv(tag)
+        channel, tag, label = self._route(direction, microbatch, sending=False)
+        return uninterrupted[channel._try_recv, tag, label]
 
     def close(self) -> None:
         self._peers.close()
@@ -81,8 +87,16 @@ class Pipeline:
             for channel in self._peers.channels.values():
                 channel.__exit__(kind, error, traceback)
 
-    def _source(self, direction: Direction, microbatch: int) -> tuple[Channel, int]:
-        return self._channel(direction, sending=False), _tag(direction, microbatch)
+    def _route(
+        self, direction: Direction, microbatch: int, *, sending: bool
+    ) -> tuple[Channel, int, int]:
+        """Returns the channel, the tag and the label of a transfer."""
+        channel = self._channel(direction, sending=sending)
+        microbatch = whole_number("microbatch", microbatch, 0, 2**62 - 1)
+        is_forward = direction == "forward"
+        label = make_label(is_forward=is_forward, stage=self._stage, microbatch=microbatch)
+        # Each direction has its own tags, because with two stages both use one channel.
+        return channel, 2 * microbatch + (not is_forward), label
 
     def _channel(self, direction: Direction, *, sending: bool) -> Channel:
         if direction not in _OPPOSITE:
@@ -103,15 +117,18 @@ def connect(
     name: str = "pipeline",
     store: dist.Store | None = None,
     rank: int | None = None,
+    stage: int | None = None,
     **options: Any,
 ) -> Pipeline:
     """Connects to both neighbours, by global rank, and waits for them to call this too.
 
     Pass None at an open end. For an interleaved schedule the stages form a ring.
-    The options are those of shm_tensor.connect().
+    `stage` is this rank's place in the pipeline, for records and errors. The options are those
+    of shm_tensor.connect().
     """
     store, rank = resolve_store(store, rank, max(prev_rank or 0, next_rank or 0))
-    pipeline = Pipeline(open_peers(store, rank, name=name, **options), prev_rank, next_rank)
+    stage = None if stage is None else whole_number("stage", stage)
+    pipeline = Pipeline(open_peers(store, rank, name=name, **options), prev_rank, next_rank, stage)
     try:
         for channel in pipeline.channels.values():
             channel.wait_connected()

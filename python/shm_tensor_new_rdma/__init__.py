@@ -6,6 +6,7 @@ from shm_tensor._connect.options import whole_number as _whole_number
 from shm_tensor._legacy import lane as _lane
 from shm_tensor._legacy import slots as _slots
 from shm_tensor._legacy import stage as _stage
+from shm_tensor._native.dumps import dump_for as _dump_for
 from shm_tensor.errors import Timeout as _Timeout
 
 _state = _stage.Stage(__name__)
@@ -67,6 +68,11 @@ def thread_pool(
     _counts[:] = counts
 
 
+def _first_missing(lanes: tuple[_lane.Lane, _lane.Lane]) -> str:
+    short = (lane for lane, (_, count) in zip(lanes, _counts, strict=True) if lane.received < count)
+    return next((f". The first that has not come is {lane.first_awaited()}" for lane in short), "")
+
+
 def join_threads() -> None:
     """Ends the iteration, once its counts have been sent and received."""
     lanes, began = _state.lanes, time.monotonic()
@@ -78,11 +84,13 @@ def join_threads() -> None:
             break
         waited = time.monotonic() - began
         if waited > _state.timeout:
-            raise _Timeout(
+            error = _Timeout(
                 f"join_threads timed out after {_state.timeout:g} s: forward and backward, (sent, "
-                f"received) is {done}, and thread_pool was told {_counts}",
+                f"received) is {done}, and thread_pool was told {_counts}{_first_missing(lanes)}",
                 "Check those counts, or raise SHM_TENSOR_TIMEOUT",
             )
+            _dump_for(error)
+            raise error
         time.sleep(min(waited / 10, 0.01))
     _counts.clear()
     for lane in lanes:

@@ -103,16 +103,22 @@ def test_an_interrupted_send_has_not_been_sent(exchange, call):
                 work.wait()
             is_sent = True
 
-        for index in range(ROUNDS):
+        # The faster a send is, the more of them it takes to meet enough interrupts.
+        for index in range(20 * ROUNDS):
             is_sent, work, tensor = False, None, message(index)
             while not is_sent:
                 alarm.attempt(send)
+            if index >= ROUNDS and alarm.count > ROUNDS / 10:
+                break
+        channel.send(torch.empty(0))
         return alarm.count
 
     def receiver(channel):
-        for index in range(ROUNDS):
-            dawdle(index)
-            assert is_message(channel.recv(), index), f"message {index - 1} came twice"
+        index = 0
+        while (tensor := channel.recv()).numel() > 0:
+            assert is_message(tensor, index), f"message {index - 1} came twice"
+            dawdle(index := index + 1)
+        assert index > ROUNDS
 
     assert exchange(sender, receiver, pool_bytes=1 << 19, backlog_bytes=0)[0] > ROUNDS / 10
 

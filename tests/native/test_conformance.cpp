@@ -149,7 +149,7 @@ TEST_CASE("polling gets a message that is larger than the backlog") {
   pair.a.isend(pattern(6 * kMiB, 1));
   std::shared_ptr<Receive> receive;
   for (const Deadline deadline = patiently(); !receive;
-       receive = pair.b->try_receive(0, deadline)) {
+       receive = pair.b->try_receive({0}, deadline)) {
     REQUIRE(!deadline.expired());
   }
   CHECK(same(bytes_of(*receive), pattern(6 * kMiB, 1)));

@@ -80,7 +80,7 @@ TEST_CASE("an import stays open while the read of its pattern is queued") {
   GpuPair gpus({false, "", true});
   gpus.a.send(gpus.a.filled(9000, 1));
   REQUIRE(eventually([&] {
-    gpus.b.end->try_receive(77, patiently());  // Reads what has come.
+    gpus.b.end->try_receive({77}, patiently());  // Reads what has come.
     return gpus.b.end->has_message(kDeviceOfferTag);
   }));
   const auto finish_kernel = gpus.b.hold_stream();

@@ -90,7 +90,7 @@ class RdmaTransport final : public Transport {
   }
 
   void arm(Interest interest) override {
-    const auto wanted = static_cast<std::uint32_t>(interest);
+    const auto wanted = static_cast<std::uint32_t>(std::min(interest, Interest::kEverything));
     if (armed_ >= wanted) return;
     armed_ = wanted;
     ibv_req_notify_cq(pair_->cq(), interest == Interest::kUrgentFrames ? 1 : 0);

@@ -1,5 +1,7 @@
 #include "transport/shm/shm.h"
 
+#include <sched.h>
+
 #include <atomic>
 #include <cstring>
 
@@ -16,11 +18,16 @@ struct SharedRing {
 
   struct alignas(128) Slot {
     std::atomic<std::uint64_t> number;  // Of the frame in it, from 1.
-    Frame frame;
+    std::byte frame[sizeof(Frame)];
   };
+  // How much of a frame shares the first cache line with its number, and the first two.
+  static constexpr std::size_t kInOneLine = 64 - offsetof(Slot, frame);
+  static constexpr std::size_t kInTwoLines = kInOneLine + 64;
 
   alignas(128) std::atomic<std::uint64_t> frames_read;
   alignas(128) std::atomic<std::uint32_t> reader_interest;  // An Interest, or 0 once rung.
+  alignas(128) Wakeup readers_callers;
+  alignas(128) std::atomic<int> writers_core;  // Plus one, at its last frame.
   alignas(4096) Slot slots[kSlots];
 };
 
@@ -52,6 +59,9 @@ class ShmTransport final : public Transport {
   }
 
   bool shares_memory() const override { return true; }
+  bool peer_needs_this_core() const override {
+    return in_ != out_ && in_->writers_core.load(std::memory_order_relaxed) == ::sched_getcpu() + 1;
+  }
   std::size_t chunk_bytes() const override { return 256 << 10; }
 
   bool post(const Frame& frame, bool urgent) override {
@@ -60,16 +70,24 @@ class ShmTransport final : public Transport {
       return false;
     }
     SharedRing::Slot& slot = out_->slots[posted_ % SharedRing::kSlots];
-    slot.frame = frame;
+    // The line that the reader polls comes last, so that it changes hands only once.
+    const std::size_t size = frame.bytes_in_use();
+    copy_lines(slot.frame, reinterpret_cast<const std::byte*>(&frame), size);
+    std::memcpy(slot.frame, &frame, SharedRing::kInOneLine);
     slot.number.store(++posted_, std::memory_order_release);
+    if (const int core = ::sched_getcpu() + 1; core != published_core_) {
+      out_->writers_core.store(published_core_ = core, std::memory_order_relaxed);
+    }
     ring_peer(urgent ? Interest::kUrgentFrames : Interest::kEverything);
     return true;
   }
 
   bool poll(Frame& frame) override {
     const SharedRing::Slot& slot = in_->slots[polled_ % SharedRing::kSlots];
+    __builtin_prefetch(slot.frame + SharedRing::kInOneLine);
     if (slot.number.load(std::memory_order_acquire) != polled_ + 1) return false;
-    frame = slot.frame;
+    std::memcpy(static_cast<void*>(&frame), slot.frame, SharedRing::kInOneLine);
+    copy_lines(reinterpret_cast<std::byte*>(&frame), slot.frame, frame.bytes_in_use());
     if (++polled_ % SharedRing::kReportEvery == 0) {
       in_->frames_read.store(polled_, std::memory_order_release);
       ring_peer(Interest::kEverything);
@@ -101,6 +119,10 @@ class ShmTransport final : public Transport {
 
   void wake() override { bell_->ring(); }
 
+  std::shared_ptr<Wakeup> callers_wakeup() override {
+    return {inbox_.region, &in_->readers_callers};
+  }
+
  private:
   static constexpr std::size_t kRingBytes = sizeof(SharedRing);
 
@@ -113,12 +135,25 @@ class ShmTransport final : public Transport {
     outbox_.reserve(outbox_.staging());
   }
 
+  // Copies what a frame of `size` bytes has beyond its first cache line.
+  static void copy_lines(std::byte* to, const std::byte* from, std::size_t size) {
+    constexpr std::size_t kOne = SharedRing::kInOneLine;
+    constexpr std::size_t kTwo = SharedRing::kInTwoLines;
+    if (size > kOne) std::memcpy(to + kOne, from + kOne, kTwo - kOne);
+    if (size > kTwo) std::memcpy(to + kTwo, from + kTwo, sizeof(Frame) - kTwo);
+  }
+
   // Wakes the peer if it has asked for at least this much.
   void ring_peer(Interest needed) {
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    if (out_->reader_interest.load(std::memory_order_relaxed) >=
-            static_cast<std::uint32_t>(needed) &&
-        out_->reader_interest.exchange(0) != 0) {
+    if (out_->reader_interest.load(std::memory_order_relaxed) <
+        static_cast<std::uint32_t>(needed)) {
+      return;
+    }
+    const std::uint32_t interest = out_->reader_interest.exchange(0);
+    if (interest == static_cast<std::uint32_t>(Interest::kWakeCallers)) {
+      out_->readers_callers.wake_all();
+    } else if (interest != 0) {
       peer_bell_->ring();
     }
   }
@@ -130,6 +165,7 @@ class ShmTransport final : public Transport {
   SharedRing* in_ = nullptr;
   std::uint64_t posted_ = 0;
   std::uint64_t polled_ = 0;
+  int published_core_ = 0;
   std::atomic<bool> lost_{false};
 };
 

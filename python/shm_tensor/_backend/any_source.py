@@ -17,7 +17,9 @@ import torch.distributed as dist
 
 from .._connect.rendezvous import is_calling
 from .._connect.store import KeySpace
+from .._native.dumps import dump_for
 from .._native.extension import _C
+from .._native.profiler import profiled
 from .._native.work import WithdrawableWork
 from ..channel import Channel
 from ..errors import PeerLost, ShmTensorError, Timeout
@@ -44,6 +46,17 @@ class AnyReceive:
     def wait(self, timeout: float | timedelta | None = None) -> torch.Tensor:
         seconds = _C.to_seconds(timeout, self._owner.seconds)
         deadline = time.monotonic() + seconds
+        try:
+            with profiled("wait_recv", "any", self.tag, 0, self.out.nbytes):
+                peer = self._await_source(seconds)
+        except ShmTensorError as error:
+            dump_for(error)
+            raise
+        self._owner.settle(self)
+        return self.works[peer].wait(max(deadline - time.monotonic(), 0))
+
+    def _await_source(self, seconds: float) -> int:
+        deadline = time.monotonic() + seconds
         left = seconds
         while (peer := self.claim.source(min(left, _LOOK_SECONDS))) is None:
             if (failure := self._failure()) is not None:
@@ -54,8 +67,7 @@ class AnyReceive:
                     f"out after {seconds:g} s: no rank has sent with this tag",
                     "Check that one gets to its send, or pass a longer timeout",
                 )
-        self._owner.settle(self)
-        return self.works[peer].wait(max(deadline - time.monotonic(), 0))
+        return peer
 
     def is_completed(self) -> bool:
         if (peer := self.claim.source(0)) is None:

@@ -36,7 +36,7 @@ class _MeetingStore(dist.Store):
     def __init__(self, meeting: Meeting) -> None:
         super().__init__()
         self._meeting = meeting
-        self._prefix = min(meeting.ours.nonce, meeting.peer_hello.nonce) + "/gloo/"
+        self._prefix = meeting.shared_nonce + "/gloo/"
 
     def set(self, key: str, value: bytes) -> None:  # type: ignore[override]
         self._meeting.put(self._prefix + key, value)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import secrets
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ _DIAL_SECONDS = 20.0
 @dataclass(frozen=True)
 class Connection:
     endpoint: _C.Endpoint
+    id: str  # The same on both ranks.
     transport: str
     reasons: dict[str, str]  # Against each transport that was passed over.
     finish: Callable[[float], None]  # To call after closing the endpoint, with a deadline.
@@ -35,7 +37,7 @@ class Connection:
         self.finish(seconds)
 
 
-def _terms(options: Options, verify: bool) -> _C.Terms:
+def native_terms(options: Options, verify: bool) -> _C.Terms:
     return _C.Terms(
         options.rank,
         options.peer,
@@ -44,15 +46,15 @@ def _terms(options: Options, verify: bool) -> _C.Terms:
         verify,
         options.timeout,
         options.pool_grows,
+        options.history_length,
     )
 
 
 def connect_to_self(options: Options) -> Connection:
-    endpoint = _C.open_shm_to_self(_terms(options, options.verify))
+    endpoint = _C.open_shm_to_self(native_terms(options, options.verify))
     endpoint.expect_cuda(device_in_use(), functools.partial(_report_cuda_route, options))
-    return Connection(
-        endpoint, "shm", dict.fromkeys(TRANSPORTS[1:], "the peer is this rank"), lambda _: None
-    )
+    reasons = dict.fromkeys(TRANSPORTS[1:], "the peer is this rank")
+    return Connection(endpoint, secrets.token_hex(16), "shm", reasons, lambda _: None)
 
 
 def _log_connection(options: Options, connection: Connection) -> None:
@@ -120,7 +122,7 @@ class Handshake:
                 f"{ours.transport!r}. Pass the same on both"
             )
         self._secrets = _C.Secrets(bytes.fromhex(ours.secret), bytes.fromhex(theirs.secret))
-        self._terms = _terms(self._options, ours.verify or theirs.verify)
+        self._terms = native_terms(self._options, ours.verify or theirs.verify)
         attempts = {"shm": self._shm, "rdma": self._rdma, "distributed": self._distributed}
         for name in named or TRANSPORTS:
             try:
@@ -141,7 +143,7 @@ class Handshake:
         reasons = {
             other: self._reasons.get(other, untried) for other in TRANSPORTS if other != name
         }
-        return Connection(endpoint, name, reasons, finish)
+        return Connection(endpoint, self._meeting.shared_nonce, name, reasons, finish)
 
     def _shm(self) -> Connection:
         control = self._local_socket("shm")

@@ -94,6 +94,7 @@ class Options:
     pool_bytes: int
     backlog_bytes: int
     verify: bool
+    history_length: int = 256  # 0 keeps no history, to measure what one costs.
 
     @classmethod
     def checked(

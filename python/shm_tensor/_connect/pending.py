@@ -6,26 +6,31 @@ this class takes the native endpoint's place.
 """
 
 import concurrent.futures
+import contextlib
+import json
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from .._native.dumps import dump_for, set_up_dumps
 from .._native.extension import _C, uninterrupted
 from .._native.work import WithdrawableWork
 from ..errors import ShmTensorError, Timeout
-from .handshake import Connection, Handshake, connect_to_self
+from .early import EarlyOperation, error_text, state_after
+from .handshake import Connection, Handshake, connect_to_self, native_terms
 from .options import Options
 from .queued_work import QueuedWork, Start
 from .rendezvous import Meeting, why_absent
 
 _T = TypeVar("_T")
+_State = _C.RecordState
 _GRACE_SECONDS = 2
 _COUNTS = ("messages_sent", "messages_received", "bytes_sent", "bytes_received", "copies")
 
@@ -46,10 +51,14 @@ class PendingEnd:
         self._cancel: Callable[[], None] = lambda: None
         self._thread: threading.Thread | None = None
         self.result: concurrent.futures.Future[Connection] = concurrent.futures.Future()
+        set_up_dumps()
         if options.rank == options.peer:
-            self.result.set_result(connect_to_self(options))
+            connection = connect_to_self(options)
+            self.trace = _new_trace(options)
+            self._succeed(connection)
             return
         meeting = Meeting(store, options)
+        self.trace = _new_trace(options)
         self._cancel = meeting.cancel
         with _latest_lock:
             arguments = (Handshake(meeting), _latest.get(meeting.identity))
@@ -66,17 +75,29 @@ class PendingEnd:
             connection = handshake.run(self._may_return.set)
             with self._lock:
                 if not self._is_closed:
-                    while self._queue:
-                        self._queue.pop(0).start(connection.endpoint)
-                    self.result.set_result(connection)
+                    self._succeed(connection)
                     return
             connection.close(0)
             raise _closed()
         except BaseException as error:
-            self.result.set_exception(_in_context(error, self._options))
+            self._fail(_in_context(error, self._options))
         finally:
             self._cancel = lambda: None  # Lets go of the store.
             self._may_return.set()
+
+    def _succeed(self, connection: Connection) -> None:
+        self.trace.connect(connection.endpoint, connection.id, connection.transport)
+        while self._queue:
+            self._queue.pop(0).start(connection.endpoint)
+        self.result.set_result(connection)
+
+    def _fail(self, error: BaseException) -> None:
+        try:
+            state = _State.CLOSED if self._is_closed else state_after(error)
+            self.trace.give_up(state, error_text(error))
+            dump_for(error)
+        finally:
+            self.result.set_exception(error)
 
     @property
     def is_open(self) -> bool:
@@ -89,71 +110,94 @@ class PendingEnd:
     def wait_unless_peer_is_busy(self) -> None:
         if self._options.in_background:
             return
-        # The handshake has a deadline of its own, unless the store has hung.
-        if not self._may_return.wait(self._options.timeout + _GRACE_SECONDS):
-            raise Timeout(
-                f"{self._options.describe()}: timed out after {self._options.timeout:g} s: the "
-                "store does not answer"
-            )
-        if self.result.done():
-            self.result.result()
+        with self._blocking() as operation:
+            operation.note(_State.WAITING)
+            # The handshake has a deadline of its own, unless the store has hung.
+            if not self._may_return.wait(self._options.timeout + _GRACE_SECONDS):
+                raise Timeout(
+                    f"{self._options.describe()}: timed out after {self._options.timeout:g} s: the "
+                    "store does not answer"
+                )
+            if self.result.done():
+                self.result.result()
 
-    def connection(
-        self, timeout: float | timedelta | None = None, doing: str | None = None
-    ) -> Connection:
+    def connection(self, timeout: float | timedelta | None = None) -> Connection:
         """Waits for the handshake, and raises its error."""
-        options = self._options
-        seconds = _C.to_seconds(timeout, options.timeout)
+        seconds = _C.to_seconds(timeout, self._options.timeout)
         if not self.result.done():
-            self._check_usable()
-            if not concurrent.futures.wait([self.result], seconds).done:
-                where = f"rank {options.rank}, {doing}" if doing else options.describe()
-                cause, remedy = why_absent(options, is_transfer=doing is not None)
-                raise Timeout(f"{where}: timed out after {seconds:g} s: {cause}", remedy)
+            with self._blocking() as operation:
+                self.seconds_after_handshake(seconds, operation)
         return self.result.result()
 
-    def seconds_after_handshake(self, timeout: float | timedelta | None, doing: str) -> float:
-        """Waits for the handshake, and returns how much of the timeout is left."""
+    def seconds_after_handshake(
+        self, timeout: float | timedelta | None, operation: EarlyOperation
+    ) -> float:
+        """Waits for the handshake on behalf of `operation`. Returns what is left of the timeout."""
         seconds = _C.to_seconds(timeout, self._options.timeout)
         if self.result.done():
             self.result.result()
             return seconds
+        self._check_usable()
         began = time.monotonic()
-        self.connection(seconds, doing)
+        operation.note(_State.WAITING)
+        with operation.profiled("wait_"):
+            has_ended = concurrent.futures.wait([self.result], seconds).done
+        if not has_ended:
+            error = self._absence(operation, seconds)
+            operation.note(_State.TIMEOUT, error)
+            dump_for(error)
+            raise error
+        self.result.result()
         return max(seconds - (time.monotonic() - began), 0.0)
 
-    def send(self, t: torch.Tensor, tag: int, /) -> None:
-        return uninterrupted[self.connection(None, self._sending(tag)).endpoint.send, t, tag]
+    def send(self, t: torch.Tensor, tag: int, label: int, /) -> None:
+        with self._blocking(is_send=True, tag=_C.to_tag(tag), label=label, tensor=t) as operation:
+            self.seconds_after_handshake(None, operation)
+        return uninterrupted[self.connection().endpoint.send, t, tag, label]
 
     def recv(
-        self, tag: int, out: torch.Tensor | None, timeout: float | timedelta | None, /
+        self, tag: int, out: torch.Tensor | None, timeout: float | timedelta | None, label: int, /
     ) -> torch.Tensor:
-        seconds = self.seconds_after_handshake(timeout, self._receiving(tag))
-        return uninterrupted[self.connection().endpoint.recv, tag, out, seconds]
+        with self._blocking(tag=_C.to_tag(tag), label=label, tensor=out) as operation:
+            seconds = self.seconds_after_handshake(timeout, operation)
+        return uninterrupted[self.connection().endpoint.recv, tag, out, seconds, label]
 
-    def isend(self, t: torch.Tensor, tag: int, /) -> WithdrawableWork[None]:
-        tag = _C.to_tag(tag)
-        held, doing = _C.hold_for_send(t), self._sending(tag)
-        if isinstance(held, _C.EarlyDownload):
-            return self._post(lambda end: uninterrupted[end.isend_download, held, tag], None, doing)
-        return self._post(lambda end: uninterrupted[end.isend, held, tag], None, doing)
+    def isend(self, t: torch.Tensor, tag: int, label: int, /) -> WithdrawableWork[None]:
+        tag, held = _C.to_tag(tag), _C.hold_for_send(t)
 
-    def irecv(self, tag: int, out: torch.Tensor | None, /) -> WithdrawableWork[torch.Tensor]:
+        def start(end: _C.Endpoint) -> WithdrawableWork[None]:
+            if isinstance(held, _C.EarlyDownload):
+                return uninterrupted[end.isend_download, held, tag, label]
+            return uninterrupted[end.isend, held, tag, label]
+
+        return self._post(start, None, is_send=True, tag=tag, label=label, tensor=t)
+
+    def irecv(
+        self, tag: int, out: torch.Tensor | None, label: int, /
+    ) -> WithdrawableWork[torch.Tensor]:
         if out is not None:
             _C.check_destination(out)
         tag = _C.to_tag(tag)
-        return self._post(lambda end: uninterrupted[end.irecv, tag, out], out, self._receiving(tag))
+
+        def start(end: _C.Endpoint) -> WithdrawableWork[torch.Tensor]:
+            return uninterrupted[end.irecv, tag, out, label]
+
+        return self._post(start, out, tag=tag, label=label, tensor=out)
 
     def irecv_bytes(
         self, tag: int, out: torch.Tensor, claim: _C.Claim | None, /
     ) -> WithdrawableWork[torch.Tensor]:
         _C.check_destination(out)
-        doing, alias = self._receiving(_C.to_tag(tag)), out.detach()
-        return self._post(lambda end: end.irecv_bytes(tag, alias, claim), out, doing, claim is None)
+        tag, alias = _C.to_tag(tag), out.detach()
 
-    def try_recv(self, tag: int, /) -> torch.Tensor | None:
+        def start(end: _C.Endpoint) -> WithdrawableWork[torch.Tensor]:
+            return end.irecv_bytes(tag, alias, claim)
+
+        return self._post(start, out, tag=tag, tensor=out, any_source=claim is not None)
+
+    def try_recv(self, tag: int, label: int, /) -> torch.Tensor | None:
         if self.result.done():
-            return uninterrupted[self.connection().endpoint.try_recv, tag]
+            return uninterrupted[self.connection().endpoint.try_recv, tag, label]
         self._check_usable()
         _C.to_tag(tag)
         return None
@@ -172,9 +216,10 @@ class PendingEnd:
             if work not in self._queue:
                 return False
             later = self._queue[self._queue.index(work) + 1 :]
-            if work.is_ordered and any(w.is_ordered and w.doing == work.doing for w in later):
+            if any(map(work.must_precede, later)):
                 return False
             self._queue.remove(work)
+            work.operation.end(_State.WITHDRAWN)
             return True
 
     def close(self, seconds: float, /) -> None:
@@ -234,29 +279,50 @@ class PendingEnd:
         return None
 
     def _post(
-        self, start: Start[_T], out: torch.Tensor | None, doing: str, is_ordered: bool = True
+        self, start: Start[_T], out: torch.Tensor | None, **details: Any
     ) -> WithdrawableWork[_T]:
+        """Queues an operation for the handshake's end. `details` are those of EarlyOperation."""
         self._check_usable()
         if not self.result.done():
-            work = QueuedWork(self, start, out, doing, is_ordered)
+            operation = EarlyOperation(self.trace, self._options.peer, **details)
             try:
-                with self._lock:
+                work = QueuedWork(self, start, out, operation)
+            except BaseException:
+                operation.forget()
+                raise
+            try:
+                with operation.profiled("i"), self._lock:
                     if not self.result.done():
                         self._queue.append(work)
                         return work
             except BaseException:  # A signal: the caller will not get the work.
                 work._withdraw()
                 raise
+            operation.forget()
         return start(self.connection().endpoint)
 
-    def _sending(self, tag: int) -> str:
-        return f"sending to rank {self._options.peer} with tag {tag}"
+    @contextlib.contextmanager
+    def _blocking(self, **details: Any) -> Iterator[EarlyOperation]:
+        """Records a call for as long as it waits for the handshake, and for good if it fails."""
+        operation = EarlyOperation(self.trace, self._options.peer, **details)
+        try:
+            yield operation
+        except BaseException as error:
+            operation.end(state_after(error), error)
+            dump_for(error)
+            raise
+        operation.forget()
 
-    def _receiving(self, tag: int) -> str:
-        return f"receiving from rank {self._options.peer} with tag {tag}"
+    def _absence(self, operation: EarlyOperation, seconds: float) -> Timeout:
+        options, is_transfer = self._options, operation.tag is not None
+        where = (
+            f"rank {options.rank}, {operation.describe()}" if is_transfer else options.describe()
+        )
+        cause, remedy = why_absent(options, is_transfer)
+        return Timeout(f"{where}: timed out after {seconds:g} s: {cause}", remedy)
 
     def _has_queued_sends(self) -> bool:
-        return any(work.is_send for work in list(self._queue))
+        return any(work.operation.is_send for work in list(self._queue))
 
     def _succeeded(self) -> bool:
         return self.result.done() and self.result.exception() is None
@@ -268,6 +334,10 @@ class PendingEnd:
             )
         if self._is_closing:
             raise _closed()
+
+
+def _new_trace(options: Options) -> _C.ChannelTrace:
+    return _C.ChannelTrace(native_terms(options, options.verify), json.dumps(options.name))
 
 
 def _closed() -> ShmTensorError:

@@ -3,31 +3,32 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
 from .._native.cuda import refuse_capture
 from .._native.extension import _C
 from .._native.work import WithdrawableWork
+from .early import EarlyOperation
 
 _T = TypeVar("_T")
 Start = Callable[[_C.Endpoint], WithdrawableWork[_T]]
 
 
 class Queue(Protocol):
-    def seconds_after_handshake(self, timeout: float | timedelta | None, doing: str) -> float: ...
+    def seconds_after_handshake(
+        self, timeout: float | timedelta | None, operation: EarlyOperation
+    ) -> float: ...
     def has_ended(self) -> bool: ...
     def take_back(self, work: "QueuedWork[_T]") -> bool: ...
 
 
 class QueuedWork(Generic[_T]):
     def __init__(
-        self, queue: Queue, start: Start[_T], out: torch.Tensor | None, doing: str, is_ordered: bool
+        self, queue: Queue, start: Start[_T], out: torch.Tensor | None, operation: EarlyOperation
     ) -> None:
-        self.doing = doing  # As in "sending to rank 1 with tag 0".
-        self.is_send = doing.startswith("sending")
-        self.is_ordered = is_ordered  # False for a receive that is shared with other channels.
+        self.operation = operation
         self._stream = None
         if out is not None and out.is_cuda:
             refuse_capture()
@@ -48,15 +49,23 @@ class QueuedWork(Generic[_T]):
             self._started.set_result(start(endpoint))
         except Exception as error:
             self._started.set_exception(error)
+        self.operation.forget()
+
+    def must_precede(self, later: "QueuedWork[Any]") -> bool:
+        """Whether the two are in one line. Receives from any source are in none."""
+        ours, theirs = self.operation, later.operation
+        is_alike = (ours.is_send, ours.tag) == (theirs.is_send, theirs.tag)
+        return is_alike and not ours.any_source and not theirs.any_source
 
     def wait(self, timeout: float | timedelta | None = None) -> _T:
-        seconds = self._queue.seconds_after_handshake(timeout, self.doing)
+        seconds = self._queue.seconds_after_handshake(timeout, self.operation)
         return self._started.result().wait(seconds)
 
     def is_completed(self) -> bool:
-        return self._queue.has_ended() and (
-            not self._is_running() or self._started.result().is_completed()
-        )
+        if not self._queue.has_ended():
+            self.operation.note(_C.RecordState.POLLING)
+            return False
+        return not self._is_running() or self._started.result().is_completed()
 
     def _withdraw(self) -> bool:
         return self._queue.take_back(self) or (

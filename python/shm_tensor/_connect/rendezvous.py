@@ -20,6 +20,7 @@ from urllib.parse import quote
 import torch.distributed as dist
 
 from .._native.extension import _C
+from .._native.process import seconds_from_boot_to_start
 from ..errors import PeerLost, ShmTensorError, Timeout, Unavailable
 from .options import Options
 from .store import KeySpace
@@ -57,14 +58,6 @@ def _network_id() -> str:
         return f"{boot}/{os.readlink('/proc/self/ns/net')}"
     except OSError:
         return secrets.token_hex(16)
-
-
-def _process_start() -> float:
-    try:
-        ticks = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19]
-    except OSError:
-        return 0.0
-    return int(ticks) / os.sysconf("SC_CLK_TCK")
 
 
 def _pair(name: str, rank: int, peer: int) -> str:
@@ -158,7 +151,7 @@ class Meeting:
             if self._read_hello(f"{self.ours.nonce}/echo") == hello:
                 return hello
             # A greeting older than this process is left from before a restart of the job.
-            if hello.written >= _process_start() and self._is_dead(hello):
+            if hello.written >= seconds_from_boot_to_start() and self._is_dead(hello):
                 since = dead_since.setdefault(hello.nonce, time.monotonic())
                 if time.monotonic() - since > _RESTART_GRACE_SECONDS:
                     self._keys.clear_if(f"{self._pair}/hello/{peer}", hello.encode())
@@ -188,6 +181,11 @@ class Meeting:
                 where = "" if ours == theirs else f"on rank {rank}, "
                 raise Unavailable(where + outcome["obstacle"])
         return theirs["result"]
+
+    @property
+    def shared_nonce(self) -> str:
+        """Names this meeting, alike on both ranks."""
+        return min(self.ours.nonce, self.peer_hello.nonce)
 
     @property
     def peer_hello(self) -> Hello:

@@ -5,6 +5,7 @@ from collections import deque
 import torch
 
 from .._connect.options import whole_number
+from .._native.extension import _C, uninterrupted
 from .._native.work import Work
 from ..channel import Channel
 from ..pipeline import Direction
@@ -32,6 +33,7 @@ class Lane:
         slots: Slots,
         numel: int,
         *,
+        stage: int,
         source: Channel | None,
         destination: Channel | None,
         receives_across_wrap: bool,
@@ -42,6 +44,10 @@ class Lane:
         self._numel = numel
         self._source = source
         self._destination = destination
+        is_forward = direction == "forward"
+        self._labels = [
+            slots.label(k, is_forward=is_forward, stage=stage) for k in range(slots.total)
+        ]
         # With two stages, both directions share a channel.
         first_tag = slots.total if direction == "backward" else 0
         self._send_tags = {
@@ -72,6 +78,11 @@ class Lane:
     def received(self) -> int:
         return len(self._receive_tags) - len(self._awaited)
 
+    def first_awaited(self) -> str:
+        """Describes the lowest slot that has yet to arrive."""
+        k = min(self._awaited)
+        return f"slot k={k}, {_C.describe_subject(self._awaited[k], self._labels[k])}"
+
     def sent(self) -> int:
         """Returns how many of this iteration's tensors have left. Raises if one has failed."""
         while self._sends and self._sends[0].is_completed():
@@ -92,7 +103,7 @@ class Lane:
                 f"{self._direction} slot k={k} has been put already in this iteration. End one "
                 "with join_threads(), or in the pre_alloc module with check_send_finish()"
             )
-        self._sends.append(self._destination.isend(tensor, self._send_tags[k]))
+        self._sends.append(self._destination._isend(tensor, self._send_tags[k], self._labels[k]))
         self._put.add(k)
         self.sent()
 
@@ -126,7 +137,7 @@ class Lane:
 
     def _poll(self, k: int) -> torch.Tensor | None:
         assert self._source is not None  # An open end awaits nothing.
-        tensor = self._source.try_recv(self._awaited[k])
+        tensor = uninterrupted[self._source._try_recv, self._awaited[k], self._labels[k]]
         if tensor is not None:
             del self._awaited[k]
         return tensor

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from .._connect.options import whole_number
+from .._native.labels import make_label
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,18 @@ class Slots:
                 f"({chunks}) times pipeline_parallel_size ({stages})"
             )
         return slots
+
+    def label(self, k: int, *, is_forward: bool, stage: int) -> int:
+        """Returns what records and errors call slot k."""
+        group, place = divmod(k, self.stages * self.chunks)
+        turn, offset = divmod(place, self.stages)
+        chunk = turn if is_forward else self.chunks - 1 - turn
+        return make_label(
+            is_forward=is_forward,
+            stage=stage,
+            microbatch=group * self.stages + offset,
+            chunk=chunk if self.chunks > 1 else None,
+        )
 
     def arrivals(self, *, wraps: bool) -> dict[int, int]:
         """Where each slot that crosses a hop arrives. Across the wrap it enters the next chunk."""

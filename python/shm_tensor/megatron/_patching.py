@@ -8,7 +8,7 @@ from typing import Any
 
 from .._checks.launch import check_every_init
 from ..errors import ShmTensorError
-from . import p2p
+from . import _schedule, p2p
 from ._import_hook import after_import
 
 _CHECKPOINT_MODULE = "megatron.core.dist_checkpointing.strategies.torch"
@@ -27,6 +27,8 @@ def patch_process(pipeline_patched: ctypes.c_bool) -> None:
 
     check_every_init()
     after_import(p2p.MODULE, patch_pipeline)
+    # It imports the module above, and so is only half loaded when that is patched.
+    after_import(_schedule.MODULE, _schedule.watch_schedules)
     after_import(_CHECKPOINT_MODULE, _patch_checkpointing)
     _patch_spawned_children(pipeline_patched)
 

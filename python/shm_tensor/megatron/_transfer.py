@@ -9,6 +9,7 @@ import torch
 from .._native.work import Work
 from ..errors import ShmTensorError
 from ._hops import hop
+from ._schedule import next_label
 
 _T = TypeVar("_T")
 
@@ -36,7 +37,7 @@ _RECEIVING = {
 
 
 class Transfer(Generic[_T]):
-    """A Work whose errors begin with `action`. A channel itself knows only the tag."""
+    """A Work whose errors begin with `action`."""
 
     def __init__(self, work: Work[_T], action: str) -> None:
         self._work = work
@@ -52,18 +53,28 @@ class Transfer(Generic[_T]):
         return self._work.is_completed()
 
 
-def send(kind: Kind, peer: int, tensor: torch.Tensor) -> Transfer[None]:
+def send(kind: Kind, peer: int, tensor: torch.Tensor, group: object) -> Transfer[None]:
+    label = _label(kind, group, is_send=True)
     try:
-        return Transfer(hop(peer).isend(tensor, kind), _SENDING[kind])
+        return Transfer(hop(peer)._isend(tensor, kind, label), _SENDING[kind])
     except ShmTensorError as error:
         raise _during(_SENDING[kind], error) from None
 
 
-def receive(kind: Kind, peer: int, out: torch.Tensor | None = None) -> Transfer[torch.Tensor]:
+def receive(
+    kind: Kind, peer: int, out: torch.Tensor | None, group: object
+) -> Transfer[torch.Tensor]:
+    label = _label(kind, group, is_send=False)
     try:
-        return Transfer(hop(peer).irecv(kind, out=out), _RECEIVING[kind])
+        return Transfer(hop(peer)._irecv(kind, out, label), _RECEIVING[kind])
     except ShmTensorError as error:
         raise _during(_RECEIVING[kind], error) from None
+
+
+def _label(kind: Kind, group: object, *, is_send: bool) -> int:
+    is_forward = kind in (Kind.ACTIVATION, Kind.ACTIVATION_SHAPE)
+    is_shape = kind in (Kind.ACTIVATION_SHAPE, Kind.GRADIENT_SHAPE)
+    return next_label(is_send=is_send, is_forward=is_forward, is_shape=is_shape, group=group)
 
 
 def _during(action: str, error: ShmTensorError) -> ShmTensorError:

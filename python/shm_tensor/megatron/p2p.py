@@ -16,6 +16,7 @@ from .._settings import set_up_logging
 from ..errors import ShmTensorError
 from . import _hops
 from ._hops import channels
+from ._schedule import watch_schedules
 from ._transfer import Kind, Transfer, receive, send
 
 __all__ = ["channels", "enable"]
@@ -49,9 +50,9 @@ def _p2p_ops(
         if tensor is None:
             continue
         if name.startswith("send"):
-            transfers[name] = send(kind, peer, flat(tensor))
+            transfers[name] = send(kind, peer, flat(tensor), group)
         else:
-            transfers[name] = receive(kind, peer, flat_destination(tensor))
+            transfers[name] = receive(kind, peer, flat_destination(tensor), group)
         _hops.tie_to_group(peer, group)
     return transfers
 
@@ -79,6 +80,7 @@ def _exchange_shapes(
     receives: tuple[bool, bool],
     prev_rank: int,
     next_rank: int,
+    group: object,
 ) -> _Shapes:
     """Returns the neighbours' shapes. Every pair is (forward, backward).
 
@@ -87,12 +89,12 @@ def _exchange_shapes(
     _refuse_virtual_ranks()
     kinds = (Kind.ACTIVATION_SHAPE, Kind.GRADIENT_SHAPE)
     transfers = [
-        send(kind, peer, torch.tensor(tensor.shape, dtype=torch.int64, device="cpu"))
+        send(kind, peer, torch.tensor(tensor.shape, dtype=torch.int64, device="cpu"), group)
         for tensor, peer, kind in zip(sends, (next_rank, prev_rank), kinds, strict=True)
         if tensor is not None
     ]
     from_prev, from_next = (
-        receive(kind, peer).wait().tolist() if wanted else [0, 0, 0]
+        receive(kind, peer, None, group).wait().tolist() if wanted else [0, 0, 0]
         for wanted, peer, kind in zip(receives, (prev_rank, next_rank), kinds, strict=True)
     )
     for transfer in transfers:
@@ -108,7 +110,13 @@ def _shapes_method(
     recv_next: bool,
 ) -> _Shapes:
     sends = (tensor_send_next, tensor_send_prev)
-    return _exchange_shapes(sends, (recv_prev, recv_next), self.prev_rank, self.next_rank)
+    return _exchange_shapes(
+        sends,
+        (recv_prev, recv_next),
+        self.prev_rank,
+        self.next_rank,
+        getattr(self, "pp_group", None),
+    )
 
 
 def _shapes_function(
@@ -124,6 +132,7 @@ def _shapes_function(
         (recv_prev, recv_next),
         state.get_pipeline_model_parallel_prev_rank(),
         state.get_pipeline_model_parallel_next_rank(),
+        state.get_pipeline_model_parallel_group(),
     )
 
 
@@ -173,6 +182,7 @@ def enable(**options: Any) -> None:
     _hops.close_with_their_groups()
     for holder, name, replacement in replacements:
         setattr(holder, name, replacement)
+    watch_schedules()
     _hops.options.update(options)
     # Which transport a run got matters enough to show without any logging set up.
     set_up_logging(logging.INFO)

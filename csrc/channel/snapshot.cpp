@@ -1,0 +1,45 @@
+// How a channel's records are read.
+
+#include <algorithm>
+
+#include "channel/call.h"
+
+namespace shm_tensor {
+
+Snapshot Channel::snapshot() {
+  const Call call(*this);
+  hand_over();  // Reads the frames that have come.
+  return take_snapshot();
+}
+
+Snapshot Channel::take_snapshot() const {
+  Snapshot snapshot{left_at_close_, link_.recorder.history(), peer_state_,
+                    receiver_.backlog_bytes()};
+  std::vector<Record>& pending = snapshot.pending;
+  sender_.list_pending(pending);
+  receiver_.list_pending(pending);
+  receiver_.list_unasked(pending);
+  if (!link_.is_closing) link_.recorder.list_polls(pending);
+  std::stable_sort(pending.begin(), pending.end(), [](const Record& one, const Record& other) {
+    return one.started < other.started;
+  });
+  return snapshot;
+}
+
+void Channel::set_observer(std::shared_ptr<ChannelObserver> observer) {
+  const Call call(*this);
+  if (stopping_) return observer->on_close(take_snapshot());
+  observer_ = std::move(observer);
+  if (peer_state_ == PeerState::kDied) observer_->on_peer_death();
+}
+
+void Channel::request_dump(std::uint64_t request) {
+  const Call call(*this);
+  if (ending_ || link_.is_closing || link_.backed_up()) return;
+  link_.post(FrameKind::kDump, true, {}, request);
+  hand_over();
+}
+
+void Channel::mark_background_thread() { Call::on_background_thread = true; }
+
+}  // namespace shm_tensor

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace shm_tensor {
+
+enum class Phase : std::uint8_t { kNone, kForward, kBackward };
+
+// What a message is to a pipeline schedule, packed into one word so that it travels in the frame.
+// It is for records and errors only, and takes no part in matching.
+class Label {
+ public:
+  Label() = default;
+  explicit Label(std::uint64_t bits) : bits_(bits) {}
+  // A number that is negative, or too large for its field, is left out.
+  Label(Phase phase, bool is_shape, std::int64_t stage, std::int64_t chunk, std::int64_t microbatch)
+      : bits_(static_cast<std::uint64_t>(phase) | (is_shape ? kIsShape : 0) | kStage.pack(stage) |
+              kChunk.pack(chunk) | kMicrobatch.pack(microbatch)) {}
+
+  std::uint64_t bits() const { return bits_; }
+  explicit operator bool() const { return phase() != nullptr; }
+
+  // "forward", "backward" or null.
+  const char* phase() const {
+    constexpr const char* kNames[] = {nullptr, "forward", "backward", nullptr};
+    return kNames[bits_ % 4];
+  }
+  std::optional<std::uint64_t> stage() const { return kStage.unpack(bits_); }
+  std::optional<std::uint64_t> chunk() const { return kChunk.unpack(bits_); }
+  std::optional<std::uint64_t> microbatch() const { return kMicrobatch.unpack(bits_); }
+
+  // For example "forward microbatch 3 of chunk 1". Empty for no label.
+  std::string text() const {
+    if (!*this) return "";
+    std::string words = (bits_ & kIsShape) != 0 ? "the shape of " : "";
+    if (const auto number = microbatch()) {
+      words += phase() + (" microbatch " + std::to_string(*number));
+    } else {
+      words += std::string("a ") + phase() + " tensor";
+    }
+    if (const auto number = chunk()) words += " of chunk " + std::to_string(*number);
+    return words;
+  }
+
+ private:
+  // Holds its number plus one, so that 0 is none.
+  struct Field {
+    unsigned shift;
+    std::uint64_t mask;
+
+    std::uint64_t pack(std::int64_t number) const {
+      const auto value = static_cast<std::uint64_t>(number);
+      return value < mask ? (value + 1) << shift : 0;
+    }
+    std::optional<std::uint64_t> unpack(std::uint64_t bits) const {
+      const std::uint64_t stored = bits >> shift & mask;
+      return stored == 0 ? std::nullopt : std::optional(stored - 1);
+    }
+  };
+
+  static constexpr std::uint64_t kIsShape = 4;
+  static constexpr Field kChunk{3, 0xfff};
+  static constexpr Field kStage{15, 0xffff};
+  static constexpr Field kMicrobatch{31, 0xffffffff};
+
+  std::uint64_t bits_ = 0;
+};
+
+// What records and errors call an operation.
+struct Subject {
+  std::int64_t tag = 0;
+  Label label;
+
+  // For example "tag 6 (stage 2, forward microbatch 3)".
+  std::string text() const {
+    const std::string number = "tag " + std::to_string(tag);
+    if (!label) return number;
+    const auto stage = label.stage();
+    return number + " (" + (stage ? "stage " + std::to_string(*stage) + ", " : "") + label.text() +
+           ")";
+  }
+};
+
+}  // namespace shm_tensor

@@ -1,0 +1,67 @@
+"""An operation that began before its channel's handshake ended, as records and errors know it."""
+
+import contextlib
+
+import torch
+
+from .._native.extension import _C
+from .._native.profiler import profiled
+from ..errors import PeerLost, Timeout
+
+_State = _C.RecordState
+
+
+def state_after(error: BaseException) -> "_C.RecordState":
+    """Returns what the records say of an operation that ended with `error`."""
+    if isinstance(error, (Timeout, PeerLost)):
+        return _State.TIMEOUT if isinstance(error, Timeout) else _State.PEER_LOST
+    return _State.FAILED if isinstance(error, Exception) else _State.WITHDRAWN
+
+
+def error_text(error: BaseException | None) -> str:
+    return "" if error is None else str(error).encode(errors="backslashreplace").decode()
+
+
+class EarlyOperation:
+    """A send or receive, or with no tag a wait for the handshake itself. Making one records it."""
+
+    def __init__(
+        self,
+        trace: _C.ChannelTrace,
+        peer: int,
+        *,
+        is_send: bool = False,
+        tag: int | None = None,
+        label: int = 0,
+        tensor: torch.Tensor | None = None,
+        any_source: bool = False,
+    ) -> None:
+        self.is_send, self.tag, self.any_source = is_send, tag, any_source
+        self._trace, self._peer, self._label = trace, peer, label
+        self._number = trace.add_early(
+            is_send, -1 if tag is None else tag, label, tensor, any_source
+        )
+        self._size = None if tensor is None else tensor.nbytes
+
+    def describe(self) -> str:
+        """For example "sending to rank 1 with tag 0"."""
+        assert self.tag is not None
+        doing = "sending to" if self.is_send else "receiving from"
+        return f"{doing} rank {self._peer} with {_C.describe_subject(self.tag, self._label)}"
+
+    def profiled(self, prefix: str) -> contextlib.AbstractContextManager[object]:
+        """Returns a profiler range. `prefix` is "i" for the start, and "wait_" for a wait."""
+        if self.tag is None:
+            return contextlib.nullcontext()
+        action = prefix + ("send" if self.is_send else "recv")
+        return profiled(action, self._peer, self.tag, self._label, self._size)
+
+    def note(self, state: "_C.RecordState", error: BaseException | None = None) -> None:
+        self._trace.update_early(self._number, state, error_text(error), False)
+
+    def end(self, state: "_C.RecordState", error: BaseException | None = None) -> None:
+        self._trace.update_early(self._number, state, error_text(error), True)
+
+    def forget(self) -> None:
+        """The channel has taken it over, and keeps its record from here on."""
+        self._trace.forget_early(self._number)

@@ -1,0 +1,100 @@
+"""Tells which microbatch and chunk each transfer of Megatron's schedules belongs to.
+
+Megatron does not pass them down. But each kind of transfer comes in a known order within a step,
+so it is enough to hear of the step's start, and to count.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from .._native.labels import make_label
+
+MODULE = "megatron.core.pipeline_parallel.schedules"
+_SCHEDULES = (
+    "forward_backward_pipelining_without_interleaving",
+    "forward_backward_pipelining_with_interleaving",
+)
+
+
+class _Step:
+    """`order` lists (microbatch, chunk) as the forward passes run."""
+
+    def __init__(self, order: list[tuple[int, int]], chunks: int) -> None:
+        self.chunks = chunks
+        self._order = order
+        self._remaining: dict[tuple[bool, bool, bool], Iterator[tuple[int, int]]] = {}
+
+    def next_of(
+        self, is_send: bool, is_forward: bool, is_shape: bool, stage: int, stages: int
+    ) -> tuple[int, int] | None:
+        key = (is_send, is_forward, is_shape)
+        if key not in self._remaining:
+            self._remaining[key] = self._transfers(is_send, is_forward, stage, stages)
+        return next(self._remaining[key], None)
+
+    def _transfers(
+        self, is_send: bool, is_forward: bool, stage: int, stages: int
+    ) -> Iterator[tuple[int, int]]:
+        # The model's first part has no neighbour before it, and its last none after it.
+        open_end = (stages - 1, self.chunks - 1) if is_send == is_forward else (0, 0)
+        for microbatch, turn in self._order:
+            chunk = turn if is_forward else self.chunks - 1 - turn
+            if (stage, chunk) != open_end:
+                yield microbatch, chunk
+
+
+_step: _Step | None = None
+
+
+def next_label(*, is_send: bool, is_forward: bool, is_shape: bool, group: Any) -> int:
+    """Returns the label of the transfer that is about to start, with as much as is known."""
+    stage = microbatch = chunk = None
+    with contextlib.suppress(AttributeError):  # Encoder-decoder models pass a list of groups.
+        stage, stages = group.rank(), group.size()
+        if _step and (place := _step.next_of(is_send, is_forward, is_shape, stage, stages)):
+            microbatch, chunk = place[0], place[1] if _step.chunks > 1 else None
+    return make_label(
+        is_forward=is_forward, is_shape=is_shape, stage=stage, microbatch=microbatch, chunk=chunk
+    )
+
+
+def watch_schedules() -> None:
+    """Wraps the schedules that Megatron has loaded, once."""
+    module = sys.modules.get(MODULE)
+    for name in _SCHEDULES:
+        schedule = getattr(module, name, None)
+        if module and schedule and not hasattr(schedule, "_is_watched"):
+            setattr(module, name, _watched(module, schedule))
+
+
+def _watched(module: ModuleType, schedule: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(schedule)
+    def run(*positional: Any, **arguments: Any) -> Any:
+        global _step
+        outer, _step = _step, None
+        with contextlib.suppress(Exception):  # A label is no reason to fail a step.
+            _step = _plan_step(module, arguments)
+        try:
+            return schedule(*positional, **arguments)
+        finally:
+            _step = outer
+
+    vars(run)["_is_watched"] = True
+    return run
+
+
+def _plan_step(module: ModuleType, arguments: dict[str, Any]) -> _Step | None:
+    """Returns None where a microbatch may have several tensors, and counting would mislead."""
+    model, count = arguments["model"], arguments["num_microbatches"]
+    chunks = model if isinstance(model, list) else [model]
+    is_split = module.get_model_type(chunks[0]).name == "encoder_and_decoder"
+    if is_split or arguments.get("adjust_tensor_shapes_fn"):
+        return None
+    if len(chunks) == 1:
+        return _Step([(microbatch, 0) for microbatch in range(count)], 1)
+    group_size = module.get_model_config(chunks[0]).microbatch_group_size_per_vp_stage
+    return _Step(module.get_schedule_table(count, len(chunks), group_size), len(chunks))
