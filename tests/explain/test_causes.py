@@ -214,12 +214,19 @@ def test_ranks_that_connect_under_different_names_are_told_so(run):
     assert "one name" in text
 
 
-def test_a_stack_deep_in_a_library_ends_with_the_users_frame(run):
+def test_a_stack_deep_in_a_library_goes_on_with_the_users_frames(run):
     library = [f"/venv/lib/python3.11/site-packages/torch/{name}.py:1 in f" for name in "abcd"]
     waiter = record(0, channel(1, recv("waiting", 0)))
     text = run(waiter, record(1, stack=["/job/a.py:1 in a", "/job/b.py:2 in b", *library]))["text"]
-    assert "is at torch/d.py:1" in text and "/job/b.py:2" in text and "/job/a.py" not in text
+    assert "is at torch/d.py:1" in text and "/job/b.py:2" in text and "torch/c.py" not in text
     assert "py-spy dump --native --pid 101" in run(waiter, record(1, stack=None))["text"]
+
+
+def test_the_stack_of_a_rank_that_has_exited_since_is_shown_unless_it_is_the_exits_own(run):
+    waiter = record(0, channel(1, recv("timeout", 0, 10)))
+    assert "last seen at /job/train.py:1" in run(waiter, record(1, reason="exit"))["text"]
+    at_exit = record(1, reason="exit", stack=["/venv/shm_tensor/channel.py:1 in close"])
+    assert "Rank 1 has exited since.\n" in run(waiter, at_exit)["text"]
 
 
 def test_a_stage_is_not_guessed_when_the_pipeline_may_begin_further_back(run):

@@ -67,3 +67,13 @@ def test_clocks_that_no_offset_can_reconcile_still_give_no_backward_arrow(tmp_pa
         return record(number, channel(1 - number, *rows), host=str(number))
 
     assert len(read_timeline(explain(write(tmp_path, rank(0), rank(1))))[1]) == 2
+
+
+def test_each_pipelines_ranks_lie_together_in_the_order_of_their_stages(tmp_path):
+    records = [record(rank, channel(rank ^ 2, sent(0, stage=1 - rank // 2))) for rank in range(4)]
+    slices, _ = read_timeline(explain(write(tmp_path, *records)))
+    assert [one["track"] for one in slices] == [
+        f"Stage {stage} (rank {rank}) on h, track"
+        for stage, rank in ((0, 2), (1, 0), (0, 3), (1, 1))
+    ]
+    assert slices[0]["pid"] == slices[1]["pid"] != slices[2]["pid"]

@@ -2,7 +2,7 @@
 
 from .run import Run
 from .waits import Wait
-from .words import capitalized, format_duration, subject, useful_frames
+from .words import capitalized, format_duration, is_plumbing, subject, useful_frames
 
 _WAITS_SHOWN = 4
 _ENDINGS = {"timeout": ", and timed out", "withdrawn": ", and gave up"}
@@ -45,7 +45,8 @@ def describe_place(run: Run, rank: int, moment: int) -> list[str]:
         what = f"{'sending' if op.direction == 'send' else 'receiving'} {subject(op)}"
         delay = format_duration(op.started + offset - moment)
         return [f"{name} went on {delay} later, by {what}."]
-    if record.reason == "exit":
+    has_exited = record.reason == "exit"
+    if has_exited and all(map(is_plumbing, record.stack or [])):
         return [f"{name} has exited since."]
     if not record.stack:
         return [
@@ -53,7 +54,8 @@ def describe_place(run: Run, rank: int, moment: int) -> list[str]:
             f"--native --pid {record.pid}` on {record.host}."
         ]
     innermost, *callers = useful_frames(record.stack)
-    return [f"{name} is at {innermost}", *(f"  called from {frame}" for frame in callers)]
+    verb = "has exited since, and was last seen" if has_exited else "is"
+    return [f"{name} {verb} at {innermost}", *(f"  called from {frame}" for frame in callers)]
 
 
 def describe_error(run: Run, rank: int) -> list[str]:

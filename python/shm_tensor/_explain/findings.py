@@ -73,12 +73,13 @@ def full_backlog(run: Run, graph: WaitGraph, wait: Wait) -> Finding:
     details = [describe_wait(run, wait), *_doing(run, graph, wait.peer)]
     end = run.other_end(wait.channel) if is_send else wait.channel
     if end is not None and end.unasked:
-        number = f"{'over ' if end.pending_omitted else ''}{count(len(end.unasked), 'message')}"
+        number = count(len(end.unasked) + end.pending_omitted, "message")
         subjects = some(list(dict.fromkeys(map(subject, end.unasked))))
+        size = format_size(sum(op.bytes or 0 for op in end.unasked))
+        amount = f"{'over ' if end.pending_omitted else ''}{size}"
+        limit = format_size(end.backlog_limit)
         details.insert(
-            0,
-            f"It has not asked for {number} ({subjects}), and its limit is "
-            f"{format_size(end.backlog_limit)}.",
+            0, f"It has not asked for {amount} in {number} ({subjects}). Its limit is {limit}."
         )
     cause = f"The backlog of {run.name(receiver)} is full, so {run.name(sender)} cannot send to it."
     remedy = "Receive those messages earlier, or raise SHM_TENSOR_BACKLOG_BYTES on the receiver."
@@ -116,8 +117,8 @@ def no_record(run: Run, rank: int, waits: list[Wait]) -> Finding:
         age = format_duration(waits[0].until - run.written(rank))
         cause = f"{cause[:-1]} of that time: its last is {age} older."
     remedy = (
-        "Check that it has started and is not stopped, and that it has the same "
-        "SHM_TENSOR_TRACE_DIR. If its host does not share that folder, copy its file here."
+        "Check that it started, was not stopped or killed, and writes to this folder. If its host "
+        "has a folder of its own, copy its file here."
     )
     return Finding("no-record", [rank], cause, describe_waits(run, waits), remedy, waits)
 

@@ -24,7 +24,7 @@ _COLUMN_TYPES: dict[str, set[type]] = {
     "started": {int},
 }
 # These meet floats, which a larger number would overflow.
-_TIMES = ("started", "wait_began", "finished")
+_BOUNDED = ("bytes", "started", "wait_began", "finished")
 _LARGEST = 2**64
 
 
@@ -110,8 +110,8 @@ def _column(name: str, values: Sequence[Any]) -> Sequence[Any]:
     types = set(map(type, distinct))
     if not types <= _COLUMN_TYPES[name]:
         raise Unreadable(f"its column {name!r} has an invalid value")
-    if name in _TIMES and sum(map(abs, filter(None, distinct))) >= _LARGEST * len(distinct):
-        raise Unreadable(f"its column {name!r} has an impossible time")
+    if name in _BOUNDED and sum(map(abs, filter(None, distinct))) >= _LARGEST * len(distinct):
+        raise Unreadable(f"its column {name!r} has an impossible number")
     if name == "shape":
         distinct = [None if shape is None else str(shape) for shape in distinct]
     if is_constant:

@@ -1,16 +1,17 @@
 """Writes all ranks' operations as one trace, in the Chrome JSON format that Perfetto opens."""
 
 import errno
+import itertools
 import json
 import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from .records import SECOND, RankRecord
+from .records import SECOND
 from .run import Run
 from .slices import ROUNDING, Slice, channel_slices
-from .words import capitalized
+from .words import capitalized, format_ranks
 
 # Formatting a float takes three times as long as joining its two halves.
 _DECIMALS = [f".{number:03}" for number in range(1000)]
@@ -35,22 +36,51 @@ def _text(run: Run) -> Iterator[str]:
     # Safely before any row, since Perfetto drops what has a negative time.
     origin = min(run.records[rank].started + run.offsets[rank] for rank in run.records) - _MARGIN
     first_flows = {one: number * _FLOWS_PER_CHANNEL for number, one in enumerate(run.channels, 1)}
+    ids = itertools.count(1)
     yield '{"traceEvents":[\n'
-    for position, record in enumerate(run.records.values()):
-        slices = []
-        for channel in record.channels:
-            slices += channel_slices(run, channel, first_flows, origin)
+    # A rank is a thread there, since Perfetto keeps the order of threads but not of processes.
+    # It also puts a number after each name.
+    for position, ranks in enumerate(_pipelines(run)):
+        pid = next(ids)
         yield ",\n" if position else ""
-        yield ",\n".join(_events(run, record, slices))
+        yield _name_event("process_name", pid, pid, f"{capitalized(format_ranks(ranks))}, group")
+        for rank in ranks:
+            record, slices = run.records[rank], []
+            for channel in record.channels:
+                slices += channel_slices(run, channel, first_flows, origin)
+            name = f"{capitalized(run.name(rank))} on {record.host}, track"
+            yield ",\n"
+            yield ",\n".join(_events(slices, name, pid, ids))
     yield "\n]}\n"
 
 
-def _events(run: Run, record: RankRecord, slices: list[Slice]) -> list[str]:
-    """Lays the slices out on as few tracks as possible: those on one track must not overlap."""
-    pid = record.rank + 1  # Perfetto takes 0 for the kernel's idle task.
-    tids, free_from = [pid], [0]
-    heads = [f'{{"ph":"X","pid":{pid},"tid":{pid},"ts":']
+def _pipelines(run: Run) -> Iterator[list[int]]:
+    """Yields each set of ranks that channels join, in the order of their stages."""
+    unseen = set(run.records)
+    for first in run.records:
+        if first in unseen:
+            unseen.remove(first)
+            ranks = [first]
+            for rank in ranks:  # It grows on the way.
+                peers = {channel.peer for channel in run.records[rank].channels} & unseen
+                unseen -= peers
+                ranks += peers
+            yield sorted(ranks, key=lambda rank: (run.stages.get(rank, 0), rank))
+
+
+def _events(slices: list[Slice], name: str, pid: int, ids: Iterator[int]) -> list[str]:
+    """Lays a rank's slices out on as few tracks as possible: those on one must not overlap."""
     events: list[str] = []
+    heads: list[str] = []
+    free_from: list[int] = []
+
+    def add_track(start: int) -> None:
+        tid = next(ids)
+        events.append(_name_event("thread_name", pid, tid, name))
+        heads.append(f'{{"ph":"X","pid":{pid},"tid":{tid},"ts":')
+        free_from.append(start)
+
+    add_track(0)
     slices.sort()
     for start, length, rest in slices:
         if not length:
@@ -59,18 +89,15 @@ def _events(run: Run, record: RankRecord, slices: list[Slice]) -> list[str]:
         track = 0
         while start < free_from[track]:
             track += 1
-            if track == len(tids):
-                tids.append(tids[-1] + max(run.records) + 1)  # No two ranks may share one.
-                heads.append(f'{{"ph":"X","pid":{pid},"tid":{tids[-1]},"ts":')
-                free_from.append(start)
+            if track == len(heads):
+                add_track(start)
         free_from[track] = start + length + ROUNDING
         events.append(
             f"{heads[track]}{start // 1000}{_DECIMALS[start % 1000]},"
             f'"dur":{length // 1000}{_DECIMALS[length % 1000]},{rest}}}'
         )
-    names = [("process_name", pid, f"{capitalized(run.name(record.rank))} on {record.host}")]
-    names += [("thread_name", tid, "transfers") for tid in tids]
-    return [
-        json.dumps({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": text}})
-        for kind, tid, text in names
-    ] + events
+    return events
+
+
+def _name_event(kind: str, pid: int, tid: int, name: str) -> str:
+    return json.dumps({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}})

@@ -7,7 +7,9 @@ from .records import SECOND, Operation
 
 _ITEMS_SHOWN = 4
 _FRAMES_SHOWN = 3
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[.\d]*/|/shm_tensor/|^<frozen ")
+_PLUMBING = re.compile(
+    r"/(torch|shm_tensor)/|/lib/python3[.\d]*/(?!(site|dist)-packages/)|^<frozen "
+)
 
 
 def count(number: int, noun: str) -> str:
@@ -55,14 +57,15 @@ def subject(op: Operation) -> str:
     return op.label or ("the connection" if op.tag is None else f"tag {op.tag}")
 
 
+def is_plumbing(frame: str) -> bool:
+    """Whether a frame is in torch, in this package or in Python itself."""
+    return _PLUMBING.search(frame) is not None
+
+
 def useful_frames(stack: Sequence[str]) -> list[str]:
-    """Returns the innermost frames, innermost first. The last is the user's own, if any is."""
-    frames = list(reversed(stack))
-    shown = frames[:_FRAMES_SHOWN]
-    if all(map(_LIBRARY.search, shown)):
-        own = next((frame for frame in frames if not _LIBRARY.search(frame)), None)
-        if own is not None:
-            shown[-1] = own
+    """Returns the innermost frame, then its nearest callers that are no plumbing."""
+    innermost, *callers = reversed(stack)
+    shown = [innermost, *(one for one in callers if not is_plumbing(one))][:_FRAMES_SHOWN]
     return [re.sub(r".*/(site|dist)-packages/", "", frame, count=1) for frame in shown]
 
 
