@@ -20,6 +20,7 @@ add_library(shm_tensor_core STATIC
   transport/rdma/settings.cpp
   transport/rdma/sysfs.cpp
   transport/relay/relay.cpp
+  transport/relay/relay_sending.cpp
   transport/shm/shm.cpp
   channel/channel.cpp
   channel/closing.cpp

@@ -49,6 +49,7 @@ def test_bench_reports_every_way_at_every_size(device):
     assert [row["bytes"] for row in report["rows"]] == [100, 4096]
     for row in report["rows"]:
         assert all(row["one_way_us"][way] > 0 for way in ("recv", "pool", "gloo", "copy"))
+        assert all(row["p99_us"][way] >= median for way, median in row["one_way_us"].items())
 
 
 def test_bench_leaves_out_the_queue_that_cannot_share_expandable_cuda_segments(monkeypatch):

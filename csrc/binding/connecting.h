@@ -1,10 +1,13 @@
 #pragma once
 
+#include <torch/csrc/utils/pybind.h>
+
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "binding/endpoint.h"
+#include "binding/gloo_carrier.h"
 #include "os/settings.h"
 #include "transport/control.h"
 #include "transport/rdma/rdma.h"
@@ -128,16 +131,7 @@ inline void bind_transports(py::module_& module) {
   });
 }
 
-// Batches and payloads are byte tensors, which is what torch.distributed carries.
 inline void bind_relay(py::module_& module) {
-  static constexpr auto batch_in = [](py::handle bytes) -> Batch& {
-    const at::Tensor& tensor = to_tensor(bytes, "batch");
-    if (tensor.nbytes() != sizeof(Batch)) throw py::value_error("not a batch");
-    auto& batch = *static_cast<Batch*>(tensor.mutable_data_ptr());
-    batch.validate();
-    return batch;
-  };
-  module.attr("BATCH_BYTES") = sizeof(Batch);
   py::class_<Relay, std::shared_ptr<Relay>>(module, "Relay", py::module_local())
       .def(py::init([](const Terms& terms, std::size_t peer_pool_bytes, Socket& socket) {
         PoolTerms{peer_pool_bytes}.validate();
@@ -149,32 +143,14 @@ inline void bind_relay(py::module_& module) {
            [](Relay& relay, const Terms& terms) {
              return open_endpoint(terms, [&] { return relay.transport(); });
            })
-      .def("take",
-           [](Relay& relay, py::handle bytes) {
-             Batch& batch = batch_in(bytes);
+      .def("carry",
+           [](Relay& relay, const c10::intrusive_ptr<c10d::Backend>& group, int peer,
+              bool incoming) {
+             GlooCarrier carrier(*group, peer);
              const WithoutGil unlocked;
-             return relay.take(batch, Deadline(1));
+             incoming ? relay.carry_in(carrier) : relay.carry_out(carrier);
            })
-      .def("payloads",
-           [](const Relay& relay, py::handle bytes, bool incoming) {
-             const Pool& pool = incoming ? relay.inbox() : relay.outbox();
-             py::list views;
-             for (const Extent& part : batch_in(bytes).payloads(pool.size())) {
-               if (incoming) pool.reserve(part);
-               views.append(
-                   to_python(wrap(buffer_at(pool.bytes, part.offset),
-                                  describe(at::kByte, static_cast<std::int64_t>(part.length)))));
-             }
-             return views;
-           })
-      .def("finish",
-           [](Relay& relay, py::handle bytes, bool incoming) {
-             const Batch& batch = batch_in(bytes);
-             incoming ? relay.put(batch) : relay.sent(batch);
-             return batch.is_last != 0;
-           })
-      .def("peer_hung_up", &Relay::peer_hung_up)
-      .def("lose", &Relay::lose);
+      .def("peer_hung_up", &Relay::peer_hung_up);
 }
 
 }  // namespace shm_tensor::binding

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "channel/channel.h"
+#include "os/finally.h"
 
 namespace shm_tensor {
 
@@ -42,15 +43,6 @@ class Channel::Call {
  private:
   Channel& channel_;
 };
-
-template <typename Action>
-struct Finally {
-  Action action;
-  // NOLINTNEXTLINE(bugprone-exception-escape): only a broken invariant throws, and must end us.
-  ~Finally() { action(); }
-};
-template <typename Action>
-Finally(Action) -> Finally<Action>;
 
 // Counts something for as long as it lives.
 class Counted {

@@ -131,6 +131,15 @@ Frame Sender::describe(const Send& send, FrameKind kind) {
   return frame;
 }
 
+// In shared memory the receiver's copy trails ours by one chunk, so a small message gets small
+// ones.
+std::size_t Sender::chunk_length(std::size_t size) const {
+  constexpr std::size_t kSmallest = 16 << 10;
+  const std::size_t largest = link_.transport->chunk_bytes();
+  if (!link_.transport->shares_memory()) return largest;
+  return std::min(std::max(size / 16 / kSmallest * kSmallest, kSmallest), largest);
+}
+
 std::size_t Sender::advance(Send& send) {
   if (!send.under_way) place(send);
   if (progress_.is_inline) return advance_inline(send);
@@ -142,7 +151,7 @@ std::size_t Sender::advance(Send& send) {
   if (gpu_is_late_) return 0;
   // Several pieces must fit into the staging area, for the two copies to overlap.
   const std::size_t limit =
-      std::min(transport.chunk_bytes(), progress_.block ? left : kStagingBytes / 4);
+      std::min(chunk_length(progress_.size), progress_.block ? left : kStagingBytes / 4);
   const std::size_t length = at_once ? left : std::min(left, limit);
   const auto offset = progress_.block ? *progress_.block + progress_.sent : lend(staging_, length);
   if (!offset) return 0;

@@ -79,6 +79,7 @@ class Sender {
   }
   void place(const Send& send);
   Frame describe(const Send& send, FrameKind kind);
+  std::size_t chunk_length(std::size_t size) const;
   // Returns how many bytes it dealt with: 0 if it must wait.
   std::size_t advance(Send& send);
   std::size_t advance_inline(Send& send);

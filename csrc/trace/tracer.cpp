@@ -170,7 +170,9 @@ void Tracer::write(Lock& lock, Reason reason, TraceFolder& folder) {
     const std::string written = std::to_string(wall_clock_now());
     const auto texts = by_rank(channels);
     lock.lock();
-    const std::string stack = fetch_stack(lock);
+    // At exit there is nothing to see, but where it was at the last dump may be the cause.
+    if (reason != Reason::kExit) last_stack_ = fetch_stack(lock);
+    const std::string stack = last_stack_;
     lock.unlock();
     for (const auto& [rank, text] : texts) {
       file = folder.write(

@@ -70,6 +70,7 @@ class Tracer {
   std::string last_failure_;
   bool stack_is_wanted_ = false;
   std::optional<std::string> stack_;
+  std::string last_stack_ = "[]";
 };
 
 }  // namespace shm_tensor::trace

@@ -1,22 +1,29 @@
 #pragma once
 
+#include <cstddef>
 #include <vector>
 
 #include "wire/frame.h"
 
 namespace shm_tensor {
 
-// Frames that cross a message-based carrier together. Their payloads follow as further messages.
+// Frames that cross a message-based carrier together. Small payloads are packed into the same
+// message, behind the last frame. Larger ones follow as messages of their own.
 struct Batch {
   static constexpr std::uint32_t kMaxFrames = 32;
+  static constexpr std::size_t kMaxPackedBytes = 64 << 10;
 
   std::uint32_t count = 0;
   std::uint32_t is_last = 0;
+  std::uint64_t receives_posted = 0;  // For batches, by this one's sender, in all.
   Frame frames[kMaxFrames];
+  std::byte spare[kMaxPackedBytes];
 
   void validate() const {
     if (count > kMaxFrames) throw_malformed("too many frames in a batch");
   }
+
+  std::size_t packed_offset() const { return offsetof(Batch, frames) + count * sizeof(Frame); }
 
   // In order, with neighbours joined. Each lies in the first `limit` bytes.
   std::vector<Extent> payloads(std::uint64_t limit) const {
@@ -32,6 +39,12 @@ struct Batch {
       }
     }
     return joined;
+  }
+
+  static bool are_packed(const std::vector<Extent>& payloads) {
+    std::uint64_t total = 0;
+    for (const Extent& payload : payloads) total += payload.length;
+    return total <= kMaxPackedBytes;
   }
 };
 

@@ -25,6 +25,7 @@ add_executable(native_tests
   test_conformance.cpp
   test_device.cpp
   test_device_closing.cpp
+  test_eager.cpp
   test_faults.cpp
   test_handshake.cpp
   test_matching.cpp
@@ -32,6 +33,7 @@ add_executable(native_tests
   test_nccl_settings.cpp
   test_ports.cpp
   test_region.cpp
+  test_relay.cpp
   test_wire.cpp)
 set_target_properties(native_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(native_tests SYSTEM PRIVATE "${DOCTEST_INCLUDE_DIR}")

@@ -68,6 +68,13 @@ TEST_CASE("whatever is impossible in a frame ends the channel with the reason") 
       {"outside a message", {frame_of(K::kData, {0, 8})}},
       {"outside a message", {frame_of(K::kAbort)}},
       {"not lent", {frame_of(K::kRelease, {64, 0})}},
+      {"not lent", {changed(frame_of(K::kCredit), [](Frame& f) { f.count = 1; })}},
+      {"not fit its frame", {frame_of(K::kInline, {0, 129}, {129})}},
+      {"not fit its frame", {frame_of(K::kInline, {0, 200}, {8})}},
+      {"header inside", {half, frame_of(K::kInline, {0, 8}, {8})}},
+      {"without credit",
+       std::deque<Frame>(kInlineCredits + 1,
+                         changed(frame_of(K::kInline, {0, 1}), [](Frame& f) { f.tag = 1; }))},
   };
   for (const auto& [reason, script] : cases) {
     const Error error = outcome_of(script);
@@ -104,6 +111,7 @@ TEST_CASE("records with impossible values are refused") {
 
 TEST_CASE("a batch joins neighbouring payloads and refuses one outside the pool") {
   Batch batch{3,
+              0,
               0,
               {frame_of(FrameKind::kData, {0, 64}), frame_of(FrameKind::kRelease, {512, 9}),
                frame_of(FrameKind::kData, {64, 10})}};

@@ -4,6 +4,7 @@ and without one, and prints how they compare."""
 import json
 import re
 import sys
+import time
 import zlib
 
 import support.megatron_needs  # noqa: F401
@@ -56,6 +57,47 @@ def named_parameters(chunks):
             yield name, parameter
 
 
+def watch_passes(chunks):
+    """Returns a list that gets (phase, microbatch, chunk) for each pass, as it runs."""
+    passes = []
+
+    def after_forward(chunk, _, output):
+        index = chunks.index(chunk)
+        place = (sum((p[0], p[2]) == ("forward", index) for p in passes), index)
+        passes.append(("forward", *place))
+        if output.requires_grad:
+            output.register_hook(lambda _: passes.append(("backward", *place)))
+
+    for chunk in chunks:
+        chunk.register_forward_hook(after_forward)
+    return passes
+
+
+def wrong_labels(passes, since, has_shapes):
+    """Lists the kinds of transfer whose labels are not those of the passes that they served."""
+    stage = parallel_state.get_pipeline_model_parallel_rank()
+    last = (parallel_state.get_pipeline_model_parallel_world_size() - 1, max(p[2] for p in passes))
+    records = [r for c in shm_tensor.channels() for r in c.history() if r["started"] > since]
+    records.sort(key=lambda record: record["started"])
+    wrong = []
+    for direction, phase, open_end in (
+        ("send", "forward", last),
+        ("recv", "forward", (0, 0)),
+        ("send", "backward", (0, 0)),
+        ("recv", "backward", last),
+    ):
+        truth = [(stage, m, c) for p, m, c in passes if p == phase and (stage, c) != open_end]
+        for is_shape in (False, True)[: 1 + has_shapes]:
+            labels = [
+                (r["stage"], r["microbatch"], r["chunk"] or 0)
+                for r in records
+                if (r["direction"], r["phase"]) == (direction, phase)
+                and r["label"].startswith("the shape of") == is_shape
+            ]
+            wrong += [f"{direction} {phase}: {labels}, not {truth}"] * (labels != truth)
+    return wrong
+
+
 def train(settings, data_seed):
     settings = dict(settings)
     forward_only = settings.pop("forward_only", False)
@@ -72,9 +114,11 @@ def train(settings, data_seed):
     torch.manual_seed(data_seed)
     lengths = [9 + i * settings.get("variable_seq_lengths", 0) for i in range(MICROBATCHES)]
     batches = [torch.randint(small_gpt.VOCABULARY, (2, length)).to(device) for length in lengths]
+    passes = watch_passes(chunks)
     with torch.set_grad_enabled(not forward_only):
         losses = small_gpt.run_step(chunks, batches, forward_only=forward_only)
-    return losses, {name: p.grad for name, p in named_parameters(chunks) if not forward_only}
+    gradients = {name: p.grad for name, p in named_parameters(chunks) if not forward_only}
+    return losses, gradients, passes
 
 
 def tensors_sent():
@@ -90,20 +134,23 @@ def compare(rank, stages, shards, names):
         data_seed = parallel_state.get_data_parallel_rank()
         for name in names:
             if name.startswith("interleaved") == interleaved:
-                before = tensors_sent()
-                pipelined[name] = (*train(SCENARIOS[name], data_seed), tensors_sent() - before)
+                before, began = tensors_sent(), time.time()
+                losses, gradients, passes = train(SCENARIOS[name], data_seed)
+                mislabelled = wrong_labels(passes, began, "variable" in name)
+                pipelined[name] = (losses, gradients, tensors_sent() - before, mislabelled)
         parallel_state.destroy_model_parallel()
 
     parallel_state.initialize_model_parallel(shards)
     references, report = {}, {}
-    for name, (losses, gradients, sent) in pipelined.items():
+    for name, (losses, gradients, sent, mislabelled) in pipelined.items():
         settings = {key: value for key, value in SCENARIOS[name].items() if key not in OVERLAPPED}
         settings.pop("deallocate_pipeline_outputs", None)
         if str(settings) not in references:
             references[str(settings)] = train(settings, data_seed)
-        true_losses, true_gradients = references[str(settings)]
+        true_losses, true_gradients, _ = references[str(settings)]
         report[name] = {
             "sent": sent,
+            "wrong_labels": mislabelled,
             "losses": len(losses),
             "losses_equal": not losses or losses == true_losses,
             "gradients": sum(bool(gradient.any()) for gradient in gradients.values()),

@@ -410,3 +410,27 @@ def test_node_ips_is_the_address_that_the_fallback_transport_uses():
         caller.shut_down()
 
     run_ranks(body)
+
+
+@both
+def test_records_and_errors_name_the_slots_stage_chunk_and_microbatch(module):
+    def body(rank):
+        caller = Caller(module, rank, microbatches=4, chunks=2)
+        caller.begin(forward_only=False)
+        if caller.first:
+            module.put_forward_tensor(7, torch.ones(1))
+            module.put_backward_tensor(4, torch.ones(1))
+            rank.hear("got")
+            records = shm_tensor.channels()[0].history()
+            rank.tell("labels", [(r["stage"], r["label"]) for r in records])
+            die()
+        caller.wait_for(6, "backward")  # Across the wrap it has entered the chunk before.
+        (record,) = shm_tensor.channels()[0].history()
+        assert (record["stage"], record["label"]) == (1, "backward microbatch 2 of chunk 0")
+        rank.tell("got")
+        with pytest.raises(shm_tensor.PeerLost, match="stage 1, forward microbatch 0 of chunk 1"):
+            caller.wait_for(2)
+        return rank.hear("labels")
+
+    sent = [(0, "forward microbatch 3 of chunk 1"), (0, "backward microbatch 2 of chunk 1")]
+    assert run_ranks(body, may_die=[0]) == [KILLED, str(sent)]

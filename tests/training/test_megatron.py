@@ -33,15 +33,19 @@ def test_every_schedule_gives_the_loss_and_gradients_of_one_unsplit_model(versio
             assert sum(report["losses"] for report in reports) == MICROBATCHES * pipelines, where
             for report in reports:
                 assert report["losses_equal"] and not report["wrong_gradients"], where
+                assert not report["wrong_labels"], where
                 assert (report["gradients"] > 0) == trains, where
             hops = stages * (2 if "interleaved" in scenario else 1) - 1
             per_hop = MICROBATCHES * (1 + trains) * (1 + ("variable" in scenario))
             assert sum(report["sent"] for report in reports) == hops * per_hop * pipelines, where
 
 
-def test_the_launcher_trains_the_unedited_example_and_logs_the_hop():
+def test_the_launcher_trains_the_unedited_example_and_logs_and_labels_the_hop(tmp_path):
     launch = ["-m", "shm_tensor.megatron", EXAMPLE / "train.py"]
-    result = torchrun(2, *launch, PYTHONPATH=str(megatron_path(NEWEST)))
+    result = torchrun(
+        2, *launch, PYTHONPATH=str(megatron_path(NEWEST)), SHM_TENSOR_TRACE_DIR=str(tmp_path)
+    )
+    assert ["backward microbatch 1" in f.read_text() for f in tmp_path.glob("rank-*")] == [True] * 2
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
     assert len(losses) == 5 and losses[-1] < losses[0] / 4
     assert re.findall("shm_tensor: (?!.*CUDA).*", result.stderr) == [

@@ -1,5 +1,9 @@
 #include "transport/relay/relay.h"
 
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
 namespace shm_tensor {
 
 class Relay::End final : public Transport {
@@ -21,9 +25,7 @@ class Relay::End final : public Transport {
 
   // Never refuses: each frame stands for pool space, so the pools bound the queue.
   bool post(const Frame& frame, bool) override {
-    const std::lock_guard lock(relay_->mutex_);
-    relay_->outgoing_.push_back(frame);
-    relay_->posted_.notify_all();
+    relay_->post(frame);
     return true;
   }
 
@@ -35,17 +37,17 @@ class Relay::End final : public Transport {
     return true;
   }
 
-  std::uint64_t delivered() const override {
-    const std::lock_guard lock(relay_->mutex_);
-    return relay_->delivered_;
-  }
+  std::uint64_t delivered() const override { return relay_->delivered_; }
 
   std::optional<std::string> loss() const override {
     const std::lock_guard lock(relay_->mutex_);
     return relay_->loss_ ? relay_->loss_ : relay_->liveness_.loss();
   }
 
-  void arm(Interest) override {}  // Every batch rings.
+  // Every batch wakes somebody.
+  void arm(Interest interest) override {
+    relay_->callers_sleep_ = interest == Interest::kWakeCallers;
+  }
 
   void sleep(Clock::duration limit) override {
     pollfd fds[] = {{relay_->bell_.fd().get(), POLLIN, 0}, relay_->liveness_.watch()};
@@ -56,6 +58,8 @@ class Relay::End final : public Transport {
 
   void wake() override { relay_->bell_.ring(); }
 
+  std::shared_ptr<Wakeup> callers_wakeup() override { return {relay_, &relay_->callers_}; }
+
  private:
   std::shared_ptr<Relay> relay_;
 };
@@ -63,7 +67,8 @@ class Relay::End final : public Transport {
 Relay::Relay(std::size_t pool_bytes, std::size_t peer_pool_bytes, Reservation when, Socket socket)
     : outbox_(Pool::in(Region::create(pool_bytes + kStagingBytes, when))),
       inbox_(Pool::in(Region::create(peer_pool_bytes + kStagingBytes, when))),
-      liveness_(std::move(socket)) {
+      liveness_(std::move(socket)),
+      batch_(std::make_shared<Batch>()) {
   outbox_.reserve(outbox_.staging());
   outbox_.region->close_fd();
   inbox_.region->close_fd();
@@ -76,42 +81,79 @@ bool Relay::peer_hung_up() const {
 
 std::unique_ptr<Transport> Relay::transport() { return std::make_unique<End>(shared_from_this()); }
 
-bool Relay::take(Batch& batch, const Deadline& deadline) {
-  std::unique_lock lock(mutex_);
-  while (!closed_ && outgoing_.empty()) {
-    if (deadline.expired()) return false;
-    posted_.wait_for(lock, std::chrono::seconds(1));
+void Relay::carry_in(Carrier& carrier) {
+  std::deque<std::pair<std::shared_ptr<Batch>, Carrier::Wait>> posted;
+  const auto post_receive = [&](const std::shared_ptr<Batch>& batch) {
+    const Buffer bytes(batch, reinterpret_cast<std::byte*>(batch.get()));
+    posted.emplace_back(batch, carrier.receive(bytes, sizeof(Batch), kBatchTag));
+    ++receives_posted_;
+  };
+  try {
+    while (posted.size() < kReceivesAhead) post_receive(std::make_shared<Batch>());
+    for (;; posted.pop_front()) {
+      const auto& [batch, wait] = posted.front();
+      wait(kWholeRun);
+      take_in(*batch, carrier);
+      put(*batch);
+      if (batch->is_last != 0) return;
+      post_receive(batch);
+    }
+  } catch (const std::exception& failure) {
+    const Lock lock(mutex_);
+    lose(failure);
   }
-  batch.count = 0;
-  batch.is_last = closed_ ? 1 : 0;
-  for (; !closed_ && !outgoing_.empty() && batch.count < Batch::kMaxFrames; outgoing_.pop_front()) {
-    batch.frames[batch.count++] = outgoing_.front();
-  }
-  return true;
 }
 
-void Relay::sent(const Batch& batch) {
-  const std::lock_guard lock(mutex_);
-  delivered_ += batch.count;
-  bell_.ring();
+// Brings a batch's payloads into the inbox.
+void Relay::take_in(const Batch& batch, Carrier& carrier) {
+  batch.validate();
+  const std::vector<Extent> payloads = batch.payloads(inbox_.size());
+  const bool is_packed = Batch::are_packed(payloads);
+  const std::byte* packed = reinterpret_cast<const std::byte*>(&batch) + batch.packed_offset();
+  std::vector<Carrier::Wait> waits;
+  for (const Extent& payload : payloads) inbox_.reserve(payload);
+  for (const Extent& payload : payloads) {
+    const Buffer place = buffer_at(inbox_.bytes, payload.offset);
+    if (is_packed) {
+      std::memcpy(place.get(), std::exchange(packed, packed + payload.length), payload.length);
+    } else {
+      waits.push_back(carrier.receive(place, payload.length, kPayloadTag));
+    }
+  }
+  for (const Carrier::Wait& wait : waits) wait(kWholeRun);
 }
 
 void Relay::put(const Batch& batch) {
-  const std::lock_guard lock(mutex_);
-  incoming_.insert(incoming_.end(), batch.frames, batch.frames + batch.count);
-  liveness_.note_traffic();
-  if (batch.is_last != 0) {
-    // Our own last batch tells the peer that everything of its own has arrived.
-    closed_ = true;
-    posted_.notify_all();
-    if (!loss_) loss_ = "it closed the channel with tensors unsent";
+  {
+    const Lock lock(mutex_);
+    incoming_.insert(incoming_.end(), batch.frames, batch.frames + batch.count);
+    liveness_.note_traffic();
+    // The peer posts a receive for each batch that it has read.
+    peer_receives_posted_ = batch.receives_posted;
+    const std::uint64_t read =
+        peer_receives_posted_ - std::min(peer_receives_posted_, kReceivesAhead);
+    while (unread_sizes_.size() > batches_sent_ - read) unread_sizes_.pop_front();
+    if (batch.is_last != 0) {
+      // Our own last batch tells the peer that everything of its own has arrived.
+      closed_ = true;
+      posted_.notify_all();
+      if (!loss_) loss_ = "it closed the channel with tensors unsent";
+    }
   }
-  bell_.ring();
+  wake_channel();
 }
 
-void Relay::lose(const std::string& why) {
-  const std::lock_guard lock(mutex_);
-  if (!loss_) loss_ = why;
+void Relay::wake_channel() { callers_sleep_.exchange(false) ? callers_.wake_all() : bell_.ring(); }
+
+void Relay::lose(const std::exception& failure) {
+  constexpr std::size_t kLongest = 300;
+  const std::string text = failure.what();
+  const std::string line = text.substr(0, std::min(text.find('\n'), kLongest));
+  const bool is_ours = dynamic_cast<const Error*>(&failure) != nullptr;
+  if (!loss_) {
+    loss_ = (is_ours ? "this rank cannot take its data (" : "its process, host or link is down (") +
+            line + ")";
+  }
   bell_.ring();
 }
 

@@ -62,6 +62,9 @@ class AnyReceive:
             if (failure := self._failure()) is not None:
                 raise failure
             if (left := deadline - time.monotonic()) <= 0:
+                for work in list(self.works.values()):  # So that their records tell of the timeout.
+                    with contextlib.suppress(ShmTensorError, ValueError):
+                        work.wait(0)
                 raise Timeout(
                     f"rank {self._owner.rank}, receiving from any rank with tag {self.tag}: timed "
                     f"out after {seconds:g} s: no rank has sent with this tag",

@@ -34,12 +34,12 @@ class EarlyOperation:
         tag: int | None = None,
         label: int = 0,
         tensor: torch.Tensor | None = None,
-        any_source: bool = False,
+        claim: _C.Claim | None = None,
     ) -> None:
-        self.is_send, self.tag, self.any_source = is_send, tag, any_source
-        self._trace, self._peer, self._label = trace, peer, label
+        self.is_send, self.tag, self.any_source = is_send, tag, claim is not None
+        self._trace, self._peer, self._label, self._claim = trace, peer, label, claim
         self._number = trace.add_early(
-            is_send, -1 if tag is None else tag, label, tensor, any_source
+            is_send, -1 if tag is None else tag, label, tensor, self.any_source
         )
         self._size = None if tensor is None else tensor.nbytes
 
@@ -61,6 +61,13 @@ class EarlyOperation:
 
     def end(self, state: "_C.RecordState", error: BaseException | None = None) -> None:
         self._trace.update_early(self._number, state, error_text(error), True)
+
+    def withdraw(self) -> None:
+        """Ends it. A receive from any source that another channel has served leaves no record."""
+        if self._claim is not None and self._claim.source(0) is not None:
+            self.forget()
+        else:
+            self.end(_State.WITHDRAWN)
 
     def forget(self) -> None:
         """The channel has taken it over, and keeps its record from here on."""

@@ -19,15 +19,21 @@ from .._native.extension import _C
 from ..errors import ShmTensorError, Timeout, Unavailable
 from .rendezvous import Meeting
 
-_DATA_TAG, _ABORT_TAG = 0, 1
-# The carriers may idle for a whole run. It is the channel's callers that have deadlines.
-_WHOLE_RUN = timedelta(days=3650)
+_TEST_TAG, _ABORT_TAG = 0, 1
 _CONNECT_SECONDS = 60.0
 _GOODBYE_SECONDS = 1.0
 
 
 def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0][:300]
+
+
+def _as_tensor(data: bytearray) -> torch.Tensor:
+    """Wraps bytes without running a kernel.
+
+    A first kernel sets up torch's thread pool, which after a fork is unsafe for two at once.
+    """
+    return torch.frombuffer(data, dtype=torch.uint8)
 
 
 class _MeetingStore(dist.Store):
@@ -62,14 +68,14 @@ def _connect_gloo(meeting: Meeting, other: int, connected: threading.Event) -> A
     """Returns the group, once a known pattern has crossed it both ways."""
     store = _MeetingStore(meeting)
     limit = timedelta(seconds=min(max(meeting.seconds_left(), 0.01), _CONNECT_SECONDS))
-    pattern = torch.arange(1024, device="cpu")
-    echo = torch.zeros_like(pattern)
+    pattern = bytearray(range(251)) * 32
+    echo = bytearray(len(pattern))
     try:
         group = _gloo_pair(store, 1 - other, limit, meeting.options.ip)
         # From here a peer that leaves the meeting has merely finished first.
         connected.set()
-        sending = group.send([pattern], other, _DATA_TAG)
-        group.recv([echo], other, _DATA_TAG).wait(limit)
+        sending = group.send([_as_tensor(pattern)], other, _TEST_TAG)
+        group.recv([_as_tensor(echo)], other, _TEST_TAG).wait(limit)
         sending.wait(limit)
     except ShmTensorError:
         raise
@@ -82,7 +88,7 @@ def _connect_gloo(meeting: Meeting, other: int, connected: threading.Event) -> A
             f"gloo cannot connect ({_first_line(error)})",
             "Set GLOO_SOCKET_IFNAME to an interface that reaches the peer",
         ) from None
-    if not torch.equal(pattern, echo):
+    if pattern != echo:
         raise Unavailable("a test message arrived damaged")
     return group
 
@@ -107,34 +113,13 @@ def _connect_gloo_unless_peer_dies(meeting: Meeting, other: int, relay: _C.Relay
     return outcome.result()
 
 
-def _carry(relay: _C.Relay, group: Any, other: int, incoming: bool) -> None:
-    batch = torch.zeros(_C.BATCH_BYTES, dtype=torch.uint8, device="cpu")
-    move = group.recv if incoming else group.send
-    try:
-        while True:
-            if not incoming and not relay.take(batch):
-                continue
-            works = [move([batch], other, _DATA_TAG)]
-            if incoming:
-                works.pop().wait(_WHOLE_RUN)
-            works += [move([part], other, _DATA_TAG) for part in relay.payloads(batch, incoming)]
-            for work in works:
-                work.wait(_WHOLE_RUN)
-            if relay.finish(batch, incoming):
-                return
-    except ShmTensorError as error:  # The inbox cannot grow.
-        relay.lose(f"this rank cannot take its data ({error})")
-    except RuntimeError as error:
-        relay.lose(f"its process, host or link is down ({_first_line(error)})")
-
-
 class _Carriers:
     def __init__(self, relay: _C.Relay, group: Any, other: int) -> None:
         self._group = group
         self._other = other
         self._threads = [
             threading.Thread(
-                target=_carry, args=(relay, group, other, incoming), name="shm_tensor", daemon=True
+                target=relay.carry, args=(group, other, incoming), name="shm_tensor", daemon=True
             )
             for incoming in (True, False)
         ]
@@ -152,7 +137,7 @@ class _Carriers:
             if any(thread.is_alive() for thread in self._threads):
                 # A timeout fails all that is pending. Gloo offers no other way to do it.
                 with contextlib.suppress(RuntimeError):
-                    nothing = torch.zeros(1, device="cpu")
+                    nothing = _as_tensor(bytearray(1))
                     group.recv([nothing], self._other, _ABORT_TAG).wait(timedelta(milliseconds=1))
                 self._join(_GOODBYE_SECONDS)
 

@@ -193,7 +193,7 @@ class PendingEnd:
         def start(end: _C.Endpoint) -> WithdrawableWork[torch.Tensor]:
             return end.irecv_bytes(tag, alias, claim)
 
-        return self._post(start, out, tag=tag, tensor=out, any_source=claim is not None)
+        return self._post(start, out, tag=tag, tensor=out, claim=claim)
 
     def try_recv(self, tag: int, label: int, /) -> torch.Tensor | None:
         if self.result.done():
@@ -219,7 +219,7 @@ class PendingEnd:
             if any(map(work.must_precede, later)):
                 return False
             self._queue.remove(work)
-            work.operation.end(_State.WITHDRAWN)
+            work.operation.withdraw()
             return True
 
     def close(self, seconds: float, /) -> None:

@@ -18,9 +18,9 @@ from ..channel import Channel, connect
 from .bench_methods import Step, isend_host_seconds, kernel_share_of_copy, round_trips
 from .ranks import STEP_SECONDS, Rank, run_on_two_ranks
 
+_LIKE_WORK = ("recv_out", "gloo")
 _HEADINGS = {
     "recv": "recv()",
-    "recv_out": "recv(out=)",
     "pool": "pool tensor",
     "verify": "verify",
     "copy": "copy_",
@@ -104,7 +104,8 @@ def _measure(rank: Rank, plain: Channel, verified: Channel) -> dict[str, Any]:
             for name, step in steps.items():
                 samples[name] += _one_way_seconds(rank, step, 0.04, alone=name == "copy")
         times = {name: 1e6 * statistics.median(values) for name, values in samples.items()}
-        rows.append({"bytes": size, "one_way_us": times})
+        tails = {name: 1e6 * sorted(all_)[len(all_) * 99 // 100] for name, all_ in samples.items()}
+        rows.append({"bytes": size, "one_way_us": times, "p99_us": tails})
     _show_progress(rank, None)
 
     results: dict[str, Any] = {"rows": rows}
@@ -124,19 +125,28 @@ def _size_text(size: int) -> str:
     return f"{size} B"
 
 
+def _print_row(*cells: str | float) -> None:
+    print("".join(f"{cell:>12}" if isinstance(cell, str) else f"{cell:>12,.1f}" for cell in cells))
+
+
 def _print_table(report: dict[str, Any]) -> None:
     route = f", CUDA {report['cuda_route']}" if report["cuda_route"] else ""
     print(
         f"One-way time in microseconds: {report['device']} tensors over {report['transport']}"
         f"{route}, torch {report['torch']}, {report['cores']} cores"
     )
-    names = list(report["rows"][0]["one_way_us"])
-    headings = ["size", *(_HEADINGS.get(name, name) for name in names), "gloo / recv"]
-    print("".join(f"{heading:>12}" for heading in headings))
+    print("\nInto the receiver's own tensor: the median, and the 99th percentile")
+    _print_row("size", "recv(out=)", "p99", "gloo", "p99", "gloo / ours")
     for row in report["rows"]:
-        times = row["one_way_us"]
-        cells = [_size_text(row["bytes"]), *(f"{times[name]:,.1f}" for name in names)]
-        print("".join(f"{cell:>12}" for cell in (*cells, f"{times['gloo'] / times['recv']:.1f}x")))
+        times, tails = row["one_way_us"], row["p99_us"]
+        cells = [of[name] for name in _LIKE_WORK for of in (times, tails)]
+        _print_row(_size_text(row["bytes"]), *cells, f"{times['gloo'] / times['recv_out']:.1f}x")
+    print("\nOther ways, whose work differs: recv() may return a view, which nobody reads here")
+    names = [name for name in report["rows"][0]["one_way_us"] if name not in _LIKE_WORK]
+    _print_row("size", *(_HEADINGS.get(name, name) for name in names))
+    for row in report["rows"]:
+        _print_row(_size_text(row["bytes"]), *(row["one_way_us"][name] for name in names))
+    print()
     print(f"A rank that waits for a silent peer uses {report['idle_core_percent']:.2f}% of a core.")
     if "isend_host_us" in report:
         print(f"isend of 16 MiB costs the host {report['isend_host_us']:.1f} microseconds.")
