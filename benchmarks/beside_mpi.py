@@ -28,9 +28,11 @@ PEER = 1 - RANK
 Loop = Callable[[int], list[float]]
 
 
-def ping_pongs(channel: shm_tensor.Channel, size: int) -> dict[str, Loop]:
+def ping_pongs(channel: shm_tensor.Channel, size: int, *, echoes: bool) -> dict[str, Loop]:
     """Returns, for each library, a function that times so many round trips."""
     tensor, out = torch.ones(size, dtype=torch.uint8), torch.zeros(size, dtype=torch.uint8)
+    if echoes:
+        tensor = out
     # Arrays over the same memory, since mpi4py is slower with a tensor.
     array, array_out = tensor.numpy(), out.numpy()
 
@@ -91,6 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", default=SIZES)
     parser.add_argument("--busy", type=int, default=0, help="processes that spin meanwhile")
+    parser.add_argument("--echo", action="store_true", help="send back what was received")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=float, default=0.05, help="for each turn")
     parser.add_argument("--transport", default="shm")
@@ -110,7 +113,7 @@ def main() -> None:
                 names = [word for name in ("ours", "mpi", "gloo") for word in (name, "p99", "mean")]
                 print("".join(f"{name:>11}" for name in ("size", *names, "mpi/ours", "gloo/ours")))
             for size in arguments.sizes.split(","):
-                loops = ping_pongs(channel, parse_size(size))
+                loops = ping_pongs(channel, parse_size(size), echoes=arguments.echo)
                 samples = measure(loops, arguments.rounds, arguments.seconds)
                 if RANK == 0:
                     print_row(size, samples)

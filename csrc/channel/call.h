@@ -83,8 +83,11 @@ bool Channel::drive(Call& call, const Deadline& deadline, Operation* awaited, Do
         between();
         mutex_.let_others_in(call.lock);
       } else if (spins_ && link_.transport) {
-        // While we are awake the peer need not wake anybody.
-        link_.transport->arm(Interest::kUrgentFrames);
+        // While we are awake the peer need not wake anybody. Saying so costs a cache miss on each
+        // side, which pays only where every frame is urgent: for pieces.
+        const bool has_pieces =
+            receiver_.mid_pieces() || (awaited != nullptr && awaited->wants_pieces);
+        link_.transport->arm(has_pieces ? Interest::kNothing : Interest::kUrgentFrames);
         const bool shares_core = link_.transport->peer_needs_this_core();
         call.unlocked([&] { spun = spinner.pause(now, shares_core); });
       }

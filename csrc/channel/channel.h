@@ -106,6 +106,9 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void on_frame(const Frame& frame);
   Lock lock_if_idle();
   bool peek();
+  bool join_next_chunk(std::size_t size);
+  template <typename Condition>
+  bool spin_until(const Condition& condition, Clock::time_point began);
   Snapshot take_snapshot() const;
   void begin_closing();
   void end(const Error& cause);

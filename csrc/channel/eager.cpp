@@ -1,4 +1,4 @@
-// The short way for a small host tensor on an idle channel: one frame, and no Operation.
+// The short way for a small host tensor on an idle channel: no Operation, and no allocation.
 //
 // On the wire it is a message like any other, so each rank chooses its own way. Nothing here waits
 // for the mutex, so a caller may keep the GIL, and with that its tensor.
@@ -8,6 +8,27 @@
 #include "channel/call.h"
 
 namespace shm_tensor {
+namespace {
+
+// Returns where the bytes are, if the frame begins a message that is beyond doubt the one for
+// `out`. The long way reports what is wrong with any other.
+const std::byte* find_bytes(const Frame& frame, const EagerTensor& out, const Pool& inbox) {
+  const bool fits = frame.tag == out.tag && frame.placement == Placement::kHost &&
+                    frame.dtype == out.dtype && frame.item_bytes == out.item_bytes &&
+                    frame.data.length <= out.size && frame.dim_count == out.dim_count &&
+                    std::equal(out.dims, out.dims + out.dim_count, frame.dims);
+  if (!fits) return nullptr;
+  if (frame.kind == FrameKind::kInline) {
+    const bool is_whole = frame.data.length == out.size && out.size <= Frame::kInlineBytes;
+    return is_whole ? frame.inline_bytes() : nullptr;
+  }
+  const bool is_block = frame.kind == FrameKind::kBeginBlock &&
+                        frame.data.offset % kAlignment == 0 &&
+                        Extent{frame.data.offset, footprint(out.size)}.within(0, inbox.pool_bytes);
+  return is_block ? inbox.bytes.get() + frame.data.offset : nullptr;
+}
+
+}  // namespace
 
 // Returns the mutex if the channel is idle and open, and otherwise a lock that owns nothing.
 Channel::Lock Channel::lock_if_idle() {
@@ -35,98 +56,125 @@ bool Channel::send_eagerly(const EagerTensor& tensor) {
 
 Channel::Eager Channel::receive_eagerly(const EagerTensor& out, Clock::time_point wait_began) {
   const Lock lock = lock_if_idle();
-  if (!lock || !reader_.is_between_messages() || !receiver_.is_idle(out.tag))
+  if (!lock || !reader_.is_between_messages() || !receiver_.is_idle(out.tag)) {
     return Eager::kRefused;
+  }
   if (!peek()) return Eager::kNothingYet;
-  if (!receiver_.receive_eagerly(next_frame_, out, wait_began)) return Eager::kRefused;
+  const std::byte* const source = find_bytes(next_frame_, out, link_.transport->inbox());
+  if (source == nullptr) return Eager::kRefused;
+  __builtin_prefetch(source);
+  Clock::time_point now = link_.recorder.now();  // While that line is on its way.
+  const Clock::time_point started = wait_began == Clock::time_point() ? now : wait_began;
+
+  std::uint64_t checksum = 0;
+  for (std::size_t copied = 0;;) {
+    const Extent part{copied, next_frame_.data.length - copied};
+    checksum += link_.move_bytes(out.data + copied, source + copied, part, out.size);
+    copied += part.length;
+    if (copied == out.size) break;
+    if (!join_next_chunk(out.size)) return Eager::kRefused;
+    if (next_frame_.data.length == out.size) now = link_.recorder.now();
+  }
+  if (checksum != next_frame_.checksum) return Eager::kRefused;
+
   has_next_frame_ = false;
   ++frames_read_;
+  const auto [route, number] = receiver_.settle_eagerly(next_frame_);
+  link_.recorder.add({out, Direction::kReceive, route, false, false, number, started, wait_began},
+                     out, now);
   if (link_.backed_up()) hand_over();
   return Eager::kDone;
 }
 
+// Waits a moment for a block's next chunk, and adds it to the block's first frame, which is
+// `next_frame_`. So the long way can take over at any point, as if more had come in that frame.
+bool Channel::join_next_chunk(std::size_t size) {
+  Transport& transport = *link_.transport;
+  const auto has_frame = [&] { return transport.next_kind() != FrameKind{}; };
+  if (!has_frame() && !spin_until(has_frame, Clock::now())) return false;
+  Frame chunk;
+  if (transport.next_kind() != FrameKind::kData || !transport.poll(chunk)) return false;
+  ++frames_read_;
+  Extent& whole = next_frame_.data;
+  const bool follows = chunk.data.offset == whole.offset + whole.length && chunk.data.length > 0 &&
+                       chunk.data.length <= size - whole.length && whole.length % kAlignment == 0;
+  if (!follows) next_frame_.kind = {};  // For the long way to report.
+  whole.length += chunk.data.length;
+  next_frame_.checksum = chunk.checksum;
+  return follows;
+}
+
 Clock::time_point Channel::spin_for_frame() {
+  const Clock::time_point began = Clock::now();
+  if (const Lock lock = lock_if_idle()) spin_until([this] { return peek(); }, began);
+  return began;
+}
+
+// Spins under the mutex, for as long as that is cheaper than the long way and nobody else wants it.
+template <typename Condition>
+bool Channel::spin_until(const Condition& condition, Clock::time_point began) {
   constexpr auto kLimit = std::chrono::microseconds(20);
   constexpr int kPollsPerLook = 16;
-  const Clock::time_point began = Clock::now();
-  const Lock lock = lock_if_idle();
-  if (!lock || link_.transport->peer_needs_this_core()) return began;
+  if (link_.transport->peer_needs_this_core()) return false;
   for (Clock::time_point last = began; last - began < kLimit && !mutex_.is_wanted();) {
     for (int polls = 0; polls < kPollsPerLook; ++polls) {
-      if (peek()) return began;
+      if (condition()) return true;
       cpu_relax();
     }
     const Clock::time_point now = Clock::now();
     link_.stats.waited += now - std::exchange(last, now);
   }
-  return began;
+  return false;
 }
 
 bool Sender::send_eagerly(const EagerTensor& tensor) {
-  if (link_.transport->outbox().contains(tensor.data)) return false;  // It may be handed over.
+  const Pool& outbox = link_.transport->outbox();
+  const std::size_t chunk = chunk_length(tensor.size);
+  // A tensor in the pool may be one to hand over.
+  if (outbox.contains(tensor.data) || !link_.transport->has_room(tensor.size / chunk + 1)) {
+    return false;
+  }
+  const bool is_inline = fits_in_frame(tensor.size);
+  const auto block = is_inline ? std::optional<std::uint64_t>(0) : lend(blocks_, tensor.size);
+  if (!block) return false;
+  if (is_inline) --inline_credits_;
+
   Frame frame;
+  frame.kind = is_inline ? FrameKind::kInline : FrameKind::kBeginBlock;
   frame.tag = tensor.tag;
   frame.count = tensor.label.bits();
   frame.dtype = tensor.dtype;
   frame.item_bytes = tensor.item_bytes;
   frame.dim_count = tensor.dim_count;
   std::copy_n(tensor.dims, tensor.dim_count, frame.dims);
-  frame.data.length = tensor.size;
+  std::byte* const place = is_inline ? frame.inline_bytes() : outbox.bytes.get() + *block;
+  Clock::time_point now;
+  for (std::size_t sent = 0; sent < tensor.size; sent += chunk) {
+    const Extent part{sent, std::min(chunk, tensor.size - sent)};
+    frame.data = {*block + sent, part.length};
+    frame.checksum += link_.move_bytes(place + sent, tensor.data + sent, part, tensor.size);
+    if (sent == 0) now = link_.recorder.now();  // While the stores drain.
+    link_.post(frame);
+    frame.kind = FrameKind::kData;
+    frame.dim_count = 0;
+  }
 
-  const bool is_inline = fits_in_frame(tensor.size);
-  std::byte* place = frame.inline_bytes();
-  frame.kind = is_inline ? FrameKind::kInline : FrameKind::kBeginBlock;
-  if (!is_inline) {
-    const auto block = lend(blocks_, tensor.size);
-    if (!block) return false;
-    frame.data.offset = *block;
-    place = link_.transport->outbox().bytes.get() + *block;
-  }
-  frame.checksum = link_.move_bytes(place, tensor.data, {0, tensor.size}, tensor.size);
-  const Clock::time_point now = link_.recorder.now();  // While the stores drain.
-  if (!link_.try_post(frame)) {
-    if (!is_inline) on_release(frame.data.offset);
-    return false;
-  }
-  if (is_inline) --inline_credits_;
   ++link_.stats.messages_sent;
   link_.stats.bytes_sent += tensor.size;
-  link_.stats.copies += tensor.size > 0 ? 1 : 0;
+  ++link_.stats.copies;
   const Route route = is_inline ? Route::kRing : Route::kBlock;
   link_.recorder.add({tensor, Direction::kSend, route, false, false, ++begun_, now, {}}, tensor,
-                     now);
+                     tensor.size > chunk ? link_.recorder.now() : now);
   return true;
 }
 
-// Takes only a frame that is beyond doubt. The long way reports what is wrong with any other.
-bool Receiver::receive_eagerly(const Frame& frame, const EagerTensor& out,
-                               Clock::time_point wait_began) {
-  const bool fits = frame.tag == out.tag && frame.placement == Placement::kHost &&
-                    frame.dtype == out.dtype && frame.item_bytes == out.item_bytes &&
-                    frame.data.length == out.size && frame.dim_count == out.dim_count &&
-                    std::equal(out.dims, out.dims + out.dim_count, frame.dims);
-  if (!fits) return false;
-  const Pool& inbox = link_.transport->inbox();
-  const bool is_inline = frame.kind == FrameKind::kInline && out.size <= Frame::kInlineBytes;
-  const bool is_block = frame.kind == FrameKind::kBeginBlock &&
-                        frame.data.offset % kAlignment == 0 &&
-                        Extent{frame.data.offset, footprint(out.size)}.within(0, inbox.pool_bytes);
-  if (!is_inline && !is_block) return false;
-  const std::byte* const from =
-      is_inline ? frame.inline_bytes() : inbox.bytes.get() + frame.data.offset;
-  __builtin_prefetch(from);
-  const Clock::time_point now = link_.recorder.now();  // While that line is on its way.
-  if (link_.move_bytes(out.data, from, {0, out.size}, out.size) != frame.checksum) return false;
-
+std::pair<Route, std::uint64_t> Receiver::settle_eagerly(const Frame& frame) {
+  const bool is_inline = frame.kind == FrameKind::kInline;
   is_inline ? return_credit() : release(frame.data);
   ++link_.stats.messages_received;
-  link_.stats.bytes_received += out.size;
-  link_.stats.copies += out.size > 0 ? 1 : 0;
-  const Route route = is_inline ? Route::kRing : Route::kBlock;
-  const Clock::time_point started = wait_began == Clock::time_point() ? now : wait_began;
-  link_.recorder.add({out, Direction::kReceive, route, false, false, ++begun_, started, wait_began},
-                     out, now);
-  return true;
+  link_.stats.bytes_received += frame.data.length;
+  ++link_.stats.copies;
+  return {is_inline ? Route::kRing : Route::kBlock, ++begun_};
 }
 
 }  // namespace shm_tensor

@@ -56,13 +56,6 @@ class Link {
     return post(frame, urgent);
   }
 
-  // Posts the frame now or not at all. Nothing may be backed up.
-  bool try_post(const Frame& frame) {
-    if (!transport->post(frame, false)) return false;
-    ++posted_;
-    return true;
-  }
-
   bool flush() {
     const std::size_t before = waiting_.size();
     while (backed_up() && transport->post(waiting_.front().first, waiting_.front().second)) {

@@ -32,6 +32,7 @@ struct Operation : Trail {
   std::atomic<bool> done{false};
   std::optional<Error> error;
   bool under_way = false;
+  bool wants_pieces = false;  // A receive whose caller has asked for them.
 
   // For its record.
   int waiters = 0;
@@ -40,9 +41,9 @@ struct Operation : Trail {
   Clock::time_point timed_out_at;
 };
 
-// A small, contiguous host tensor that stays in place for the length of a call.
+// A small, contiguous host tensor, not empty, that stays in place for the length of a call.
 struct EagerTensor : Subject {
-  static constexpr std::size_t kMaxBytes = 16 << 10;
+  static constexpr std::size_t kMaxBytes = 256 << 10;
 
   std::uint8_t dtype;
   std::uint8_t item_bytes;

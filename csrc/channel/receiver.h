@@ -27,10 +27,10 @@ class Receiver {
   bool is_idle(std::int64_t tag) const {
     return unfinished_ == 0 && (tags_.empty() || tags_.count(tag) == 0);
   }
-  // Copies a message that is all in this frame or its block into `out`, if it fits. For when idle.
-  bool receive_eagerly(const Frame& frame, const EagerTensor& out, Clock::time_point wait_began);
+  // Accounts for a whole message that the short way has copied out. Returns its route and number.
+  std::pair<Route, std::uint64_t> settle_eagerly(const Frame& frame);
   // For a receive whose caller stays to do the copying.
-  void ask_for_pieces(const Receive& receive);
+  void ask_for_pieces(Receive& receive);
   // Its message, if it has one, goes back for the next receive.
   void cancel(const std::shared_ptr<Receive>& receive);
   // Whether a later receive waits for the same tag.
@@ -53,6 +53,7 @@ class Receiver {
   // Whether a frame could give the channel work to do before anybody waits.
   bool expecting() const { return unfinished_ > 0 || (arriving_ && arriving_->receive); }
   bool mid_message() const { return arriving_ != nullptr; }
+  bool mid_pieces() const { return arriving_ && arriving_->is_in_pieces(); }
   Error why_stalled(const Receive& receive) const;
   // Whether the backlog is full, and holds up the sender.
   bool has_parked_message() const;

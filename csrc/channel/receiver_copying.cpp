@@ -11,11 +11,13 @@ void Receiver::schedule(const MessagePtr& message) {
 }
 
 // Pieces go from cache to cache, where a large block would go out to memory and come back.
-void Receiver::ask_for_pieces(const Receive& receive) {
+void Receiver::ask_for_pieces(Receive& receive) {
+  constexpr std::size_t kWorthwhile = 2 << 20;
   if (receive.out == nullptr || receive.under_way || receive.done ||
-      !link_.transport->shares_memory() || receive.expected->tensor_bytes() < kBeyondCache) {
+      !link_.transport->shares_memory() || receive.expected->tensor_bytes() < kWorthwhile) {
     return;
   }
+  receive.wants_pieces = true;
   Frame frame;
   frame.kind = FrameKind::kWaiting;
   frame.tag = receive.tag;

@@ -229,6 +229,20 @@ bool Sender::on_release(std::uint64_t offset) {
   return true;
 }
 
+void Sender::on_waiting(std::int64_t tag, std::uint64_t begun) {
+  awaited_ = {tag, begun};
+  if (queue_.empty() || begun + 1 != begun_) return;
+  // The request has crossed the message's first frame. So early, it pays to begin again.
+  Send& send = *queue_.front();
+  if (!send.under_way || send.tag != tag || !progress_.block || progress_.handed_over ||
+      send.bytes_ready || progress_.sent > progress_.size / 8) {
+    return;
+  }
+  link_.post(FrameKind::kAbort, false);
+  send.under_way = false;
+  awaited_ = {tag, begun_};
+}
+
 void Sender::on_delivered(std::uint64_t frames) {
   for (; !posted_.empty() && posted_.front().last_frame <= frames; posted_.pop_front()) {
     link_.finish(posted_.front().send);

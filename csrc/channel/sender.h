@@ -32,7 +32,7 @@ class Sender {
   // Acts on a kRelease or kCredit frame. False for any other, and for one that is impossible.
   bool take_back(const Frame& frame);
   void on_backlog_full(std::uint64_t limit) { peer_backlog_ = limit; }
-  void on_waiting(std::int64_t tag, std::uint64_t begun) { awaited_ = {tag, begun}; }
+  void on_waiting(std::int64_t tag, std::uint64_t begun);
   void on_delivered(std::uint64_t frames);
   // Fails what is pending and whatever is started later.
   void end(const Error& cause);

@@ -42,7 +42,8 @@ struct Pool {
 
 // What should end a sleep.
 enum class Interest : std::uint32_t {
-  kUrgentFrames = 1,
+  kNothing,
+  kUrgentFrames,
   kEverything,
   kWakeCallers,  // Everything too, but a transport that can wakes callers_wakeup() instead.
 };
@@ -72,6 +73,10 @@ class Transport {
   // Sends the frame after its payload. False if the peer must read some first.
   virtual bool post(const Frame& frame, bool urgent) = 0;
   virtual bool poll(Frame& frame) = 0;
+  // For the short way, which only a transport that shares memory is asked for: whether so many
+  // frames can be posted, and the kind of frame that poll() would give, or none.
+  virtual bool has_room(std::size_t /*frames*/) const { return false; }
+  virtual FrameKind next_kind() const { return {}; }
   // How many posted frames would reach the peer even if this process died now.
   virtual std::uint64_t delivered() const = 0;
   // Why the peer is gone. Whatever it delivered can still be polled.

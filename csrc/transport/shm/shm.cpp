@@ -65,7 +65,7 @@ class ShmTransport final : public Transport {
   std::size_t chunk_bytes() const override { return 256 << 10; }
 
   bool post(const Frame& frame, bool urgent) override {
-    if (posted_ - out_->frames_read.load(std::memory_order_acquire) >= SharedRing::kSlots) {
+    if (!has_room(1)) {
       ring_peer(Interest::kUrgentFrames);
       return false;
     }
@@ -93,6 +93,17 @@ class ShmTransport final : public Transport {
       ring_peer(Interest::kEverything);
     }
     return true;
+  }
+
+  bool has_room(std::size_t frames) const override {
+    return posted_ - out_->frames_read.load(std::memory_order_acquire) <=
+           SharedRing::kSlots - frames;
+  }
+
+  FrameKind next_kind() const override {
+    const SharedRing::Slot& slot = in_->slots[polled_ % SharedRing::kSlots];
+    if (slot.number.load(std::memory_order_acquire) != polled_ + 1) return {};
+    return static_cast<FrameKind>(slot.frame[offsetof(Frame, kind)]);
   }
 
   std::uint64_t delivered() const override { return posted_; }
