@@ -62,8 +62,11 @@ Channel::Eager Channel::receive_eagerly(const EagerTensor& out, Clock::time_poin
   if (!peek()) return Eager::kNothingYet;
   const std::byte* const source = find_bytes(next_frame_, out, link_.transport->inbox());
   if (source == nullptr) return Eager::kRefused;
-  __builtin_prefetch(source);
-  Clock::time_point now = link_.recorder.now();  // While that line is on its way.
+  constexpr std::size_t kHeadStart = 512;
+  for (std::size_t at = 0; at < std::min(out.size, kHeadStart); at += kAlignment) {
+    __builtin_prefetch(source + at);
+  }
+  Clock::time_point now = link_.recorder.now();  // While those lines are on their way.
   const Clock::time_point started = wait_began == Clock::time_point() ? now : wait_began;
 
   std::uint64_t checksum = 0;
@@ -148,13 +151,15 @@ bool Sender::send_eagerly(const EagerTensor& tensor) {
   frame.dim_count = tensor.dim_count;
   std::copy_n(tensor.dims, tensor.dim_count, frame.dims);
   std::byte* const place = is_inline ? frame.inline_bytes() : outbox.bytes.get() + *block;
-  Clock::time_point now;
+  // A peer that spins should not wait for our clock, but one that is woken may take our core.
+  Clock::time_point now =
+      link_.transport->peer_is_asleep() ? link_.recorder.now() : Clock::time_point();
   for (std::size_t sent = 0; sent < tensor.size; sent += chunk) {
     const Extent part{sent, std::min(chunk, tensor.size - sent)};
     frame.data = {*block + sent, part.length};
     frame.checksum += link_.move_bytes(place + sent, tensor.data + sent, part, tensor.size);
-    if (sent == 0) now = link_.recorder.now();  // While the stores drain.
     link_.post(frame);
+    if (now == Clock::time_point()) now = link_.recorder.now();
     frame.kind = FrameKind::kData;
     frame.dim_count = 0;
   }

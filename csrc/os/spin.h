@@ -28,13 +28,15 @@ class Spinner {
   // Waits a moment. False once it is time to sleep instead.
   bool pause(Clock::time_point now, bool peer_needs_this_core) const {
     const auto idle = now - since_;
-    if (idle < kPureSpin && !peer_needs_this_core) {
+    const bool is_crowded = now < crowded_until;
+    if (idle < kPureSpin && !peer_needs_this_core && (is_crowded || !core_is_shared)) {
       cpu_relax();
       return true;
     }
-    if (idle > kPatience || now < crowded_until) return false;
+    if (idle > kPatience || is_crowded) return false;
     ::sched_yield();
     const Clock::time_point after = Clock::now();
+    core_is_shared = after - now > kSlowYield;
     if (after - now > kTimeSlice) crowded_until = after + kCrowdedFor;
     return true;
   }
@@ -43,8 +45,11 @@ class Spinner {
   static constexpr auto kPureSpin = std::chrono::microseconds(50);
   // Longer than a sleeping peer takes to wake, or two ranks would keep putting each other to sleep.
   static constexpr auto kPatience = std::chrono::microseconds(300);
+  // A yield this slow ran somebody else, such as another rank.
+  static constexpr auto kSlowYield = std::chrono::microseconds(2);
   static constexpr auto kTimeSlice = std::chrono::microseconds(700);
   static constexpr auto kCrowdedFor = std::chrono::milliseconds(500);
+  static inline thread_local bool core_is_shared = false;
   static inline thread_local Clock::time_point crowded_until;
 
   Clock::time_point since_;

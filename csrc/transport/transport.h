@@ -74,8 +74,9 @@ class Transport {
   virtual bool post(const Frame& frame, bool urgent) = 0;
   virtual bool poll(Frame& frame) = 0;
   // For the short way, which only a transport that shares memory is asked for: whether so many
-  // frames can be posted, and the kind of frame that poll() would give, or none.
+  // frames can be posted, whether one would wake the peer, and the kind that poll() would give.
   virtual bool has_room(std::size_t /*frames*/) const { return false; }
+  virtual bool peer_is_asleep() const { return true; }
   virtual FrameKind next_kind() const { return {}; }
   // How many posted frames would reach the peer even if this process died now.
   virtual std::uint64_t delivered() const = 0;

@@ -73,5 +73,23 @@ TEST_CASE("threads mix both ways while their records are read") {
   for (auto& player : players) CHECK(player.get());
 }
 
+TEST_CASE("the long way takes over a message whose sender pauses between two chunks") {
+  if (over_rdma()) return;
+  const Pair pair;
+  const Bytes sent = pattern(100'000, 1);
+  std::atomic<std::size_t> ready{32 << 10};
+  const auto send = sending(sent);
+  send->bytes_ready = [&] { return ready.load(); };
+  pair.a->start(send);
+
+  Bytes out(sent.size());
+  const auto size = static_cast<std::int64_t>(out.size());
+  CHECK(pair.b->receive_eagerly({{0}, 0, 1, 1, &size, out.data(), out.size()}) ==
+        Channel::Eager::kRefused);
+  ready = sent.size();
+  CHECK(same(pair.b.recv(), sent));
+  pair.a->wait(send, patiently());
+}
+
 TEST_SUITE_END();
 }  // namespace shm_tensor::testing

@@ -77,5 +77,24 @@ TEST_CASE("of two messages that race for one claim, one is taken and the other s
   }
 }
 
+TEST_CASE("a request for pieces that crosses the first chunk of its message begins that anew") {
+  Link link(connect_shm_to_self(8 * kMiB, Reservation::kOnDemand), {});
+  Sender sender(link);
+  const auto send = sending(Bytes(4 * kMiB), 5);
+  sender.start(send);
+  sender.step();
+  sender.on_waiting(6, 0);
+  sender.step();
+  CHECK(send->route == Route::kBlock);
+  sender.on_waiting(5, 0);
+  sender.step();
+  CHECK(send->route == Route::kPieces);
+
+  std::vector<FrameKind> kinds;
+  for (Frame frame; link.transport->poll(frame);) kinds.push_back(frame.kind);
+  using K = FrameKind;
+  CHECK(kinds == std::vector{K::kBeginBlock, K::kData, K::kAbort, K::kBeginPieces, K::kData});
+}
+
 TEST_SUITE_END();
 }  // namespace shm_tensor::testing

@@ -100,6 +100,11 @@ class ShmTransport final : public Transport {
            SharedRing::kSlots - frames;
   }
 
+  bool peer_is_asleep() const override {
+    return out_->reader_interest.load(std::memory_order_relaxed) >=
+           static_cast<std::uint32_t>(Interest::kEverything);
+  }
+
   FrameKind next_kind() const override {
     const SharedRing::Slot& slot = in_->slots[polled_ % SharedRing::kSlots];
     if (slot.number.load(std::memory_order_acquire) != polled_ + 1) return {};
