@@ -124,8 +124,10 @@ def test_a_bad_variable_gets_one_line(command, name, value, monkeypatch, capfd):
     assert f"SHM_TENSOR_{name}: " in line and "Correct or unset it" in line
 
 
-def test_doctor_tries_each_neighbour_under_torchrun():
-    lines = torchrun(3, "-m", "shm_tensor", "doctor", "--json").stdout.splitlines()
+def test_doctor_tries_each_neighbour_under_torchrun_and_leaves_a_jobs_records_alone(tmp_path):
+    doctor = ["-m", "shm_tensor", "doctor", "--json"]
+    lines = torchrun(3, *doctor, SHM_TENSOR_TRACE_DIR=str(tmp_path)).stdout.splitlines()
+    assert list(tmp_path.iterdir()) == []
     reports = {report["rank"]: statuses(report) for report in map(json.loads, lines)}
     for rank in range(3):
         assert [reports[rank][f"rank {peer}"] for peer in {0, 1, 2} - {rank}] == ["ok", "ok"]

@@ -186,6 +186,17 @@ def test_a_folder_that_cannot_be_written_gets_one_line(tmp_path, monkeypatch, ca
     assert "Not a directory" in line and "SHM_TENSOR_TRACE_DIR" in line
 
 
+def test_a_working_folder_that_is_gone_does_not_fail_connect(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHM_TENSOR_TRACE_DIR", "relative")
+
+    def body(_):
+        os.chdir(tmp_path)
+        tmp_path.rmdir()
+        return len(both_ends()), shm_tensor.dump()
+
+    assert run_ranks(body, 1) == [(2, None)]
+
+
 def test_dump_without_a_folder_names_the_variable(caplog):
     assert shm_tensor.dump() is None
     assert "SHM_TENSOR_TRACE_DIR" in caplog.text

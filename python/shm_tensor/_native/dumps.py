@@ -23,11 +23,18 @@ _stack_reader: threading.Thread | None = None
 
 
 def set_up_dumps() -> bool:
-    """Passes SHM_TENSOR_TRACE_DIR on to the writer. Returns whether it is set."""
-    global _stack_reader
-    folder = read_variable("SHM_TENSOR_TRACE_DIR", _absolute_path)
-    if folder is None:
+    """Passes SHM_TENSOR_TRACE_DIR on to the writer. Returns whether that has a folder."""
+    try:
+        if (folder := read_variable("SHM_TENSOR_TRACE_DIR", _absolute_path)) is not None:
+            _configure(folder)
+    except (OSError, RuntimeError) as error:  # The working folder is gone, or no thread starts.
+        log.warning("shm_tensor: no records: %s. Check SHM_TENSOR_TRACE_DIR", error)
         return False
+    return folder is not None
+
+
+def _configure(folder: str) -> None:
+    global _stack_reader
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - seconds_from_boot_to_start()
     host = socket.gethostname()
     header = {
@@ -41,7 +48,6 @@ def set_up_dumps() -> bool:
         _stack_reader = threading.Thread(target=_serve_stacks, name="shm_tensor dump", daemon=True)
         _stack_reader.start()
     _C.configure_tracer(os.fsencode(folder), suffix, json.dumps(header)[1:-1])
-    return True
 
 
 def dump() -> Path | None:

@@ -57,6 +57,8 @@ def _examine(deadline: float) -> tuple[list[Finding], bool]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    # The trials' records would pass for a newer run of the job that is being looked into.
+    os.environ.pop("SHM_TENSOR_TRACE_DIR", None)
     findings, all_ended = _examine(time.monotonic() + _SECONDS)
     status = int(any(finding.status == "failure" for finding in findings))
     rank = os.environ.get("RANK") if "TORCHELASTIC_RUN_ID" in os.environ else None
