@@ -31,6 +31,7 @@ add_library(shm_tensor_core STATIC
   channel/receiver_reporting.cpp
   channel/recorder.cpp
   channel/sender.cpp
+  channel/sender_pool.cpp
   channel/snapshot.cpp
   device/device_closing.cpp
   device/device_handshake.cpp

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ._connect.early_endpoint import EarlyEndpoint
 from ._connect.options import Options
 from ._connect.peers import Peers
 from ._connect.pending import PendingEnd
@@ -47,7 +48,7 @@ class Channel:
         set_up_logging()
         self._timeout = options.timeout
         self._pending = PendingEnd(store, options)
-        self._use(self._pending)
+        self._use(EarlyEndpoint(self._pending))
         _open_ends.add(self._pending)
         try:
             self._pending.wait_unless_peer_is_busy()
@@ -143,7 +144,7 @@ class Channel:
         """Finishes pending sends and frees the channel. Received tensors stay valid."""
         self._pending.close(self._timeout)
 
-    def _use(self, end: PendingEnd | _C.Endpoint) -> None:
+    def _use(self, end: EarlyEndpoint | _C.Endpoint) -> None:
         # These and the two methods below take a label last. The public methods pass 0, for none.
         self._end, self._send, self._recv, self._try_recv = end, end.send, end.recv, end.try_recv
 

@@ -2,7 +2,7 @@
 
 connect() normally waits for the handshake. But in a ring each rank may be waiting for the next,
 so it returns early when the peer is itself waiting for somebody else. Until the peer arrives,
-this class takes the native endpoint's place.
+operations queue here.
 """
 
 import concurrent.futures
@@ -12,7 +12,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -20,10 +20,10 @@ import torch
 import torch.distributed as dist
 
 from .._native.dumps import dump_for, set_up_dumps
-from .._native.extension import _C, uninterrupted
+from .._native.extension import _C
 from .._native.work import WithdrawableWork
 from ..errors import ShmTensorError, Timeout
-from .early import EarlyOperation, error_text, state_after
+from .early_operation import EarlyOperation, error_text, state_after
 from .handshake import Connection, Handshake, connect_to_self, native_terms
 from .options import Options
 from .queued_work import QueuedWork, Start
@@ -32,7 +32,6 @@ from .rendezvous import Meeting, why_absent
 _T = TypeVar("_T")
 _State = _C.RecordState
 _GRACE_SECONDS = 2
-_COUNTS = ("messages_sent", "messages_received", "bytes_sent", "bytes_received", "copies")
 
 # Two handshakes under one name would overwrite each other's keys, so they take turns.
 _latest: "weakref.WeakValueDictionary[object, threading.Thread]" = weakref.WeakValueDictionary()
@@ -54,11 +53,11 @@ class PendingEnd:
         set_up_dumps()
         if options.rank == options.peer:
             connection = connect_to_self(options)
-            self.trace = _new_trace(options)
+            self._trace = _new_trace(options)
             self._succeed(connection)
             return
         meeting = Meeting(store, options)
-        self.trace = _new_trace(options)
+        self._trace = _new_trace(options)
         self._cancel = meeting.cancel
         with _latest_lock:
             arguments = (Handshake(meeting), _latest.get(meeting.identity))
@@ -86,7 +85,7 @@ class PendingEnd:
             self._may_return.set()
 
     def _succeed(self, connection: Connection) -> None:
-        self.trace.connect(connection.endpoint, connection.id, connection.transport)
+        self._trace.connect(connection.endpoint, connection.id, connection.transport)
         while self._queue:
             self._queue.pop(0).start(connection.endpoint)
         self.result.set_result(connection)
@@ -94,15 +93,20 @@ class PendingEnd:
     def _fail(self, error: BaseException) -> None:
         try:
             state = _State.CLOSED if self._is_closed else state_after(error)
-            self.trace.give_up(state, error_text(error))
+            self._trace.give_up(state, error_text(error))
             dump_for(error)
         finally:
             self.result.set_exception(error)
 
     @property
     def is_open(self) -> bool:
-        failed = self.result.done() and not self._succeeded()
+        failed = self.result.done() and not self.has_succeeded()
         return os.getpid() == self._pid and not self._is_closing and not failed
+
+    @property
+    def trace(self) -> _C.ChannelTrace:
+        self._refuse_forked_child()
+        return self._trace
 
     def has_ended(self) -> bool:
         return self.result.done()
@@ -110,7 +114,7 @@ class PendingEnd:
     def wait_unless_peer_is_busy(self) -> None:
         if self._options.in_background:
             return
-        with self._blocking() as operation:
+        with self.blocking() as operation:
             operation.note(_State.WAITING)
             # The handshake has a deadline of its own, unless the store has hung.
             if not self._may_return.wait(self._options.timeout + _GRACE_SECONDS):
@@ -125,7 +129,7 @@ class PendingEnd:
         """Waits for the handshake, and raises its error."""
         seconds = _C.to_seconds(timeout, self._options.timeout)
         if not self.result.done():
-            with self._blocking() as operation:
+            with self.blocking() as operation:
                 self.seconds_after_handshake(seconds, operation)
         return self.result.result()
 
@@ -137,7 +141,7 @@ class PendingEnd:
         if self.result.done():
             self.result.result()
             return seconds
-        self._check_usable()
+        self.check_usable()
         began = time.monotonic()
         operation.note(_State.WAITING)
         with operation.profiled("wait_"):
@@ -149,66 +153,6 @@ class PendingEnd:
             raise error
         self.result.result()
         return max(seconds - (time.monotonic() - began), 0.0)
-
-    def send(self, t: torch.Tensor, tag: int, label: int, /) -> None:
-        with self._blocking(is_send=True, tag=_C.to_tag(tag), label=label, tensor=t) as operation:
-            self.seconds_after_handshake(None, operation)
-        return uninterrupted[self.connection().endpoint.send, t, tag, label]
-
-    def recv(
-        self, tag: int, out: torch.Tensor | None, timeout: float | timedelta | None, label: int, /
-    ) -> torch.Tensor:
-        with self._blocking(tag=_C.to_tag(tag), label=label, tensor=out) as operation:
-            seconds = self.seconds_after_handshake(timeout, operation)
-        return uninterrupted[self.connection().endpoint.recv, tag, out, seconds, label]
-
-    def isend(self, t: torch.Tensor, tag: int, label: int, /) -> WithdrawableWork[None]:
-        tag, held = _C.to_tag(tag), _C.hold_for_send(t)
-
-        def start(end: _C.Endpoint) -> WithdrawableWork[None]:
-            if isinstance(held, _C.EarlyDownload):
-                return uninterrupted[end.isend_download, held, tag, label]
-            return uninterrupted[end.isend, held, tag, label]
-
-        return self._post(start, None, is_send=True, tag=tag, label=label, tensor=t)
-
-    def irecv(
-        self, tag: int, out: torch.Tensor | None, label: int, /
-    ) -> WithdrawableWork[torch.Tensor]:
-        if out is not None:
-            _C.check_destination(out)
-        tag = _C.to_tag(tag)
-
-        def start(end: _C.Endpoint) -> WithdrawableWork[torch.Tensor]:
-            return uninterrupted[end.irecv, tag, out, label]
-
-        return self._post(start, out, tag=tag, label=label, tensor=out)
-
-    def irecv_bytes(
-        self, tag: int, out: torch.Tensor, claim: _C.Claim | None, /
-    ) -> WithdrawableWork[torch.Tensor]:
-        _C.check_destination(out)
-        tag, alias = _C.to_tag(tag), out.detach()
-
-        def start(end: _C.Endpoint) -> WithdrawableWork[torch.Tensor]:
-            return end.irecv_bytes(tag, alias, claim)
-
-        return self._post(start, out, tag=tag, tensor=out, claim=claim)
-
-    def try_recv(self, tag: int, label: int, /) -> torch.Tensor | None:
-        if self.result.done():
-            return uninterrupted[self.connection().endpoint.try_recv, tag, label]
-        self._check_usable()
-        _C.to_tag(tag)
-        return None
-
-    def empty(self, shape: Sequence[int], like: torch.Tensor, /) -> torch.Tensor:
-        return self.connection().endpoint.empty(shape, like)
-
-    def stats(self) -> dict[str, float]:
-        if self._succeeded():
-            return self.connection().endpoint.stats()
-        return {**dict.fromkeys(_COUNTS, 0), "pool_misses": 0, "wait_seconds": 0.0}
 
     def take_back(self, work: QueuedWork[Any]) -> bool:
         """Removes a work from the queue, unless it has started or another waits behind it."""
@@ -271,38 +215,37 @@ class PendingEnd:
         with self._lock:
             self._is_closed = True
             self._queue.clear()
-            if self._succeeded():
+            if self.has_succeeded():
                 return self.result.result()
         self._cancel()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(0.5)
         return None
 
-    def _post(
+    def post(
         self, start: Start[_T], out: torch.Tensor | None, **details: Any
     ) -> WithdrawableWork[_T]:
         """Queues an operation for the handshake's end. `details` are those of EarlyOperation."""
-        self._check_usable()
+        self.check_usable()
         if not self.result.done():
-            operation = EarlyOperation(self.trace, self._options.peer, **details)
+            operation = EarlyOperation(self._trace, self._options.peer, **details)
+            work = None
             try:
                 work = QueuedWork(self, start, out, operation)
-            except BaseException:
-                operation.forget()
-                raise
-            try:
                 with operation.profiled("i"), self._lock:
                     if not self.result.done():
                         self._queue.append(work)
                         return work
-            except BaseException:  # A signal: the caller will not get the work.
-                work._withdraw()
+            except BaseException:  # Such as a signal's: the caller will not get the work.
+                if work is not None:
+                    work._withdraw()
+                operation.forget()
                 raise
             operation.forget()
         return start(self.connection().endpoint)
 
     @contextlib.contextmanager
-    def _blocking(self, **details: Any) -> Iterator[EarlyOperation]:
+    def blocking(self, **details: Any) -> Iterator[EarlyOperation]:
         """Records a call for as long as it waits for the handshake, and for good if it fails."""
         operation = EarlyOperation(self.trace, self._options.peer, **details)
         try:
@@ -324,16 +267,19 @@ class PendingEnd:
     def _has_queued_sends(self) -> bool:
         return any(work.operation.is_send for work in list(self._queue))
 
-    def _succeeded(self) -> bool:
+    def has_succeeded(self) -> bool:
         return self.result.done() and self.result.exception() is None
 
-    def _check_usable(self) -> None:
+    def check_usable(self) -> None:
+        self._refuse_forked_child()
+        if self._is_closing:
+            raise _closed()
+
+    def _refuse_forked_child(self) -> None:
         if os.getpid() != self._pid:
             raise ShmTensorError(
                 "a channel cannot be used in a forked child", "Use it in the process that connected"
             )
-        if self._is_closing:
-            raise _closed()
 
 
 def _new_trace(options: Options) -> _C.ChannelTrace:

@@ -10,7 +10,7 @@ import torch
 from .._native.cuda import refuse_capture
 from .._native.extension import _C
 from .._native.work import WithdrawableWork
-from .early import EarlyOperation
+from .early_operation import EarlyOperation
 
 _T = TypeVar("_T")
 Start = Callable[[_C.Endpoint], WithdrawableWork[_T]]

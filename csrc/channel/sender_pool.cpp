@@ -1,0 +1,68 @@
+// Who has which part of the outbox.
+
+#include "channel/sender.h"
+
+namespace shm_tensor {
+
+std::optional<std::uint64_t> Sender::allocate(Allocator& from, Use use) {
+  const auto offset = from.allocate(use.length);
+  if (!offset) return std::nullopt;
+  try {
+    link_.transport->outbox().reserve({*offset, use.length});
+  } catch (const Error&) {
+    // A pool that cannot grow is as good as full. The staging area is always reserved.
+    from.release({*offset, use.length});
+    return std::nullopt;
+  }
+  uses_.emplace(*offset, use);
+  return offset;
+}
+
+std::optional<std::uint64_t> Sender::lend(Allocator& from, std::size_t length) {
+  return allocate(from, {length, false, true});
+}
+
+bool Sender::take_back(const Frame& frame) {
+  if (frame.kind == FrameKind::kRelease) return on_release(frame.data.offset);
+  if (frame.kind != FrameKind::kCredit || frame.count > kInlineCredits - inline_credits_) {
+    return false;
+  }
+  inline_credits_ += frame.count;
+  return true;
+}
+
+bool Sender::on_release(std::uint64_t offset) {
+  const auto use = uses_.find(offset);
+  if (use == uses_.end() || !use->second.lent) return false;
+  if (offset >= pool_bytes_) peer_backlog_.reset();
+  use->second.lent = false;
+  free_if_unused(use);
+  return true;
+}
+
+std::optional<std::uint64_t> Sender::hold_block(std::size_t size) {
+  return allocate(blocks_, {size, true, false});
+}
+
+bool Sender::drop_block(std::uint64_t offset) {
+  const auto use = uses_.find(offset);
+  use->second.held = false;
+  return free_if_unused(use);
+}
+
+bool Sender::free_if_unused(std::unordered_map<std::uint64_t, Use>::iterator use) {
+  if (use->second.held || use->second.lent) return false;
+  (use->first >= pool_bytes_ ? staging_ : blocks_).release({use->first, use->second.length});
+  uses_.erase(use);
+  return true;
+}
+
+std::vector<Extent> Sender::unused() const {
+  std::vector<Extent> parts;
+  for (const Allocator* allocator : {&blocks_, &staging_}) {
+    for (const auto& [offset, length] : allocator->free_runs()) parts.push_back({offset, length});
+  }
+  return parts;
+}
+
+}  // namespace shm_tensor
