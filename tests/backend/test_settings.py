@@ -1,9 +1,11 @@
 """Where settings come from, and what a wrong one is told."""
 
+import sys
 from pathlib import Path
 
 import pytest
 
+from backend.support import ROOT, edit, run
 from torch_ext_build._util.errors import BuildError
 from torch_ext_build.config.pyproject import load_project
 from torch_ext_build.config.settings import backend_settings, load_settings
@@ -88,3 +90,17 @@ def test_a_file_in_another_encoding_is_told_so(tmp_path, encoding, cause):
 
 def test_other_settings_are_passed_on():
     assert backend_settings({"torch.cuda": "off", "build-dir": "b"}) == {"build-dir": "b"}
+
+
+def test_the_manuals_table_is_up_to_date():
+    run(sys.executable, ROOT / "tools/settings_table.py", "--check")
+
+
+def test_a_stale_table_is_reported_with_its_cure_and_then_rewritten(tmp_path):
+    page, current = tmp_path / "settings.md", (ROOT / "docs/settings.md").read_text()
+    page.write_text(current)
+    edit(page, "| `guard` |", "| `guards` |")
+    script = (sys.executable, ROOT / "tools/settings_table.py", page)
+    assert "Run: python tools/settings_table.py" in run(*script, "--check", status=1).stderr
+    run(*script)
+    assert page.read_text() == current

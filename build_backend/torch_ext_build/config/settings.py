@@ -6,7 +6,7 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,31 +26,10 @@ _YES = ("true", "on", "yes", "y", "1")
 _NO = ("false", "off", "no", "n", "0")
 _FIRST_STABLE_TORCH = (2, 9)
 
-
 _AUTO: Sourced[Mode] = Sourced("auto", "the default")
 _FALSE = Sourced(False, "the default")
 _TRUE = Sourced(True, "the default")
 _ERROR = Sourced("error", "the default")
-
-
-@dataclass(frozen=True)
-class Settings:
-    python: Sourced[str] | None = None
-    cuda: Sourced[Mode] = _AUTO
-    cuda_home: Sourced[str] | None = None
-    archs: Sourced[str] | None = None
-    min_arch: Sourced[Arch] | None = None
-    allow_cuda_mismatch: Sourced[bool] = _FALSE
-    jobs: Sourced[int] | None = None
-    fetch_toolkit: Sourced[Mode] = _AUTO
-    audit: Sourced[str] = _ERROR
-    guard: Sourced[bool] = _TRUE
-    cache_dir: Sourced[str] | None = None
-    debug_info: Sourced[bool] = _FALSE
-    precompile_headers: Sourced[bool] = _TRUE
-    stable_abi: Sourced[str] | None = None
-    # True for the archs setting. TORCH_CUDA_ARCH_LIST yields to a project's flags, as in torch.
-    archs_override_project: bool = False
 
 
 def _boolean(text: str) -> bool:
@@ -95,23 +74,123 @@ def _arch_list(text: str) -> str:
     return text
 
 
-_PARSERS: dict[str, Callable[[str], object]] = {
-    "python": str,
-    "cuda": _mode,
-    "cuda-home": str,
-    "archs": _arch_list,
-    "min-arch": parse_arch,
-    "allow-cuda-mismatch": _boolean,
-    "jobs": _job_count,
-    "fetch-toolkit": _mode,
-    "audit": _audit_mode,
-    "guard": _boolean,
-    "cache-dir": str,
-    "debug-info": _boolean,
-    "precompile-headers": _boolean,
-    "stable-abi": _torch_release,
-}
+def _declare(parse: Callable[[str], object], meaning: str, unset: str = "None") -> dict[str, Any]:
+    """Return a setting's metadata. `unset` describes what happens when it has no default value."""
+    return {"parse": parse, "meaning": meaning, "unset": unset}
 
+
+@dataclass(frozen=True)
+class Settings:
+    """Every setting. tools/settings_table.py writes docs/settings.md from these declarations."""
+
+    python: Sourced[str] | None = field(
+        default=None,
+        metadata=_declare(
+            str,
+            "The interpreter or venv whose torch to build for",
+            unset="[Discovered](building.md#which-torch-is-used)",
+        ),
+    )
+    cuda: Sourced[Mode] = field(
+        default=_AUTO,
+        metadata=_declare(_mode, "`auto`, `on` or `off`: [whether to compile CUDA code](#cuda)"),
+    )
+    cuda_home: Sourced[str] | None = field(
+        default=None,
+        metadata=_declare(
+            str,
+            "The toolkit's root, which holds `bin/nvcc`",
+            unset="[Discovered](toolkits.md#which-toolkit-is-used)",
+        ),
+    )
+    archs: Sourced[str] | None = field(
+        default=None,
+        metadata=_declare(
+            _arch_list,
+            "The [GPU architectures](#architectures) to compile for. It overrides a project's own",
+            unset="`TORCH_CUDA_ARCH_LIST`; else the visible GPUs; else torch's list, cut to what "
+            "nvcc supports",
+        ),
+    )
+    min_arch: Sourced[Arch] | None = field(
+        default=None,
+        metadata=_declare(
+            parse_arch,
+            "The lowest architecture that the code supports. Lower ones are dropped with a notice",
+        ),
+    )
+    allow_cuda_mismatch: Sourced[bool] = field(
+        default=_FALSE,
+        metadata=_declare(
+            _boolean,
+            "Accept a toolkit of another CUDA major than torch's, and link its runtime "
+            "statically. With `cuda=on` it also accepts a CPU torch",
+        ),
+    )
+    jobs: Sourced[int] | None = field(
+        default=None,
+        metadata=_declare(
+            _job_count,
+            "The most compiles at a time. [Fewer run](build-cost.md#memory) if memory is short",
+            unset="`MAX_JOBS` or `CMAKE_BUILD_PARALLEL_LEVEL`; else the usable cores, but at most "
+            "one for each GiB of free memory (2 GiB with ROCm)",
+        ),
+    )
+    fetch_toolkit: Sourced[Mode] = field(
+        default=_AUTO,
+        metadata=_declare(
+            _mode, "`auto`, `on` or `off`: [when nvcc is downloaded](toolkits.md#fetching)"
+        ),
+    )
+    audit: Sourced[str] = field(
+        default=_ERROR,
+        metadata=_declare(
+            _audit_mode,
+            "`error` or `warn`. With `warn`, a build that fails [the audit](audit.md) still gives "
+            "its wheel",
+        ),
+    )
+    guard: Sourced[bool] = field(
+        default=_TRUE,
+        metadata=_declare(
+            _boolean,
+            "Add [the import check](backend.md#the-guard-and-the-stamp) to a project that does "
+            "not import it itself",
+        ),
+    )
+    cache_dir: Sourced[str] | None = field(
+        default=None,
+        metadata=_declare(
+            str,
+            "The folder of [the cache](install.md#the-cache)",
+            unset="`torch-ext-build` in `XDG_CACHE_HOME` or `~/.cache`",
+        ),
+    )
+    debug_info: Sourced[bool] = field(
+        default=_FALSE, metadata=_declare(_boolean, "Compile host code with `-g`")
+    )
+    precompile_headers: Sourced[bool] = field(
+        default=_TRUE,
+        metadata=_declare(
+            _boolean,
+            "[Precompile torch's headers](build-cost.md#precompiled-headers) when enough files "
+            "share them",
+        ),
+    )
+    stable_abi: Sourced[str] | None = field(
+        default=None,
+        metadata=_declare(
+            _torch_release,
+            "The oldest torch to support, 2.9 or later, for code on [torch's stable ABI]"
+            '(wheels.md#the-stable-abi). Quote it in a file: `"2.10"`',
+        ),
+    )
+    # True for the archs setting. TORCH_CUDA_ARCH_LIST yields to a project's flags, as in torch.
+    archs_override_project: bool = False
+
+
+DECLARATIONS = {each.name.replace("_", "-"): each for each in fields(Settings) if each.metadata}
+_PARSERS = {key: each.metadata["parse"] for key, each in DECLARATIONS.items()}
 
 # Names such as audit or guard may well be another backend's own.
 _DISTINCT_KEYS = _PARSERS.keys() - {
@@ -150,19 +229,19 @@ def load_settings(
         ),
         _Source(_with_prefix(config or {}, CONFIG_PREFIX), lambda k: f"-C {CONFIG_PREFIX}{k}", cwd),
     ]
-    fields: dict[str, Any] = {}
+    values: dict[str, Any] = {}
     for source in sources:
-        fields.update(_read(source))
-    if "stable_abi" in fields and not fields["stable_abi"].value:
-        del fields["stable_abi"]
-    fields["archs_override_project"] = "archs" in fields
-    if "archs" not in fields and (text := _unquote(environ.get("TORCH_CUDA_ARCH_LIST", ""))):
+        values.update(_read(source))
+    if "stable_abi" in values and not values["stable_abi"].value:
+        del values["stable_abi"]
+    values["archs_override_project"] = "archs" in values
+    if "archs" not in values and (text := _unquote(environ.get("TORCH_CUDA_ARCH_LIST", ""))):
         # Checked only if CUDA is used: images export it for every build, CPU ones included.
-        fields["archs"] = Sourced(text, "TORCH_CUDA_ARCH_LIST")
+        values["archs"] = Sourced(text, "TORCH_CUDA_ARCH_LIST")
     for variable in ("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL"):
-        if "jobs" not in fields and (text := _unquote(environ.get(variable, ""))):
-            fields["jobs"] = _parse("jobs", text, variable)
-    return Settings(**fields)
+        if "jobs" not in values and (text := _unquote(environ.get(variable, ""))):
+            values["jobs"] = _parse("jobs", text, variable)
+    return Settings(**values)
 
 
 def backend_settings(config: ConfigSettings | None) -> dict[str, str | list[str]]:
