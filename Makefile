@@ -14,16 +14,12 @@ unexport MAKEFLAGS
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-backend test-package test-native test-rdma test-old-abi test-matrix lint \
-	test-cuda-build test-torch-suite test-stack test-check test-merge \
+	test-cuda-build test-torch-suite test-stack test-check test-merge test-released \
 	test-gpu gpu-kit test-cuda-stand-in test-cuda-mutants build/cuda-stand-in \
 	lint-python lint-cpp format fuzz bench-rdma bench-mpi bench-build dev install guest build/plain build/asan build/tsan
 
 demo:
-	test -x "$(CACHE)/demo/bin/pip" || $(PYTHON) -m venv "$(CACHE)/demo"
-	"$(CACHE)/demo/bin/pip" install --quiet torch==2.13.0 numpy
-	"$(CACHE)/demo/bin/pip" install .
-	"$(CACHE)/demo/bin/shm-tensor" selftest
-	"$(CACHE)/demo/bin/shm-tensor" bench --quick --sizes 4KiB,1MiB,16MiB
+	PYTHON="$(PYTHON)" examples/demo.sh "$(CACHE)/demo"
 
 dev:
 	@cmp -s requirements-dev.txt "$(CACHE)/dev/installed.txt" || { \
@@ -49,6 +45,9 @@ test-package: install
 
 test-backend: dev
 	"$(DEV)/python" -m pytest tests/backend -n 2 --dist loadfile $(ARGS)
+
+test-released: install
+	$(INSTALLED)/python -m pytest tests/released $(ARGS)
 
 test-torch-suite: install
 	$(INSTALLED)/python -m pytest tests/torch_suite $(ARGS)
