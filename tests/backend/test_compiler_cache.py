@@ -13,7 +13,9 @@ from backend.servers import distccd, redis
 from backend.standins import write_script
 from backend.support import Venv, append, edit, only, run
 from backend.wheelhouse import link_packages
+from support.programs import needs
 
+pytestmark = needs("ccache")
 SETUP = """
 folders = [TORCH + "/include", os.path.abspath("include"), *os.getenv("MORE", "").split()]
 sources = ["m.cpp", os.path.abspath("other.cpp")]
@@ -170,6 +172,7 @@ def test_an_object_that_names_an_outside_folder_hits_only_for_that_folder(tiny, 
         assert bytes(tmp_path / name) in binary_of(tiny)
 
 
+@needs("clang++")
 def test_another_compiler_behind_one_script_makes_a_miss(tiny, tmp_path):
     wrapper = write_script(tmp_path / "bin/mpicxx", 'exec "$REAL" "$@"')
     for compiler in ("g++", "clang++"):
@@ -197,6 +200,7 @@ def test_a_hit_repeats_the_warnings_and_a_miss_shows_an_error_once(tiny, twin):
     assert "error: #error not this" in twin.failure()
 
 
+@needs("redis-server")
 def test_two_machines_share_through_redis_and_outlive_it(tiny, twin, tmp_path):
     def build(project, local):
         shutil.rmtree(project.root / "build", ignore_errors=True)
@@ -225,6 +229,7 @@ def test_two_machines_share_through_a_folder(tiny, twin, tmp_path):
     assert hits(twin.install(env={**env, "CCACHE_DIR": tmp_path / "second"})) == "2 of 2"
 
 
+@needs("distccd")
 def test_distcc_compiles_the_misses_elsewhere_or_else_here(tiny, twin, tmp_path):
     with distccd(tmp_path) as (_, port):
         env = {"CCACHE_PREFIX": "distcc", "DISTCC_HOSTS": f"127.0.0.1:{port}/2"}

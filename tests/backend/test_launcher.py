@@ -7,6 +7,7 @@ import pytest
 from backend.projects import CMAKE
 from backend.standins import write_script
 from backend.support import Venv, only, runpath_of
+from support.programs import needs
 
 COMPILE = """
 class Build(build_ext):
@@ -24,6 +25,7 @@ CMAKE_CALL = (
     "['--build', 'b'], ['--install', 'b', '--prefix', self.build_lib]): "
     "subprocess.run(['cmake', *step], check=True)"
 )
+
 GXX = shutil.which("g++")
 
 
@@ -82,6 +84,7 @@ def test_a_compiler_that_setup_py_chooses_by_its_path_is_used_and_corrected(tiny
     assert (tmp_path / "own/g++.ran").exists()
 
 
+@needs("ccache")
 def test_compilers_of_several_words_work_and_the_cache_sees_the_corrected_command(tiny, tmp_path):
     logging = f'echo "$@" >> "$0.log"; exec {shutil.which("ccache")} "$@"'
     cache = write_script(tmp_path / "cache/ccache", logging)

@@ -7,6 +7,7 @@ import pytest
 
 from backend.projects import CMAKE, FIND_TORCH, module
 from backend.support import append, only
+from support.programs import needs
 
 SETUP = """
 import glob
@@ -47,7 +48,7 @@ def rebuild(tiny, *options, **how):
     return tiny.install(*options, **how)
 
 
-@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+@pytest.mark.parametrize("compiler", ["g++", pytest.param("clang++", marks=needs("clang++"))])
 @pytest.mark.parametrize("debug", ["false", "true"])
 def test_one_header_serves_each_copy_and_the_wheels_are_identical(tiny, tmp_path, compiler, debug):
     wheels, env = [], {"CC": compiler, "CXX": compiler}
@@ -123,6 +124,7 @@ def test_an_error_in_a_source_is_its_own_message(tiny):
     assert re.search(r"part2.cpp:4:\d+: error: .missing. was not declared", tiny.failure())
 
 
+@needs("ccache")
 def test_ccache_hits_without_making_the_header_and_still_sees_what_it_holds(tiny, tmp_path):
     tiny.env = {name: value for name, value in tiny.env.items() if name != "CCACHE_DISABLE"}
     assert users(write(tiny).install()) == 5

@@ -1,9 +1,8 @@
 import re
-import shutil
 import subprocess
 import sys
 
-import pytest
+from support.programs import needs
 
 # One thread serves both ends, so that neither ever has to wait, however busy the machine is.
 BUSY = """
@@ -25,7 +24,7 @@ for mark in ("warm", "begin", "end"):
 """
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@needs("strace")
 def test_busy_ends_make_no_system_call(tmp_path):
     log = tmp_path / "calls"
     command = ["strace", "--follow-forks", "-o", log, sys.executable, "-c", BUSY]
