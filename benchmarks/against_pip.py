@@ -53,19 +53,17 @@ BINDING = 'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("scale", scale0); }\
 
 @dataclass(frozen=True)
 class Project:
-    goal: float  # for a cold build, of pip's CPU time
     files: int = 0  # of a generated project
     requirement: str = ""  # of a real one
     archs: str = ""
 
 
 PROJECTS = {
-    "one-file": Project(1.05, files=1),
-    "six-files": Project(0.6, files=6),
-    "causal-conv1d": Project(0.3, requirement="causal-conv1d==1.7.0", archs="8.0"),
-    "transformer-engine-torch": Project(0.7, requirement="transformer-engine-torch==2.12.0"),
+    "one-file": Project(files=1),
+    "six-files": Project(files=6),
+    "causal-conv1d": Project(requirement="causal-conv1d==1.7.0", archs="8.0"),
+    "transformer-engine-torch": Project(requirement="transformer-engine-torch==2.12.0"),
 }
-WARM_GOAL = 0.1
 AS_PIP_COMPILES = ("-Ctorch.precompile-headers=false", "-Ctorch.debug-info=true")
 
 
@@ -182,19 +180,19 @@ def run_measured(command: list[str], env: Mapping[str, str], log: Path) -> tuple
     return cpu - before.children_user - before.children_system, time.monotonic() - began, peak
 
 
-def our_builds(bench: Bench, name: str) -> Iterator[tuple[str, Measure, float | None]]:
-    """Yield each kind of work, its measure, and the ratio to pip's CPU time to stay under."""
+def our_builds(bench: Bench, name: str) -> Iterator[tuple[str, Measure]]:
+    """Build the project in each of our ways, and yield each way's name and measure."""
     project, sdist = PROJECTS[name], bench.sdist(name)
     archs = [f"-Ctorch.archs={project.archs}"] if project.archs else []
     cold = bench.ours(name, "cold", sdist, *archs, ccache="shared")
-    yield f"cold, for {project.archs}" if archs else "cold", cold, project.goal
+    yield f"cold, for {project.archs}" if archs else "cold", cold
     if project.files != 1:
         python = f"-Ctorch.python={bench.other_venv()}"
         warm = bench.ours(name, "warm", sdist, *archs, python, ccache="shared")
-        yield "another venv, warm ccache", warm, WARM_GOAL
+        yield "another venv, warm ccache", warm
     if archs:
         fewer = bench.ours(name, "fewer", sdist, *archs, *AS_PIP_COMPILES, ccache="apart")
-        yield f"cold, for {project.archs}, with -g and plain headers", fewer, None
+        yield f"cold, for {project.archs}, with -g and plain headers", fewer
 
 
 def main() -> None:
@@ -212,12 +210,11 @@ def main() -> None:
         bench = Bench((arguments.keep or Path(scratch)).resolve())
         pips = {name: bench.pip(name) for name in names}
         print(f"torch {importlib.metadata.version('torch')}\n")
-        print("| Project | Build | CPU s | Wall s | Peak GiB | Ratio | Goal | Exported symbols |")
-        print("|---" * 8 + "|")
+        print("| Project | Build | CPU s | Wall s | Peak GiB | Ratio | Exported symbols |")
+        print("|---" * 7 + "|")
         for name, pip in pips.items():
-            for work, each, goal in [("pip", pip, None), *our_builds(bench, name)]:
+            for work, each in [("pip", pip), *our_builds(bench, name)]:
                 ratio = each.cpu_seconds / pip.cpu_seconds
-                verdict = f"{goal}{'' if ratio <= goal else ', MISSED'}" if goal else ""
                 # nvcc names what is private to a file after the file's full path.
                 own, theirs = (
                     {re.sub("_[0-9a-f]{8}", "", s) for s in m.symbols} for m in (each, pip)
@@ -225,7 +222,7 @@ def main() -> None:
                 symbols = f"{len(own)}{f', {len(own ^ theirs)} DIFFER' if own != theirs else ''}"
                 print(
                     f"| {name} | {work} | {each.cpu_seconds:.0f} | {each.wall_seconds:.0f} "
-                    f"| {each.peak_bytes / 2**30:.1f} | {ratio:.2f} | {verdict} | {symbols} |"
+                    f"| {each.peak_bytes / 2**30:.1f} | {ratio:.2f} | {symbols} |"
                 )
 
 

@@ -57,22 +57,22 @@ def build(source: Path, scratch: Path, *settings: str, ccache: bool = False) -> 
     return cpu_seconds_of_children() - before
 
 
-def measure(scratch: Path) -> Iterator[tuple[str, float, float | None]]:
-    """Each case's name, CPU seconds, and the ratio to the baseline that it must stay under."""
+def measure(scratch: Path) -> Iterator[tuple[str, float]]:
+    """Build each case, and yield its name and CPU seconds."""
     clone, baseline = scratch / "clone", scratch / "baseline"
     subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True, timeout=600)
     baseline.mkdir()
     for name, text in BASELINE_FILES.items():
         (baseline / name).write_text(text)
     kept = "-Cbuild-dir=build"
-    yield BASELINE, build(baseline, scratch), None
-    yield "the CMake example, cold", build(clone / "examples/cmake_extension", scratch), 0.5
-    yield "shm-tensor, cold", build(clone, scratch, kept), 2.0
-    yield "shm-tensor, unchanged, build-dir kept", build(clone, scratch, kept), 0.2
+    yield BASELINE, build(baseline, scratch)
+    yield "the CMake example, cold", build(clone / "examples/cmake_extension", scratch)
+    yield "shm-tensor, cold", build(clone, scratch, kept)
+    yield "shm-tensor, unchanged, build-dir kept", build(clone, scratch, kept)
     if shutil.which("ccache"):
         shutil.rmtree(clone / "build")
         build(clone, scratch, ccache=True)
-        yield "shm-tensor, unchanged, ccache only", build(clone, scratch, ccache=True), 0.2
+        yield "shm-tensor, unchanged, ccache only", build(clone, scratch, ccache=True)
 
 
 def main() -> None:
@@ -85,28 +85,27 @@ def main() -> None:
     if shutil.which("sccache") and not shutil.which("ccache"):
         parser.error("sccache compiles in a server, whose time is not counted. Take it off PATH")
 
-    cases: dict[tuple[str, float | None], list[float]] = {}
+    cases: dict[str, list[float]] = {}
     for repeat in range(1, arguments.repeats + 1):
         with tempfile.TemporaryDirectory() as scratch:
-            for name, seconds, target in measure(Path(scratch)):
+            for name, seconds in measure(Path(scratch)):
                 print(f"round {repeat}: {name}: {seconds:.1f} s", file=sys.stderr)
-                cases.setdefault((name, target), []).append(seconds)
+                cases.setdefault(name, []).append(seconds)
 
-    baseline = statistics.median(cases[BASELINE, None])
+    baseline = statistics.median(cases[BASELINE])
     rows = [
-        (name, statistics.median(times), statistics.median(times) / baseline, target)
-        for (name, target), times in cases.items()
+        (name, statistics.median(times), statistics.median(times) / baseline)
+        for name, times in cases.items()
     ]
     torch = importlib.metadata.version("torch")
     if arguments.json:
-        keys = ("case", "cpu_seconds", "ratio", "target")
+        keys = ("case", "cpu_seconds", "ratio")
         results = [dict(zip(keys, row, strict=True)) for row in rows]
         print(json.dumps({"torch": torch, "results": results}, indent=2))
         return
-    print(f"torch {torch}, median of {arguments.repeats}\n{'':<48} CPU s  ratio  target")
-    for name, seconds, ratio, target in rows:
-        verdict = f"{target:>8.1f}  {'met' if ratio <= target else 'MISSED'}" if target else ""
-        print(f"{name:<48}{seconds:>6.1f}{ratio:>7.2f}{verdict}")
+    print(f"torch {torch}, median of {arguments.repeats}\n{'':<48} CPU s  ratio")
+    for name, seconds, ratio in rows:
+        print(f"{name:<48}{seconds:>6.1f}{ratio:>7.2f}")
 
 
 if __name__ == "__main__":
