@@ -98,6 +98,8 @@ def test_a_killed_peer_is_lost_and_only_its_whole_messages_arrive(on_ranks):
     print(f"slowest of {KILL_ROUNDS} rounds: PeerLost {max(delays):.2f} s after the kill")
     # A missed death waits for the channel's timeout. A busy machine moves only the slowest.
     assert max(delays) < 10 and statistics.median(delays) < 0.5
+    # Each of the three phases alone too, since the other two would hide a slow one.
+    assert max(statistics.median(delays[phase::3]) for phase in range(min(KILL_ROUNDS, 3))) < 2
 
 
 def test_a_peer_that_dies_as_gloo_connects_is_lost_though_its_child_keeps_gloos_socket():
@@ -215,7 +217,8 @@ def test_ctrl_c_ends_every_kind_of_wait(on_ranks):
 
     delays = on_ranks(body)[0]
     print(f"slowest: {max(delays):.3f} s after Ctrl-C")
-    assert max(delays) < 10 and statistics.median(delays) < 0.25
+    # Each kind of wait runs once, so only the first bound can show that one of them is slow.
+    assert max(delays) < 2 and statistics.median(delays) < 0.25
 
 
 def test_a_forked_child_is_refused_and_data_loader_workers_do_no_harm(on_ranks):
