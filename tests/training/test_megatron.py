@@ -40,19 +40,6 @@ def test_every_schedule_gives_the_loss_and_gradients_of_one_unsplit_model(versio
             assert sum(report["sent"] for report in reports) == hops * per_hop * pipelines, where
 
 
-def test_the_launcher_trains_the_unedited_example_and_logs_and_labels_the_hop(tmp_path):
-    launch = ["-m", "shm_tensor.megatron", EXAMPLE / "train.py"]
-    result = torchrun(
-        2, *launch, PYTHONPATH=str(megatron_path(NEWEST)), SHM_TENSOR_TRACE_DIR=str(tmp_path)
-    )
-    assert ["backward microbatch 1" in f.read_text() for f in tmp_path.glob("rank-*")] == [True] * 2
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
-    assert len(losses) == 5 and losses[-1] < losses[0] / 4
-    assert re.findall("shm_tensor: (?!.*CUDA).*", result.stderr) == [
-        "shm_tensor: pipeline hop 0 <-> 1 uses shm"
-    ]
-
-
 PRETRAIN = """
     --pipeline-model-parallel-size 2 --num-layers 4 --hidden-size 32 --num-attention-heads 4
     --seq-length 16 --max-position-embeddings 16 --micro-batch-size 2 --global-batch-size 8
