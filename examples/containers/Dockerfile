@@ -1,5 +1,5 @@
-# docker build -f examples/containers/Dockerfile \
-#   --build-arg BASE=<an NGC PyTorch image> --build-arg ARCHS="9.0 10.0+PTX" .
+# Build it with the checkout as the context. The build argument BASE names an NGC PyTorch image,
+# and ARCHS lists the GPU architectures, such as "9.0 10.0+PTX".
 ARG BASE
 
 FROM ${BASE} AS build
@@ -13,6 +13,5 @@ RUN TORCH_EXT_BUILD_ARCHS="${ARCHS}" python -m pip wheel /source --no-deps --whe
 FROM ${BASE}
 # --no-deps keeps the image's torch.
 RUN --mount=from=build,source=/wheels,target=/wheels \
-    python -m pip install --no-cache-dir tqdm \
-    && python -m pip install --no-cache-dir --no-deps /wheels/*.whl \
+    python -m pip install --no-cache-dir --no-deps /wheels/*.whl \
     && shm-tensor selftest

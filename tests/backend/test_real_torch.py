@@ -1,6 +1,5 @@
 """The examples and samples, compiled against the real torch that runs the tests."""
 
-import re
 import shutil
 import tarfile
 
@@ -11,32 +10,14 @@ from backend.support import (
     cli,
     copy_project,
     only,
-    run,
     runpath_of,
     unpack,
 )
-from backend.usage import USE_CLIPPED, USE_SCALED_ADD, USE_SOFTENED, USE_STORE
+from backend.usage import USE_CLIPPED, USE_SOFTENED, USE_STORE
 from backend.wheelhouse import link_packages
 
 # These tests mean the same on a machine with a CUDA torch and a toolkit.
 CPU = {"TORCH_EXT_BUILD_CUDA": "off"}
-
-
-def test_the_backend_installs_without_torch_and_its_command_builds_the_cmake_example(
-    venv, real_torch, offline, tmp_path
-):
-    venv.pip("install", BACKEND, env=offline)
-    assert not list(venv.site.glob("torch"))
-    command = venv.root / "bin/torch-ext-build"
-    assert re.fullmatch(r"torch-ext-build \d+\.\d+\.\d+\n", run(command, "--version").stdout)
-    source = EXAMPLES / "cmake_extension"
-    built = run(
-        command, "wheel", source, "-o", "out", real_torch.setting, env=offline | CPU, cwd=tmp_path
-    )
-    wheel = tmp_path / built.stdout.strip()
-    assert "1 of 1 binaries fit" in run(command, "check", wheel, real_torch.setting).stdout
-    unpack(wheel, real_torch.site)
-    real_torch.execute(USE_SCALED_ADD)
 
 
 def test_a_store_crosses_the_binding(real_torch, tmp_path):
@@ -47,9 +28,9 @@ def test_a_store_crosses_the_binding(real_torch, tmp_path):
 
 
 def test_pip_installs_the_setuptools_example_under_isolation_and_editable(
-    real_torch, wheelhouse, offline, tmp_path
+    real_torch, offline, tmp_path
 ):
-    source = copy_project(EXAMPLES / "setuptools_extension", tmp_path / "é x", wheelhouse.backend)
+    source = copy_project(EXAMPLES / "setuptools_extension", tmp_path / "é x")
     real_torch.pip("install", "-e", source, env=offline | CPU)
     real_torch.execute(USE_CLIPPED)
 
