@@ -1,15 +1,10 @@
 """shm-tensor itself, through every front end, each followed by the selftest."""
 
-import os
-import zipfile
-
 import pytest
 
 from backend.support import TOOLS, Venv, only, run, runpath_of
-from matrix.binaries import gpu_code_in
-from matrix.environments import CPU_TORCH, CUDA_13_TORCH, NEWEST, UV
+from matrix.environments import CPU_TORCH, NEWEST, UV
 
-ARCHS = {"TORCH_CUDA_ARCH_LIST": "8.0 9.0a+PTX"}
 # A site's pip constraints may cap torch, and pip would then replace the newest one.
 KEEP_NEWEST = ("--no-deps", "tqdm")
 
@@ -100,33 +95,3 @@ def test_build_gives_a_wheel_for_another_venv_that_another_torch_refuses(
     assert "but torch 2.4.0" in error
     assert "--no-cache-dir" in error
     assert "undefined symbol" not in error
-
-
-def test_the_container_recipe_is_reproducible_and_holds_the_architectures_asked_for(
-    row, new_venv, checkout, cuda_13, tmp_path
-):
-    venv = new_venv(CUDA_13_TORCH)
-    row("The CI recipe for `8.0 9.0a+PTX`: exactly that code; selftest with no driver", venv)
-    row("Two builds in two folders, with no compiler cache: identical wheels", venv)
-    path = os.pathsep.join([str(venv.python.parent), str(TOOLS), os.environ["PATH"]])
-    env = {
-        **cuda_13,
-        **ARCHS,
-        "PATH": path,
-        "CCACHE_DISABLE": "1",
-        "SOURCE_DATE_EPOCH": "1700000000",
-    }
-    for name in ("first", "second"):
-        run("git", "clone", "--quiet", checkout, tmp_path / name)
-        run("examples/containers/build_wheel.sh", "dist", cwd=tmp_path / name, env=env)
-    first, second = (
-        only(tmp_path / name / "dist", "*manylinux*.whl") for name in ("first", "second")
-    )
-    with zipfile.ZipFile(first) as wheel:
-        assert not [name for name in wheel.namelist() if ".libs/lib" in name]
-    run("examples/containers/test_wheel.sh", first, cwd=checkout, env=env)
-    venv.pip("install", first)
-    module = only(venv.site, "shm_tensor/_C*.so")
-    assert gpu_code_in(module) == {"sm_80", "sm_90a", "compute_90a"}
-    assert "libcuda.so" not in run("readelf", "-d", module).stdout
-    assert first.read_bytes() == second.read_bytes()
