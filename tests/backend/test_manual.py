@@ -16,6 +16,7 @@ from backend.support import BACKEND, EXAMPLES, ROOT, only
 from backend.usage import USE_SCALED_ADD
 from backend.wheelhouse import link_packages
 from support.manual import manual_block
+from support.programs import needs
 
 COMMANDS_NEEDS = ("build", "pyproject_hooks", "rich", "markdown-it-py", "mdurl", "pygments")
 
@@ -124,10 +125,9 @@ def test_habits_and_check(shell, stack):
     assert output.count("1 of 1 binaries fit") == 2
 
 
+@needs("ccache")
+@needs("redis-server")
 def test_a_build_shares_its_objects_through_redis(shell, stack, tmp_path):
-    for program in ("ccache", "redis-server"):
-        if not shutil.which(program, path=shell.env["PATH"]):
-            pytest.skip(f"{program} is not installed")
     text = manual_block("build-cost.md", "redis-server")
     port = int(re.search(r"--port (\d+)", text)[1])
     try:

@@ -58,11 +58,13 @@ def test_building_shm_tensor_with_cuda(row, new_shell, cuda_13):
     assert gpu_code_in(module) == {"sm_80", "sm_90", "compute_90"}
 
 
-def test_wheel_of_an_unmodified_project(row, new_shell):
-    shell = new_shell(CPU_TORCH)
-    row("The manual: `wheel torchsort`", shell.venv)
-    shell.run(manual_block("backend.md", "torchsort") + "pip install --no-deps dist/*.whl")
-    shell.venv.execute("import torch, torchsort; torchsort.soft_rank(torch.ones(1, 3))")
+@pytest.mark.parametrize("torch", [CPU_TORCH, CUDA_13_TORCH])
+def test_wheel_of_an_unmodified_project(row, new_shell, torch):
+    shell = new_shell(torch)
+    row("The manual: `wheel torch-discounted-cumsum`", shell.venv)
+    shell.run(manual_block("backend.md", "torch-discounted-cumsum"))
+    shell.venv.pip("install", "--no-deps", only(shell.cwd, "dist/*.whl"))
+    shell.venv.execute("import torch, torch_discounted_cumsum_cpu")
 
 
 def test_a_run_time_compile(row, new_shell):
