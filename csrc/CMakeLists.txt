@@ -6,10 +6,11 @@ option(SHM_TENSOR_WERROR "Treat warnings as errors" OFF)
 add_library(shm_tensor_core STATIC
   os/copy.cpp
   os/fd.cpp
+  os/interfaces.cpp
   os/lease.cpp
   os/memory_limit.cpp
+  os/nccl_settings.cpp
   os/region.cpp
-  os/settings.cpp
   os/socket.cpp
   wire/checksum.cpp
   wire/frame.cpp

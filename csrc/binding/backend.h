@@ -30,7 +30,7 @@ class ShmTensorBackend final : public ForwardingBackend {
   ShmTensorBackend(BackendPtr gloo, BackendPtr nccl, py::object group)
       : ForwardingBackend(std::move(gloo), std::move(nccl)), group_(std::move(group)) {}
 
-  // Torch 2.4 ends a group only by dropping it.
+  // Closes the group, because torch 2.4 ends a group only by dropping it.
   ~ShmTensorBackend() override {  // NOLINT(bugprone-exception-escape): only pybind11's own bugs.
     if (Py_IsInitialized() == 0) return;
     const WithGil gil;
@@ -132,11 +132,12 @@ class ShmTensorBackend final : public ForwardingBackend {
     group_->attr(method)(arguments...);
   }
 
-  // Returns the backend of a group that is made from this one, or null outside that group.
+  // Returns the backend of a group that is split or merged from this one, or null on a rank outside
+  // that group.
   template <typename OfNccl, typename... Arguments>
   BackendPtr derive(const OfNccl& of_nccl, const char* method, const StorePtr& store,
                     const OptionsPtr& options, const Arguments&... arguments) {
-    // Torch 2.13 asks once for each device, and a second rendezvous would meet the first's keys.
+    // Torch 2.13 calls this once for each device. A second rendezvous would find the first's keys.
     if (derived_store_.lock() == store) return derived_.lock();
     BackendPtr backend;
     if constexpr (std::is_invocable_v<OfNccl, c10d::Backend&>) {
@@ -169,7 +170,7 @@ inline void bind_backend(py::module_& module) {
                                                      std::move(group));
       }))
       .def_property_readonly("group", &ShmTensorBackend::group)
-      // What only NCCL's or gloo's own class offers, such as `options`.
+      // Forwards attributes that only NCCL's or gloo's own class has, such as `options`.
       .def("__getattr__", [](const ShmTensorBackend& backend, const py::str& name) {
         return py::object(backend.group().attr("collectives").attr(name));
       });

@@ -43,7 +43,7 @@ class TransferWork final : public c10d::Work {
         transfer_->attr("wait")(timeout == kNoTimeout ? py::object(py::none())
                                                       : py::float_(seconds));
       } catch (const py::error_already_set& error) {
-        // Only its text: the exception's traceback would keep this object alive.
+        // Keep only the text: the exception's traceback would keep this object alive.
         finish(std::make_exception_ptr(std::runtime_error(py::str(error.value()))));
         throw;
       }

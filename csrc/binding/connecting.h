@@ -8,23 +8,23 @@
 
 #include "binding/endpoint.h"
 #include "binding/gloo_carrier.h"
-#include "os/settings.h"
+#include "os/interfaces.h"
 #include "transport/control.h"
 #include "transport/rdma/rdma.h"
 #include "transport/relay/relay.h"
 #include "transport/shm/shm.h"
 
-// The steps of a handshake, for the rendezvous to call on its own thread.
+// The steps of the handshake, which Python calls on its handshake thread.
 namespace shm_tensor::binding {
 
-struct Terms {
+struct EndpointConfig {
   ChannelOptions options;
   std::size_t pool_bytes;
   Reservation reservation;
   double timeout;
 };
 
-// Closed by hand, because a traceback can keep the Python object alive for long.
+// A Listener that is closed explicitly, because a traceback can keep the Python object alive.
 struct ListenerHandle {
   std::optional<Listener> listener;
 
@@ -49,13 +49,13 @@ inline RdmaHints to_hints(int gpu, const std::string& ip, unsigned local_rank) {
 }
 
 template <typename Connect>
-std::shared_ptr<Endpoint> open_endpoint(const Terms& terms, const Connect& connect) {
+std::shared_ptr<Endpoint> open_endpoint(const EndpointConfig& config, const Connect& connect) {
   const WithoutGil unlocked;
   std::unique_ptr<Transport> transport = connect();
   // CUDA IPC works only between two processes.
-  const bool is_local = transport->shares_memory() && terms.options.rank != terms.options.peer;
-  return std::make_shared<Endpoint>(Channel::open(std::move(transport), terms.options),
-                                    terms.timeout, is_local);
+  const bool is_local = transport->shares_memory() && config.options.rank != config.options.peer;
+  return std::make_shared<Endpoint>(Channel::open(std::move(transport), config.options),
+                                    config.timeout, is_local);
 }
 
 inline void bind_sockets(py::module_& module) {
@@ -96,35 +96,36 @@ inline void bind_sockets(py::module_& module) {
 }
 
 inline void bind_transports(py::module_& module) {
-  py::class_<Terms>(module, "Terms", py::module_local())
+  py::class_<EndpointConfig>(module, "EndpointConfig", py::module_local())
       .def(py::init([](std::int64_t rank, std::int64_t peer, std::size_t pool_bytes,
                        std::uint64_t backlog_bytes, bool verify, double timeout, bool pool_grows,
                        std::size_t history_length) {
-        return Terms{{rank, peer, backlog_bytes, verify, history_length},
-                     pool_bytes,
-                     pool_grows ? Reservation::kOnDemand : Reservation::kAtOnce,
-                     timeout};
+        return EndpointConfig{{rank, peer, backlog_bytes, verify, history_length},
+                              pool_bytes,
+                              pool_grows ? Reservation::kOnDemand : Reservation::kAtOnce,
+                              timeout};
       }));
 
-  module.def("open_shm", [](Socket& socket, const Terms& terms, double seconds) {
-    return open_endpoint(terms, [&] {
-      return connect_shm(std::move(socket), terms.pool_bytes, Deadline(seconds), terms.reservation);
+  module.def("open_shm", [](Socket& socket, const EndpointConfig& config, double seconds) {
+    return open_endpoint(config, [&] {
+      return connect_shm(std::move(socket), config.pool_bytes, Deadline(seconds),
+                         config.reservation);
     });
   });
-  module.def("open_shm_to_self", [](const Terms& terms) {
-    return open_endpoint(terms,
-                         [&] { return connect_shm_to_self(terms.pool_bytes, terms.reservation); });
+  module.def("open_shm_to_self", [](const EndpointConfig& config) {
+    return open_endpoint(
+        config, [&] { return connect_shm_to_self(config.pool_bytes, config.reservation); });
   });
   module.def(
       "describe_rdma_port",
       [](int gpu, const std::string& ip) { return describe_rdma_port(to_hints(gpu, ip, 0)); },
       py::call_guard<WithoutGil>());
-  module.def("open_rdma", [](Socket& socket, const Terms& terms, int gpu, const std::string& ip,
-                             unsigned local_rank, double seconds) {
+  module.def("open_rdma", [](Socket& socket, const EndpointConfig& config, int gpu,
+                             const std::string& ip, unsigned local_rank, double seconds) {
     RdmaConnection made;
-    const auto endpoint = open_endpoint(terms, [&] {
-      made = connect_rdma(std::move(socket), terms.pool_bytes, to_hints(gpu, ip, local_rank),
-                          terms.options.rank < terms.options.peer, Deadline(seconds));
+    const auto endpoint = open_endpoint(config, [&] {
+      made = connect_rdma(std::move(socket), config.pool_bytes, to_hints(gpu, ip, local_rank),
+                          config.options.rank < config.options.peer, Deadline(seconds));
       return std::move(made.transport);
     });
     return py::make_tuple(endpoint, made.ports);
@@ -133,22 +134,26 @@ inline void bind_transports(py::module_& module) {
 
 inline void bind_relay(py::module_& module) {
   py::class_<Relay, std::shared_ptr<Relay>>(module, "Relay", py::module_local())
-      .def(py::init([](const Terms& terms, std::size_t peer_pool_bytes, Socket& socket) {
-        PoolTerms{peer_pool_bytes}.validate();
+      .def(py::init([](const EndpointConfig& config, std::size_t peer_pool_bytes, Socket& socket) {
+        PoolInfo{peer_pool_bytes}.validate();
         const WithoutGil unlocked;
-        return std::make_shared<Relay>(terms.pool_bytes, peer_pool_bytes, terms.reservation,
+        return std::make_shared<Relay>(config.pool_bytes, peer_pool_bytes, config.reservation,
                                        std::move(socket));
       }))
       .def("open",
-           [](Relay& relay, const Terms& terms) {
-             return open_endpoint(terms, [&] { return relay.transport(); });
+           [](Relay& relay, const EndpointConfig& config) {
+             return open_endpoint(config, [&] { return relay.transport(); });
            })
       .def("carry",
            [](Relay& relay, const c10::intrusive_ptr<c10d::Backend>& group, int peer,
               bool incoming) {
              GlooCarrier carrier(*group, peer);
              const WithoutGil unlocked;
-             incoming ? relay.carry_in(carrier) : relay.carry_out(carrier);
+             if (incoming) {
+               relay.receive_loop(carrier);
+             } else {
+               relay.send_loop(carrier);
+             }
            })
       .def("peer_hung_up", &Relay::peer_hung_up);
 }

@@ -8,7 +8,7 @@
 
 namespace shm_tensor::binding {
 
-// The `out` of a receive. It keeps the storage, whatever happens to the caller's tensor meanwhile.
+// The `out` of a receive. It holds the storage, whatever happens to the caller's tensor meanwhile.
 class Destination {
  public:
   Destination() = default;
@@ -33,7 +33,7 @@ class Destination {
   explicit operator bool() const { return tensor_.defined(); }
   at::Device device() const { return tensor_.device(); }
 
-  // What the message is taken for.
+  // Returns the message's descriptor, or that of a flat byte tensor for a receive of bytes.
   Descriptor view(const Descriptor& message) const {
     if (!as_bytes_) return message;
     Descriptor bytes = describe(at::kByte, static_cast<std::int64_t>(message.tensor_bytes()));
@@ -41,7 +41,7 @@ class Destination {
     return bytes;
   }
 
-  // The part that this message fills. Throws if the storage has shrunk.
+  // Returns the part of `out` that the message fills. Throws if the storage has shrunk.
   at::Tensor part_for(const Descriptor& message) const {
     if (!fits_its_storage(tensor_)) {
       throw Error(Fault::kOther, "the storage of `out` shrank while it was being received into",
@@ -51,7 +51,8 @@ class Destination {
     return tensor_.narrow(0, 0, static_cast<std::int64_t>(message.tensor_bytes()));
   }
 
-  // What was written straight into the storage, if that has since moved away from it.
+  // Returns the received values if the storage has moved since they were written into it, as by
+  // resize_(). Otherwise returns an undefined tensor.
   at::Tensor left_behind(const Descriptor& message) const {
     if (!pin_ || !pin_->storage_has_moved()) return {};
     return wrap(Buffer(pin_, written_), view(message));

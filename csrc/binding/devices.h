@@ -12,8 +12,8 @@
 #include "binding/tensors.h"
 #include "device/device_link.h"
 
-// What the CUDA path needs from torch. It asks in Python, so that no CUDA header is needed.
-// Everything here takes the GIL held.
+// Torch's GPUs, streams and allocator, for the CUDA path. What needs CUDA is asked through Python,
+// so that no CUDA header is needed. Everything here needs the GIL.
 namespace shm_tensor::binding {
 
 inline at::Device cuda_device(int index) {
@@ -79,8 +79,11 @@ class TorchGpu {
     return static_cast<cuda::Stream>(PyLong_AsVoidPtr(raw_stream_(int{device.index()}).ptr()));
   }
 
-  // The stream for receives that `waiter` waits for, or that nobody does yet. Each has its own, so
-  // that a late peer holds up only that one. They are torch's, whose allocator may outlast us.
+  // Returns the side stream for the receives that the stream `waiter` waits for, or that nobody
+  // waits for yet.
+  //
+  // Each waiter has its own, so that a late peer holds up only that waiter. The streams come from
+  // torch's pool, because its allocator may use them after we are gone.
   c10::Stream side_stream(std::optional<cuda::Stream> waiter) const {
     if (const auto found = side_streams_.find(waiter); found != side_streams_.end()) {
       return found->second;
@@ -112,8 +115,8 @@ class TorchGpu {
   mutable std::map<std::optional<cuda::Stream>, c10::Stream> side_streams_;
 };
 
-// A channel's DeviceLink, on the first GPU that it is used with. Other GPUs' tensors go by that
-// one.
+// A channel's DeviceLink, on the first GPU that the channel is used with. Tensors on other GPUs are
+// copied by way of that GPU.
 class DevicePath : public TorchGpu {
  public:
   DevicePath(const std::shared_ptr<Channel>& channel, at::Device first, bool is_local)
@@ -137,7 +140,7 @@ class DevicePath : public TorchGpu {
     return *found->second;
   }
 
-  // The end of the last side copy with this tag. Null if that is long past.
+  // Returns the event that ends the last side copy with this tag. It may be null once that is done.
   std::shared_ptr<cuda::Event> last_copy(std::int64_t tag) const {
     const auto found = last_copies_.find(tag);
     return found == last_copies_.end() ? nullptr : found->second;

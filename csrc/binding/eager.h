@@ -2,12 +2,14 @@
 
 #include "binding/endpoint.h"
 
-// Blocking calls with small, plain CPU tensors, by the channel's short way. The GIL is held while
-// the tensor is read or written, so it needs no Pin. Each returns false to leave the call, and any
-// complaint about its arguments, to the long way.
+// Blocking calls with small, plain CPU tensors, on the channel's eager path.
+//
+// The GIL is held while the tensor is read or written, so it needs no Pin. Each call returns false
+// to leave the transfer, and any error in its arguments, to the general path.
 namespace shm_tensor::binding {
 
-// Fills in `eager` from a tensor that qualifies, and returns that tensor. Otherwise null.
+// Fills in `eager`, all but its `data`, and returns the tensor. Returns null if it does not
+// qualify.
 inline c10::TensorImpl* view_eagerly(py::handle object, EagerTensor& eager) {
   // Every other kind of tensor, and the conjugate and negative bits, has a key of its own.
   constexpr auto kPlain = c10::DispatchKeySet(c10::DispatchKey::CPU) |
@@ -50,10 +52,10 @@ inline bool receive_eagerly(Endpoint& endpoint, py::handle out, const Subject& s
   if (is_profiling()) return false;
   Clock::time_point wait_began;
   for (const bool is_last_try : {false, true}) {
-    // Looked at anew, since other threads have run meanwhile.
+    // Inspect the tensor on each try: other threads may have changed it during the spin.
     EagerTensor eager{subject};
     c10::TensorImpl* const tensor = view_eagerly(out, eager);
-    if (tensor == nullptr || !endpoint.unattended.is_empty()) break;
+    if (tensor == nullptr || !endpoint.background.is_empty()) break;
     eager.data = static_cast<std::byte*>(tensor->mutable_data());
     const Channel::Eager outcome = endpoint.channel->receive_eagerly(eager, wait_began);
     if (outcome == Channel::Eager::kDone) {

@@ -6,10 +6,10 @@
 
 namespace shm_tensor::binding {
 
-// A CUDA tensor on its way to the host, for an isend on a channel that has yet to connect.
+// The download of a CUDA tensor to the host, for an isend on a channel that is still connecting.
 //
-// Queued only then, the copy could sit behind the caller's next collective, which waits for the
-// peer, which waits for this tensor.
+// It is queued at once. Queued after the handshake, it could sit behind the caller's next
+// collective, which waits for the peer, which waits for this tensor.
 class EarlyDownload {
  public:
   explicit EarlyDownload(const at::Tensor& tensor)
@@ -20,7 +20,7 @@ class EarlyDownload {
     const at::Tensor packed = is_plain(tensor) ? tensor : allocate_tensor(descriptor_, device);
     if (!is_plain(tensor)) copy_values(packed, tensor);
     record_use(packed);
-    // Torch's, which keeps pinned memory for reuse. Freeing it would wait for the whole GPU.
+    // Use torch's pinned allocator, which caches. Freeing pinned memory waits for the whole GPU.
     host_ = at::empty({static_cast<std::int64_t>(size)},
                       at::TensorOptions(at::kByte).pinned_memory(true))
                 .storage();
@@ -32,7 +32,7 @@ class EarlyDownload {
   EarlyDownload(const EarlyDownload&) = delete;
   EarlyDownload& operator=(const EarlyDownload&) = delete;
 
-  // A withdrawn send's copy may still be queued.
+  // Leaks the host memory if the copy into it is still queued, as for a withdrawn send.
   ~EarlyDownload() {
     try {
       if (!copied_ || fork_guard_.in_child() || copied_->reached()) return;

@@ -4,22 +4,22 @@
 #include <optional>
 #include <string>
 
+#include "binding/background_receives.h"
 #include "binding/devices.h"
 #include "binding/pin.h"
 #include "binding/profiler.h"
-#include "binding/unattended.h"
 
 namespace shm_tensor::binding {
 
 // One rank's end of a channel, in terms of tensors. The GIL guards it.
 class Endpoint : public std::enable_shared_from_this<Endpoint> {
  public:
-  // For a channel that is dropped, or still open at exit.
+  // The timeout for closing a channel that is dropped, or still open at exit.
   static constexpr double kLastChanceSeconds = 5;
 
   Endpoint(std::shared_ptr<Channel> opened, double seconds, bool is_local)
       : channel(std::move(opened)), timeout(seconds), is_local_(is_local) {
-    if (is_local) DeviceLink::stand_by(*channel);
+    if (is_local) DeviceLink::refuse_offer_at_close(*channel);
   }
   Endpoint(const Endpoint&) = delete;
   Endpoint& operator=(const Endpoint&) = delete;
@@ -33,6 +33,8 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
     }
   }
 
+  // Returns a Send for `tensor`, ready to start. It packs a tensor that is not plain, and queues a
+  // CUDA tensor's copies.
   std::shared_ptr<Send> prepare_send(at::Tensor tensor, const Subject& subject, bool is_blocking) {
     auto send = std::make_shared<Send>();
     static_cast<Subject&>(*send) = subject;
@@ -50,7 +52,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
       tensor = packed;
       channel->count(&Stats::copies);
     }
-    // The storage, not the tensor: Megatron swaps a tensor's .data right after isend.
+    // Hold the storage, not the tensor: Megatron swaps a tensor's .data right after isend.
     send->keepalive = std::make_shared<Pin>(tensor.storage());
     if (gpu == nullptr) {
       send->data = static_cast<const std::byte*>(tensor.const_data_ptr());
@@ -68,7 +70,8 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
     return {action, channel->options().peer, subject, tensor};
   }
 
-  // `like` is a tensor without elements that gives the dtype and the device.
+  // Implements Channel.empty(). `like` is a tensor without elements that gives the dtype and
+  // device.
   py::object empty(const std::vector<std::int64_t>& shape, py::handle like) {
     const at::Tensor& model = to_tensor(like, "the tensor asked for");
     const Descriptor descriptor = describe(model.scalar_type(), shape);
@@ -83,48 +86,49 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
     return to_python(allocate(descriptor, size, model.device()));
   }
 
-  // Sees to it that `leftover` goes soon after the send is done, even with no further call.
-  void tidy_after(const std::shared_ptr<Send>& send, std::weak_ptr<void> leftover) {
-    const auto tidy = [weak = weak_from_this()]() -> Condition {
+  // Has the janitor release `tensor` soon after the send is done, even if no further call comes.
+  void release_after(const std::shared_ptr<Send>& send, std::weak_ptr<void> tensor) {
+    const auto run = [weak = weak_from_this()]() -> Condition {
       if (const auto self = weak.lock()) without_gil([&] { self->channel->drop_finished(); });
       return nullptr;
     };
-    Janitor::get().watch({[send] { return send->done.load(); }, std::move(leftover), tidy});
+    Janitor::get().watch({[send] { return send->done.load(); }, std::move(tensor), run});
   }
 
-  // Has a receive delivered once it is done, even with no further call.
-  void adopt(const std::shared_ptr<UnattendedReceives::Entry>& entry) {
-    const auto tidy = [weak = weak_from_this(), number = entry->number]() -> Condition {
+  // Has the janitor deliver a receive once it is done, even if no further call comes.
+  void deliver_later(const std::shared_ptr<BackgroundReceives::Entry>& entry) {
+    const auto run = [weak = weak_from_this(), number = entry->number]() -> Condition {
       const auto self = weak.lock();
       if (!self) return nullptr;
-      Condition later = self->unattended.try_to_deliver(number);
+      Condition later = self->background.try_to_deliver(number);
       without_gil([&] { self->channel->drop_finished(); });
       return later;
     };
     const auto is_done = [receive = entry->operation()] { return receive->done.load(); };
-    Janitor::get().watch({is_done, unattended.add(entry), tidy, !entry->is_dropped});
+    Janitor::get().watch({is_done, background.add(entry), run, !entry->is_dropped});
   }
 
-  // `gpu` is the one that was current in connect(), or -1. `on_route` hears once how CUDA tensors
-  // are sent, and whether IPC was to be expected.
+  // Prepares for CUDA tensors. `gpu` was current in connect(), or is -1. `on_route` is called once,
+  // with the route of the CUDA tensors that we send, and whether IPC was to be expected.
   void expect_cuda(int gpu, py::object on_route) {
     connecting_gpu_ = gpu;
     on_route_ = std::move(on_route);
   }
 
-  // Where a CUDA tensor without an `out` belongs. Empty in a process without a GPU.
+  // Returns the GPU for a CUDA tensor that is received without `out`, or nothing if there is none.
   std::optional<at::Device> receiving_device() const {
     const int known = device_ ? int{device_->device.index()} : connecting_gpu_;
     const int index = Callbacks::cuda.attr("receiving_device")(known).cast<int>();
     return index < 0 ? std::nullopt : std::optional(cuda_device(index));
   }
 
-  // The GPU that this channel uses, or the CPU before its first CUDA tensor.
+  // Returns the GPU that this channel uses, or the CPU before its first CUDA tensor.
   at::Device device() const { return device_ ? device_->device : at::kCPU; }
 
+  // Returns the channel's CUDA state. The first call creates it, on `device`.
   DevicePath& device_path(at::Device device) {
     if (!device_) {
-      // Making one runs Python code, so another thread could otherwise make a second.
+      // Creating it runs Python code, which can release the GIL. The mutex prevents a second one.
       std::unique_lock lock(device_mutex_, std::defer_lock);
       {
         const WithoutGil unlocked;
@@ -153,11 +157,13 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 
   void close(const Deadline& deadline) {
     if (channel->in_forked_child()) return;
-    unattended.deliver_all(deadline);
+    background.deliver_all(deadline);
     const std::shared_ptr<DeviceLink> link = device_ ? device_->link : nullptr;
     const WithoutGil unlocked;
     try {
-      if (link) link->close(deadline, deadline.seconds() > kLastChanceSeconds);
+      // A close at exit or on a drop has a short deadline, and leaves GPU memory to the process.
+      const bool frees_memory = deadline.seconds() > kLastChanceSeconds;
+      if (link) link->close(deadline, frees_memory);
     } catch (...) {
       channel->abort();
       throw;
@@ -172,10 +178,11 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 
   const std::shared_ptr<Channel> channel;
   const double timeout;
-  UnattendedReceives unattended;
+  BackgroundReceives background;
 
  private:
-  // Before the send, so that a warning which is made an error loses nothing.
+  // Logs the CUDA route, and warns if it is slow. This comes before the send, so that no tensor is
+  // lost if warnings are errors.
   void report_route(const DevicePath& gpu, std::size_t size) {
     const auto route = without_gil([&] { return gpu.link->newly_settled_route(); });
     if (route && on_route_) on_route_(*route, is_local_);
@@ -185,7 +192,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
     }
   }
 
-  // In the pool if it has room, and otherwise an ordinary tensor.
+  // Returns a tensor in the pool if that has room, and otherwise an ordinary tensor.
   at::Tensor allocate(const Descriptor& descriptor, std::size_t size, at::Device device) {
     Buffer bytes;
     if (device.is_cpu()) {

@@ -7,7 +7,7 @@
 
 namespace shm_tensor::binding {
 
-// Sets the Python exception that pybind11 and torch make of the one being handled.
+// Turns the C++ exception being handled into a Python error, by pybind11's and torch's rules.
 inline void raise_current_exception() {
   try {
     py::cpp_function([thrown = std::current_exception()] { std::rethrow_exception(thrown); })();

@@ -14,24 +14,25 @@
 
 namespace shm_tensor::binding {
 
-// It is asked without the GIL, and holds no Python object.
+// Says whether a task is due. It is called without the GIL, and must hold no Python object.
 using Condition = std::function<bool()>;
 
-// Finishes operations while no caller is in their channel.
+// A thread that finishes operations while no caller is in their channel: it releases sent tensors
+// and delivers received ones.
 //
-// That needs the GIL, which a progress thread must never wait for. The janitor's thread runs only
-// while there is an operation to watch.
+// That needs the GIL, which a progress thread must never wait for. The janitor polls, and its
+// thread runs only while there is a task.
 class Janitor {
  public:
-  struct Chore {
+  struct Task {
     Condition is_due;
-    std::weak_ptr<void> leftover;  // The chore lapses once this is gone.
-    // Called with the GIL. Returns when to call it again, or null.
-    std::function<Condition()> tidy;
+    std::weak_ptr<void> lifetime;  // The task is dropped once this has expired.
+    // Does the work, with the GIL. Returns the condition for running it again, or null.
+    std::function<Condition()> run;
     bool is_urgent = false;
   };
 
-  // Call it with the GIL.
+  // Returns the process's janitor. Call it with the GIL.
   static Janitor& get() {
     // Never destroyed, and a forked child gets a new one.
     static Janitor* janitor = nullptr;
@@ -39,21 +40,21 @@ class Janitor {
     return *janitor;
   }
 
-  void watch(Chore chore) {
+  void watch(Task task) {
     const std::lock_guard lock(mutex_);
-    if (chore.is_urgent) last_urgent_ = Clock::now();
-    chores_.push_back(std::move(chore));
-    if (is_at_leisure_ && chores_.back().is_urgent) wakeup_.wake_all();
+    if (task.is_urgent) last_urgent_ = Clock::now();
+    new_tasks_.push_back(std::move(task));
+    if (is_polling_slowly_ && new_tasks_.back().is_urgent) wakeup_.wake_all();
     if (running_) return;
     try {
       std::thread([this] { run(); }).detach();
       running_ = true;
     } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
-      // The channel's next call tidies up.
+      // The channel's next call does the work instead.
     }
   }
 
-  // After this the thread no longer asks for the GIL, so the interpreter may end.
+  // Stops the thread from taking the GIL again, so that the interpreter may shut down.
   void retire() {
     const WithoutGil unlocked;
     const std::lock_guard lock(gil_mutex_);
@@ -63,48 +64,49 @@ class Janitor {
  private:
   static constexpr Clock::duration kShortestPause = std::chrono::microseconds(100);
   static constexpr Clock::duration kLongestUrgentPause = std::chrono::milliseconds(2);
-  static constexpr Clock::duration kLeisurelyPause = std::chrono::milliseconds(20);
+  static constexpr Clock::duration kSlowPause = std::chrono::milliseconds(20);
 
   void run() {
     block_signals_and_name_thread("shm_tensor tidy");
-    std::list<Chore> chores;
+    std::list<Task> tasks;
     Clock::time_point last_round = Clock::now();
     while (true) {
-      const std::uint32_t ticket = wakeup_.ticket();
-      const auto pause = collect(chores);
+      const std::uint32_t epoch = wakeup_.epoch();
+      const auto pause = collect(tasks);
       if (!pause) return;
-      wakeup_.sleep(ticket, *pause);
-      const bool does_all = Clock::now() - last_round >= kLeisurelyPause;
+      wakeup_.sleep(epoch, *pause);
+      const bool does_all = Clock::now() - last_round >= kSlowPause;
       if (does_all) last_round = Clock::now();
       const std::lock_guard lock(gil_mutex_);
-      chores.remove_if([&](Chore& chore) {
-        if (retired_ || chore.leftover.expired()) return true;
-        if (!(does_all || chore.is_urgent) || !chore.is_due()) return false;
+      tasks.remove_if([&](Task& task) {
+        if (retired_ || task.lifetime.expired()) return true;
+        if (!(does_all || task.is_urgent) || !task.is_due()) return false;
         const WithGil gil;
-        chore.is_due = chore.tidy();
-        return !chore.is_due;
+        task.is_due = task.run();
+        return !task.is_due;
       });
     }
   }
 
-  // Takes the new chores. Returns how long to sleep, or nothing if the thread should end.
-  std::optional<Clock::duration> collect(std::list<Chore>& chores) {
+  // Moves the new tasks into `tasks`. Returns how long to sleep, or nothing if the thread should
+  // end.
+  std::optional<Clock::duration> collect(std::list<Task>& tasks) {
     const std::lock_guard lock(mutex_);
-    chores.splice(chores.end(), chores_);
+    tasks.splice(tasks.end(), new_tasks_);
     const Clock::duration quiet = Clock::now() - last_urgent_;
-    is_at_leisure_ = quiet >= kLeisurelyPause &&
-                     std::none_of(chores.begin(), chores.end(), std::mem_fn(&Chore::is_urgent));
-    if (!is_at_leisure_) return std::clamp(quiet / 8, kShortestPause, kLongestUrgentPause);
-    running_ = !chores.empty();
-    return running_ ? std::optional(kLeisurelyPause) : std::nullopt;
+    is_polling_slowly_ = quiet >= kSlowPause &&
+                         std::none_of(tasks.begin(), tasks.end(), std::mem_fn(&Task::is_urgent));
+    if (!is_polling_slowly_) return std::clamp(quiet / 8, kShortestPause, kLongestUrgentPause);
+    running_ = !tasks.empty();
+    return running_ ? std::optional(kSlowPause) : std::nullopt;
   }
 
   ForkGuard fork_guard_;
   std::mutex mutex_;
-  std::list<Chore> chores_;
+  std::list<Task> new_tasks_;
   Clock::time_point last_urgent_;
   Wakeup wakeup_;
-  bool is_at_leisure_ = false;
+  bool is_polling_slowly_ = false;
   bool running_ = false;
   std::mutex gil_mutex_;
   bool retired_ = false;

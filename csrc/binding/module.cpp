@@ -11,7 +11,8 @@
 namespace shm_tensor::binding {
 namespace {
 
-// A timeout or a lost peer has the records written, before the exception can end the process.
+// Raises an Error in Python. For a timeout or a lost peer it first writes the records, since the
+// exception may end the process.
 void translate(const Error& error) {
   if (error.fault() == Fault::kTimeout || error.fault() == Fault::kPeerLost) {
     const WithoutGil unlocked;
@@ -87,7 +88,7 @@ void bind_channel(py::module_& module) {
   module.attr("LAST_CHANCE_SECONDS") = Endpoint::kLastChanceSeconds;
 }
 
-// The two checksums on their own, to test and time them.
+// Exposes the CPU's and the GPU's checksum, for tests and benchmarks.
 void bind_checksums(py::module_& module) {
   module.def("checksum", [](py::handle t) {
     const at::Tensor tensor = to_tensor(t, "t").cpu().contiguous();

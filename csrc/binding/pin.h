@@ -9,15 +9,15 @@
 
 namespace shm_tensor::binding {
 
-// Keeps a storage's present bytes in place for a transfer, whatever happens to the storage.
+// Keeps a storage's current bytes in place during a transfer, whatever happens to the storage.
 //
-// Holding the Storage is not enough, since resize_() and share_memory_() free its bytes. On the CPU
-// its deleter is replaced, for the time being, by one that waits for the last pin. The GPU's
-// allocator knows its memory by the deleter, so there the storage refuses to be resized instead.
+// Holding the Storage is not enough, since resize_() and share_memory_() free its bytes. On the
+// CPU, its deleter is temporarily replaced by one that waits for the last pin. The GPU's allocator
+// recognises its memory by the deleter, so there the storage is made non-resizable instead.
 class Pin {
  public:
   explicit Pin(c10::Storage storage) : storage_(std::move(storage)) {
-    bytes_ = storage_.mutable_data();  // Ends copy-on-write, which also goes by the deleter.
+    bytes_ = storage_.mutable_data();  // Ends copy-on-write, which also relies on the deleter.
     Table& table = Table::get();
     const std::lock_guard lock(table.mutex);
     if (storage_.device_type() == c10::kCPU) {
@@ -52,7 +52,7 @@ class Pin {
     c10::DeleterFnPtr deleter = nullptr;  // The storage's own. Null on the GPU.
     int pins = 0;
     int owners = 0;     // DataPtrs that have our deleter.
-    int deletions = 0;  // Asked for, and not yet done.
+    int deletions = 0;  // Deferred until the last pin is gone.
   };
 
   struct Table {
@@ -73,7 +73,7 @@ class Pin {
   c10::DataPtr& pointer() const { return const_cast<c10::DataPtr&>(storage_.data_ptr()); }
 
   void defer_deletion(Table& table) {
-    // Memory that is already shared cannot move, and is_shared() goes by the deleter too.
+    // Skip shared memory: it cannot move, and is_shared() relies on the deleter.
     if (pointer().get_context() == nullptr || at::MapAllocator::fromDataPtr(pointer()) != nullptr) {
       return;
     }
@@ -103,7 +103,7 @@ class Pin {
     if (entry.pins == 0) settle(table, context, lock);
   }
 
-  // Does the deletions that are due. A deleter may need the GIL, so it runs unlocked.
+  // Runs the deferred deletions. It unlocks first, because a deleter may need the GIL.
   static void settle(Table& table, void* key, std::unique_lock<std::mutex>& lock) {
     const auto found = table.entries.find(key);
     Entry due = found->second;

@@ -13,9 +13,10 @@ namespace shm_tensor::binding {
 // Whether a profiler, or another observer of record_function, watches this thread.
 inline bool is_profiling() { return at::hasCallbacks(); }
 
-// For example "shm_tensor::recv peer=1 tag=6 bytes=4096 (forward microbatch 3)". The details are in
-// the name, because a profiler shows arguments only with record_shapes=True. `bytes` is -1 if
-// unknown.
+// Returns a name such as "shm_tensor::recv peer=1 tag=6 bytes=4096 (forward microbatch 3)". `bytes`
+// is -1 if unknown.
+//
+// The details are in the name, because a profiler shows arguments only with record_shapes=True.
 inline std::string range_name(const std::string& action, const std::string& peer,
                               const Subject& subject, std::int64_t bytes) {
   return "shm_tensor::" + action + " peer=" + peer + " tag=" + std::to_string(subject.tag) +

@@ -15,8 +15,10 @@ namespace shm_tensor::binding {
 
 namespace py = pybind11;
 
-// Python ends a daemon thread that asks for the GIL during shutdown by unwinding it, which aborts
-// the process if a destructor is on the stack. Such a thread is left asleep instead.
+// Calls `take` to get the GIL, or sleeps for ever if the interpreter is shutting down.
+//
+// Python ends a daemon thread that asks for the GIL at that time by unwinding it, which aborts the
+// process if a destructor is on the stack.
 template <typename Take>
 void take_gil_or_sleep(const Take& take) noexcept {
   try {
@@ -30,7 +32,7 @@ void take_gil_or_sleep(const Take& take) noexcept {
 struct Callbacks {
   static inline py::handle errors;
   static inline py::handle cuda;
-  static inline py::handle is_capturing;  // Of `cuda`. Every receive calls it.
+  static inline py::handle is_capturing;  // cuda.is_capturing, cached for every receive.
 };
 
 class WithoutGil {
@@ -97,12 +99,12 @@ inline std::int64_t to_tag(py::handle tag) {
                         py::repr(tag).cast<std::string>());
 }
 
-// `label` is from make_label(), or 0.
+// Converts a call's tag and label. `label` is from make_label(), or 0.
 inline Subject to_subject(py::handle tag, py::handle label) {
   return {to_tag(tag), Label(PyLong_AsUnsignedLongLongMask(label.ptr()))};
 }
 
-// `timeout` is None, seconds or a timedelta.
+// Converts a timeout, which is seconds, a timedelta, or None for `fallback`.
 inline double to_seconds(py::handle timeout, double fallback) {
   if (timeout.is_none()) return fallback;
   const bool timedelta = !PyNumber_Check(timeout.ptr()) && py::hasattr(timeout, "total_seconds");

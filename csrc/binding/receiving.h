@@ -4,14 +4,18 @@
 
 #include "binding/destination.h"
 #include "binding/endpoint.h"
-#include "binding/landing.h"
 #include "binding/side_copy.h"
 #include "binding/signals.h"
+#include "binding/unpacker.h"
 
 namespace shm_tensor::binding {
 
 // One receive, from its posting until the caller has its tensor. The GIL guards it.
-class Receiving final : public UnattendedReceives::Entry {
+//
+// It has two phases. The channel first receives the message's bytes or ticket. Delivery then turns
+// those into the result, which for a GPU means queueing copies. wait() delivers, and so does the
+// janitor for the receives in BackgroundReceives.
+class Receiving final : public BackgroundReceives::Entry {
  public:
   Receiving(Endpoint& endpoint, const Subject& subject, py::handle out, bool as_bytes = false,
             std::shared_ptr<Claim> claim = nullptr)
@@ -40,10 +44,10 @@ class Receiving final : public UnattendedReceives::Entry {
     if (receive) {
       Receiving receiving(endpoint, std::move(receive));
       const ProfiledRange range = receiving.profile("try_recv");
-      return receiving.hand_over(moment(), true);
+      return receiving.deliver_to_caller(moment(), true);
     }
-    endpoint.unattended.deliver_before(endpoint.unattended.next_number(),
-                                       UnattendedReceives::kNoTag, moment());
+    endpoint.background.deliver_before(endpoint.background.next_number(),
+                                       BackgroundReceives::kNoTag, moment());
     return py::none();
   }
 
@@ -57,7 +61,8 @@ class Receiving final : public UnattendedReceives::Entry {
     endpoint_.channel->start(receive_);
   }
 
-  // The range has the tensor's size if that is known. If not, one for its arrival will.
+  // Opens a profiler range, with the tensor's size if that is known. If not, a second range gives
+  // the size at delivery.
   ProfiledRange profile(const char* action) {
     const Descriptor* tensor = receive_->expected ? &*receive_->expected : nullptr;
     if (receive_->done && !receive_->error) tensor = &receive_->descriptor;
@@ -72,15 +77,15 @@ class Receiving final : public UnattendedReceives::Entry {
   }
   py::object wait(py::handle timeout) { return finish(timeout, false); }
 
-  // "Completed" promises that `out` is filled.
+  // Implements Work.is_completed(). True promises that `out` is filled, even on a GPU.
   bool is_completed() {
     if (!side_) return settle();
     if (!has_arrived()) return false;
-    if (endpoint_.unattended.try_to_deliver(number)) return false;
+    if (endpoint_.background.try_to_deliver(number)) return false;
     return settle() && (receive_->error || side_->has_finished());
   }
 
-  // Delivers the message if it has come. Returns whether wait() would end at once.
+  // Delivers the message if it has arrived. Returns whether wait() would end at once.
   bool settle() {
     if (!has_arrived()) return false;
     try {
@@ -94,11 +99,11 @@ class Receiving final : public UnattendedReceives::Entry {
   bool withdraw() {
     if (waiting_ || !without_gil([&] { return endpoint_.channel->withdraw(receive_); }))
       return false;
-    endpoint_.unattended.remove(number);
+    endpoint_.background.remove(number);
     return true;
   }
 
-  // Notes that nobody will wait. Returns whether anything is left to do.
+  // Notes that the Work was dropped, so nobody will wait. Returns whether anything is left to do.
   bool drop() {
     is_dropped = true;
     return !is_settled() || (side_ && delivered_ && !is_followed_);
@@ -107,12 +112,12 @@ class Receiving final : public UnattendedReceives::Entry {
   const std::shared_ptr<Receive>& operation() const override { return receive_; }
   bool has_side_copy() const { return side_ != nullptr; }
 
-  Condition deliver_unasked(const Deadline* deadline) override {
+  Condition deliver_in_background(const Deadline* deadline) override {
     if (deadline != nullptr) await_other_thread(*deadline);
     if (waiting_ || delivering_) return soon;
     if (delivered_) return follow_if_dropped();
     const bool is_ticket = receive_->descriptor.placement == Placement::kDeviceTicket;
-    // Without `out` only a ticket needs anything: the sender wants it back.
+    // Without `out`, only a ticket needs delivering, because the sender needs it back.
     if (is_settled() || (!out_ && !is_ticket)) return nullptr;
     const Flag busy(delivering_);
     if (is_ticket && !side_ && endpoint_.device().is_cuda()) {
@@ -137,7 +142,7 @@ class Receiving final : public UnattendedReceives::Entry {
   static Deadline moment() { return Deadline(kMomentSeconds); }
   static bool soon() { return true; }
 
-  // Is set for a scope.
+  // Sets a flag for the length of a scope.
   class Flag {
    public:
     explicit Flag(std::atomic<bool>& flag) : flag_(flag) { flag_ = true; }
@@ -151,7 +156,7 @@ class Receiving final : public UnattendedReceives::Entry {
 
   Receiving(Endpoint& endpoint, std::shared_ptr<Receive> receive)
       : endpoint_(endpoint), receive_(std::move(receive)) {
-    number = endpoint.unattended.next_number();
+    number = endpoint.background.next_number();
   }
 
   bool is_for_gpu() const { return out_ && out_.device().is_cuda(); }
@@ -164,13 +169,15 @@ class Receiving final : public UnattendedReceives::Entry {
     return side_ && is_dropped && !is_followed_ ? side_->make_origin_follow() : nullptr;
   }
 
-  // A delivery in the background takes a moment, but one on another caller's thread can be long.
+  // Waits for another thread's delivery. The janitor's is short, but another caller's can be long.
   void await_other_thread(const Deadline& deadline) const {
     while (delivering_ && !deadline.expired()) {
       without_gil([&] { return poll_until(deadline, [this] { return !delivering_; }); });
     }
   }
 
+  // Waits for the message, delivers it, and makes the current stream follow the copies. With
+  // `start` it also posts the receive, for a blocking recv().
   py::object finish(py::handle timeout, bool start) {
     const Deadline deadline = interruptible(to_seconds(timeout, endpoint_.timeout));
     if (side_ || stream_.is_cuda()) refuse_capture();
@@ -183,7 +190,7 @@ class Receiving final : public UnattendedReceives::Entry {
         const std::exception_ptr late_interrupt = await(deadline, start);
         if (!start && !side_ && receive_->descriptor.placement != Placement::kHost)
           refuse_capture();
-        hand_over(deadline, start);
+        deliver_to_caller(deadline, start);
         raise_later(late_interrupt);
       }
     }
@@ -193,6 +200,7 @@ class Receiving final : public UnattendedReceives::Entry {
     return result_;
   }
 
+  // Waits in the channel, without the GIL. Returns an interrupt that came too late to withdraw.
   std::exception_ptr await(const Deadline& deadline, bool start) {
     const auto on_arrival = [this](const Descriptor& descriptor, const Arrival& arrival) {
       upload_early(descriptor, arrival);
@@ -212,11 +220,14 @@ class Receiving final : public UnattendedReceives::Entry {
     }
   }
 
-  // Without a Work there is no second try, so a short timeout of the call's must not end it.
-  py::object hand_over(const Deadline& deadline, bool is_last_try) {
+  // Delivers on the caller's thread, after the earlier background receives that must precede it.
+  //
+  // With `is_last_try` there is no Work to retry with and a timeout loses the tensor. So the
+  // delivery gets the channel's timeout, and not what is left of the call's.
+  py::object deliver_to_caller(const Deadline& deadline, bool is_last_try) {
     if (!is_size_profiled_) profile("received");
-    const std::int64_t tag = is_for_gpu() ? receive_->tag : UnattendedReceives::kNoTag;
-    endpoint_.unattended.deliver_before(number, tag, deadline);
+    const std::int64_t tag = is_for_gpu() ? receive_->tag : BackgroundReceives::kNoTag;
+    endpoint_.background.deliver_before(number, tag, deadline);
     const double seconds = is_last_try ? endpoint_.timeout : deadline.seconds_left();
     try {
       deliver(interruptible(std::max(seconds, kMomentSeconds)), true, false);
@@ -224,17 +235,18 @@ class Receiving final : public UnattendedReceives::Entry {
       if (error.fault() != Fault::kTimeout || !is_last_try) throw;
       throw Error(Fault::kTimeout, error.cause(), "The tensor is lost. " + error.remedy());
     }
-    if (side_) endpoint_.unattended.remove(number);
+    if (side_) endpoint_.background.remove(number);
     return result_;
   }
 
-  // With `keep_gil`, no other thread can get past a later receive while `out` is half filled.
+  // Turns the finished receive into its result, and queues any GPU copies. With `keep_gil`, no
+  // other thread can complete a later receive while `out` is half filled.
   void deliver(const Deadline& deadline, bool is_awaited, bool keep_gil) {
     std::optional<SideCopy::Scope> on_side;
     if (side_) on_side.emplace(*side_, is_awaited);
     at::Tensor values;
     try {
-      values = landing_.take(endpoint_, out_, *receive_, deadline);
+      values = unpacker_.take(endpoint_, out_, *receive_, deadline);
       if (out_ && values.defined()) {
         const at::Tensor out = out_.part_for(receive_->descriptor);
         if (out.is_cuda()) record_use(out);
@@ -244,7 +256,7 @@ class Receiving final : public UnattendedReceives::Entry {
         endpoint_.channel->count(&Stats::copies);
       }
     } catch (const Error& error) {
-      // Its block may have gone back to the sender, so a second try could read another tensor.
+      // Make the error final. The block may be the sender's again, and hold another tensor.
       if (error.fault() != Fault::kTimeout) receive_->error = error;
       throw;
     }
@@ -256,29 +268,29 @@ class Receiving final : public UnattendedReceives::Entry {
     }
     delivered_ = true;
     receive_->arrival = {};
-    landing_ = {};
+    unpacker_ = {};
     out_ = {};
   }
 
-  // Overlaps the copy to the GPU with the rest of the transfer. Called without the GIL.
+  // Uploads what has arrived, to overlap with the rest of the transfer. Called without the GIL.
   void upload_early(const Descriptor& descriptor, const Arrival& arrival) {
-    if (!landing_.is_worth_uploading(arrival)) return;
+    if (!unpacker_.is_worth_uploading(arrival)) return;
     const WithGil gil;
     if (is_capturing()) return;
     std::optional<SideCopy::Scope> on_side;
     if (side_) {
-      endpoint_.unattended.deliver_before(number, receive_->tag, moment());
+      endpoint_.background.deliver_before(number, receive_->tag, moment());
       on_side.emplace(*side_, true);
     }
-    landing_.upload(endpoint_, out_, descriptor, arrival);
+    unpacker_.upload(endpoint_, out_, descriptor, arrival);
   }
 
   Endpoint& endpoint_;
   std::shared_ptr<Receive> receive_;
   Destination out_;
-  Landing landing_;
+  Unpacker unpacker_;
   std::unique_ptr<SideCopy> side_;
-  StartingStream stream_;  // Where it was delivered, without a side copy.
+  StartingStream stream_;  // The stream of a delivery without a side copy.
   py::object result_;
   std::atomic<bool> waiting_{false};
   std::atomic<bool> delivering_{false};

@@ -8,12 +8,15 @@
 
 namespace shm_tensor::binding {
 
-// Runs one receive's copies on a stream of our own, so that they overlap with the caller's work.
-// They follow what was queued when the receive was posted, and the last copy with their tag. The
+// Runs one receive's GPU copies on a side stream, so that they overlap with the caller's work. The
 // GIL guards it.
+//
+// They run after the work that was queued when the receive was posted, and after the last copy with
+// the same tag.
 class SideCopy {
  public:
-  // Makes the side streams current, on any thread and during any other thread's graph capture.
+  // Makes the side streams current, and orders them after that work. It is safe on any thread, and
+  // during another thread's graph capture.
   class Scope {
    public:
     Scope(SideCopy& copy, bool is_awaited) : use_(*copy.path_.gpu) {
@@ -42,7 +45,7 @@ class SideCopy {
         finished_(std::make_shared<cuda::Event>(target_.gpu, false)) {}
 
   void follow_caller() const { posted_->record(origin_); }
-  // Call it inside a Scope.
+  // Records the end of the copies. Call it inside a Scope.
   void mark_finished() const {
     finished_->record(target_.current_stream());
     path_.set_last_copy(tag_, finished_);
@@ -51,7 +54,8 @@ class SideCopy {
 
   void make_current_stream_follow() const { finished_->make_wait(target_.current_stream()); }
 
-  // For a receive that nobody will wait for. Returns null, or when to try again.
+  // Makes the stream that posted the receive wait for the copy, when nobody will call wait().
+  // Returns null, or the condition for trying again if that stream is capturing.
   Condition make_origin_follow() const {
     Condition is_free = [gpu = target_.gpu, origin = origin_] {
       return !gpu->is_capturing(origin);
@@ -61,8 +65,10 @@ class SideCopy {
     return nullptr;
   }
 
-  // Says when the copy can be queued with nothing to wait for. In a hardware queue that all streams
-  // share, a wait would hold up the caller's later work too, which the peer may be waiting for.
+  // Returns a condition that holds once the copy can be queued with nothing to wait for.
+  //
+  // Streams may share one hardware queue. A wait there would also hold up the caller's later work,
+  // which the peer may be waiting for.
   Condition readiness(const Receive& finished) const {
     std::optional<std::uint64_t> slot;
     if (finished.descriptor.placement == Placement::kDeviceTicket) {
@@ -76,7 +82,7 @@ class SideCopy {
         return !gpu->is_capturing(side) && posted->reached() &&
                (!previous || previous->reached()) && (!slot || link->is_written(*slot));
       } catch (const Error&) {
-        return true;  // The delivery says what is wrong.
+        return true;  // The delivery will report the error.
       }
     };
   }

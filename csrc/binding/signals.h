@@ -5,7 +5,7 @@
 
 #include "binding/python.h"
 
-// Keeps a signal's exception from separating a call from its result.
+// Keeps a signal handler's exception, such as KeyboardInterrupt, from losing a call's result.
 namespace shm_tensor::binding {
 
 // Raises a signal handler's exception at the interpreter's next chance, and not from this call.

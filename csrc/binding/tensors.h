@@ -11,7 +11,7 @@
 #include "os/region.h"
 #include "wire/frame.h"
 
-// Between torch's tensors and the core's bytes.
+// Conversions between torch's tensors and the core's bytes.
 namespace shm_tensor::binding {
 
 // Our copies move data, and are no part of the caller's autograd graph.
@@ -27,6 +27,7 @@ inline bool fits_its_storage(const at::Tensor& tensor) {
          storage.data() != nullptr;
 }
 
+// Returns what kind of tensor this is and the remedy, or null if it can be sent.
 inline const char* why_unsendable(const at::Tensor& tensor) {
   if (tensor.is_nested()) return "a nested tensor. Use its parts, from unbind()";
   if (tensor.is_quantized()) return "a quantized tensor. Use dequantize(), or int_repr()";
@@ -67,7 +68,7 @@ inline py::object to_python(const at::Tensor& tensor) {
   return object;
 }
 
-// Whether its memory is its values, in order.
+// Whether a tensor's memory holds exactly its values, in order.
 inline bool is_plain(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
 }
@@ -119,7 +120,7 @@ inline at::Tensor tensor_over(c10::Storage storage, const Descriptor& descriptor
 
 inline void drop_buffer(void* buffer) { delete static_cast<Buffer*>(buffer); }
 
-// A storage that keeps `bytes` alive.
+// Returns a storage that keeps `bytes` alive.
 inline c10::Storage storage_over(Buffer bytes, std::size_t size, at::Device device = at::kCPU) {
   void* const data = bytes.get();
   c10::DataPtr owner(data, new Buffer(std::move(bytes)), drop_buffer, device);

@@ -70,8 +70,8 @@ inline void bind_tracing(py::module_& module) {
 
   py::class_<ChannelTrace, std::shared_ptr<ChannelTrace>>(module, "ChannelTrace",
                                                           py::module_local())
-      .def(py::init([](const Terms& terms, const std::string& name) {
-        auto made = std::make_shared<ChannelTrace>(terms.options, name);
+      .def(py::init([](const EndpointConfig& config, const std::string& name) {
+        auto made = std::make_shared<ChannelTrace>(config.options, name);
         Tracer::get().add(made);
         return made;
       }))

@@ -3,10 +3,11 @@
 #include "binding/eager.h"
 #include "binding/work.h"
 
-// The sends and receives that Python calls, from their arguments on.
+// The sends and receives that Python calls, with the parsing of their arguments.
 namespace shm_tensor::binding {
 
-// Checks a tensor that is to be sent later, and returns what keeps its present bytes.
+// Checks a tensor that will be sent after the handshake, and returns an object that keeps its
+// bytes: a pinned alias, or for a CUDA tensor an EarlyDownload.
 inline py::object hold_for_send(py::handle t) {
   const at::Tensor alias = to_tensor(t, "t").tensor_data();
   describe(alias).tensor_bytes();  // Throws past the limits.
@@ -28,7 +29,7 @@ inline ProfiledRange profile_send(Self self, const char* action, const at::Tenso
   return self->profile(action, subject, &descriptor);
 }
 
-// Takes the tensor, the tag and the label.
+// Endpoint.send(tensor, tag, label).
 inline py::object send_tensor(Self self, PyObject* const* arguments) {
   const Subject subject = to_subject(arguments[1], arguments[2]);
   if (send_eagerly(*self, arguments[0], subject)) return py::none();
@@ -47,7 +48,7 @@ inline SendWork start_send(Self self, py::handle t, py::handle tag, py::handle l
   return work;
 }
 
-// Takes the tag, `out`, the timeout and the label.
+// Endpoint.recv(tag, out, timeout, label).
 inline py::object receive_tensor(Self self, PyObject* const* arguments) {
   const Subject subject = to_subject(arguments[0], arguments[3]);
   const py::handle out = arguments[1];
@@ -58,7 +59,7 @@ inline py::object receive_tensor(Self self, PyObject* const* arguments) {
   return Receiving(*self, subject, out).run(timeout);
 }
 
-// Takes the tag and the label.
+// Endpoint.try_recv(tag, label).
 inline py::object try_receive_tensor(Self self, PyObject* const* arguments) {
   return Receiving::try_receive(*self, to_subject(arguments[0], arguments[1]));
 }

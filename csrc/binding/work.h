@@ -29,7 +29,7 @@ class SendWork {
       const WithoutGil unlocked;
       endpoint_->channel->start(send_);
     }
-    if (!tensor.expired()) endpoint_->tidy_after(send_, tensor);
+    if (!tensor.expired()) endpoint_->release_after(send_, tensor);
   }
 
   void run() const {
@@ -70,16 +70,16 @@ class ReceiveWork {
       : endpoint_(std::move(endpoint)), receiving_(std::move(receiving)) {
     const ProfiledRange range = receiving_->profile("irecv");
     receiving_->start();
-    if (receiving_->has_side_copy()) endpoint_->adopt(receiving_);
+    if (receiving_->has_side_copy()) endpoint_->deliver_later(receiving_);
   }
   ReceiveWork(const ReceiveWork&) = delete;
   ReceiveWork& operator=(const ReceiveWork&) = delete;
 
-  // What wait() would have done after the transfer is left to the endpoint.
+  // Leaves the delivery to the janitor, if it is still to be done.
   ~ReceiveWork() {
     if (endpoint_->channel->in_forked_child() || !receiving_->drop()) return;
-    endpoint_->adopt(receiving_);
-    if (receiving_->operation()->done) endpoint_->unattended.try_to_deliver(receiving_->number);
+    endpoint_->deliver_later(receiving_);
+    if (receiving_->operation()->done) endpoint_->background.try_to_deliver(receiving_->number);
   }
 
   py::object wait(py::handle timeout) const {

@@ -1,8 +1,9 @@
-// The calls that a channel offers.
+// The channel's public calls.
 
 #include "channel/channel.h"
 
 #include "channel/call.h"
+#include "channel/wait_loop.h"
 
 namespace shm_tensor {
 namespace {
@@ -19,30 +20,30 @@ namespace {
 void Channel::start(const std::shared_ptr<Send>& send) {
   send->descriptor.payload_bytes();  // Throws past the limits.
   Call call(*this);
-  if (link_.is_closing) throw explain(kSending, *send, closed_error());
+  if (shared_.is_closing) throw explain(kSending, *send, closed_error());
   sender_.start(send);
-  // Copying here is faster than waking a thread to do it, but beyond one pool's worth the pace is
-  // the peer's.
-  const std::size_t max_steps = pool_bytes_ / link_.transport->chunk_bytes() + 1;
+  // Copy on this thread, which is faster than waking another. Stop after one pool's worth, beyond
+  // which the peer sets the pace.
+  const std::size_t max_steps = pool_bytes_ / shared_.transport->chunk_bytes() + 1;
   for (std::size_t steps = 0; steps < max_steps && !send->done && step(); ++steps) {
     mutex_.let_others_in(call.lock);
   }
-  hand_over();
+  delegate_progress();
 }
 
 void Channel::start(const std::shared_ptr<Receive>& receive) {
   const Call call(*this);
-  if (link_.is_closing) throw explain(kReceiving, *receive, closed_error());
+  if (shared_.is_closing) throw explain(kReceiving, *receive, closed_error());
   receiver_.start(receive);
-  hand_over();
+  delegate_progress();
 }
 
 bool Channel::test(Operation& operation) {
   const Call call(*this);
-  if (!operation.done) hand_over();
+  if (!operation.done) delegate_progress();
   if (operation.done) return true;
   operation.last_polled = Clock::now();
-  // Whoever waits for any source sleeps on the Claim, and looks here now and then.
+  // A receive from any source is waited for on its Claim, so only these polls show the wait.
   if (operation.any_source) operation.note_wait(operation.started);
   return false;
 }
@@ -55,10 +56,10 @@ bool Channel::has_message(std::int64_t tag) {
 std::shared_ptr<Receive> Channel::try_receive(const Subject& subject, const Deadline& deadline,
                                               bool host_only) {
   Call call(*this);
-  if (link_.is_closing) throw explain(kReceiving, subject, closed_error());
-  if (!receiver_.has_message(subject.tag)) hand_over();
+  if (shared_.is_closing) throw explain(kReceiving, subject, closed_error());
+  if (!receiver_.has_message(subject.tag)) delegate_progress();
   if (!receiver_.has_message(subject.tag)) {
-    link_.recorder.note_poll(subject, deadline.start());
+    shared_.recorder.note_poll(subject, deadline.start());
     return nullptr;
   }
   auto receive = std::make_shared<Receive>();
@@ -70,11 +71,12 @@ std::shared_ptr<Receive> Channel::try_receive(const Subject& subject, const Dead
   return receive;
 }
 
+// Waits for a started operation, and throws its error or a timeout that says why it is stalled.
 void Channel::await(Call& call, Send& send, const Deadline& deadline) {
   const Counted waiting(send.waiters);
   send.timeout_text.clear();
-  if (!drive(call, deadline, &send, [&] { return send.done.load(); }, [] {})) {
-    time_out(send, sender_.is_held_up_by_backlog(),
+  if (!wait_until(call, deadline, &send, [&] { return send.done.load(); }, [] {})) {
+    time_out(send, sender_.is_peer_backlog_full(),
              explain(kSending, send, timeout_error(deadline, sender_.why_stalled())));
   }
   if (send.error) throw Error(*send.error);
@@ -89,13 +91,13 @@ void Channel::await(Call& call, Receive& receive, const Deadline& deadline,
     }
     const Descriptor descriptor = receive.descriptor;
     Arrival arrival = receive.arrival;
-    // Moved, so that it dies before the mutex is taken again.
+    // Moved, so that it is destroyed before the mutex is taken again.
     call.unlocked([&] { on_arrival(descriptor, Arrival(std::move(arrival))); });
   };
   const Counted waiting(receive.waiters);
   receive.timeout_text.clear();
-  if (!drive(call, deadline, &receive, [&] { return receive.done.load(); }, report)) {
-    time_out(receive, receiver_.has_parked_message(),
+  if (!wait_until(call, deadline, &receive, [&] { return receive.done.load(); }, report)) {
+    time_out(receive, receiver_.is_backlog_full(),
              explain(kReceiving, receive, timeout_error(deadline, receiver_.why_stalled(receive))));
   }
   if (receive.error) throw Error(*receive.error);
@@ -103,25 +105,25 @@ void Channel::await(Call& call, Receive& receive, const Deadline& deadline,
 
 void Channel::wait(const std::shared_ptr<Send>& send, const Deadline& deadline) {
   Call call(*this);
-  const Finally leave{[&] { hand_over(); }};
+  const Finally leave{[&] { delegate_progress(); }};
   await(call, *send, deadline);
 }
 
 void Channel::wait(const std::shared_ptr<Receive>& receive, const Deadline& deadline,
                    const OnArrival& on_arrival) {
   Call call(*this);
-  const Finally leave{[&] { hand_over(); }};
+  const Finally leave{[&] { delegate_progress(); }};
   await(call, *receive, deadline, on_arrival);
 }
 
 std::exception_ptr Channel::run(const std::shared_ptr<Send>& send, const Deadline& deadline) {
   send->descriptor.payload_bytes();  // Throws past the limits.
   Call call(*this);
-  if (link_.is_closing) throw explain(kSending, *send, closed_error());
-  const Finally leave{[&] { hand_over(); }};
+  if (shared_.is_closing) throw explain(kSending, *send, closed_error());
+  const Finally leave{[&] { delegate_progress(); }};
   sender_.start(send);
-  // Once its last frame is posted it cannot be withdrawn, and the caller's memory has been read.
-  // Throwing then would invite a second send.
+  // A send whose last frame is posted cannot be withdrawn, and counts as sent. Throwing then would
+  // make the caller send it twice.
   const auto is_sent = [&] { return send->done ? !send->error : !sender_.cancel(send); };
   try {
     await(call, *send, deadline);
@@ -137,7 +139,7 @@ std::exception_ptr Channel::run(const std::shared_ptr<Send>& send, const Deadlin
 std::exception_ptr Channel::run(const std::shared_ptr<Receive>& receive, const Deadline& deadline,
                                 const OnArrival& on_arrival) {
   Call call(*this);
-  if (link_.is_closing) throw explain(kReceiving, *receive, closed_error());
+  if (shared_.is_closing) throw explain(kReceiving, *receive, closed_error());
   return run(call, receive, deadline, on_arrival);
 }
 
@@ -145,7 +147,7 @@ std::exception_ptr Channel::run(Call& call, const std::shared_ptr<Receive>& rece
                                 const Deadline& deadline, const OnArrival& on_arrival) {
   const Finally leave{[&] {
     if (!receive->done) receiver_.cancel(receive);
-    hand_over();
+    delegate_progress();
   }};
   receiver_.start(receive);
   receiver_.ask_for_pieces(*receive);
@@ -161,7 +163,7 @@ std::exception_ptr Channel::run(Call& call, const std::shared_ptr<Receive>& rece
 bool Channel::withdraw(const std::shared_ptr<Send>& send) {
   const Call call(*this);
   const bool withdrawn = !sender_.has_successor(*send) && sender_.cancel(send);
-  hand_over();
+  delegate_progress();
   return withdrawn;
 }
 
@@ -169,7 +171,7 @@ bool Channel::withdraw(const std::shared_ptr<Receive>& receive) {
   const Call call(*this);
   if (receive->done || receiver_.has_successor(*receive)) return false;
   receiver_.cancel(receive);
-  hand_over();
+  delegate_progress();
   return true;
 }
 
@@ -182,18 +184,18 @@ void Channel::drop_finished() { const Call call(*this); }
 
 Buffer Channel::allocate(std::size_t size) {
   const Call call(*this);
-  if (link_.is_closing) throw closed_error();
-  hand_over();  // Reads the releases that have come.
+  if (shared_.is_closing) throw closed_error();
+  delegate_progress();  // Reads the releases that have come.
   const auto offset = sender_.hold_block(size);
-  return offset ? lease(link_.transport->outbox(), {*offset, size}, false) : nullptr;
+  return offset ? lease(shared_.transport->outbox(), {*offset, size}, false) : nullptr;
 }
 
-void Channel::set_attendant(std::function<void()> attendant) {
+void Channel::set_control_handler(std::function<void()> handler) {
   const Call call(*this);
   if (stopping_) return;
-  attendant_ = std::move(attendant);
-  link_.needs_attention = true;
-  link_.transport->wake();
+  control_handler_ = std::move(handler);
+  shared_.control_is_due = true;
+  shared_.transport->wake();
 }
 
 std::optional<Error> Channel::ending() {
@@ -208,20 +210,20 @@ bool Channel::peer_died() {
 
 Stats Channel::stats() {
   const Call call(*this);
-  return link_.stats;
+  return shared_.stats;
 }
 
 void Channel::count(std::uint64_t Stats::* counter) {
   const Call call(*this);
-  ++(link_.stats.*counter);
+  ++(shared_.stats.*counter);
 }
 
 std::pair<Pool, Pool> Channel::outbox_and_inbox() {
   const Call call(*this);
   if (stopping_) throw closed_error();
-  // Pinning touches every page.
-  link_.transport->outbox().reserve({0, pool_bytes_});
-  return {link_.transport->outbox(), link_.transport->inbox()};
+  // Reserve the whole pool, because the caller pins it, which touches every page.
+  shared_.transport->outbox().reserve({0, pool_bytes_});
+  return {shared_.transport->outbox(), shared_.transport->inbox()};
 }
 
 }  // namespace shm_tensor

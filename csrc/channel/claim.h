@@ -8,10 +8,11 @@
 
 namespace shm_tensor {
 
-// Joins receives on several channels into one: only the first that is matched takes a message.
+// Joins the receives that one any-source receive posts on several channels. Only the first to be
+// matched takes a message.
 class Claim {
  public:
-  // Returns whether the message from `peer` is the one.
+  // Claims the receive for the message from `peer`. Returns false if it is no longer open.
   bool take(std::int64_t peer) {
     std::int64_t open = kOpen;
     if (!source_.compare_exchange_strong(open, peer)) return false;
@@ -19,18 +20,18 @@ class Claim {
     return true;
   }
 
-  // Returns false if a message has already been taken. Otherwise none will be.
+  // Closes the claim, so that no message is taken. Returns false if one has been taken already.
   bool withdraw() { return take(kWithdrawn) || source_ == kWithdrawn; }
 
   bool is_taken() const { return source_ >= 0; }
 
-  // Returns the peer whose message was taken, or nothing if there is none at the deadline.
+  // Waits for a message to be taken, and returns its sender. Returns nothing at the deadline.
   std::optional<std::int64_t> await(const Deadline& deadline) {
     while (true) {
-      const std::uint32_t ticket = taken_.ticket();
+      const std::uint32_t epoch = taken_.epoch();
       if (const std::int64_t source = source_; source >= 0) return source;
       if (deadline.expired()) return std::nullopt;
-      taken_.sleep(ticket, deadline.slice());
+      taken_.sleep(epoch, deadline.slice());
       deadline.check_interrupt();
     }
   }

@@ -1,7 +1,9 @@
-// The short way for a small host tensor on an idle channel: no Operation, and no allocation.
+// The eager path: blocking transfers of small host tensors on an idle shared-memory channel, with
+// no Operation and no allocation.
 //
-// On the wire it is a message like any other, so each rank chooses its own way. Nothing here waits
-// for the mutex, so a caller may keep the GIL, and with that its tensor.
+// It uses the ordinary frames, so each rank chooses its path by itself. Anything unusual is left to
+// the general path, which also reports all errors. Nothing here waits for the mutex, so the caller
+// may keep the GIL, which keeps its tensor in place.
 
 #include <algorithm>
 
@@ -10,8 +12,8 @@
 namespace shm_tensor {
 namespace {
 
-// Returns where the bytes are, if the frame begins a message that is beyond doubt the one for
-// `out`. The long way reports what is wrong with any other.
+// Returns the address of a message's bytes, if `frame` begins a valid message that matches `out`
+// exactly. Otherwise returns null.
 const std::byte* find_bytes(const Frame& frame, const EagerTensor& out, const Pool& inbox) {
   const bool fits = frame.tag == out.tag && frame.placement == Placement::kHost &&
                     frame.dtype == out.dtype && frame.item_bytes == out.item_bytes &&
@@ -30,19 +32,21 @@ const std::byte* find_bytes(const Frame& frame, const EagerTensor& out, const Po
 
 }  // namespace
 
-// Returns the mutex if the channel is idle and open, and otherwise a lock that owns nothing.
+// Locks the mutex if it is free and the channel is open and idle. Otherwise returns an empty lock.
 Channel::Lock Channel::lock_if_idle() {
   if (!shares_memory_ || in_forked_child()) return {};
   Lock lock = mutex_.try_acquire();
-  const bool is_idle = lock && !link_.is_closing && !ending_ && drivers_ == 0 && sleepers_ == 0 &&
-                       !sender_.busy() && !link_.backed_up() && link_.discarded.empty();
+  const bool is_idle = lock && !shared_.is_closing && !ending_ && active_waiters_ == 0 &&
+                       sleeping_waiters_ == 0 && !sender_.busy() && !shared_.backed_up() &&
+                       shared_.discarded.empty();
   return is_idle ? std::move(lock) : Lock();
 }
 
-// Takes the releases off the transport. Returns whether another frame is left in `next_frame_`.
+// Handles releases and credits up to the first other frame, which it leaves in `next_frame_`.
+// Returns whether there is one.
 bool Channel::peek() {
-  while (has_next_frame_ || link_.transport->poll(next_frame_)) {
-    has_next_frame_ = !sender_.take_back(next_frame_);
+  while (has_next_frame_ || shared_.transport->poll(next_frame_)) {
+    has_next_frame_ = !sender_.reclaim(next_frame_);
     if (has_next_frame_) return true;
     ++frames_read_;
   }
@@ -54,45 +58,50 @@ bool Channel::send_eagerly(const EagerTensor& tensor) {
   return lock && !peek() && sender_.send_eagerly(tensor);
 }
 
+// Copies the next message into `out`, if it is the very next frame and matches. The frame is
+// consumed only on success, so after kRefused the general path receives it from the start.
 Channel::Eager Channel::receive_eagerly(const EagerTensor& out, Clock::time_point wait_began) {
   const Lock lock = lock_if_idle();
   if (!lock || !reader_.is_between_messages() || !receiver_.is_idle(out.tag)) {
     return Eager::kRefused;
   }
   if (!peek()) return Eager::kNothingYet;
-  const std::byte* const source = find_bytes(next_frame_, out, link_.transport->inbox());
+  const std::byte* const source = find_bytes(next_frame_, out, shared_.transport->inbox());
   if (source == nullptr) return Eager::kRefused;
   constexpr std::size_t kHeadStart = 512;
   for (std::size_t at = 0; at < std::min(out.size, kHeadStart); at += kAlignment) {
     __builtin_prefetch(source + at);
   }
-  Clock::time_point now = link_.recorder.now();  // While those lines are on their way.
+  Clock::time_point now = shared_.recorder.now();  // Read the clock while the prefetch runs.
   const Clock::time_point started = wait_began == Clock::time_point() ? now : wait_began;
 
   std::uint64_t checksum = 0;
   for (std::size_t copied = 0;;) {
     const Extent part{copied, next_frame_.data.length - copied};
-    checksum += link_.move_bytes(out.data + copied, source + copied, part, out.size);
+    checksum += shared_.move_bytes(out.data + copied, source + copied, part, out.size);
     copied += part.length;
     if (copied == out.size) break;
     if (!join_next_chunk(out.size)) return Eager::kRefused;
-    if (next_frame_.data.length == out.size) now = link_.recorder.now();
+    if (next_frame_.data.length == out.size) now = shared_.recorder.now();
   }
   if (checksum != next_frame_.checksum) return Eager::kRefused;
 
   has_next_frame_ = false;
   ++frames_read_;
-  const auto [route, number] = receiver_.settle_eagerly(next_frame_);
-  link_.recorder.add({out, Direction::kReceive, route, false, false, number, started, wait_began},
-                     out, now);
-  if (link_.backed_up()) hand_over();
+  const auto [route, number] = receiver_.finish_eagerly(next_frame_);
+  shared_.recorder.add({out, Direction::kReceive, route, false, false, number, started, wait_began},
+                       out, now);
+  if (shared_.backed_up()) delegate_progress();
   return Eager::kDone;
 }
 
-// Waits a moment for a block's next chunk, and adds it to the block's first frame, which is
-// `next_frame_`. So the long way can take over at any point, as if more had come in that frame.
+// Spins for a block's next chunk, and merges it into the block's first frame, `next_frame_`.
+// Returns false if no valid chunk comes in time.
+//
+// The merged frame looks as if more data had come with it, so the general path can take over at any
+// point.
 bool Channel::join_next_chunk(std::size_t size) {
-  Transport& transport = *link_.transport;
+  Transport& transport = *shared_.transport;
   const auto has_frame = [&] { return transport.next_kind() != FrameKind{}; };
   if (!has_frame() && !spin_until(has_frame, Clock::now())) return false;
   Frame chunk;
@@ -101,7 +110,7 @@ bool Channel::join_next_chunk(std::size_t size) {
   Extent& whole = next_frame_.data;
   const bool follows = chunk.data.offset == whole.offset + whole.length && chunk.data.length > 0 &&
                        chunk.data.length <= size - whole.length && whole.length % kAlignment == 0;
-  if (!follows) next_frame_.kind = {};  // For the long way to report.
+  if (!follows) next_frame_.kind = {};  // The general path reports it as malformed.
   whole.length += chunk.data.length;
   next_frame_.checksum = chunk.checksum;
   return follows;
@@ -113,28 +122,29 @@ Clock::time_point Channel::spin_for_frame() {
   return began;
 }
 
-// Spins under the mutex, for as long as that is cheaper than the long way and nobody else wants it.
+// Spins until `condition` holds, with the mutex held. Returns false once the general path would be
+// cheaper, or another thread wants the mutex.
 template <typename Condition>
 bool Channel::spin_until(const Condition& condition, Clock::time_point began) {
   constexpr auto kLimit = std::chrono::microseconds(20);
   constexpr int kPollsPerLook = 16;
-  if (link_.transport->peer_needs_this_core()) return false;
+  if (shared_.transport->peer_needs_this_core()) return false;
   for (Clock::time_point last = began; last - began < kLimit && !mutex_.is_wanted();) {
     for (int polls = 0; polls < kPollsPerLook; ++polls) {
       if (condition()) return true;
       cpu_relax();
     }
     const Clock::time_point now = Clock::now();
-    link_.stats.waited += now - std::exchange(last, now);
+    shared_.stats.waited += now - std::exchange(last, now);
   }
   return false;
 }
 
 bool Sender::send_eagerly(const EagerTensor& tensor) {
-  const Pool& outbox = link_.transport->outbox();
+  const Pool& outbox = shared_.transport->outbox();
   const std::size_t chunk = chunk_length(tensor.size);
-  // A tensor in the pool may be one to hand over.
-  if (outbox.contains(tensor.data) || !link_.transport->has_room(tensor.size / chunk + 1)) {
+  // A tensor in the pool may be sent without a copy, which only the general path does.
+  if (outbox.contains(tensor.data) || !shared_.transport->has_room(tensor.size / chunk + 1)) {
     return false;
   }
   const bool is_inline = fits_in_frame(tensor.size);
@@ -151,34 +161,39 @@ bool Sender::send_eagerly(const EagerTensor& tensor) {
   frame.dim_count = tensor.dim_count;
   std::copy_n(tensor.dims, tensor.dim_count, frame.dims);
   std::byte* const place = is_inline ? frame.inline_bytes() : outbox.bytes.get() + *block;
-  // A peer that spins should not wait for our clock, but one that is woken may take our core.
+  // Read the clock after posting, so that a spinning peer does not wait for it. But read it first
+  // if the peer is asleep: once woken, it may take our core.
   Clock::time_point now =
-      link_.transport->peer_is_asleep() ? link_.recorder.now() : Clock::time_point();
+      shared_.transport->peer_is_asleep() ? shared_.recorder.now() : Clock::time_point();
   for (std::size_t sent = 0; sent < tensor.size; sent += chunk) {
     const Extent part{sent, std::min(chunk, tensor.size - sent)};
     frame.data = {*block + sent, part.length};
-    frame.checksum += link_.move_bytes(place + sent, tensor.data + sent, part, tensor.size);
-    link_.post(frame);
-    if (now == Clock::time_point()) now = link_.recorder.now();
+    frame.checksum += shared_.move_bytes(place + sent, tensor.data + sent, part, tensor.size);
+    shared_.post(frame);
+    if (now == Clock::time_point()) now = shared_.recorder.now();
     frame.kind = FrameKind::kData;
     frame.dim_count = 0;
   }
 
-  ++link_.stats.messages_sent;
-  link_.stats.bytes_sent += tensor.size;
-  ++link_.stats.copies;
+  ++shared_.stats.messages_sent;
+  shared_.stats.bytes_sent += tensor.size;
+  ++shared_.stats.copies;
   const Route route = is_inline ? Route::kRing : Route::kBlock;
-  link_.recorder.add({tensor, Direction::kSend, route, false, false, ++begun_, now, {}}, tensor,
-                     tensor.size > chunk ? link_.recorder.now() : now);
+  shared_.recorder.add({tensor, Direction::kSend, route, false, false, ++begun_, now, {}}, tensor,
+                       tensor.size > chunk ? shared_.recorder.now() : now);
   return true;
 }
 
-std::pair<Route, std::uint64_t> Receiver::settle_eagerly(const Frame& frame) {
+std::pair<Route, std::uint64_t> Receiver::finish_eagerly(const Frame& frame) {
   const bool is_inline = frame.kind == FrameKind::kInline;
-  is_inline ? return_credit() : release(frame.data);
-  ++link_.stats.messages_received;
-  link_.stats.bytes_received += frame.data.length;
-  ++link_.stats.copies;
+  if (is_inline) {
+    return_credit();
+  } else {
+    release(frame.data);
+  }
+  ++shared_.stats.messages_received;
+  shared_.stats.bytes_received += frame.data.length;
+  ++shared_.stats.copies;
   return {is_inline ? Route::kRing : Route::kBlock, ++begun_};
 }
 

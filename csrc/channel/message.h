@@ -16,15 +16,15 @@ namespace shm_tensor {
 class Message {
  public:
   enum class State : std::uint8_t {
-    kQueued,     // No receive has it. Its pieces go to the backlog.
-    kParked,     // The backlog is full, so its pieces stay in the staging area.
+    kQueued,     // No receive is matched yet. Its pieces go to the backlog.
+    kThrottled,  // The backlog is full, so its pieces stay in the staging area.
     kPolled,     // try_receive() has asked for it, so the backlog's limit does not apply.
-    kMatched,    // `receive` has it.
+    kMatched,    // `receive` is matched with it.
     kDelivered,  // That receive is done.
     kDropped,    // The sender withdrew it, or the channel was closed.
   };
 
-  // Where its bytes are put.
+  // Where its bytes are stored.
   enum class Memory : std::uint8_t {
     kNone,     // Nowhere yet, or in the receive's `out`.
     kView,     // They stay in its block, and `buffer` is a view of that.
@@ -34,9 +34,9 @@ class Message {
 
   static constexpr bool may_go(State from, State to) {
     constexpr bool kTransitions[6][6] = {
-        // To: queued, parked, polled, matched, delivered, dropped.
+        // To: queued, throttled, polled, matched, delivered, dropped.
         {false, true, false, true, false, true},     // From queued.
-        {true, false, true, true, false, true},      // From parked.
+        {true, false, true, true, false, true},      // From throttled.
         {false, true, false, true, false, true},     // From polled.
         {true, false, false, false, true, true},     // From matched.
         {false, false, false, false, false, false},  // From delivered.
@@ -61,16 +61,16 @@ class Message {
 
   std::int64_t tag = 0;
   Label label;
-  std::uint64_t number = 0;  // Among the peer's messages, from 1.
-  Clock::time_point came;    // Set if no receive was waiting.
+  std::uint64_t number = 0;      // Its position among the peer's messages, from 1.
+  Clock::time_point arrived_at;  // Set only if no receive was waiting.
   Descriptor descriptor;
   std::size_t size = 0;
-  std::optional<std::uint64_t> block;  // Its offset, if it does not come in pieces.
+  std::optional<std::uint64_t> block;  // The block's offset, if it has one.
   std::list<Extent> pieces;            // Arrived, and not yet copied.
   bool is_inline = false;              // It came in its frame, and is now in `inline_bytes`.
   std::array<std::byte, Frame::kInlineBytes> inline_bytes;
   std::size_t arrived = 0;
-  std::size_t settled = 0;  // Copied or viewed, and counted in `checksum`.
+  std::size_t consumed = 0;  // Bytes copied or viewed so far, and counted in `checksum`.
   std::uint64_t checksum = 0;
   std::uint64_t senders_checksum = 0;
   Memory memory = Memory::kNone;

@@ -16,11 +16,11 @@
 
 namespace shm_tensor {
 
-// A send or a receive. Fill in its Subject and the first fields, start it, and read the rest once
-// it is done.
-struct Operation : Trail {
+// A send or a receive. The caller fills in the tag, the label and the input fields, and starts it.
+// The other fields may be read once `done` is set.
+struct Operation : RecordHeader {
   virtual ~Operation() = default;
-  // The tensor, as far as it is known by now.
+  // Returns the tensor's type and shape if they are known yet, and otherwise null.
   virtual const Descriptor* known_tensor() const = 0;
 
   void note_wait(Clock::time_point now) {
@@ -32,16 +32,17 @@ struct Operation : Trail {
   std::atomic<bool> done{false};
   std::optional<Error> error;
   bool under_way = false;
-  bool wants_pieces = false;  // A receive whose caller has asked for them.
+  bool wants_pieces = false;  // A receive that has sent kWaiting.
 
-  // For its record.
+  // These serve only its record.
   int waiters = 0;
   Clock::time_point last_polled;
   std::string timeout_text;  // Set if the last wait timed out.
   Clock::time_point timed_out_at;
 };
 
-// A small, contiguous host tensor, not empty, that stays in place for the length of a call.
+// A tensor for the eager path: small, not empty, contiguous and on the host. It must stay in place
+// during the call.
 struct EagerTensor : Subject {
   static constexpr std::size_t kMaxBytes = 256 << 10;
 
@@ -58,11 +59,11 @@ struct Send : Operation {
 
   Descriptor descriptor;
   const std::byte* data = nullptr;
-  // How much of `data` a GPU has written, if one is writing it. It must not wait.
+  // If set, returns how much of `data` is ready, as while a GPU writes it. It must not block.
   std::function<std::size_t()> bytes_ready;
 };
 
-// The start of a message that is still coming in.
+// The part of a message that has arrived so far.
 struct Arrival {
   Buffer payload;
   std::size_t length = 0;
@@ -75,7 +76,7 @@ struct Receive : Operation {
   bool host_only = false;              // A GPU tensor fails, and leaves the message.
   std::shared_ptr<Claim> claim;        // Shared with receives on other channels.
 
-  Descriptor descriptor;  // Also set on a mismatch.
+  Descriptor descriptor;  // The message's. Also set on a mismatch.
   Arrival arrival;        // Its payload is empty if the bytes went to `out`.
 
   const Descriptor* known_tensor() const override {

@@ -8,34 +8,36 @@
 #include <string>
 #include <unordered_map>
 
-#include "channel/link.h"
 #include "channel/message.h"
+#include "channel/shared_state.h"
 
 namespace shm_tensor {
 
-// Matches messages with receives by tag, and takes their bytes out of the inbox: as a view while
-// the pool has room to spare, and otherwise by copying as they arrive.
+// The receiving half of a channel. It matches messages with receives by tag, and takes their bytes
+// out of the inbox: as a view while the pool has room to spare, and otherwise by copying.
 class Receiver {
  public:
-  // Wraps a block of the inbox in a Buffer whose end calls return_view().
+  // Wraps a block of the inbox in a Buffer whose destruction calls return_view().
   using MakeView = std::function<Buffer(Extent)>;
 
-  Receiver(Link& link, MakeView make_view);
+  Receiver(SharedState& shared, MakeView make_view);
 
   void start(const std::shared_ptr<Receive>& receive);
   // Whether no receive is pending, and no message with this tag is here.
   bool is_idle(std::int64_t tag) const {
     return unfinished_ == 0 && (tags_.empty() || tags_.count(tag) == 0);
   }
-  // Accounts for a whole message that the short way has copied out. Returns its route and number.
-  std::pair<Route, std::uint64_t> settle_eagerly(const Frame& frame);
-  // For a receive whose caller stays to do the copying.
+  // Releases and counts a message that the eager path has copied. Returns its route and number.
+  std::pair<Route, std::uint64_t> finish_eagerly(const Frame& frame);
+  // Asks the sender for pieces instead of a block, if that is faster. Only for a blocking receive,
+  // whose caller stays to do the copying.
   void ask_for_pieces(Receive& receive);
-  // Its message, if it has one, goes back for the next receive.
+  // Withdraws a pending receive. Its message, if it has one, is requeued for the next receive.
   void cancel(const std::shared_ptr<Receive>& receive);
   // Whether a later receive waits for the same tag.
   bool has_successor(const Receive& receive) const;
-  // Whether a receive would finish without the peer's help. If not, hurries the next message.
+  // Whether a receive would finish without the peer's help. It also exempts the tag's next message
+  // from the backlog's limit, so that polling cannot starve.
   bool has_message(std::int64_t tag);
   // Moves up to about one chunk. Returns whether anything changed.
   bool step();
@@ -43,20 +45,20 @@ class Receiver {
   void on_begin(const Frame& frame, FrameReader& reader);
   void on_data(const Frame& frame, const FrameReader& reader);
   void on_abort();
-  // No more will come. Whole messages can still be received.
+  // Notes that nothing more will arrive. Messages that are complete can still be received.
   void end(const Error& cause);
-  // Fails every receive, and throws away what has come and what still does.
-  void shut(const Error& cause);
+  // Fails every receive, and drops all messages, including those that arrive later.
+  void close(const Error& cause);
 
   void return_view(Extent block);
 
-  // Whether a frame could give the channel work to do before anybody waits.
+  // Whether a receive is pending, so that any frame may bring work.
   bool expecting() const { return unfinished_ > 0 || (arriving_ && arriving_->receive); }
   bool mid_message() const { return arriving_ != nullptr; }
   bool mid_pieces() const { return arriving_ && arriving_->is_in_pieces(); }
   Error why_stalled(const Receive& receive) const;
   // Whether the backlog is full, and holds up the sender.
-  bool has_parked_message() const;
+  bool is_backlog_full() const;
   std::uint64_t backlog_bytes() const { return backlog_; }
   void list_pending(std::vector<Record>& pending) const;
   void list_unasked(std::vector<Record>& pending) const;
@@ -66,10 +68,10 @@ class Receiver {
   using Memory = Message::Memory;
   using MessagePtr = std::shared_ptr<Message>;
   using Line = std::list<std::shared_ptr<Receive>>;
-  struct TagQueue {  // It holds messages or receives, never both.
+  struct TagQueue {  // After match(), it has messages or receives, never both.
     std::list<MessagePtr> messages;
     Line receives;
-    Line shared_receives;  // Those with a claim. As on gloo, the others go first.
+    Line shared_receives;  // Receives from any source. As on gloo, the others go first.
 
     Line& line_of(const Receive& receive) { return receive.claim ? shared_receives : receives; }
   };
@@ -82,7 +84,6 @@ class Receiver {
   void drop(const MessagePtr& message);
 
   void schedule(const MessagePtr& message);
-  // Returns how many bytes it dealt with.
   std::size_t advance(const MessagePtr& message);
   bool find_room(const MessagePtr& message);
   void leave_backlog(Message& message);
@@ -91,21 +92,21 @@ class Receiver {
   void return_credit();
   void report_full_backlog();
 
-  Link& link_;
+  SharedState& shared_;
   MakeView make_view_;
   Tags tags_;
   MessagePtr arriving_;
   std::unordered_map<const Receive*, MessagePtr> matched_;
   std::deque<MessagePtr> runnable_;
-  std::deque<MessagePtr> parked_;  // Waiting for room in the backlog.
+  std::deque<MessagePtr> throttled_;  // Waiting for room in the backlog.
   std::uint64_t begun_ = 0;
   std::size_t unfinished_ = 0;
-  std::uint64_t inline_messages_ = 0;  // Here, and not yet delivered or dropped.
+  std::uint64_t inline_messages_ = 0;  // Arrived, and not yet delivered or dropped.
   std::uint64_t credits_owed_ = 0;
   std::uint64_t viewed_bytes_ = 0;
   std::uint64_t backlog_ = 0;
   std::optional<Error> ended_;
-  bool shut_ = false;
+  bool closed_ = false;
   bool sender_is_gone_ = false;
 };
 

@@ -1,4 +1,4 @@
-// Which receive gets which message.
+// The receiver's matching: which receive gets which message.
 
 #include <algorithm>
 
@@ -6,19 +6,24 @@
 
 namespace shm_tensor {
 
-Receiver::Receiver(Link& link, MakeView make_view)
-    : link_(link), make_view_(std::move(make_view)) {}
+Receiver::Receiver(SharedState& shared, MakeView make_view)
+    : shared_(shared), make_view_(std::move(make_view)) {}
 
 void Receiver::start(const std::shared_ptr<Receive>& receive) {
   ++unfinished_;
   receive->direction = Direction::kReceive;
   receive->any_source = receive->claim != nullptr;
-  if (receive->started == Clock::time_point()) receive->started = link_.recorder.now();
+  if (receive->started == Clock::time_point()) receive->started = shared_.recorder.now();
   const auto tag = tags_.try_emplace(receive->tag).first;
   tag->second.line_of(*receive).push_back(receive);
   match(tag);
 }
 
+// Pairs one tag's queued messages with its pending receives, each in order of arrival.
+//
+// A receive fails, and leaves the message for the next one, if its `out` does not fit or another
+// channel has won its claim. Once the channel has ended, receives with no message left fail too. An
+// empty queue is erased, so `tag` may be invalid afterwards.
 void Receiver::match(Tags::iterator tag) {
   auto& [messages, receives, shared_receives] = tag->second;
   while (!messages.empty() || ended_) {
@@ -30,7 +35,7 @@ void Receiver::match(Tags::iterator tag) {
       finish(receive, ended_);
       continue;
     }
-    if (receive->claim && !receive->claim->take(link_.options.peer)) {
+    if (receive->claim && !receive->claim->take(shared_.options.peer)) {
       withdraw(receive, Error(Fault::kOther, "another rank's message came first"));
       continue;
     }
@@ -57,19 +62,19 @@ void Receiver::match(Tags::iterator tag) {
 void Receiver::finish(const std::shared_ptr<Receive>& receive, const std::optional<Error>& cause) {
   --unfinished_;
   matched_.erase(receive.get());
-  if (!cause) return link_.finish(receive);
-  link_.discard(std::move(receive->arrival.payload));
-  link_.finish(receive, link_.explain(kReceiving, *receive, *cause));
+  if (!cause) return shared_.finish(receive);
+  shared_.discard(std::move(receive->arrival.payload));
+  shared_.finish(receive, shared_.explain(kReceiving, *receive, *cause));
 }
 
-// A receive from any source leaves its record on the channel that served it, and on no other.
+// Ends a receive as withdrawn. An any-source receive that another channel served leaves no record.
 void Receiver::withdraw(const std::shared_ptr<Receive>& receive, const Error& cause) {
   --unfinished_;
   matched_.erase(receive.get());
-  link_.discard(std::move(receive->arrival.payload));
+  shared_.discard(std::move(receive->arrival.payload));
   const bool is_served = receive->claim && receive->claim->is_taken();
-  link_.finish(receive, link_.explain(kReceiving, *receive, cause),
-               is_served ? std::nullopt : std::optional(RecordState::kWithdrawn));
+  shared_.finish(receive, shared_.explain(kReceiving, *receive, cause),
+                 is_served ? std::nullopt : std::optional(RecordState::kWithdrawn));
 }
 
 void Receiver::cancel(const std::shared_ptr<Receive>& receive) {
@@ -89,18 +94,19 @@ bool Receiver::has_successor(const Receive& receive) const {
   return tag->second.receives.back().get() != &receive;
 }
 
+// Unmatches a message, and requeues it at the front of its tag.
 void Receiver::put_back(const MessagePtr& message) {
   if (!message->buffer && message->block) {
-    message->settled = 0;
+    message->consumed = 0;
     message->checksum = 0;
-  } else if (!message->buffer && message->settled > 0) {
+  } else if (!message->buffer && message->consumed > 0) {
     // The pieces that went to `out` exist nowhere else.
     message->buffer = allocate_heap(message->size);
     if (!message->buffer) throw std::bad_alloc();
     message->memory = Memory::kHeap;
-    std::memcpy(message->buffer.get(), message->receive->out, message->settled);
+    std::memcpy(message->buffer.get(), message->receive->out, message->consumed);
   }
-  message->came = message->receive->started;
+  message->arrived_at = message->receive->started;
   message->receive.reset();
   message->become(State::kQueued);
   const auto tag = tags_.try_emplace(message->tag).first;
@@ -112,7 +118,7 @@ bool Receiver::has_message(std::int64_t tag) {
   const auto found = tags_.find(tag);
   if (found == tags_.end() || found->second.messages.empty()) return ended_.has_value();
   const MessagePtr& message = found->second.messages.front();
-  if (message->is(State::kParked)) {
+  if (message->is(State::kThrottled)) {
     message->become(State::kPolled);
     schedule(message);
   }
@@ -132,14 +138,14 @@ void Receiver::on_begin(const Frame& frame, FrameReader& reader) {
     arriving_->is_inline = true;
     std::memcpy(arriving_->inline_bytes.data(), frame.inline_bytes(), arriving_->size);
   }
-  if (shut_) {
+  if (closed_) {
     arriving_->become(State::kDropped);
   } else {
     const auto tag = tags_.try_emplace(frame.tag).first;
     tag->second.messages.push_back(arriving_);
     match(tag);
   }
-  if (!arriving_->receive) arriving_->came = link_.recorder.now();
+  if (!arriving_->receive) arriving_->arrived_at = shared_.recorder.now();
   if (frame.kind != FrameKind::kBeginPieces) on_data(frame, reader);
 }
 
@@ -149,12 +155,14 @@ void Receiver::on_data(const Frame& frame, const FrameReader& reader) {
   message->senders_checksum = frame.checksum;
   if (message->is_in_pieces()) message->pieces.push_back(frame.data);
   if (message->is(State::kDropped)) return drop(message);
-  if (message->is_in_pieces() ? !message->is(State::kParked) : message->is(State::kMatched)) {
+  if (message->is_in_pieces() ? !message->is(State::kThrottled) : message->is(State::kMatched)) {
     schedule(message);
   }
-  link_.needs_attention |= !arriving_ && message->tag == kUrgentTag;
+  shared_.control_is_due |= !arriving_ && message->tag == kUrgentTag;
 }
 
+// Drops the arriving message, which the sender has withdrawn. Its receive, if any, is first in line
+// for the next one.
 void Receiver::on_abort() {
   const MessagePtr message = std::move(arriving_);
   if (message->is(State::kDropped)) return drop(message);
@@ -163,7 +171,7 @@ void Receiver::on_abort() {
     matched_.erase(receive.get());
     receive->under_way = false;
     receive->message = 0;
-    link_.discard(std::move(receive->arrival.payload));
+    shared_.discard(std::move(receive->arrival.payload));
     receive->arrival.length = 0;
     tag->second.receives.push_front(receive);
   } else {
@@ -173,7 +181,8 @@ void Receiver::on_abort() {
   match(tag);
 }
 
-// Gives back all that the message has of the inbox. A block goes once the sender is done with it.
+// Drops a message, and releases its part of the inbox. A block that is still being written is
+// released by a later call, once the sender has finished or aborted it.
 void Receiver::drop(const MessagePtr& message) {
   message->become(State::kDropped);
   if (std::exchange(message->is_inline, false)) --inline_messages_;
@@ -182,8 +191,8 @@ void Receiver::drop(const MessagePtr& message) {
     if (message->memory != Memory::kView) release({*message->block, message->size});
     message->block.reset();
   }
-  // Until then a view must live on, because its end releases the block.
-  if (!message->block) link_.discard(std::move(message->buffer));
+  // Keep a view of an unfinished block: destroying it would release the block.
+  if (!message->block) shared_.discard(std::move(message->buffer));
   leave_backlog(*message);
 }
 
@@ -194,8 +203,8 @@ void Receiver::end(const Error& cause) {
   for (auto tag = tags_.begin(); tag != tags_.end();) match(tag++);
 }
 
-void Receiver::shut(const Error& cause) {
-  shut_ = true;
+void Receiver::close(const Error& cause) {
+  closed_ = true;
   ended_ = cause;
   for (const auto& [receive, message] : std::exchange(matched_, {})) {
     finish(std::exchange(message->receive, nullptr), cause);

@@ -1,19 +1,19 @@
-// What the receiver says of its state, in errors and records.
+// Describes the receiver's state, for errors and records.
 
 #include "channel/receiver.h"
 
 namespace shm_tensor {
 
 Error Receiver::why_stalled(const Receive& receive) const {
-  const std::string peer = link_.peer_name();
+  const std::string peer = shared_.peer_name();
   if (receive.under_way) {
     return {Fault::kTimeout, peer + " began the message and did not finish it",
             "Check whether it is stopped, cut off, or has timed out itself"};
   }
-  if (has_parked_message()) {
+  if (is_backlog_full()) {
     return {Fault::kTimeout,
             peer + " has to wait, because the backlog of " +
-                bytes_text(link_.options.backlog_bytes) +
+                bytes_text(shared_.options.backlog_bytes) +
                 " here is full of messages with other tags",
             "Receive those first, or pass a larger backlog_bytes"};
   }
@@ -31,7 +31,7 @@ Error Receiver::why_stalled(const Receive& receive) const {
 }
 
 void Receiver::list_pending(std::vector<Record>& pending) const {
-  const bool is_full = has_parked_message();
+  const bool is_full = is_backlog_full();
   for (const auto& [receive, message] : matched_) Recorder::list(*receive, false, pending);
   for (const auto& [tag, queue] : tags_) {
     for (const Line* line : {&queue.receives, &queue.shared_receives}) {
@@ -51,8 +51,8 @@ void Receiver::list_unasked(std::vector<Record>& pending) const {
       record.state = RecordState::kUnasked;
       record.route = message->route();
       record.message = message->number;
-      record.started = message->came;
-      record.backlog_full = message->is(State::kParked);
+      record.started = message->arrived_at;
+      record.backlog_full = message->is(State::kThrottled);
       record.has_tensor = true;
       record.tensor = message->descriptor;
     }

@@ -34,8 +34,9 @@ enum class RecordState : std::uint8_t {
   kFailed,
 };
 
-// What an operation notes about itself as it goes. A time of zero has not come.
-struct Trail : Subject {
+// The fields that an operation fills in as it goes, and that its Record copies. A time of zero
+// means that the event has not happened.
+struct RecordHeader : Subject {
   Direction direction = Direction::kSend;
   Route route = Route::kUnknown;
   bool any_source = false;
@@ -46,7 +47,7 @@ struct Trail : Subject {
 };
 
 // One operation, pending or finished. It never holds a tensor's values.
-struct Record : Trail {
+struct Record : RecordHeader {
   RecordState state = RecordState::kPosted;
   bool has_tensor = false;
   Descriptor tensor;
@@ -64,7 +65,8 @@ struct Snapshot {
   std::uint64_t backlog_bytes = 0;
 };
 
-// Hears what a channel's records should be written for. It is called under the channel's mutex.
+// Is told of the events on which a channel's records are written. It runs under the channel's
+// mutex.
 class ChannelObserver {
  public:
   virtual ~ChannelObserver() = default;

@@ -5,17 +5,17 @@
 namespace shm_tensor {
 namespace {
 
-// A caller that has not asked for this long is no longer polling.
+// A caller that has not polled for this long no longer counts as polling.
 constexpr auto kPollMemory = std::chrono::seconds(1);
-// A longer pause between two polls was spent on other work.
+// A longer pause between two polls counts as other work, not as waiting.
 constexpr auto kPollPause = std::chrono::milliseconds(20);
 constexpr std::size_t kMaxPolledTags = 4096;
 
-struct PollingSpell {
+struct PollRun {
   Clock::time_point first;
   Clock::time_point last;
 };
-thread_local PollingSpell polling_spell;
+thread_local PollRun poll_run;
 
 void describe_into(Record& record, const Operation& operation) {
   const Descriptor* const tensor = operation.known_tensor();
@@ -31,13 +31,13 @@ void mark_timeout(Record& record, const Operation& operation) {
 
 }  // namespace
 
-Record* Recorder::overwrite(const Trail& trail) {
-  if (trail.tag < 0 || length_ == 0) return nullptr;
-  if (trail.direction == Direction::kReceive && !polls_.empty()) polls_.erase(trail.tag);
+Record* Recorder::overwrite(const RecordHeader& header) {
+  if (header.tag < 0 || length_ == 0) return nullptr;
+  if (header.direction == Direction::kReceive && !polls_.empty()) polls_.erase(header.tag);
   if (next_ == length_) next_ = 0;
   if (next_ == ring_.size()) ring_.emplace_back();
   Record& record = ring_[next_++];
-  static_cast<Trail&>(record) = trail;
+  static_cast<RecordHeader&>(record) = header;
   return &record;
 }
 
@@ -48,13 +48,14 @@ void Recorder::add(const Operation& operation, RecordState state) {
   record->finished = Clock::now();
   describe_into(*record, operation);
   if (!operation.error) return;
-  // What ends an operation after a timeout is only the aftermath.
+  // After a timeout, record the timeout: a later error is only its consequence.
   if (!operation.timeout_text.empty()) return mark_timeout(*record, operation);
   record->error = operation.error->what();
 }
 
-void Recorder::add(const Trail& trail, const EagerTensor& tensor, Clock::time_point finished) {
-  Record* const record = overwrite(trail);
+void Recorder::add(const RecordHeader& header, const EagerTensor& tensor,
+                   Clock::time_point finished) {
+  Record* const record = overwrite(header);
   if (record == nullptr) return;
   record->state = RecordState::kDone;
   record->finished = finished;
@@ -73,16 +74,16 @@ std::vector<Record> Recorder::history() const {
 
 void Recorder::note_poll(const Subject& subject, Clock::time_point now) {
   if (subject.tag < 0) return;
-  if (now - polling_spell.last > kPollPause) polling_spell.first = now;
-  polling_spell.last = now;
+  if (now - poll_run.last > kPollPause) poll_run.first = now;
+  poll_run.last = now;
   if (polls_.size() > kMaxPolledTags) polls_.clear();
   Poll& poll = polls_[subject.tag];
   poll = {subject.label, now - poll.last > kPollMemory ? now : poll.first, now};
 }
 
 Clock::time_point Recorder::end_polling(Clock::time_point now) {
-  const PollingSpell spell = std::exchange(polling_spell, {});
-  return now - spell.last > kPollPause ? Clock::time_point() : spell.first;
+  const PollRun run = std::exchange(poll_run, {});
+  return now - run.last > kPollPause ? Clock::time_point() : run.first;
 }
 
 void Recorder::list_polls(std::vector<Record>& pending) const {
@@ -101,7 +102,7 @@ void Recorder::list_polls(std::vector<Record>& pending) const {
 void Recorder::list(const Operation& operation, bool backlog_full, std::vector<Record>& pending) {
   if (operation.tag < 0) return;
   Record& record = pending.emplace_back();
-  static_cast<Trail&>(record) = operation;
+  static_cast<RecordHeader&>(record) = operation;
   record.backlog_full = backlog_full;
   describe_into(record, operation);
   if (operation.waiters > 0) {

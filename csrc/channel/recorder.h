@@ -7,23 +7,23 @@
 
 namespace shm_tensor {
 
-// Keeps a channel's last operations, and the tags that callers poll for. Tags below 0 are the
-// channel's own business, and are left out. The channel's mutex guards it.
+// Keeps a channel's last operations, and the tags that callers poll for. Negative tags are
+// internal, and are left out. The channel's mutex guards it.
 class Recorder {
  public:
-  // A length of 0 turns it off, to measure what it costs.
+  // Keeps `length` operations. 0 turns recording off, to measure what it costs.
   explicit Recorder(std::size_t length) : length_(length) {}
 
-  // The time for a record.
+  // Returns the time, or zero if recording is off.
   Clock::time_point now() const { return length_ > 0 ? Clock::now() : Clock::time_point(); }
 
   void add(const Operation& operation, RecordState state);
-  void add(const Trail& trail, const EagerTensor& tensor, Clock::time_point finished);
+  void add(const RecordHeader& header, const EagerTensor& tensor, Clock::time_point finished);
   std::vector<Record> history() const;
 
   // Notes a try_receive() that found nothing.
   void note_poll(const Subject& subject, Clock::time_point now);
-  // Returns since when this thread has done nothing but poll, or zero, and begins anew.
+  // Ends this thread's run of polls. Returns when the run began, or zero if there is none.
   static Clock::time_point end_polling(Clock::time_point now);
   void list_polls(std::vector<Record>& pending) const;
 
@@ -36,8 +36,9 @@ class Recorder {
     Clock::time_point last;
   };
 
-  // Returns the oldest record for overwriting, with `trail` in it. Null if it is not to be kept.
-  Record* overwrite(const Trail& trail);
+  // Starts a record in the ring, over the oldest if that is full. Returns null if the operation is
+  // not to be recorded.
+  Record* overwrite(const RecordHeader& header);
 
   const std::size_t length_;
   std::vector<Record> ring_;

@@ -1,4 +1,4 @@
-// How queued sends become frames.
+// The sender's data path: turning queued sends into frames.
 
 #include "channel/sender.h"
 
@@ -7,33 +7,33 @@
 
 namespace shm_tensor {
 
-Sender::Sender(Link& link)
-    : link_(link),
-      pool_bytes_(link.transport->outbox().pool_bytes),
+Sender::Sender(SharedState& shared)
+    : shared_(shared),
+      pool_bytes_(shared.transport->outbox().pool_bytes),
       blocks_({0, pool_bytes_}),
-      staging_(link.transport->outbox().staging()) {}
+      staging_(shared.transport->outbox().staging()) {}
 
 void Sender::start(const std::shared_ptr<Send>& send) {
-  send->started = link_.recorder.now();
+  send->started = shared_.recorder.now();
   enqueue(send);
 }
 
 void Sender::enqueue(const std::shared_ptr<Send>& send) {
-  if (ended_) return link_.finish(send, link_.explain(kSending, *send, *ended_));
+  if (ended_) return shared_.finish(send, shared_.explain(kSending, *send, *ended_));
   queue_.push_back(send);
 }
 
 bool Sender::cancel(const std::shared_ptr<Send>& send) {
-  const auto found = std::find(queue_.begin(), queue_.end(), send);
+  const auto found = find_queued(send);
   if (found == queue_.end()) return false;
-  if (send->under_way) link_.post(FrameKind::kAbort, true);
+  if (send->under_way) shared_.post(FrameKind::kAbort, true);
   queue_.erase(found);
-  link_.finish(send, Error(Fault::kOther, "the send was cancelled"), RecordState::kWithdrawn);
+  shared_.finish(send, Error(Fault::kOther, "the send was cancelled"), RecordState::kWithdrawn);
   return true;
 }
 
-bool Sender::is_queued(const std::shared_ptr<Send>& send) const {
-  return std::find(queue_.begin(), queue_.end(), send) != queue_.end();
+Sender::Queue::const_iterator Sender::find_queued(const std::shared_ptr<Send>& send) const {
+  return std::find(queue_.begin(), queue_.end(), send);
 }
 
 bool Sender::has_successor(const Send& send) const {
@@ -43,20 +43,22 @@ bool Sender::has_successor(const Send& send) const {
 }
 
 bool Sender::step() {
-  const std::size_t budget = link_.transport->chunk_bytes();
+  const std::size_t budget = shared_.transport->chunk_bytes();
   constexpr std::size_t kCostOfAFrame = 4096;
   std::size_t spent = 0;
-  while (spent < budget && !queue_.empty() && !link_.backed_up() && bring_ready_send_forward()) {
+  while (spent < budget && !queue_.empty() && !shared_.backed_up() && bring_ready_send_forward()) {
     const std::size_t moved = advance(*queue_.front());
     if (moved == 0) break;
     spent += std::max(moved, kCostOfAFrame);
   }
   const std::size_t before = posted_.size();
-  on_delivered(link_.transport->delivered());
+  on_delivered(shared_.transport->delivered());
   return spent > 0 || posted_.size() != before;
 }
 
-// A GPU tensor that is still being computed holds up its own tag only.
+// Moves the first send that can proceed to the front of the queue. Returns false if there is none.
+//
+// So a GPU tensor that is still being computed holds up only the sends with its own tag.
 bool Sender::bring_ready_send_forward() {
   const auto ready = [](const Send& send) {
     return send.under_way || !send.bytes_ready || send.bytes_ready() > 0;
@@ -74,12 +76,15 @@ bool Sender::bring_ready_send_forward() {
   return false;
 }
 
+// Chooses how a send travels. In order of preference: in the pool block where it already lies,
+// inside its frame, in a new block, or in pieces. Pieces come before a new block if the receiver
+// has asked for them.
 void Sender::place(const Send& send) {
   progress_ = {};
   progress_.size = send.descriptor.payload_bytes();
   const std::uint64_t offset =
       reinterpret_cast<std::uintptr_t>(send.data) -
-      reinterpret_cast<std::uintptr_t>(link_.transport->outbox().bytes.get());
+      reinterpret_cast<std::uintptr_t>(shared_.transport->outbox().bytes.get());
   const auto use = uses_.find(offset);
   progress_.handed_over = use != uses_.end() && use->second.held && !use->second.lent &&
                           use->second.length == progress_.size;
@@ -89,19 +94,19 @@ void Sender::place(const Send& send) {
   } else if (send.descriptor.placement == Placement::kHost && send.tag >= 0 &&
              fits_in_frame(progress_.size)) {
     progress_.is_inline = true;
-  } else if (awaited_ != std::pair(send.tag, begun_)) {
+  } else if (pieces_requested_ != std::pair(send.tag, begun_)) {
     progress_.block = lend(blocks_, progress_.size);
   }
 }
 
-// Posts the dimensions that do not fit into the frame that it returns.
+// Returns a message's first frame. Dimensions that do not fit into it are posted beforehand.
 Frame Sender::describe(const Send& send, FrameKind kind) {
   const Descriptor& descriptor = send.descriptor;
   Frame frame;
   frame.kind = FrameKind::kDims;
   for (const std::int64_t size : descriptor.shape) {
     if (frame.dim_count == Frame::kInlineDims) {
-      link_.post(frame);
+      shared_.post(frame);
       frame.dim_count = 0;
     }
     frame.dims[frame.dim_count++] = size;
@@ -115,20 +120,23 @@ Frame Sender::describe(const Send& send, FrameKind kind) {
   return frame;
 }
 
-// In shared memory the receiver's copy trails ours by one chunk, so a small message gets small
-// ones.
+// Returns the chunk size for a message. In shared memory the receiver's copy trails ours by one
+// chunk, so a smaller message gets smaller chunks.
 std::size_t Sender::chunk_length(std::size_t size) const {
   constexpr std::size_t kSmallest = 16 << 10;
-  const std::size_t largest = link_.transport->chunk_bytes();
-  if (!link_.transport->shares_memory()) return largest;
+  const std::size_t largest = shared_.transport->chunk_bytes();
+  if (!shared_.transport->shares_memory()) return largest;
   return std::min(std::max(size / 16 / kSmallest * kSmallest, kSmallest), largest);
 }
 
+// Writes and posts a send's next chunk. Returns the pool space that the chunk takes, or 0 if the
+// send must wait for room or for a GPU.
 std::size_t Sender::advance(Send& send) {
   if (!send.under_way) place(send);
   if (progress_.is_inline) return advance_inline(send);
-  const Transport& transport = *link_.transport;
-  const bool at_once = progress_.handed_over && transport.shares_memory() && !link_.options.verify;
+  const Transport& transport = *shared_.transport;
+  const bool at_once =
+      progress_.handed_over && transport.shares_memory() && !shared_.options.verify;
   const std::size_t left =
       (send.bytes_ready ? send.bytes_ready() : progress_.size) - progress_.sent;
   gpu_is_late_ = send.bytes_ready && left == 0;
@@ -144,13 +152,17 @@ std::size_t Sender::advance(Send& send) {
 
   Frame frame;
   frame.kind = FrameKind::kData;
-  if (!send.under_way && progress_.block) frame = describe(send, FrameKind::kBeginBlock);
-  if (!send.under_way && !progress_.block) link_.post(describe(send, FrameKind::kBeginPieces));
-  if (!send.under_way) begin(send, progress_.block ? Route::kBlock : Route::kPieces);
+  if (!send.under_way && progress_.block) {
+    frame = describe(send, FrameKind::kBeginBlock);
+    begin(send, Route::kBlock);
+  } else if (!send.under_way) {
+    shared_.post(describe(send, FrameKind::kBeginPieces));
+    begin(send, Route::kPieces);
+  }
   frame.data = chunk;
   frame.checksum = progress_.checksum;
-  // A piece must be taken out for the next to fit, whether or not anybody waits for the message.
-  const std::uint64_t number = link_.post(frame, !progress_.block || send.tag == kUrgentTag);
+  // Pieces are urgent: the peer must copy one out to make room, even if it has no receive yet.
+  const std::uint64_t number = shared_.post(frame, !progress_.block || send.tag == kUrgentTag);
 
   progress_.sent += length;
   if (progress_.sent == progress_.size) retire_front(number);
@@ -161,10 +173,10 @@ std::size_t Sender::advance_inline(Send& send) {
   const std::size_t size = progress_.size;
   Frame frame = describe(send, FrameKind::kInline);
   frame.data.length = size;
-  frame.checksum = link_.move_bytes(frame.inline_bytes(), send.data, {0, size}, size);
+  frame.checksum = shared_.move_bytes(frame.inline_bytes(), send.data, {0, size}, size);
   --inline_credits_;
   begin(send, Route::kRing);
-  retire_front(link_.post(frame));
+  retire_front(shared_.post(frame));
   return footprint(size);
 }
 
@@ -174,44 +186,47 @@ void Sender::begin(Send& send, Route route) {
   send.route = route_of(send.descriptor.placement, route);
 }
 
-// The queue's front has posted all of its frames, and is done once the last is delivered.
+// Moves the front send, whose frames are all posted, to `posted_`. It is done once `last_frame` is
+// delivered.
 void Sender::retire_front(std::uint64_t last_frame) {
   const Send& send = *queue_.front();
   if (send.tag >= 0) {
-    ++link_.stats.messages_sent;
-    link_.stats.bytes_sent += send.descriptor.tensor_bytes();
+    ++shared_.stats.messages_sent;
+    shared_.stats.bytes_sent += send.descriptor.tensor_bytes();
     const bool ticket = send.descriptor.placement == Placement::kDeviceTicket;
-    link_.stats.copies += progress_.handed_over || ticket || progress_.size == 0 ? 0 : 1;
+    shared_.stats.copies += progress_.handed_over || ticket || progress_.size == 0 ? 0 : 1;
   }
   posted_.push_back({last_frame, std::move(queue_.front())});
   queue_.pop_front();
 }
 
 void Sender::fill(const Send& send, const Extent& chunk) {
-  std::byte* const place = link_.transport->outbox().bytes.get() + chunk.offset;
-  // The staging area is small, and is meant to stay in the cache.
-  progress_.checksum += link_.move_bytes(progress_.handed_over ? nullptr : place,
-                                         send.data + progress_.sent, {progress_.sent, chunk.length},
-                                         progress_.block ? progress_.size : chunk.length);
+  std::byte* const place = shared_.transport->outbox().bytes.get() + chunk.offset;
+  // A piece counts by its own size: the staging area is small, and should stay in the cache.
+  progress_.checksum += shared_.move_bytes(
+      progress_.handed_over ? nullptr : place, send.data + progress_.sent,
+      {progress_.sent, chunk.length}, progress_.block ? progress_.size : chunk.length);
 }
 
+// Handles a kWaiting frame: the peer has seen `begun` messages, and wants the next in pieces if it
+// has `tag`.
 void Sender::on_waiting(std::int64_t tag, std::uint64_t begun) {
-  awaited_ = {tag, begun};
+  pieces_requested_ = {tag, begun};
   if (queue_.empty() || begun + 1 != begun_) return;
-  // The request has crossed the message's first frame. So early, it pays to begin again.
+  // The request crossed the message's first frame. If little has been sent, restart it in pieces.
   Send& send = *queue_.front();
   if (!send.under_way || send.tag != tag || !progress_.block || progress_.handed_over ||
       send.bytes_ready || progress_.sent > progress_.size / 8) {
     return;
   }
-  link_.post(FrameKind::kAbort, false);
+  shared_.post(FrameKind::kAbort, false);
   send.under_way = false;
-  awaited_ = {tag, begun_};
+  pieces_requested_ = {tag, begun_};
 }
 
 void Sender::on_delivered(std::uint64_t frames) {
   for (; !posted_.empty() && posted_.front().last_frame <= frames; posted_.pop_front()) {
-    link_.finish(posted_.front().send);
+    shared_.finish(posted_.front().send);
   }
 }
 
@@ -223,13 +238,13 @@ void Sender::end(const Error& cause) {
 
 void Sender::list_pending(std::vector<Record>& pending) const {
   for (const Posted& posted : posted_) Recorder::list(*posted.send, false, pending);
-  for (const auto& send : queue_) Recorder::list(*send, is_held_up_by_backlog(), pending);
+  for (const auto& send : queue_) Recorder::list(*send, is_peer_backlog_full(), pending);
 }
 
 Error Sender::why_stalled() const {
   if (peer_backlog_) {
     return {Fault::kTimeout,
-            link_.peer_name() + "'s backlog of " + bytes_text(*peer_backlog_) +
+            shared_.peer_name() + "'s backlog of " + bytes_text(*peer_backlog_) +
                 " is full of messages that it has not asked for",
             "Receive them there, or give it a larger backlog_bytes"};
   }
@@ -237,7 +252,7 @@ Error Sender::why_stalled() const {
     return {Fault::kTimeout, "the GPU has not finished computing the tensor",
             "Look for a stuck kernel or collective"};
   }
-  return {Fault::kTimeout, link_.peer_name() + " takes no data",
+  return {Fault::kTimeout, shared_.peer_name() + " takes no data",
           "Check whether it is stopped or cut off, or pass a longer timeout"};
 }
 

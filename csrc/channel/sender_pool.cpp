@@ -1,4 +1,4 @@
-// Who has which part of the outbox.
+// The sender's accounting of the outbox: which blocks are held by a tensor or lent to the peer.
 
 #include "channel/sender.h"
 
@@ -8,9 +8,9 @@ std::optional<std::uint64_t> Sender::allocate(Allocator& from, Use use) {
   const auto offset = from.allocate(use.length);
   if (!offset) return std::nullopt;
   try {
-    link_.transport->outbox().reserve({*offset, use.length});
+    shared_.transport->outbox().reserve({*offset, use.length});
   } catch (const Error&) {
-    // A pool that cannot grow is as good as full. The staging area is always reserved.
+    // Treat a pool that cannot grow as full. The staging area is always reserved.
     from.release({*offset, use.length});
     return std::nullopt;
   }
@@ -22,7 +22,7 @@ std::optional<std::uint64_t> Sender::lend(Allocator& from, std::size_t length) {
   return allocate(from, {length, false, true});
 }
 
-bool Sender::take_back(const Frame& frame) {
+bool Sender::reclaim(const Frame& frame) {
   if (frame.kind == FrameKind::kRelease) return on_release(frame.data.offset);
   if (frame.kind != FrameKind::kCredit || frame.count > kInlineCredits - inline_credits_) {
     return false;

@@ -1,4 +1,4 @@
-// How a channel's records are read.
+// Reading a channel's records.
 
 #include <algorithm>
 
@@ -8,18 +8,18 @@ namespace shm_tensor {
 
 Snapshot Channel::snapshot() {
   const Call call(*this);
-  hand_over();  // Reads the frames that have come.
+  delegate_progress();  // Reads the frames that have come.
   return take_snapshot();
 }
 
 Snapshot Channel::take_snapshot() const {
-  Snapshot snapshot{left_at_close_, link_.recorder.history(), peer_state_,
+  Snapshot snapshot{left_at_close_, shared_.recorder.history(), peer_state_,
                     receiver_.backlog_bytes()};
   std::vector<Record>& pending = snapshot.pending;
   sender_.list_pending(pending);
   receiver_.list_pending(pending);
   receiver_.list_unasked(pending);
-  if (!link_.is_closing) link_.recorder.list_polls(pending);
+  if (!shared_.is_closing) shared_.recorder.list_polls(pending);
   std::stable_sort(pending.begin(), pending.end(), [](const Record& one, const Record& other) {
     return one.started < other.started;
   });
@@ -35,9 +35,9 @@ void Channel::set_observer(std::shared_ptr<ChannelObserver> observer) {
 
 void Channel::request_dump(std::uint64_t request) {
   const Call call(*this);
-  if (ending_ || link_.is_closing || link_.backed_up()) return;
-  link_.post(FrameKind::kDump, true, {}, request);
-  hand_over();
+  if (ending_ || shared_.is_closing || shared_.backed_up()) return;
+  shared_.post(FrameKind::kDump, true, {}, request);
+  delegate_progress();
 }
 
 void Channel::mark_background_thread() { Call::on_background_thread = true; }

@@ -1,6 +1,15 @@
-// How a link ends. CUDA forbids freeing memory or an event that another process has open, so both
-// sides close their imports before either frees its exports. The peer's progress thread does its
-// part unasked, and what it does not confirm is kept until the process ends.
+// Closing a DeviceLink.
+//
+// CUDA forbids freeing memory or an event that another process has open, so both sides close their
+// imports before either frees its exports. The steps are:
+// 1. Send kLeaving, and wait for its acknowledgement. No ticket is used after that.
+// 2. Resend through the host the tensors that the peer has not taken out of our pool.
+// 3. Wait for the queued GPU copies.
+// 4. Close our imports, and exchange kImportsClosed.
+// 5. Free our exports.
+//
+// The peer's progress thread answers by itself, so the peer need not be in a call. Whatever it does
+// not confirm is kept until the process ends.
 
 #include "device/device_link.h"
 #include "device/records.h"
@@ -8,8 +17,8 @@
 namespace shm_tensor {
 namespace {
 
-// For the steps that only save memory.
-Deadline briefly(const Deadline& deadline) {
+// Returns a short deadline, for the steps that only save memory.
+Deadline short_deadline(const Deadline& deadline) {
   return deadline.within(std::min(5.0, deadline.seconds_left() / 2));
 }
 
@@ -20,12 +29,12 @@ void DeviceLink::close(const Deadline& deadline, bool frees_memory) {
   if (const std::lock_guard lock(mutex_); std::exchange(is_leaving_, true)) return;
   const bool peer_has_stopped = stop_tickets(deadline);
   try {
-    if (peer_has_stopped) rescue_loans(deadline);
+    if (peer_has_stopped) resend_loans(deadline);
   } catch (const Error& error) {
-    if (error.fault() == Fault::kTimeout) throw;  // Any other way, there is nobody to send to.
+    if (error.fault() == Fault::kTimeout) throw;  // Otherwise the peer is gone.
   }
   drain(deadline);
-  if (frees_memory) free_memory(peer_has_stopped, briefly(deadline));
+  if (frees_memory) free_memory(peer_has_stopped, short_deadline(deadline));
 }
 
 DeviceLink::~DeviceLink() {
@@ -34,14 +43,15 @@ DeviceLink::~DeviceLink() {
   cuda::keep_until_exit(staging_);
 }
 
-void DeviceLink::attend() {
+// The channel's control handler: answers the peer's close notices, and handles its death.
+void DeviceLink::handle_control() {
   const std::lock_guard lock(mutex_);
   try {
-    while (const auto farewell = poll_record<Farewell>(*channel_, kDeviceFarewellTag)) {
+    while (const auto notice = poll_record<CloseNotice>(*channel_, kDeviceCloseTag)) {
       peer_is_leaving_ = true;
-      if (farewell->step == Farewell::Step::kLeaving) {
+      if (notice->step == CloseNotice::Step::kLeaving) {
         answer_offer();
-        send_record(*channel_, kDeviceFarewellAckTag, *farewell);
+        send_record(*channel_, kDeviceCloseAckTag, *notice);
       } else {
         peers_imports_closed_ = true;
         close_imports();
@@ -49,13 +59,14 @@ void DeviceLink::attend() {
     }
     if (peers_ && channel_->peer_died()) peers_->on_peer_death();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-    // Nobody is here to tell. A broken context or channel fails the caller's next call too.
+    // There is no caller to tell. A broken context or channel fails the next call too.
   }
 }
 
+// Whether the peer has, or may yet open, a handle to our memory or events.
 bool DeviceLink::peer_may_import() {
   if (peers_imports_closed_) return false;
-  // Asked first: a peer that has opened the pool says so before it closes.
+  // Read this first: a peer that has opened the pool answers before it closes.
   const auto ending = channel_->ending();
   read_answer();
   const bool has_closed = ending && ending->fault() == Fault::kPeerLost && !channel_->peer_died();
@@ -63,7 +74,8 @@ bool DeviceLink::peer_may_import() {
   return peers_ || (own_ && !is_unopened);
 }
 
-// Returns whether the peer has confirmed that it neither sends nor uses any more tickets.
+// Sends kLeaving. Returns whether the peer has confirmed that it neither sends nor uses any more
+// tickets. Throws on a timeout only if tensors would be lost.
 bool DeviceLink::stop_tickets(const Deadline& deadline) {
   std::unique_lock lock(mutex_);
   if (ipc_ == Ipc::kOffered && channel_->withdraw(offer_)) ipc_ = Ipc::kUntried;
@@ -71,13 +83,13 @@ bool DeviceLink::stop_tickets(const Deadline& deadline) {
   if (channel_->ending() || !peer_may_import()) return false;
   if (ipc_ == Ipc::kWorking) collect_returns();
   const bool has_loans = own_ && !own_->loans().empty();
-  send_record(*channel_, kDeviceFarewellTag, Farewell{Farewell::Step::kLeaving});
+  send_record(*channel_, kDeviceCloseTag, CloseNotice{CloseNotice::Step::kLeaving});
   lock.unlock();
 
   bool confirmed = false;
-  const bool in_time = poll_until(has_loans ? deadline : briefly(deadline), [&] {
+  const bool in_time = poll_until(has_loans ? deadline : short_deadline(deadline), [&] {
     const std::lock_guard polling(mutex_);
-    confirmed = poll_record<Farewell>(*channel_, kDeviceFarewellAckTag).has_value();
+    confirmed = poll_record<CloseNotice>(*channel_, kDeviceCloseAckTag).has_value();
     return confirmed || channel_->ending() || !peer_may_import();
   });
   if (in_time || !has_loans) return confirmed;
@@ -89,14 +101,15 @@ bool DeviceLink::stop_tickets(const Deadline& deadline) {
       "Check whether that is stopped");
 }
 
-// The pool ends with us, but the peer may ask for its tensors much later.
-void DeviceLink::rescue_loans(const Deadline& deadline) {
+// Resends through the host every tensor that is still lent. The pool ends with this process, but
+// the peer may receive its tensors much later.
+void DeviceLink::resend_loans(const Deadline& deadline) {
   std::unique_lock lock(mutex_);
   if (ipc_ != Ipc::kWorking || peer_is_leaving_) return;
   collect_returns();
   const std::shared_ptr<cuda::OwnPool> pool = own_;
   for (const cuda::OwnPool::Loan& loan : pool->loans()) {
-    const auto send = make_byte_send(device_rescue_tag(loan.ticket.slot), loan.size);
+    const auto send = make_byte_send(device_resend_tag(loan.ticket.slot), loan.size);
     staging().release_finished();
     stage(*send, pool->address(loan.ticket), pool->written(loan.ticket));
     lock.unlock();
@@ -111,8 +124,9 @@ bool DeviceLink::gpus_are_done() {
   return (!peers_ || peers_->is_read()) && (!staging_ || staging_->release_finished());
 }
 
+// Waits until no queued GPU copy uses the link's memory. Throws at the deadline.
 void DeviceLink::drain(const Deadline& deadline) {
-  if (channel_->peer_died()) attend();
+  if (channel_->peer_died()) handle_control();
   const bool is_idle = poll_until(deadline, [this] {
     const std::lock_guard lock(mutex_);
     closed_ = true;
@@ -126,15 +140,16 @@ void DeviceLink::drain(const Deadline& deadline) {
               "Look for a stuck kernel or collective");
 }
 
-// Starts closing them, and tells the peer once that is done.
+// Starts closing our imports, and sends kImportsClosed once they are gone.
 void DeviceLink::close_imports() {
   if (std::exchange(imports_closed_, true)) return;
   if (own_) own_->close_imports();
   if (peers_) peers_->close_imports();
-  send_record_when(*channel_, kDeviceFarewellTag, Farewell{Farewell::Step::kImportsClosed},
-                   [imports = imports_](const Farewell&) { return imports.all_are_gone(); });
+  send_record_when(*channel_, kDeviceCloseTag, CloseNotice{CloseNotice::Step::kImportsClosed},
+                   [imports = imports_](const CloseNotice&) { return imports.all_are_gone(); });
 }
 
+// Closes our imports, waits for the peer to close its own, and frees what it can no longer use.
 void DeviceLink::free_memory(bool peer_has_stopped, const Deadline& deadline) {
   std::unique_lock lock(mutex_);
   const bool can_confirm = peer_has_stopped || peer_is_leaving_;
@@ -142,7 +157,7 @@ void DeviceLink::free_memory(bool peer_has_stopped, const Deadline& deadline) {
   lock.unlock();
   poll_until(deadline, [&] {
     const bool has_ended = channel_->ending().has_value();
-    attend();
+    handle_control();
     const std::lock_guard polling(mutex_);
     return (peers_imports_closed_ || has_ended || !can_confirm) && !imports_.is_busy();
   });

@@ -1,4 +1,8 @@
-// How one rank's device pool gets opened by the other. Neither host waits for its GPU or its peer.
+// The CUDA IPC handshake, in which one rank's device pool is opened by the other.
+//
+// The sender writes a test pattern into its pool and sends a DeviceOffer. The receiver opens the
+// pool, reads the pattern and sends a DeviceAnswer. Neither host waits for its GPU or its peer:
+// each record leaves once the GPU work behind it is done.
 
 #include "device/device_link.h"
 #include "device/pool_layout.h"
@@ -11,11 +15,11 @@ constexpr const char* kClosing = "the channel is closing";
 
 }  // namespace
 
-void DeviceLink::stand_by(Channel& channel) {
-  channel.set_attendant([&channel] {
+void DeviceLink::refuse_offer_at_close(Channel& channel) {
+  channel.set_control_handler([&channel] {
     try {
-      // The farewell is left for a link that is being made just now.
-      if (channel.has_message(kDeviceFarewellTag) &&
+      // Leave the close notice queued, for a link that another thread may be creating.
+      if (channel.has_message(kDeviceCloseTag) &&
           poll_record<DeviceOffer>(channel, kDeviceOfferTag)) {
         send_record(channel, kDeviceAnswerTag, DeviceAnswer{Text<512>(kClosing)});
       }
@@ -29,6 +33,7 @@ void DeviceLink::give_up_ipc(const std::string& why) {
   why_staged_ = why;
 }
 
+// Creates our pool and offers it to the peer, unless that has been tried.
 void DeviceLink::offer_pool() {
   if (ipc_ != Ipc::kUntried || is_ending()) return;
   std::shared_ptr<cuda::OwnPool> pool;
@@ -48,6 +53,7 @@ void DeviceLink::offer_pool() {
   ipc_ = Ipc::kOffered;
 }
 
+// Handles the peer's answer to our offer, if it has arrived.
 void DeviceLink::read_answer() {
   if (ipc_ != Ipc::kOffered) return;
   const auto answer = poll_record<DeviceAnswer>(*channel_, kDeviceAnswerTag);
@@ -64,6 +70,7 @@ void DeviceLink::read_answer() {
   }
 }
 
+// Opens the peer's pool or refuses it, if its offer has arrived.
 void DeviceLink::answer_offer() {
   if (answered_) return;
   const auto offer = poll_record<DeviceOffer>(*channel_, kDeviceOfferTag);

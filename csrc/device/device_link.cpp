@@ -1,4 +1,4 @@
-// How GPU tensors are sent and received.
+// Sending and receiving GPU tensors.
 
 #include "device/device_link.h"
 
@@ -9,7 +9,7 @@ namespace shm_tensor {
 std::shared_ptr<DeviceLink> DeviceLink::open(std::shared_ptr<Channel> channel, cuda::GpuPtr gpu,
                                              const std::string& why_no_ipc) {
   std::shared_ptr<DeviceLink> link(new DeviceLink(std::move(channel), std::move(gpu), why_no_ipc));
-  link->channel_->set_attendant([link] { link->attend(); });
+  link->channel_->set_control_handler([link] { link->handle_control(); });
   return link;
 }
 
@@ -19,9 +19,10 @@ DeviceLink::DeviceLink(std::shared_ptr<Channel> channel, cuda::GpuPtr gpu,
   if (!why_no_ipc.empty()) give_up_ipc(why_no_ipc);
 }
 
+// Ends the loans whose tickets have come back, or could not be sent.
 void DeviceLink::collect_returns() {
   while (const auto ticket = poll_record<Ticket>(*channel_, kDeviceReturnTag)) {
-    own_->take_back(ticket->slot);
+    own_->on_returned(ticket->slot);
   }
   const auto settled = [this](const auto& unsent) {
     const auto& [send, ticket] = unsent;
@@ -39,6 +40,8 @@ cuda::Staging& DeviceLink::staging() {
   return *staging_;
 }
 
+// Queues the download of a tensor to the host, and makes `send` carry those bytes.
+//
 // The whole copy is queued now. Queued later, it could sit behind the caller's next collective,
 // which waits for the peer, which waits for this tensor.
 void DeviceLink::stage(Send& send, cuda::Pointer data, const cuda::Event& produced) {
@@ -47,6 +50,8 @@ void DeviceLink::stage(Send& send, cuda::Pointer data, const cuda::Event& produc
   if (size > 0) staging().download(send, channel_->allocate(size), data, produced);
 }
 
+// Puts a tensor into the device pool, and makes `send` carry its ticket. Returns false if the pool
+// is full.
 bool DeviceLink::lend(const std::shared_ptr<Send>& send, cuda::Pointer data, cuda::Stream stream) {
   collect_returns();
   const auto loan =
@@ -66,7 +71,7 @@ void DeviceLink::prepare(const std::shared_ptr<Send>& send, cuda::Pointer data, 
                          bool is_blocking) {
   const std::size_t size = send->descriptor.tensor_bytes();
   if (const auto ending = channel_->ending()) throw channel_->explain(kSending, *send, *ending);
-  // A host that has run ahead of the GPUs loses less by this wait than by a copy through the host.
+  // If the host has run ahead of the GPUs, a short wait for room costs less than staging.
   constexpr double kSecondsForRoom = 0.005;
   bool is_lent = false;
   bool is_missed = false;
@@ -78,7 +83,7 @@ void DeviceLink::prepare(const std::shared_ptr<Send>& send, cuda::Pointer data, 
     if (ipc_ != Ipc::kWorking || is_ending() || size == 0) return true;
     is_lent = lend(send, data, stream);
     is_missed = !is_lent;
-    return is_lent || size > channel_->pool_bytes() || !own_->is_cooling();
+    return is_lent || size > channel_->pool_bytes() || !own_->has_pending_frees();
   });
   if (is_lent) return;
   if (is_missed) channel_->count(&Stats::pool_misses);
@@ -91,7 +96,7 @@ void DeviceLink::prepare(const std::shared_ptr<Send>& send, cuda::Pointer data, 
 
 void DeviceLink::upload(Delivery& delivery, const Arrival& arrival, cuda::Pointer to,
                         cuda::Stream stream) {
-  // The message that was coming can be withdrawn, and another take its place.
+  // Start again if the sender withdrew the message and another took its place.
   if (delivery.payload != arrival.payload || delivery.to != to) delivery = {arrival.payload, to};
   if (arrival.length == delivery.queued) return;
   const std::lock_guard lock(mutex_);
@@ -115,20 +120,23 @@ void DeviceLink::deliver(const Receive& receive, Delivery& delivery, cuda::Point
   } else {
     const auto ticket = decode<Ticket>(receive.arrival.payload.get(), receive.arrival.length);
     if (!copy_from_peer(receive, ticket, delivery, to, stream, deadline)) {
-      const auto rescue = std::make_shared<Receive>();
-      rescue->tag = device_rescue_tag(ticket.slot);
-      run_to_end(*channel_, rescue, deadline);
-      if (rescue->arrival.length != receive.descriptor.tensor_bytes()) {
+      const auto resent = std::make_shared<Receive>();
+      resent->tag = device_resend_tag(ticket.slot);
+      run_to_end(*channel_, resent, deadline);
+      if (resent->arrival.length != receive.descriptor.tensor_bytes()) {
         throw_malformed("the peer resent a GPU tensor with another size");
       }
-      upload(delivery, rescue->arrival, to, stream);
+      upload(delivery, resent->arrival, to, stream);
     }
   }
   delivery.is_queued = true;
   channel_->count(&Stats::copies);
 }
 
-// False if the peer is closing, and resends the tensor through the host.
+// Queues the copy out of the peer's pool, and returns the ticket to the peer. With `verify` it
+// first waits for the copy, and compares the checksums.
+//
+// Returns false if the peer is closing, and so resends the tensor through the host.
 bool DeviceLink::copy_from_peer(const Receive& receive, const Ticket& ticket, Delivery& delivery,
                                 cuda::Pointer to, cuda::Stream stream, const Deadline& deadline) {
   const auto fail = [&](const Error& cause) {
@@ -167,7 +175,7 @@ bool DeviceLink::is_written(std::uint64_t slot) {
   try {
     return !peers_ || is_ending() || peers_->is_written(slot) || channel_->ending();
   } catch (const Error&) {
-    return true;  // The delivery says what is wrong.
+    return true;  // deliver() will report the error.
   }
 }
 

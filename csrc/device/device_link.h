@@ -13,14 +13,20 @@
 
 namespace shm_tensor {
 
-// Carries one GPU's tensors over a channel. Through CUDA IPC only a ticket takes the channel;
-// otherwise the bytes do. Either way they keep their place among the CPU tensors of their tag.
+// Carries one GPU's tensors over a channel, by CUDA IPC if possible and otherwise through the host.
 //
-// The first send offers the pool and the first receive answers. Until the answer comes tensors are
-// staged, so that a send never waits for the peer.
+// With IPC, a tensor takes these steps:
+// 1. The sender queues a copy into its device pool, records the slot's `written` event, and sends a
+//    Ticket as an ordinary message. That keeps its order among the CPU tensors of its tag.
+// 2. The receiver makes its stream wait for `written`, queues a copy out of the pool, records the
+//    slot's `read` event, and sends the Ticket back.
+// 3. The sender reuses the block and the slot once `read` has been reached.
+//
+// The first send offers the pool, and the first receive answers. Until the answer comes, tensors
+// are staged through the host, so a send never waits for the peer.
 class DeviceLink {
  public:
-  // How much of one message's way to the GPU has been queued.
+  // Tracks how much of one message's copy to the GPU has been queued.
   struct Delivery {
     Buffer payload;
     cuda::Pointer to = 0;
@@ -29,37 +35,39 @@ class DeviceLink {
     bool is_queued = false;
   };
 
-  // For a channel that has no link yet: tells a peer that closes that its pool was never opened.
-  static void stand_by(Channel& channel);
-  // `why_no_ipc` is empty if IPC should be tried.
+  // Makes a channel that has no link yet refuse the offer of a closing peer, which can then free
+  // its pool.
+  static void refuse_offer_at_close(Channel& channel);
+  // Creates a link. It tries IPC unless `why_no_ipc` gives a reason not to.
   static std::shared_ptr<DeviceLink> open(std::shared_ptr<Channel> channel, cuda::GpuPtr gpu,
                                           const std::string& why_no_ipc);
   ~DeviceLink();
 
-  // Queues all the GPU's work for `send`, whose tag and descriptor are set, after that on `stream`.
-  // A blocking send waits a moment for room in the pool.
+  // Queues the GPU's work for `send` behind the work on `stream`, and sets its payload. The tag and
+  // descriptor must be set. A blocking send waits a moment for room in the pool.
   void prepare(const std::shared_ptr<Send>& send, cuda::Pointer data, cuda::Stream stream,
                bool is_blocking);
-  // Queues the copy of the part of a message's bytes that has come.
+  // Queues the upload of the part of a message that has arrived since the last call.
   void upload(Delivery& delivery, const Arrival& arrival, cuda::Pointer to, cuda::Stream stream);
-  // Queues on `stream` whatever is left to do for a finished receive. After kTimeout, call it
-  // again.
+  // Queues on `stream` the remaining copies of a finished receive. It may be retried after
+  // kTimeout.
   void deliver(const Receive& receive, Delivery& delivery, cuda::Pointer to, cuda::Stream stream,
                const Deadline& deadline);
   // Whether the ticket for this slot can be delivered without making a stream wait for the peer.
   bool is_written(std::uint64_t slot);
   // Waits for what is queued on `stream`, which serves `receive`.
   void await(const Receive& receive, cuda::Stream stream, const Deadline& deadline) const;
-  // Device memory that is sent without a copy. Empty if there is no room or no pool.
+  // Allocates device memory that can be sent without a copy. Returns null with no room or no pool.
   Buffer allocate(std::size_t size, cuda::Stream stream);
 
-  // "ipc", or "staged: " and why.
+  // Returns "ipc", or "staged: " and the reason.
   std::string route();
-  // Call it before a send. Gives the route once, when that of what we send has been settled.
+  // Advances the handshake, and returns route() the first time that the route of our sends is
+  // decided. Call it before each send.
   std::optional<std::string> newly_settled_route();
 
-  // Call it before closing the channel, and abort that if this throws. Without `frees_memory`, the
-  // memory is left to the end of the process.
+  // Closes the link. Call it before closing the channel, and abort the channel if this throws.
+  // Without `frees_memory`, the memory is kept until the process ends.
   void close(const Deadline& deadline, bool frees_memory);
 
  private:
@@ -67,7 +75,7 @@ class DeviceLink {
 
   DeviceLink(std::shared_ptr<Channel> channel, cuda::GpuPtr gpu, const std::string& why_no_ipc);
 
-  // All of these need the mutex.
+  // The caller of these holds the mutex.
   bool is_ending() const { return is_leaving_ || peer_is_leaving_; }
   void offer_pool();
   void read_answer();
@@ -82,13 +90,13 @@ class DeviceLink {
   bool gpus_are_done();
   void close_imports();
 
-  // These take it.
+  // The caller of these does not hold it.
   bool copy_from_peer(const Receive& receive, const Ticket& ticket, Delivery& delivery,
                       cuda::Pointer to, cuda::Stream stream, const Deadline& deadline);
   Error gpu_timeout(const Receive& receive, const Deadline& deadline) const;
-  void attend();
+  void handle_control();
   bool stop_tickets(const Deadline& deadline);
-  void rescue_loans(const Deadline& deadline);
+  void resend_loans(const Deadline& deadline);
   void drain(const Deadline& deadline);
   void free_memory(bool peer_has_stopped, const Deadline& deadline);
 
@@ -96,11 +104,11 @@ class DeviceLink {
   const cuda::GpuPtr gpu_;
   const std::string forbids_ipc_;
   std::atomic<bool> route_is_settled_{false};
-  cuda::Disposal imports_;
-  cuda::Disposal memory_;
+  cuda::AsyncDeleter imports_;
+  cuda::AsyncDeleter memory_;
 
   std::mutex mutex_;
-  Ipc ipc_ = Ipc::kUntried;  // For what we send.
+  Ipc ipc_ = Ipc::kUntried;  // The state of our own pool, for sending.
   std::string why_staged_;
   std::shared_ptr<cuda::OwnPool> own_;
   std::shared_ptr<Send> offer_;

@@ -59,7 +59,7 @@ bool Gpu::may_reach(const GpuUuid& other) const {
 bool Gpu::is_capturing(Stream stream) const {
   const Use use(*this);
   int status = 0;
-  // It fails for the default stream while a stream that blocks it is capturing.
+  // The query fails for the default stream while a stream that blocks it is capturing.
   return driver.cuStreamIsCapturing(stream, &status) != kSuccess || status != 0;
 }
 

@@ -15,7 +15,7 @@ namespace shm_tensor::cuda {
 
 struct Kernel {
   CopyChecksum launch = nullptr;
-  std::string built_for;  // The architectures and the rebuild command, for a GPU that is not one.
+  std::string built_for;  // The architectures and the rebuild command, for an error message.
 };
 
 // One GPU's primary context, which torch uses too, and two streams of our own.
@@ -24,8 +24,8 @@ struct Kernel {
 // so even a copy on our own stream can sit behind the caller's collective.
 class Gpu {
  public:
-  // Makes the context current on this thread, whichever device torch has selected there, and keeps
-  // this thread's calls from breaking another's graph capture.
+  // Makes the context current for a scope, whichever device torch has selected on this thread. It
+  // also relaxes the capture mode, so that our calls do not break another thread's graph capture.
   class Use {
    public:
     explicit Use(const Gpu& gpu) : gpu_(gpu) {
@@ -52,15 +52,16 @@ class Gpu {
   ~Gpu();
 
   void check(Result result, const char* action) const;
-  // CUDA does not survive a fork, so a child must not even clean up.
+  // Whether this is a forked child. CUDA does not survive a fork, so a child must not even clean
+  // up.
   bool in_forked_child() const { return fork_guard_.in_child(); }
 
   GpuUuid uuid() const;
-  // False only if that GPU is visible here and known to be out of reach. Ordinals differ between
-  // ranks with different CUDA_VISIBLE_DEVICES, so only the UUID identifies it.
+  // Whether peer access to another GPU may work: false only if it is visible here and known to be
+  // unreachable. It takes a UUID, since ordinals depend on each rank's CUDA_VISIBLE_DEVICES.
   bool may_reach(const GpuUuid& other) const;
 
-  // It is never made to wait for another stream.
+  // Returns a stream that is never made to wait for another stream.
   Stream control_stream() const { return control_stream_; }
   Stream download_stream() const { return download_stream_; }
   bool is_capturing(Stream stream) const;
@@ -102,7 +103,7 @@ class Event {
   void make_wait(Stream stream) const { make_wait(*gpu_, stream); }
   void make_wait(const Gpu& its_gpu, Stream stream) const;
   bool reached() const;
-  // Polls, because cuEventSynchronize has no deadline. False if the deadline comes first.
+  // Waits by polling, because cuEventSynchronize has no deadline. Returns false at the deadline.
   bool await(const Deadline& deadline) const;
 
  private:
@@ -110,13 +111,14 @@ class Event {
   EventHandle handle_ = nullptr;
 };
 
-// One event for each slot of a device pool.
+// Create, or import from the peer, one event for each slot of a device pool.
 std::vector<Event> make_slot_events(const GpuPtr& gpu, SlotHandles& shared);
 std::vector<Event> open_slot_events(const GpuPtr& gpu, const SlotHandles& peers);
 bool all_reached(const std::vector<Event>& events);
-// Records, in a dead peer's place, the events that it never reached. That frees whoever waits on
-// them if an IPC event is a counter in shared memory, which CUDA does not promise, and if
-// the control stream has a hardware queue of its own.
+// Records the events that a dead peer never reached, to free the streams that wait for them.
+//
+// This works only if an IPC event is a counter in shared memory, which CUDA does not promise, and
+// if the control stream has a hardware queue of its own.
 void release_waiters(const Gpu& gpu, const std::vector<Event>& peers);
 
 class DeviceMemory {

@@ -8,7 +8,7 @@
 namespace shm_tensor::cuda {
 namespace {
 
-// As torch aligns its own tensors; libraries choose slower kernels below 256.
+// Rounds a size up to torch's alignment. Libraries choose slower kernels below 256 bytes.
 constexpr std::size_t block_bytes(std::size_t size) { return (size + 511) / 512 * 512; }
 
 }  // namespace
@@ -27,7 +27,7 @@ OwnPool::OwnPool(const GpuPtr& gpu, std::size_t pool_bytes)
 
 Pointer OwnPool::pattern_address() const { return memory_.at(pattern_offset(offer_.pool_bytes)); }
 
-void OwnPool::accept(const DeviceAnswer& answer, Disposal& imports) {
+void OwnPool::accept(const DeviceAnswer& answer, AsyncDeleter& imports) {
   const std::lock_guard lock(mutex_);
   read_ = imports.make<std::vector<Event>>(open_slot_events(gpu_, answer.read));
 }
@@ -86,22 +86,23 @@ std::optional<std::uint64_t> OwnPool::allocate(std::size_t size, Stream stream) 
   return offset;
 }
 
-void OwnPool::take_back(std::uint64_t slot) { cool(slot, true); }
-void OwnPool::withdraw(std::uint64_t slot) { cool(slot, false); }
+void OwnPool::on_returned(std::uint64_t slot) { end_loan(slot, true); }
+void OwnPool::withdraw(std::uint64_t slot) { end_loan(slot, false); }
 
-void OwnPool::cool(std::uint64_t slot, bool was_received) {
+void OwnPool::end_loan(std::uint64_t slot, bool was_received) {
   const std::lock_guard lock(mutex_);
   const auto loan = loans_.find(slot);
   if (loan == loans_.end()) throw_malformed("the peer returned a GPU block that it did not have");
-  cooling_.push_back({loan->second.ticket, was_received});
+  pending_frees_.push_back({loan->second.ticket, was_received});
   loans_.erase(loan);
 }
 
-const Event& OwnPool::last_use(const Cooling& cooling) const {
-  return (cooling.was_received ? *read_ : written_)[cooling.ticket.slot];
+const Event& OwnPool::last_use(const PendingFree& pending) const {
+  return (pending.was_received ? *read_ : written_)[pending.ticket.slot];
 }
 
-// An event that is recorded during a capture would become a part of the graph.
+// Frees the blocks whose tensors were dropped, behind the fence. It stops at a stream that is
+// capturing, where recording the fence would make it a part of the graph.
 void OwnPool::reclaim_dropped() {
   for (; !dropped_.empty() && !gpu_->is_capturing(dropped_.front().second); dropped_.pop_front()) {
     const auto [offset, stream] = dropped_.front();
@@ -113,8 +114,9 @@ void OwnPool::reclaim_dropped() {
 
 void OwnPool::reclaim_finished() {
   reclaim_dropped();
-  for (; !cooling_.empty() && last_use(cooling_.front()).reached(); cooling_.pop_front()) {
-    reclaim(cooling_.front().ticket);
+  for (; !pending_frees_.empty() && last_use(pending_frees_.front()).reached();
+       pending_frees_.pop_front()) {
+    reclaim(pending_frees_.front().ticket);
   }
 }
 
@@ -150,9 +152,9 @@ std::vector<OwnPool::Loan> OwnPool::loans() {
   return all;
 }
 
-bool OwnPool::is_cooling() {
+bool OwnPool::has_pending_frees() {
   const std::lock_guard lock(mutex_);
-  return !cooling_.empty();
+  return !pending_frees_.empty();
 }
 
 bool OwnPool::is_read() {

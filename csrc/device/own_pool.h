@@ -7,20 +7,22 @@
 #include <unordered_map>
 #include <vector>
 
-#include "device/disposal.h"
+#include "device/async_deleter.h"
 #include "device/gpu.h"
 #include "os/region.h"
 #include "transport/allocator.h"
 
 namespace shm_tensor::cuda {
 
-// The sender's device pool. It is our own allocation because torch's cannot be shared under
-// expandable_segments. Safe for several threads.
+// The sender's device pool. Thread-safe.
 //
-// No stream is made to wait for a block. The peer's copy out of it may be queued behind a
-// collective, which would then wait for that stream.
+// It is our own allocation, because torch's memory cannot be shared under expandable_segments.
+//
+// A block is reused only after the peer's read of it has finished, and no stream is made to wait
+// for that. The read may be queued behind a collective, which would in turn wait for that stream.
 class OwnPool : public std::enable_shared_from_this<OwnPool> {
  public:
+  // A block that the peer may read, until its ticket comes back.
   struct Loan {
     Ticket ticket;
     std::size_t size = 0;
@@ -31,17 +33,18 @@ class OwnPool : public std::enable_shared_from_this<OwnPool> {
 
   const DeviceOffer& offer() const { return offer_; }
   Pointer pattern_address() const;
-  void accept(const DeviceAnswer& answer, Disposal& imports);
+  void accept(const DeviceAnswer& answer, AsyncDeleter& imports);
 
-  // A block for the caller to fill on `stream`. Empty if there is no room.
+  // Allocates a block for the caller to fill on `stream`. Returns null if there is no room.
   Buffer hold(std::size_t size, Stream stream);
-  // Queues the copy into a block on `stream`, unless `data` is a held block. Empty without room.
+  // Lends a block with these bytes to the peer. It queues their copy on `stream`, unless `data` is
+  // a held block already. Returns nothing if no block or slot is free.
   std::optional<Loan> lend(Pointer data, std::size_t size, bool verify, Stream stream);
-  // Whether a block will come free as soon as a GPU has done what is queued.
-  bool is_cooling();
-  // The peer has queued its copy out of the slot and recorded the slot's event after it.
-  void take_back(std::uint64_t slot);
-  // The peer never got the ticket.
+  // Whether a block will be free as soon as the queued GPU work is done.
+  bool has_pending_frees();
+  // Ends a loan whose ticket came back: the peer has queued its copy, and recorded `read` after it.
+  void on_returned(std::uint64_t slot);
+  // Ends a loan whose ticket never reached the peer.
   void withdraw(std::uint64_t slot);
 
   std::vector<Loan> loans();
@@ -50,7 +53,7 @@ class OwnPool : public std::enable_shared_from_this<OwnPool> {
 
   bool is_written() const { return all_reached(written_); }
   bool is_read();
-  // After this, nothing may be held or lent.
+  // Closes the peer's events. After this, nothing may be held or lent.
   void close_imports();
 
  private:
@@ -59,14 +62,15 @@ class OwnPool : public std::enable_shared_from_this<OwnPool> {
     bool held;
     bool lent;
   };
-  struct Cooling {
+  // A block whose loan has ended. It is free once the last GPU copy that uses it has finished.
+  struct PendingFree {
     Ticket ticket;
     bool was_received;
   };
 
   std::optional<std::uint64_t> allocate(std::size_t size, Stream stream);
-  void cool(std::uint64_t slot, bool was_received);
-  const Event& last_use(const Cooling& cooling) const;
+  void end_loan(std::uint64_t slot, bool was_received);
+  const Event& last_use(const PendingFree& pending) const;
   void reclaim_dropped();
   void reclaim_finished();
   void reclaim(const Ticket& ticket);
@@ -78,8 +82,8 @@ class OwnPool : public std::enable_shared_from_this<OwnPool> {
   DeviceMemory memory_;
   DeviceOffer offer_;
   std::vector<Event> written_;
-  std::shared_ptr<std::vector<Event>> read_;  // The peer's.
-  // Free space may still be in use by queued work. Every such use comes before this event.
+  std::shared_ptr<std::vector<Event>> read_;  // Imported from the peer.
+  // Follows all queued work on dropped blocks. A stream waits for it before it reuses free space.
   Event fence_;
   bool fence_pending_ = false;
 
@@ -88,7 +92,7 @@ class OwnPool : public std::enable_shared_from_this<OwnPool> {
   std::unordered_map<std::uint64_t, Block> blocks_;
   std::vector<std::uint64_t> free_slots_;
   std::unordered_map<std::uint64_t, Loan> loans_;
-  std::deque<Cooling> cooling_;
+  std::deque<PendingFree> pending_frees_;
   std::deque<std::pair<std::uint64_t, Stream>> dropped_;
 };
 

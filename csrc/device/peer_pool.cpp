@@ -31,14 +31,14 @@ PeerPool::Imports::~Imports() {
 }
 
 PeerPool::PeerPool(const GpuPtr& gpu, const DeviceOffer& offer, DeviceAnswer& answer,
-                   Disposal& imports)
+                   AsyncDeleter& imports)
     : gpu_(gpu),
       pool_bytes_(offer.pool_bytes),
       sums_(gpu, kSumBytes * kDeviceSlots),
       host_sums_(allocate_pinned(gpu, 2 * kSumBytes * kDeviceSlots)),
       read_(std::make_shared<std::vector<Event>>(make_slot_events(gpu, answer.read))),
       imports_(imports.make<Imports>(gpu, offer, read_)) {
-  // By way of our own memory, as tensors will go.
+  // Read the pattern by way of our own device memory, as tensors will be read.
   static_assert(sizeof(Pattern) <= kSumBytes * kDeviceSlots);
   Stream stream = gpu->control_stream();
   gpu->copy(sums_.at(0), imports_->memory.at(pattern_offset(pool_bytes_)), sizeof(Pattern), 0,

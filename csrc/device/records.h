@@ -16,7 +16,7 @@ inline std::shared_ptr<Send> make_byte_send(std::int64_t tag, std::size_t size) 
   return send;
 }
 
-// The record leaves once `is_ready` says so, which may also fill it in.
+// Sends a record once `is_ready` returns true. `is_ready` may also modify the record.
 template <typename Record, typename IsReady>
 std::shared_ptr<Send> send_record_when(Channel& channel, std::int64_t tag, const Record& record,
                                        const IsReady& is_ready) {
@@ -37,6 +37,7 @@ void send_record(Channel& channel, std::int64_t tag, const Record& record) {
   send_record_when(channel, tag, record, [](const Record&) { return true; });
 }
 
+// Returns the next record with this tag, if it has arrived.
 template <typename Record>
 std::optional<Record> poll_record(Channel& channel, std::int64_t tag) {
   constexpr double kSeconds = 10;
@@ -50,7 +51,8 @@ std::optional<Record> poll_record(Channel& channel, std::int64_t tag) {
   return decode<Record>(receive->arrival.payload.get(), receive->arrival.length);
 }
 
-// For the steps of a longer call, which a late interrupt still ends.
+// Runs an operation as one step of a longer call. Unlike Channel::run(), it throws an interrupt
+// even if the operation has succeeded.
 template <typename Kind>
 void run_to_end(Channel& channel, const std::shared_ptr<Kind>& operation,
                 const Deadline& deadline) {

@@ -5,14 +5,15 @@
 namespace shm_tensor::cuda {
 namespace {
 
-// Rounds up by at most a quarter, so that tensors of varying length share few sizes.
+// Returns a spare buffer's size: `size` plus at most a quarter, so that buffers can be reused for
+// tensors of varying length.
 std::size_t spare_bytes(std::size_t size) {
   std::size_t step = 4096;
   while (step * 8 < size) step *= 2;
   return (size + step - 1) / step * step;
 }
 
-// The transport sends one part while the GPU copies the next.
+// Returns the size of a download's parts. The transport sends one while the GPU copies the next.
 std::size_t part_bytes(std::size_t size) {
   constexpr std::size_t kMiB = 1 << 20;
   return std::max(2 * kMiB, size / 16 / kMiB * kMiB);
@@ -23,8 +24,8 @@ std::size_t part_bytes(std::size_t size) {
 Staging::Staging(GpuPtr gpu, const std::pair<Pool, Pool>& pools) : gpu_(std::move(gpu)) {
   const Gpu::Use use(*gpu_);
   for (const Pool& pool : {pools.first, pools.second}) {
-    // A second mapping. Were received CPU tensors pinned, .to(non_blocking=True) would read them
-    // after their block had gone back to the sender.
+    // Pin a second mapping of the pool. If received CPU tensors were themselves pinned,
+    // .to(non_blocking=True) could read them after their block had gone back to the sender.
     const Buffer alias = map_again(pool.bytes, pool.size());
     if (alias && gpu_->driver.cuMemHostRegister_v2(alias.get(), pool.size(),
                                                    kHostRegisterPortable) == kSuccess) {

@@ -24,14 +24,15 @@ class Staging : public std::enable_shared_from_this<Staging> {
   Staging& operator=(const Staging&) = delete;
   ~Staging();
 
-  // Makes `send` carry the bytes at `from`, as they are after `produced`. `block` may be empty.
+  // Queues a download of `from` after `produced`, and makes `send` carry the result. It goes into
+  // `block` if that is pinned pool memory, and otherwise into a spare buffer. `block` may be null.
   void download(Send& send, Buffer block, Pointer from, const Event& produced);
   void upload(Pointer to, Buffer from, std::size_t size, Stream stream);
-  // Lets go of what the GPU has finished with. Returns whether that is everything.
+  // Releases the buffers whose copies have finished. Returns whether none is left.
   bool release_finished();
 
  private:
-  // Where the GPU sees these bytes of a pool. Null if they are not pinned.
+  // Returns the pinned address of these bytes of a pool, or null if they have none.
   std::byte* pinned(const std::byte* bytes) const;
   Buffer take_spare(std::size_t size);
 

@@ -5,8 +5,8 @@
 
 #include "wire/device.h"
 
-// The few driver calls that we make, declared here so that a build needs no CUDA headers.
-// tests/native/driver_declarations.cpp holds them against the real cuda.h.
+// The CUDA driver calls that we use, declared here so that a build needs no CUDA headers.
+// tests/native/driver_declarations.cpp checks them against the real cuda.h.
 namespace shm_tensor::cuda {
 
 using Result = int;

@@ -5,7 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
-// Posting, polling and arming are inline functions of the header, and need no symbol.
+// The libibverbs calls that we load. Posting, polling and arming are inline functions of the
+// header, and need no symbol.
 namespace shm_tensor::verbs {
 
 // clang-format off
@@ -34,7 +35,7 @@ namespace shm_tensor::verbs {
   X(wc_status_str, "IBVERBS_1.1")
 // clang-format on
 
-// For reg_mr_iova2. A driver that does not know it ignores it.
+// An access flag for reg_mr_iova2. A driver that does not know it ignores it.
 constexpr unsigned kAccessRelaxedOrdering = 1 << 20;
 
 struct Calls {

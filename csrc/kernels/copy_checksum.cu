@@ -39,7 +39,7 @@ int launch_copy_checksum(std::uint64_t to, std::uint64_t from, std::size_t size,
   void* arguments[] = {&to, &from, &size, &sum};
   const cudaError_t result = cudaLaunchKernel(copy_checksum, dim3(blocks), dim3(kThreads),
                                               arguments, 0, static_cast<cudaStream_t>(stream));
-  // We report it ourselves; left in place, torch would blame its own next kernel.
+  // Clear the error, which we report ourselves. Torch would otherwise blame its next kernel.
   if (result != cudaSuccess) cudaGetLastError();
   return result;
 }

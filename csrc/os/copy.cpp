@@ -17,7 +17,7 @@ Simd best_simd() {
 
 namespace {
 
-// Returns how much it copied: whole cache lines.
+// Copies whole cache lines with non-temporal stores. Returns the number of bytes copied.
 __attribute__((target("avx2"))) std::size_t stream_lines(std::byte* to, const std::byte* from,
                                                          std::size_t size) {
   const auto* source = reinterpret_cast<const __m256i_u*>(from);
@@ -29,7 +29,7 @@ __attribute__((target("avx2"))) std::size_t stream_lines(std::byte* to, const st
     _mm256_stream_si256(target + i, low);
     _mm256_stream_si256(target + i + 1, high);
   }
-  _mm_sfence();  // A release store does not order these.
+  _mm_sfence();  // A release store does not order non-temporal stores.
   return vectors * sizeof(__m256i);
 }
 

@@ -5,12 +5,14 @@
 
 namespace shm_tensor {
 
-// Vector code is chosen at run time, so that one wheel suits every processor.
+// The vector instructions to use. They are chosen at run time, so one wheel suits every processor.
 enum class Simd : std::uint8_t { kNone, kAvx2, kAvx512 };
 Simd best_simd();
 
-// Stores that go past the cache save reading the destination first. That pays for more data than
-// the cache would keep anyway, which memcpy cannot know when it is given one chunk.
+// Whether a copy uses ordinary stores or non-temporal ones, which bypass the cache.
+//
+// Non-temporal stores save reading the destination first. They pay off for more data than the cache
+// would keep anyway, which memcpy cannot know when it is given one chunk at a time.
 enum class Stores : std::uint8_t { kCached, kPastCache };
 
 constexpr std::size_t kBeyondCache = 8 << 20;

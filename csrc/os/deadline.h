@@ -11,7 +11,7 @@ namespace shm_tensor {
 
 using Clock = std::chrono::steady_clock;
 
-// When a wait gives up, and how it notices Ctrl-C before then.
+// The time at which a wait gives up, and a check for Ctrl-C to run until then.
 class Deadline {
  public:
   using InterruptCheck = void (*)();  // Throws to end the wait.
@@ -24,7 +24,7 @@ class Deadline {
                         std::chrono::duration<double>(std::min(seconds, kCentury)));
   }
 
-  // An earlier deadline, with the same interrupt check.
+  // Returns a deadline at most `seconds` from now and no later than this one, with the same check.
   Deadline within(double seconds) const {
     return Deadline(std::min(seconds, seconds_left()), check_);
   }
@@ -36,7 +36,7 @@ class Deadline {
   Clock::time_point start() const { return start_; }
   bool expired(Clock::time_point now = Clock::now()) const { return now >= end_; }
 
-  // The longest that a waiter may sleep before it looks at the deadline and for Ctrl-C again.
+  // Returns how long a waiter may sleep before it must check the deadline and Ctrl-C again.
   Clock::duration slice() const {
     return std::clamp<Clock::duration>(end_ - Clock::now(), Clock::duration::zero(), kSlice);
   }
@@ -58,7 +58,7 @@ class Deadline {
   InterruptCheck check_;
 };
 
-// Waits for something that nothing announces. False if the deadline comes first.
+// Polls `condition` until it holds, for events that wake nobody. Returns false at the deadline.
 template <typename Condition>
 bool poll_until(const Deadline& deadline, const Condition& condition) {
   constexpr std::int64_t kPollsPerCheck = 256;

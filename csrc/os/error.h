@@ -8,7 +8,7 @@
 
 namespace shm_tensor {
 
-// The values cross the wire in a Verdict.
+// The kind of an error. The values cross the wire in a Verdict, so they must not change.
 enum class Fault : std::uint8_t {
   kOther = 1,
   kPeerLost,
@@ -28,7 +28,7 @@ class Error : public std::runtime_error {
   Fault fault() const { return fault_; }
   std::string cause() const { return {what(), cause_size_}; }
   std::string remedy() const { return what()[cause_size_] == 0 ? "" : what() + cause_size_ + 2; }
-  // The same error, with `context` before its cause.
+  // Returns the same error, with `context` before its cause.
   Error after(const std::string& context) const { return {fault_, context + cause(), remedy()}; }
 
  private:

@@ -1,7 +1,6 @@
 #include "os/fd.h"
 
 #include <pthread.h>
-#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -78,16 +77,6 @@ bool poll_for(pollfd* fds, std::size_t count, Clock::duration timeout) {
   const auto nanoseconds = std::chrono::nanoseconds(timeout).count();
   const timespec limit{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
   return ::ppoll(fds, count, &limit, nullptr) > 0;
-}
-
-Doorbell::Doorbell()
-    : fd_(Fd::open("create an eventfd", [] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); })) {}
-
-void Doorbell::ring() const { ::eventfd_write(fd_.get(), 1); }
-
-void Doorbell::clear() const {
-  eventfd_t rings = 0;
-  ::eventfd_read(fd_.get(), &rings);
 }
 
 }  // namespace shm_tensor

@@ -9,7 +9,7 @@
 
 namespace shm_tensor {
 
-// Tells an object whether it is being used in a forked copy of the process that made it.
+// Detects that an object is being used in a forked child of the process that made it.
 class ForkGuard {
  public:
   ForkGuard();
@@ -19,8 +19,10 @@ class ForkGuard {
   unsigned generation_;
 };
 
-// An owned descriptor that a forked child closes at once. An open socket is how a peer knows
-// that we live, so a DataLoader worker that kept one would hide our death.
+// An owned file descriptor, which a forked child closes at once.
+//
+// A peer detects our death by our socket closing. A DataLoader worker that kept the socket open
+// would hide it.
 class Fd {
  public:
   Fd() = default;
@@ -28,10 +30,10 @@ class Fd {
   Fd& operator=(Fd&& other) noexcept;
   ~Fd();
 
-  // Runs `create` where no fork can come between it and the bookkeeping, so it must not block.
-  // If it returns -1 the result is empty and errno is kept.
+  // Takes ownership of the descriptor that `create` returns. If that is -1, the result is empty and
+  // errno is kept. Forks are locked out while `create` runs, so it must not block.
   static Fd adopt(const std::function<int()>& create);
-  // The same, but failure throws "cannot <action>: ...".
+  // Like adopt(), but a failure throws "cannot <action>: ...".
   static Fd open(const char* action, const std::function<int()>& create);
 
   int get() const { return fd_; }
@@ -42,21 +44,7 @@ class Fd {
   ForkGuard guard_;
 };
 
-// ppoll(). A signal counts as a timeout. Returns whether any descriptor is ready.
+// Calls ppoll(), and returns whether any descriptor is ready. A signal counts as a timeout.
 bool poll_for(pollfd* fds, std::size_t count, Clock::duration timeout);
-
-// An eventfd: whoever holds it can wake the thread that polls it.
-class Doorbell {
- public:
-  Doorbell();
-  explicit Doorbell(Fd fd) : fd_(std::move(fd)) {}
-
-  void ring() const;
-  void clear() const;
-  const Fd& fd() const { return fd_; }
-
- private:
-  Fd fd_;
-};
 
 }  // namespace shm_tensor

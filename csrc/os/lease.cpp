@@ -23,7 +23,8 @@ struct Lease::Registry {
     return *registry;
   }
 
-  // The parent copies, because it may reuse a block before the child has run at all.
+  // Copies every leased part into private memory. The parent does this, because it may reuse a
+  // block before the child has run at all.
   void before_fork() {
     mutex.lock();
     for (const Lease* lease = first; lease != nullptr; lease = lease->next_) {
@@ -40,6 +41,7 @@ struct Lease::Registry {
     }
   }
 
+  // In the child, maps the copies over the shared regions. In the parent, frees them.
   void after_fork(bool in_child) {
     for (const auto& [region, copy] : copies) {
       const std::size_t size = region->size();
@@ -47,7 +49,7 @@ struct Lease::Registry {
         if (copy != MAP_FAILED) ::munmap(copy, size);
       } else if (copy == MAP_FAILED || ::mremap(copy, size, size, MREMAP_MAYMOVE | MREMAP_FIXED,
                                                 region->data()) == MAP_FAILED) {
-        // With no memory for a copy, a fault is better than another message's values.
+        // There was no memory for a copy. A segfault is better than another message's values.
         ::mprotect(region->data(), size, PROT_NONE);
       }
     }

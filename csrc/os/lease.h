@@ -7,10 +7,10 @@
 
 namespace shm_tensor {
 
-// Marks a part of a region that a caller holds, and keeps the region mapped.
+// Marks a part of a region as held by a caller, and keeps the region mapped.
 //
-// Shared pages are not copied on write, and are reused once the parent lets go of them. So a forked
-// child gets a private copy of every leased part, at the same address.
+// A forked child gets a private copy of every leased part, at the same address. Shared pages are
+// not copied on write, so the child would otherwise see them reused once the parent drops them.
 class Lease {
  public:
   Lease(std::shared_ptr<Region> region, std::byte* begin, std::size_t length);

@@ -17,7 +17,7 @@ constexpr CgroupFiles kCgroupV1{"/sys/fs/cgroup/memory", "/memory.limit_in_bytes
                                 "/memory.usage_in_bytes", "total_"};
 constexpr CgroupFiles kCgroupV2{"/sys/fs/cgroup", "/memory.max", "/memory.current", ""};
 
-// The number after `key`, or the first thing in the file if there is no key.
+// Returns the number after `key` in a file, or the file's first number if `key` is empty.
 std::optional<std::uint64_t> read_number(const std::string& path, const std::string& key = "") {
   std::ifstream file(path);
   for (std::string word; word != key && file >> word;) {
@@ -27,12 +27,13 @@ std::optional<std::uint64_t> read_number(const std::string& path, const std::str
   return std::nullopt;
 }
 
+// Lowers `room` to what one cgroup's limit leaves, if that is less.
 void apply_cgroup(const std::string& folder, const CgroupFiles& files, MemoryRoom& room) {
   const auto limit = read_number(folder + files.limit);
   const auto usage = read_number(folder + files.usage);
   if (!limit || !usage) return;
   std::uint64_t ceiling = *limit;
-  // The kernel drops cached files before it kills.
+  // Cached files count as free: the kernel drops them before it kills a process.
   for (const char* cache : {"active_file", "inactive_file"}) {
     ceiling +=
         read_number(folder + "/memory.stat", files.stat_prefix + std::string(cache)).value_or(0);

@@ -10,8 +10,8 @@ struct MemoryRoom {
   std::string limited_by;
 };
 
-// How much more this process can allocate before the kernel kills something for it.
-// `root` is where /proc and /sys are found.
+// Returns how much more this process can allocate before the out-of-memory killer acts. `root` is
+// the folder that holds /proc and /sys.
 MemoryRoom memory_room(const std::string& root = "");
 
 }  // namespace shm_tensor

@@ -18,8 +18,10 @@ namespace {
 constexpr std::size_t kHugePage = 2 << 20;
 constexpr std::size_t kGranule = 1 << 20;
 
-// Past a cgroup's limit fallocate does not fail: the process is killed. So look first, and look
-// again between steps, because the other ranks are reserving theirs too.
+// Allocates the pages of a memfd in steps, or throws if memory is short.
+//
+// Past a cgroup's limit fallocate does not fail: the process is killed. So the free memory is
+// checked first, and again between steps, because other ranks are reserving their pools too.
 void allocate_pages(const Fd& fd, std::size_t offset, std::size_t size) {
   constexpr std::size_t kStep = 16 << 20;
   constexpr std::size_t kSpare = 32 << 20;

@@ -9,15 +9,15 @@
 
 namespace shm_tensor {
 
-// Bytes that stay valid while a pointer to them lives.
+// A pointer to bytes that keeps them alive.
 using Buffer = std::shared_ptr<std::byte>;
 
-// A part of `whole` that keeps all of it alive.
+// Returns a pointer into `whole` that keeps all of it alive.
 inline Buffer buffer_at(const Buffer& whole, std::size_t offset) {
   return {whole, whole.get() + offset};
 }
 
-// When a region's pages are taken from the system.
+// When a region's pages are allocated.
 enum class Reservation : std::uint8_t { kAtOnce, kOnDemand };
 
 // A mapped memfd. It has no name, so it cannot collide, leak or fill /dev/shm.
@@ -41,7 +41,7 @@ class Region : public std::enable_shared_from_this<Region> {
   // Closes the descriptor, unless reserve() still needs it.
   void close_fd();
 
-  // Makes sure that these bytes have pages, or throws. For one thread at a time.
+  // Allocates the pages behind these bytes if they have none, or throws. Not thread-safe.
   void reserve(const std::byte* begin, std::size_t length);
   // Frees the whole pages among these bytes, for every process that maps them.
   void discard(const std::byte* begin, std::size_t length) const;
@@ -55,10 +55,10 @@ class Region : public std::enable_shared_from_this<Region> {
   std::vector<bool> reserved_;  // By granule. Empty if the region does not grow.
 };
 
-// The same shared pages at a second address. Empty if that fails.
+// Maps the same shared pages at a second address. Returns null on failure.
 Buffer map_again(const Buffer& bytes, std::size_t size);
 
-// Private memory, aligned as torch aligns tensors. Empty if there is none to be had.
+// Allocates private memory, aligned as torch aligns tensors. Returns null if there is none.
 Buffer allocate_heap(std::size_t size);
 
 }  // namespace shm_tensor

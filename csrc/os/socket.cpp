@@ -50,7 +50,7 @@ Fd open_socket(int family) {
     return ::socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
   });
   if (family == AF_UNIX) return fd;
-  // A host that vanishes sends nothing; keepalives notice within 15 s. Accepted sockets inherit.
+  // Keepalives detect a vanished host within 15 s. Accepted sockets inherit these options.
   const int options[][3] = {{IPPROTO_TCP, TCP_NODELAY, 1},
                             {SOL_SOCKET, SO_KEEPALIVE, 1},
                             {IPPROTO_TCP, TCP_KEEPIDLE, 5},
@@ -72,7 +72,7 @@ Fd listen_on(RawAddress& raw, const std::string& where) {
   return fd;
 }
 
-// The byte count of a send or receive, with "try again" as 0.
+// Returns the byte count of a send() or recv(), or 0 for "try again". Otherwise throws kPeerLost.
 std::size_t transferred(ssize_t result) {
   if (result > 0) return static_cast<std::size_t>(result);
   if (result < 0 && (errno == EAGAIN || errno == EINTR)) return 0;

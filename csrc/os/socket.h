@@ -22,18 +22,18 @@ class Socket {
   Socket() = default;
   explicit Socket(Fd fd) : fd_(std::move(fd)) {}
 
-  // Throws kUnavailable if nobody listens there.
+  // Connects. Throws kUnavailable if nobody listens at the address.
   static Socket dial(const Address& address, const Deadline& deadline);
 
   void write(const void* data, std::size_t size, const Deadline& deadline) const;
   void read(void* data, std::size_t size, const Deadline& deadline) const;
-  // Never blocks. Returns how many bytes there were.
+  // Reads what has arrived, without blocking. Returns the number of bytes.
   std::size_t read_available(void* data, std::size_t size) const;
 
   void send_fd(const Fd& fd, const Deadline& deadline) const;
   Fd receive_fd(const Deadline& deadline) const;
 
-  // Whether the other end of a Unix socket runs as another user. Over TCP nobody can tell.
+  // Whether the other end of a Unix socket runs as another user. Always false for TCP.
   bool peer_is_other_user() const;
   int fd() const { return fd_.get(); }
 
@@ -46,10 +46,10 @@ class Socket {
 class ServerSocket {
  public:
   static ServerSocket on_abstract_name(const std::string& name);
-  // Binds this one address, on a port that the kernel picks.
+  // Listens on this one address, on a port that the kernel picks.
   static ServerSocket on_ip(const std::string& ip);
 
-  // Never blocks.
+  // Returns a waiting connection, if there is one. Never blocks.
   std::optional<Socket> accept() const;
   const Address& address() const { return address_; }
   int fd() const { return fd_.get(); }

@@ -6,7 +6,7 @@
 
 namespace shm_tensor {
 
-// Sets up one of our own threads. Signals then go to the caller's threads, whose waits they end.
+// Names one of our own threads and blocks its signals, so that they interrupt callers' waits.
 inline void block_signals_and_name_thread(const char* name) {
   pthread_setname_np(pthread_self(), name);
   sigset_t signals;

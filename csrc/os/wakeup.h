@@ -13,18 +13,19 @@
 
 namespace shm_tensor {
 
-// Lets threads sleep until another wakes them. Unlike a condition variable, it also ends the sleep
-// of a thread that gets a signal, and works in memory that processes share.
+// A futex on which threads sleep until another wakes them.
+//
+// Unlike a condition variable, it works in shared memory, and a signal ends the sleep.
 class Wakeup {
  public:
-  // Take this before looking at the condition.
-  std::uint32_t ticket() const { return count_.load(); }
+  // Returns the value to pass to sleep(). Read it before checking the condition.
+  std::uint32_t epoch() const { return count_.load(); }
 
-  // Returns at once if wake_all() was called since `ticket`. False if a signal ended the sleep.
-  bool sleep(std::uint32_t ticket, Clock::duration limit) {
+  // Sleeps, unless wake_all() was called since `epoch` was read. Returns false on a signal.
+  bool sleep(std::uint32_t epoch, Clock::duration limit) {
     const auto nanoseconds = std::chrono::nanoseconds(limit).count();
     const timespec time{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
-    return ::syscall(SYS_futex, &count_, FUTEX_WAIT, ticket, &time) == 0 || errno != EINTR;
+    return ::syscall(SYS_futex, &count_, FUTEX_WAIT, epoch, &time) == 0 || errno != EINTR;
   }
 
   void wake_all() {

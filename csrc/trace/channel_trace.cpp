@@ -8,7 +8,8 @@
 namespace shm_tensor::trace {
 namespace {
 
-// Cuts the list down for a file, and returns how many it has lost. Those that tell most stay.
+// Truncates a list of pending records for a file, and keeps the most informative. Returns how many
+// it removed.
 std::size_t shorten(std::vector<Record>& pending) {
   constexpr std::size_t kMaxPending = 1000;
   if (pending.size() <= kMaxPending) return 0;
@@ -88,7 +89,7 @@ Snapshot ChannelTrace::snapshot() const {
   const std::lock_guard lock(mutex_);
   if (last_) snapshot = *last_;
   for (const auto& [number, record] : early_) snapshot.pending.push_back(record);
-  // The early ones are the oldest, and so the first to make room.
+  // Early operations are the oldest, so they are the first to drop out of the history.
   std::vector<Record>& history = snapshot.history;
   const auto kept = static_cast<std::ptrdiff_t>(
       std::min(early_history_.size(), options_.history_length - history.size()));

@@ -9,8 +9,9 @@
 
 namespace shm_tensor::trace {
 
-// One channel's records, from before it has connected until after it has closed. Safe for several
-// threads. Until there is a channel, its owner reports the operations that wait for one.
+// One channel's records, from before it connects until after it closes. Thread-safe.
+//
+// Operations that begin before the channel exists are called early. The owner reports those.
 class ChannelTrace final : public ChannelObserver,
                            public std::enable_shared_from_this<ChannelTrace> {
  public:
@@ -18,18 +19,18 @@ class ChannelTrace final : public ChannelObserver,
   ChannelTrace(const ChannelOptions& options, std::string name)
       : options_(options), name_(std::move(name)) {}
 
-  // Returns a number for the other two.
+  // Records an early operation. Returns its number, for update_early() and forget_early().
   std::uint64_t add_early(Record record);
-  // A wait for it begins, or ends. A final state moves it into the history.
+  // Sets an early operation's state. With `is_final` it moves into the history.
   void update_early(std::uint64_t number, RecordState state, const std::string& error,
                     bool is_final);
-  // The channel has taken it over.
+  // Removes an early operation, once the channel has taken it over.
   void forget_early(std::uint64_t number);
 
-  // `id` is the same on both ranks.
+  // Attaches the connected channel. `id` is the same on both ranks.
   void connect(const std::shared_ptr<Channel>& channel, const std::string& id,
                const std::string& transport);
-  // There will be no channel. What is pending ends in `state`.
+  // Notes that the handshake has failed, and ends the early operations in `state`.
   void give_up(RecordState state, const std::string& error);
 
   Snapshot snapshot() const;

@@ -76,7 +76,8 @@ void append_row(std::string& text, const Record& record, std::int64_t clock_offs
   text += ']';
 }
 
-// The wall clock's lead over ours. It is the best of a few tries, since one can be interrupted.
+// Returns the wall clock minus the steady clock, in nanoseconds. It takes the quickest of a few
+// tries, since one can be interrupted.
 std::int64_t clock_offset() {
   std::int64_t offset = 0;
   Clock::duration shortest = Clock::duration::max();

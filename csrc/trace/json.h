@@ -6,22 +6,22 @@
 
 #include "channel/record.h"
 
-// Records as JSON, for the files and for Channel.pending() and history() alike.
+// Formats records as JSON, both for the files and for Channel.pending() and history().
 namespace shm_tensor::trace {
 
-// Of the files. A new column or key needs no new version, since readers look them up by name.
+// The files' version. A new column or key needs no new one, since readers look them up by name.
 constexpr int kFormatVersion = 1;
 
 // A JSON list of the names of a row's cells.
 extern const char* const kColumns;
 
-// Gives the dtypes their names, by their number. Call it once, before anything is written.
+// Sets the dtypes' names, indexed by their numbers. Call it once, before anything is written.
 void name_dtypes(std::vector<std::string> names);
 
 std::string quote(const std::string& text);
-// Nanoseconds since the epoch.
+// Returns nanoseconds since the epoch.
 std::int64_t wall_clock_now();
-// A JSON list with a row for each record.
+// Returns a JSON list with a row for each record.
 std::string rows(const std::vector<Record>& records);
 
 }  // namespace shm_tensor::trace

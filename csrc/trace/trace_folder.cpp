@@ -19,7 +19,7 @@ TraceFolder::TraceFolder(std::string path) : path_(std::move(path)) {
 void TraceFolder::create() const {
   for (std::size_t end = 0; end != std::string::npos;) {
     end = path_.find('/', end + 1);
-    ::mkdir(path_.substr(0, end).c_str(), 0777);  // What went wrong shows at the write.
+    ::mkdir(path_.substr(0, end).c_str(), 0777);  // A failure shows at the write.
   }
 }
 
@@ -43,7 +43,8 @@ std::string TraceFolder::write(const std::string& name, const std::string& text)
   return target;
 }
 
-// By way of open(), since NFS answers stat() from a cache that can be a minute old.
+// Returns the modification time of `request`. It opens the file, because NFS answers stat() from a
+// cache that can be a minute old.
 std::optional<std::int64_t> TraceFolder::request_time(int flags, bool touch) const {
   const int fd = ::open((path_ + "/request").c_str(), flags | O_NONBLOCK | O_CLOEXEC, 0666);
   if (fd < 0) return std::nullopt;

@@ -9,17 +9,17 @@ namespace shm_tensor::trace {
 // The folder that all ranks write their records into. Any call can block on its file system.
 class TraceFolder {
  public:
-  // Makes the folder and its file `request` if it can.
+  // Creates the folder and its file `request`, and ignores a failure.
   explicit TraceFolder(std::string path);
 
   const std::string& path() const { return path_; }
 
-  // Replaces a file as a whole, so that no reader sees a part. Returns its path, or throws.
+  // Replaces a file atomically. Returns its path, or throws.
   std::string write(const std::string& name, const std::string& text) const;
 
-  // Whether `request` has been touched since the last look.
+  // Whether the file `request` has been touched since the last call.
   bool has_request();
-  // Touches it, for the other ranks.
+  // Touches `request`, which makes the other ranks write their records.
   void post_request();
 
  private:

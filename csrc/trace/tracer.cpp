@@ -13,14 +13,15 @@ namespace {
 
 using std::chrono::milliseconds;
 
-constexpr milliseconds kLookForRequestEvery{500};
-constexpr milliseconds kPatienceForDump{1000};
-constexpr milliseconds kPatienceForStack{100};
+constexpr milliseconds kRequestPollInterval{500};
+constexpr milliseconds kDumpTimeout{1000};
+constexpr milliseconds kStackTimeout{100};
 constexpr std::size_t kClosedChannelsKept = 32;
 
 struct ReasonRules {
   const char* name;
-  milliseconds least_gap;  // A program may poll by timeouts. What comes sooner is caught up later.
+  // Limits the rate, since a program may poll by timeouts. An earlier dump is deferred.
+  milliseconds least_gap;
   bool asks_neighbours;
 };
 constexpr ReasonRules kRules[] = {
@@ -83,7 +84,7 @@ void Tracer::start_dump(Reason reason) {
   schedule(reason);
 }
 
-// Requests are numbered by the clock and only ever rise, so each passes a rank once, even in a
+// A request's number comes from the clock and only rises, so it passes each rank once, even in a
 // ring.
 void Tracer::pass_on(std::uint64_t request) {
   const Lock lock(mutex_);
@@ -97,14 +98,14 @@ std::optional<std::string> Tracer::dump(Reason reason) {
   if (!settings_) return std::nullopt;
   schedule(reason);
   const Clock::time_point now = Clock::now();
-  // If it is too soon for a new one, the one under way is as good.
+  // If the rate limit defers a new dump, wait only for the one under way.
   const std::uint64_t awaited = begun_ + (now >= not_before_[index_of(reason)] ? 1 : 0);
-  const Clock::time_point limit = busy_since_.value_or(now) + kPatienceForDump;
+  const Clock::time_point limit = busy_since_.value_or(now) + kDumpTimeout;
   const bool is_done = changed_.wait_until(lock, limit, [&] { return finished_ >= awaited; });
   return is_done ? last_file_ : std::nullopt;
 }
 
-// One dump serves all that is wanted, once any of it is due.
+// Returns the reason for a dump if one is due. That dump serves all pending reasons.
 std::optional<Reason> Tracer::take_due_reason() {
   const Clock::time_point now = Clock::now();
   bool is_due = false;
@@ -118,6 +119,7 @@ std::optional<Reason> Tracer::take_due_reason() {
   return reason;
 }
 
+// The thread's loop: polls the folder for a request, and writes the dumps that are due.
 void Tracer::run() {
   block_signals_and_name_thread("shm_tensor dump");
   Channel::mark_background_thread();
@@ -134,7 +136,7 @@ void Tracer::run() {
       lock.lock();
       busy_since_.reset();
       if (is_asked) schedule(Reason::kRequest);
-      next_look = Clock::now() + kLookForRequestEvery;
+      next_look = Clock::now() + kRequestPollInterval;
     } else if (const auto reason = take_due_reason()) {
       write(lock, *reason, *folder);
     } else {
@@ -147,6 +149,8 @@ void Tracer::run() {
   }
 }
 
+// Writes one dump, and passes the request on to the neighbours. It unlocks `lock` meanwhile. A
+// failure is printed, not thrown.
 void Tracer::write(Lock& lock, Reason reason, TraceFolder& folder) {
   const ReasonRules& rules = kRules[index_of(reason)];
   ++begun_;
@@ -161,7 +165,7 @@ void Tracer::write(Lock& lock, Reason reason, TraceFolder& folder) {
   std::string failure;
   try {
     lock.unlock();
-    // First, since the launcher may soon end them all.
+    // Ask the neighbours first, since the launcher may soon end them.
     bool has_unreachable_peer = false;
     for (const auto& channel : channels) {
       if (rules.asks_neighbours) channel->request_dump(request);
@@ -170,7 +174,7 @@ void Tracer::write(Lock& lock, Reason reason, TraceFolder& folder) {
     const std::string written = std::to_string(wall_clock_now());
     const auto texts = by_rank(channels);
     lock.lock();
-    // At exit there is nothing to see, but where it was at the last dump may be the cause.
+    // At exit keep the last dump's stack: it may show the cause, and the present one shows nothing.
     if (reason != Reason::kExit) last_stack_ = fetch_stack(lock);
     const std::string stack = last_stack_;
     lock.unlock();
@@ -200,11 +204,12 @@ void Tracer::write(Lock& lock, Reason reason, TraceFolder& folder) {
   changed_.notify_all();
 }
 
+// Returns the main thread's Python stack as JSON, or "null" if the GIL is not free in time.
 std::string Tracer::fetch_stack(Lock& lock) {
   stack_.reset();
   stack_is_wanted_ = true;
   changed_.notify_all();
-  changed_.wait_for(lock, kPatienceForStack, [this] { return stack_.has_value(); });
+  changed_.wait_for(lock, kStackTimeout, [this] { return stack_.has_value(); });
   stack_is_wanted_ = false;
   return stack_.value_or("null");
 }

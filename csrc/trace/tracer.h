@@ -18,8 +18,8 @@ enum class Reason : std::uint8_t { kNeighbour, kRequest, kDump, kExit, kPeerLost
 
 // Writes the records of this process's channels.
 //
-// A thread of its own does it, which needs no GIL and is the only one to touch the file system. So
-// a rank answers while it is stuck, and a stuck file system holds up no rank.
+// A dedicated thread does it, which needs no GIL and is the only one to touch the file system. So a
+// stuck rank still answers, and a stuck file system holds up no rank.
 class Tracer {
  public:
   struct Settings {
@@ -28,11 +28,11 @@ class Tracer {
     std::string header;       // JSON members that describe this process.
   };
 
-  // Never destroyed, and a forked child gets a new one.
+  // Returns the process's tracer. It is never destroyed, and a forked child gets a new one.
   static Tracer& get();
 
   void add(std::shared_ptr<ChannelTrace> channel);
-  // Until this is called nothing is written.
+  // Sets where to write, and starts the thread. Nothing is written before this.
   void configure(Settings settings);
 
   void start_dump(Reason reason);
@@ -41,7 +41,7 @@ class Tracer {
   // Starts a dump for a neighbour, unless this request has already passed through here.
   void pass_on(std::uint64_t request);
 
-  // For the thread that can read Python's stacks: waits until one is wanted, and gives it as JSON.
+  // For the Python thread that reads stacks: wait until one is wanted, and then supply it as JSON.
   void await_stack_request();
   void give_stack(std::string stack);
 

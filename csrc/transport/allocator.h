@@ -11,7 +11,8 @@
 
 namespace shm_tensor {
 
-// Hands out parts of a range. Best fit keeps large runs whole, and reuses what is still in cache.
+// A best-fit allocator of offsets in a range. Best fit keeps large runs whole, and reuses memory
+// that is still in the cache.
 class Allocator {
  public:
   explicit Allocator(Extent range) { add(range.offset, range.length); }
@@ -43,7 +44,7 @@ class Allocator {
     add(begin, end - begin);
   }
 
-  // The length of each free run, by its offset.
+  // Returns the length of each free run, by its offset.
   const std::map<std::uint64_t, std::uint64_t>& free_runs() const { return by_offset_; }
 
  private:

@@ -11,8 +11,8 @@ void greet(const Socket& socket, const Secrets& secrets, const Deadline& deadlin
   socket.write(&greeting, sizeof greeting, deadline);
 }
 
-void check_greeting(const std::byte* said, const Secrets& secrets) {
-  if (!decode<Greeting>(said, sizeof(Greeting)).proves(secrets.ours)) {
+void check_greeting(const std::byte* greeting, const Secrets& secrets) {
+  if (!decode<Greeting>(greeting, sizeof(Greeting)).proves(secrets.ours)) {
     throw_malformed("the peer does not know the secret");
   }
 }
@@ -35,13 +35,13 @@ std::optional<Socket> Listener::admit(const Secrets& secrets, const Deadline& de
     }
     for (auto caller = callers_.begin(); caller != callers_.end();) {
       try {
-        caller->length += caller->socket.read_available(caller->said.data() + caller->length,
-                                                        caller->said.size() - caller->length);
-        if (caller->length < caller->said.size()) {
+        caller->length += caller->socket.read_available(caller->greeting.data() + caller->length,
+                                                        caller->greeting.size() - caller->length);
+        if (caller->length < caller->greeting.size()) {
           ++caller;
           continue;
         }
-        check_greeting(caller->said.data(), secrets);
+        check_greeting(caller->greeting.data(), secrets);
       } catch (const Error&) {
         caller = callers_.erase(caller);
         continue;
@@ -65,9 +65,9 @@ Socket call_listener(const Address& address, const Secrets& secrets, const Deadl
 }
 
 void await_admission(const Socket& socket, const Secrets& secrets, const Deadline& deadline) {
-  std::array<std::byte, sizeof(Greeting)> said{};
-  socket.read(said.data(), said.size(), deadline);
-  check_greeting(said.data(), secrets);
+  std::array<std::byte, sizeof(Greeting)> greeting{};
+  socket.read(greeting.data(), greeting.size(), deadline);
+  check_greeting(greeting.data(), secrets);
 }
 
 void agree(const Socket& socket, const Deadline& deadline, const std::function<void()>& step) {
@@ -80,7 +80,7 @@ void agree(const Socket& socket, const Deadline& deadline, const std::function<v
     ours = {static_cast<std::uint8_t>(error.fault()), Text<511>(error.what())};
   }
   const Verdict theirs = exchange(socket, ours, deadline);
-  // Both sides must fall back or neither, so the graver failure wins.
+  // Both sides must fall back or neither, so any other fault wins over kUnavailable.
   const auto their_fault = static_cast<Fault>(theirs.fault);
   const bool theirs_is_grave = theirs.fault != 0 && their_fault != Fault::kUnavailable;
   if (failure && !(failure->fault() == Fault::kUnavailable && theirs_is_grave))
@@ -100,7 +100,7 @@ void probe(Transport& transport, const Deadline& deadline, double seconds) {
   frame.data = {outbox.pool_bytes, kBytes};
   transport.post(frame, true);
 
-  const Deadline patience(seconds);
+  const Deadline try_deadline(seconds);
   bool arrived = false;
   while (true) {
     transport.arm(Interest::kEverything);
@@ -111,7 +111,8 @@ void probe(Transport& transport, const Deadline& deadline, double seconds) {
     }
     if (arrived && transport.delivered() > 0) break;
     if (auto loss = transport.loss()) throw Error(Fault::kUnavailable, "a test failed: " + *loss);
-    if (patience.expired()) throw Error(Fault::kUnavailable, "a test message did not get through");
+    if (try_deadline.expired())
+      throw Error(Fault::kUnavailable, "a test message did not get through");
     if (deadline.expired()) throw Error(Fault::kTimeout, "it stopped answering in the handshake");
     transport.sleep(deadline.slice());
     deadline.check_interrupt();

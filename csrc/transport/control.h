@@ -8,29 +8,31 @@
 #include "transport/transport.h"
 #include "wire/handshake.h"
 
-// The control socket: who may use it, and the steps of a handshake that all transports share.
+// Authentication of the control socket, and the handshake steps that all transports share.
 namespace shm_tensor {
 
-// Each rank makes one and publishes it in the store.
+// The two ranks' secrets. Each rank makes one and publishes it in the store.
 struct Secrets {
   Secret ours;
   Secret theirs;
 };
 
-// Waits for the one connection that knows the secret. Others are dropped without an answer, and
-// cannot keep the real peer out by staying silent.
+// Accepts the one connection that knows the secret.
+//
+// Other connections are dropped without an answer, and cannot keep the real peer out by staying
+// silent.
 class Listener {
  public:
   explicit Listener(ServerSocket server) : server_(std::move(server)) {}
 
   const Address& address() const { return server_.address(); }
-  // Empty at the deadline. A later call carries on.
+  // Returns the peer's connection, or nothing at the deadline. A later call continues the wait.
   std::optional<Socket> admit(const Secrets& secrets, const Deadline& deadline);
 
  private:
   struct Caller {
     Socket socket;
-    std::array<std::byte, sizeof(Greeting)> said{};
+    std::array<std::byte, sizeof(Greeting)> greeting{};
     std::size_t length = 0;
   };
 
@@ -38,11 +40,12 @@ class Listener {
   std::deque<Caller> callers_;
 };
 
-// Connects and greets. Throws kUnavailable if the listener cannot be reached.
+// Connects and sends our Greeting. Throws kUnavailable if the listener cannot be reached.
 Socket call_listener(const Address& address, const Secrets& secrets, const Deadline& deadline);
-// Waits for the listener to admit us, and to prove itself.
+// Waits for the listener's Greeting, which it sends once it has accepted ours, and checks it.
 void await_admission(const Socket& socket, const Secrets& secrets, const Deadline& deadline);
 
+// Sends our record, and returns the peer's after validating it.
 template <typename Record>
 Record exchange(const Socket& socket, const Record& ours, const Deadline& deadline) {
   socket.write(&ours, sizeof ours, deadline);
@@ -51,10 +54,11 @@ Record exchange(const Socket& socket, const Record& ours, const Deadline& deadli
   return decode<Record>(theirs.data(), theirs.size());
 }
 
-// Runs `step` on both sides. If it fails on either, both throw its error.
+// Runs `step`, and exchanges the outcome with the peer. If it failed on either side, both throw.
 void agree(const Socket& socket, const Deadline& deadline, const std::function<void()>& step);
 
-// Moves a known pattern each way. Throws kUnavailable if it does not arrive in time.
+// Tests a transport by sending a known pattern each way. Throws kUnavailable if that arrives late
+// or damaged.
 constexpr double kProbeSeconds = 20;
 void probe(Transport& transport, const Deadline& deadline, double seconds = kProbeSeconds);
 

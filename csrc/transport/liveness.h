@@ -11,15 +11,19 @@
 
 namespace shm_tensor {
 
-// Watches the control socket of a transport whose data takes another way. The socket can close
-// before the peer's last frames are seen, so the loss counts only after a quiet moment.
+// Detects the peer's death by its control socket, for transports whose data goes another way.
+//
+// The socket can close before the peer's last frames arrive, so the loss is reported only after a
+// grace period without traffic.
 class Liveness {
  public:
   explicit Liveness(Socket socket) : socket_(std::move(socket)) {}
 
   const Socket& socket() const { return socket_; }
 
+  // Returns the entry to poll. Pass it to note() afterwards.
   pollfd watch() const { return {hung_up() ? -1 : socket_.fd(), POLLRDHUP, 0}; }
+  // Shortens a sleep during the grace period, so that the loss is noticed in time.
   Clock::duration limit(Clock::duration wanted) const {
     return hung_up() && !loss() ? std::min<Clock::duration>(wanted, kGrace / 4) : wanted;
   }

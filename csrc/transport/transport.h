@@ -16,9 +16,9 @@ namespace shm_tensor {
 struct Pool {
   Buffer bytes;
   std::size_t pool_bytes = 0;
-  std::shared_ptr<Region> region;  // That holds `bytes`, unless they are on the heap.
+  std::shared_ptr<Region> region;  // The region that holds `bytes`. Null for heap memory.
 
-  // The pool fills the region from `offset` on.
+  // Returns a pool that fills `region` from `offset` on.
   static Pool in(const std::shared_ptr<Region>& region, std::size_t offset = 0) {
     return {buffer_at(region->bytes(), offset), region->size() - offset - kStagingBytes, region};
   }
@@ -40,17 +40,18 @@ struct Pool {
   }
 };
 
-// What should end a sleep.
+// Which of the peer's frames should end a sleep.
 enum class Interest : std::uint32_t {
   kNothing,
   kUrgentFrames,
   kEverything,
-  kWakeCallers,  // Everything too, but a transport that can wakes callers_wakeup() instead.
+  kWakeCallers,  // As kEverything, but wakes callers_wakeup() if the transport can.
 };
 
-// Carries frames in order, and makes what was written to our outbox appear at the same offset in
-// the peer's inbox. It knows nothing of messages. One thread at a time calls it, except that
-// sleep() and wake() may overlap anything.
+// The interface of every transport. It carries frames in order, and makes each frame's payload in
+// our outbox appear at the same offset in the peer's inbox. It knows nothing of messages.
+//
+// One thread at a time calls it, except that sleep() and wake() may overlap any call.
 class Transport {
  public:
   Transport() = default;
@@ -63,32 +64,36 @@ class Transport {
 
   // Whether our outbox is the peer's inbox, so that a payload of any size moves in no time.
   virtual bool shares_memory() const { return false; }
-  // False if frames come by way of other threads, which need the core more than a waiter does.
+  // Whether a waiter should spin. False if frames arrive through other threads, which need the
+  // core.
   virtual bool worth_spinning() const { return true; }
   // Whether the peer last ran on the core that we are on, where spinning would only delay it.
   virtual bool peer_needs_this_core() const { return false; }
-  // How much to write before telling the peer, so that its work overlaps ours.
+  // Returns how much to write before posting a frame, so that the peer's work overlaps ours.
   virtual std::size_t chunk_bytes() const = 0;
 
-  // Sends the frame after its payload. False if the peer must read some first.
+  // Sends the frame's payload and then the frame, without waiting for the peer. Returns false if
+  // the peer must first read earlier frames. An `urgent` frame also wakes an idle peer.
   virtual bool post(const Frame& frame, bool urgent) = 0;
+  // Takes the next frame, whose payload is then in the inbox. Returns false if there is none.
   virtual bool poll(Frame& frame) = 0;
-  // For the short way, which only a transport that shares memory is asked for: whether so many
-  // frames can be posted, whether one would wake the peer, and the kind that poll() would give.
+  // Only the eager path calls these, and only if shares_memory(). They return whether that many
+  // frames can be posted, whether a frame would wake the peer, and the kind of the next frame.
   virtual bool has_room(std::size_t /*frames*/) const { return false; }
   virtual bool peer_is_asleep() const { return true; }
   virtual FrameKind next_kind() const { return {}; }
-  // How many posted frames would reach the peer even if this process died now.
+  // Returns how many posted frames would reach the peer even if this process died now.
   virtual std::uint64_t delivered() const = 0;
-  // Why the peer is gone. Whatever it delivered can still be polled.
+  // Returns why the peer is gone, if it is. Frames that it delivered can still be polled.
   virtual std::optional<std::string> loss() const = 0;
 
-  // Asks for one wake-up. What happened before the call wakes nobody, so poll afterwards.
+  // Requests one wake-up. Frames that arrived before the call wake nobody, so poll afterwards.
   virtual void arm(Interest interest) = 0;
-  // Ends on what was armed, on wake(), when the peer is lost, or for no reason.
+  // Sleeps until an armed frame, wake(), the peer's loss or `limit`. It may also return early.
   virtual void sleep(Clock::duration limit) = 0;
   virtual void wake() = 0;
-  // What a channel's callers sleep on. Waking them directly saves a second wake-up.
+  // Returns the futex on which the channel's callers sleep. A transport that wakes them through it
+  // saves waking the progress thread first.
   virtual std::shared_ptr<Wakeup> callers_wakeup() { return std::make_shared<Wakeup>(); }
 
  protected:

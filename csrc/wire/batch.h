@@ -7,15 +7,17 @@
 
 namespace shm_tensor {
 
-// Frames that cross a message-based carrier together. Small payloads are packed into the same
-// message, behind the last frame. Larger ones follow as messages of their own.
+// Frames that the relay sends as one message.
+//
+// Small payloads are packed into that message, behind the last frame. Larger ones follow as
+// messages of their own.
 struct Batch {
   static constexpr std::uint32_t kMaxFrames = 32;
   static constexpr std::size_t kMaxPackedBytes = 64 << 10;
 
   std::uint32_t count = 0;
   std::uint32_t is_last = 0;
-  std::uint64_t receives_posted = 0;  // For batches, by this one's sender, in all.
+  std::uint64_t receives_posted = 0;  // How many batch receives the sender has posted so far.
   Frame frames[kMaxFrames];
   std::byte spare[kMaxPackedBytes];
 
@@ -25,7 +27,8 @@ struct Batch {
 
   std::size_t packed_offset() const { return offsetof(Batch, frames) + count * sizeof(Frame); }
 
-  // In order, with neighbours joined. Each lies in the first `limit` bytes.
+  // Returns the frames' payloads in order, with adjacent ones merged. Throws unless each lies in
+  // the first `limit` bytes.
   std::vector<Extent> payloads(std::uint64_t limit) const {
     std::vector<Extent> joined;
     for (std::uint32_t i = 0; i < count; ++i) {

@@ -18,6 +18,8 @@ namespace shm_tensor {
 
 constexpr std::uint64_t kChecksumStride = 0x9e3779b97f4a7c15;  // 2^64 / the golden ratio
 
+// Returns one word's term of the checksum.
+//
 // The product ties the word to its position. Adding the swapped word makes any change within one
 // half show, even when the other factor is zero.
 SHM_TENSOR_HOST_DEVICE inline std::uint64_t checksum_term(std::uint64_t word, std::uint64_t index) {
@@ -25,8 +27,8 @@ SHM_TENSOR_HOST_DEVICE inline std::uint64_t checksum_term(std::uint64_t word, st
   return (keyed & 0xffffffff) * (keyed >> 32) + (word << 32 | word >> 32);
 }
 
-// The terms of `size` bytes that stand at `position`, a multiple of 8, in their message.
-// Copies them to `copy` on the way, unless that is null.
+// Returns the checksum of `size` bytes that start at `position`, a multiple of 8, in their message.
+// Also copies them to `copy`, unless that is null.
 std::uint64_t checksum(std::byte* copy, const std::byte* data, std::size_t size,
                        std::uint64_t position, Stores stores = Stores::kCached,
                        Simd simd = best_simd());

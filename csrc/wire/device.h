@@ -5,19 +5,20 @@
 
 #include "wire/record.h"
 
-// Records for CUDA IPC. They travel as ordinary messages, all but the Ticket on reserved tags.
+// The records of the CUDA IPC protocol. They travel as ordinary messages: a Ticket on its tensor's
+// tag, and the rest, including a returned Ticket, on the reserved tags below.
 namespace shm_tensor {
 
-// How many tensors can lie in a device pool at once. Each slot has its own pair of events.
+// How many tensors can be in transit through a device pool. Each slot has its own pair of events.
 constexpr std::uint32_t kDeviceSlots = 128;
 
 constexpr std::int64_t kDeviceOfferTag = -2;
 constexpr std::int64_t kDeviceAnswerTag = -3;
 constexpr std::int64_t kDeviceReturnTag = -4;
-constexpr std::int64_t kDeviceFarewellAckTag = -5;
-constexpr std::int64_t kDeviceFarewellTag = kUrgentTag;
-// A closing sender resends, through the host, what still lies in its pool.
-constexpr std::int64_t device_rescue_tag(std::uint64_t slot) {
+constexpr std::int64_t kDeviceCloseAckTag = -5;
+constexpr std::int64_t kDeviceCloseTag = kUrgentTag;
+// Returns the tag on which a closing sender resends a slot's tensor through the host.
+constexpr std::int64_t device_resend_tag(std::uint64_t slot) {
   return -1000 - static_cast<std::int64_t>(slot);
 }
 
@@ -27,6 +28,7 @@ struct IpcHandle {
 using SlotHandles = std::array<IpcHandle, kDeviceSlots>;
 using GpuUuid = std::array<std::uint8_t, 16>;
 
+// The sender's IPC handles: its pool, and the events that follow its writes.
 struct DeviceOffer {
   std::uint64_t pool_bytes = 0;
   GpuUuid gpu{};
@@ -40,6 +42,7 @@ struct DeviceOffer {
   }
 };
 
+// The receiver's reply to an offer, with the events that follow its reads.
 struct DeviceAnswer {
   Text<512> refusal;  // Empty if the pool was opened and its pattern read.
   std::uint8_t is_open = 0;
@@ -48,10 +51,11 @@ struct DeviceAnswer {
   void validate() const {}
 };
 
-struct Farewell {
+// One of the two steps of closing. See device/device_closing.cpp.
+struct CloseNotice {
   enum class Step : std::uint8_t {
     kLeaving,        // No more tickets will be sent or used. The peer acknowledges it.
-    kImportsClosed,  // The peer may free what it has shared, and closes its own imports.
+    kImportsClosed,  // The peer may free its exports, and must close its own imports.
   };
   Step step = Step::kLeaving;
 
@@ -60,6 +64,7 @@ struct Farewell {
   }
 };
 
+// Where a tensor lies in the sender's device pool, and which slot's events guard it.
 struct Ticket {
   std::uint64_t offset = 0;
   std::uint64_t slot = 0;

@@ -14,7 +14,7 @@ std::uint64_t Descriptor::tensor_bytes() const {
     throw Error(Fault::kInvalid, "a tensor may have " + std::to_string(kMaxDims) +
                                      " dimensions at most, not " + std::to_string(shape.size()));
   }
-  // Zeros are set aside, so that an empty tensor's other sizes cannot overflow its strides.
+  // Zeros count as 1 here, so that an empty tensor whose strides would overflow is refused too.
   std::int64_t bytes = item_bytes;
   bool empty = false;
   bool overflow = false;

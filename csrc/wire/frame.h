@@ -9,17 +9,19 @@ namespace shm_tensor {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "records cross the wire as they are");
 
-// Covers everything in wire/, the shared ring's layout and the rendezvous keys.
+// The version of everything in wire/, of the shared ring's layout and of the rendezvous keys.
 constexpr std::uint32_t kProtocolVersion = 3;
 
 constexpr std::size_t kAlignment = 64;
 constexpr std::size_t kMaxDims = 64;
 constexpr std::uint64_t kMaxMessageBytes = std::uint64_t{1} << 40;
 constexpr std::uint64_t kMaxPoolBytes = std::uint64_t{1} << 40;
-// Follows each pool. Nobody can hold on to any of it, so pieces always find a way through.
+// The size of the staging area, which follows each pool. No tensor can hold any of it, so a message
+// sent in pieces gets through even when the pool is full.
 constexpr std::size_t kStagingBytes = 4 << 20;
 
-// Users' tags are not negative. A message with this one is seen to without anybody waiting for it.
+// The tag of a control message that must be handled even if no caller is waiting. Users' tags are
+// never negative.
 constexpr std::int64_t kUrgentTag = -1;
 
 struct Extent {
@@ -31,7 +33,7 @@ struct Extent {
   }
 };
 
-// The pool space that `length` bytes take. Never none, so every message is under flow control.
+// Returns the pool space that `length` bytes take. Never 0, so flow control covers every message.
 constexpr std::uint64_t footprint(std::uint64_t length) {
   return length == 0 ? kAlignment : (length + kAlignment - 1) / kAlignment * kAlignment;
 }
@@ -48,8 +50,9 @@ struct Descriptor {
   Placement placement = Placement::kHost;
   std::vector<std::int64_t> shape;
 
-  // Throws kInvalid past the limits above.
+  // Returns the tensor's size. Throws kInvalid beyond kMaxDims or kMaxMessageBytes.
   std::uint64_t tensor_bytes() const;
+  // Returns the message's size: that of the tensor, or of its Ticket. Throws as tensor_bytes().
   std::uint64_t payload_bytes() const;
   bool same_tensor_type(const Descriptor& other) const {
     return dtype == other.dtype && item_bytes == other.item_bytes && shape == other.shape;
@@ -69,12 +72,14 @@ enum class FrameKind : std::uint8_t {
   kProbe,        // Only in the handshake.
   kInline,       // A whole message, whose `data.length` bytes follow its dimensions.
   kCredit,       // `count` more kInline frames may be sent.
-  kDump,         // The peer is writing its records, and asks for ours. `count` names the request.
+  kDump,         // Asks the peer to write its records too. `count` identifies the request.
 };
 
-// How many kInline messages may be on their way or unasked. They take no room in the pool.
+// How many kInline messages may be in transit or waiting for a receive. They take no pool space, so
+// they need flow control of their own.
 constexpr std::uint64_t kInlineCredits = 256;
 
+// The unit that a transport carries. Which fields count depends on `kind`.
 struct Frame {
   static constexpr std::size_t kInlineDims = 8;
   static constexpr std::size_t kInlineBytes = 128;
@@ -91,12 +96,12 @@ struct Frame {
   std::int64_t dims[kInlineDims]{};
   std::byte spare[kInlineBytes]{};
 
-  // The bytes of the sender's pool that must reach the receiver before this frame does.
+  // Returns the part of the sender's pool that must reach the receiver before this frame does.
   Extent payload() const {
     return kind == FrameKind::kRelease || kind == FrameKind::kInline ? Extent{} : data;
   }
 
-  // Right behind the dimensions in use, so that a small tensor touches few cache lines.
+  // Inline bytes directly follow the dimensions in use, so a small tensor touches few cache lines.
   std::size_t inline_offset() const { return offsetof(Frame, dims) + dim_count * sizeof *dims; }
   std::byte* inline_bytes() { return reinterpret_cast<std::byte*>(this) + inline_offset(); }
   const std::byte* inline_bytes() const {
@@ -110,17 +115,17 @@ static_assert(sizeof(Frame) == 240);
 
 [[noreturn]] void throw_malformed(const std::string& what);
 
-// Checks the frames from a peer against each other and against its pool, before anything acts on
-// them. Whatever is wrong throws kIntegrity.
+// Validates a peer's frames, against each other and the pool's size, before anything acts on them.
+// Any violation throws kIntegrity.
 class FrameReader {
  public:
   explicit FrameReader(std::uint64_t pool_bytes) : pool_bytes_(pool_bytes) {}
 
   void check(const Frame& frame);
-  // After a kBegin frame.
+  // These two describe the current message, once its first frame has been checked.
   Descriptor take_descriptor() { return std::move(descriptor_); }
   std::uint64_t payload_bytes() const { return total_; }
-  // After a kBegin or kData frame: whether the message has more to come.
+  // Whether the current message has more frames to come.
   bool in_message() const { return in_message_; }
   bool is_between_messages() const { return !in_message_ && dims_.empty(); }
 

@@ -10,19 +10,19 @@ namespace shm_tensor {
 
 using Secret = std::array<std::uint8_t, 32>;
 
-// The first thing that each side says. It proves that the speaker has read the store.
+// The first record that each side sends. Its secret proves that the sender has read the store.
 struct Greeting {
   static constexpr std::uint32_t kMagic = 0x544d4853;  // "SHMT"
 
   std::uint32_t magic = kMagic;
   std::uint32_t version = kProtocolVersion;
-  Secret secret{};  // The listening side's going in, the dialling side's coming back.
+  Secret secret{};  // The secret that the recipient published.
 
   void validate() const {
     if (magic != kMagic || version != kProtocolVersion) throw_malformed("another protocol");
   }
 
-  // Takes the same time wherever the difference is.
+  // Whether it holds the expected secret. The comparison takes constant time.
   bool proves(const Secret& expected) const {
     unsigned difference = 0;
     for (std::size_t i = 0; i < secret.size(); ++i) difference |= secret[i] ^ expected[i];
@@ -30,7 +30,7 @@ struct Greeting {
   }
 };
 
-// How a step of the handshake went, so that both sides go on or both give up.
+// The outcome of one handshake step. Exchanging it lets both sides continue or fail together.
 struct Verdict {
   std::uint8_t fault = 0;  // A Fault, or 0 for success.
   Text<511> reason;
@@ -40,7 +40,7 @@ struct Verdict {
   }
 };
 
-struct PoolTerms {
+struct PoolInfo {
   std::uint64_t pool_bytes = 0;
 
   void validate() const {
@@ -51,7 +51,7 @@ struct PoolTerms {
 };
 
 // What a peer must know to reach an RDMA port.
-struct PortTerms {
+struct PortInfo {
   Text<64> adapter;
   std::array<std::uint8_t, 16> gid{};
   std::uint16_t lid = 0;
@@ -66,7 +66,7 @@ struct PortTerms {
 // A rank's usable ports, best first.
 struct PortList {
   std::uint16_t count = 0;
-  std::array<PortTerms, 32> ports;
+  std::array<PortInfo, 32> ports;
 
   void validate() const {
     if (count == 0 || count > ports.size()) throw_malformed("an impossible number of ports");
@@ -79,8 +79,8 @@ struct PortList {
 };
 
 // What one end of a reliable connection must know of the other.
-struct QueuePairTerms {
-  std::uint64_t address = 0;  // Of the frame ring, which the inbox follows.
+struct QueuePairInfo {
+  std::uint64_t address = 0;  // Of the frame ring. The inbox follows it.
   std::uint32_t rkey = 0;
   std::uint32_t queue_pair = 0;
   std::uint64_t first_packet = 0;

@@ -8,8 +8,9 @@ namespace shm_tensor {
 
 enum class Phase : std::uint8_t { kNone, kForward, kBackward };
 
-// What a message is to a pipeline schedule, packed into one word so that it travels in the frame.
-// It is for records and errors only, and takes no part in matching.
+// A message's place in a pipeline schedule, packed into one word so that it travels in the frame.
+//
+// It is used only in records and errors, and takes no part in matching.
 class Label {
  public:
   Label() = default;
@@ -45,7 +46,7 @@ class Label {
   }
 
  private:
-  // Holds its number plus one, so that 0 is none.
+  // A bit field that stores its number plus one, so that 0 means unset.
   struct Field {
     unsigned shift;
     std::uint64_t mask;
@@ -68,7 +69,7 @@ class Label {
   std::uint64_t bits_ = 0;
 };
 
-// What records and errors call an operation.
+// An operation's tag and label, by which records and errors name it.
 struct Subject {
   std::int64_t tag = 0;
   Label label;

@@ -10,7 +10,8 @@
 
 namespace shm_tensor {
 
-// Text in a fixed-size field. What a peer wrote is read back as printable ASCII.
+// Text in a fixed-size field. str() replaces all but printable ASCII, since a peer may have sent
+// it.
 template <std::size_t kSize>
 struct Text {
   char chars[kSize]{};
@@ -25,7 +26,7 @@ struct Text {
   }
 };
 
-// Copies a record out of bytes that the peer could still change, and validates the copy.
+// Copies a record out of `bytes` and validates the copy. The peer could still change the original.
 template <typename Record>
 Record decode(const void* bytes, std::size_t size) {
   static_assert(std::has_unique_object_representations_v<Record>, "padding would leak memory");

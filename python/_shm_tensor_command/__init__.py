@@ -1,6 +1,7 @@
-"""The `shm-tensor` script, which is `python -m shm_tensor`.
+"""The `shm-tensor` script, which runs `python -m shm_tensor`.
 
-It lies outside the package, because importing that refuses a torch that the build does not fit.
+It is outside the package, because importing the package fails on a torch that the build does not
+fit, and `doctor` must work then.
 """
 
 import runpy

@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that the checks work without the compiled module.
-_HOMES = {
+_LAZY_NAMES = {
     "Channel": ".channel",
     "Work": "._native.work",
     "channels": ".channel",
@@ -44,9 +44,9 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name in ("channel", "megatron", "pipeline"):
             return importlib.import_module(f".{name}", __name__)
-        if name not in _HOMES:
+        if name not in _LAZY_NAMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
+        globals()[name] = getattr(importlib.import_module(_LAZY_NAMES[name], __name__), name)
         return globals()[name]
 
 
@@ -64,7 +64,7 @@ def _attach_to_torch() -> None:
 
 
 def _is_imported_by_runpy() -> bool:
-    """Whether `python -m` is only on its way to a command, with no import statement asking."""
+    """Whether the package is being imported by `python -m`, and not by an import statement."""
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     machinery = ("importlib", "_frozen_importlib", __name__)
     return (

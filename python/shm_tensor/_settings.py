@@ -57,6 +57,10 @@ def parse_switch(text: str) -> bool:
     return parse_choice(text, *on, *off) in on
 
 
+def parse_transport(text: str) -> str:
+    return parse_choice(text, "auto", *TRANSPORTS)
+
+
 def parse_choice(text: str, *choices: str) -> str:
     if text.lower() not in choices:
         raise ValueError(f"{text!r} is not one of {', '.join(choices)}")

@@ -111,9 +111,9 @@ class Channel:
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
     ) -> torch.Tensor:
-        """A tensor in the pool. Sending it hands it over with no copy: do not touch it again.
+        """Returns a tensor in the pool. Sending it needs no copy, but then do not touch it again.
 
-        While the pool is full this gives an ordinary tensor, and counts a miss in stats().
+        While the pool is full this returns an ordinary tensor, and counts a miss in stats().
         """
         sizes = shape if isinstance(shape, Sequence) else (shape,)
         like = torch.empty(0, dtype=dtype, device=device)
@@ -121,7 +121,7 @@ class Channel:
 
     @property
     def transport(self) -> TransportInfo:
-        """ "shm", "rdma" or "distributed", with `reasons` and `cuda`."""
+        """The transport's name, "shm", "rdma" or "distributed", with `reasons` and `cuda`."""
         connection = self._pending.connection()
         info = TransportInfo(connection.transport)
         info.reasons = dict(connection.reasons)
@@ -129,7 +129,7 @@ class Channel:
         return info
 
     def stats(self) -> dict[str, float]:
-        """This end's messages, bytes, copies, pool misses and seconds waited."""
+        """Returns this end's counts of messages, bytes, copies, pool misses and seconds waited."""
         return self._end.stats()
 
     def pending(self) -> list[Record]:
@@ -145,7 +145,7 @@ class Channel:
         self._pending.close(self._timeout)
 
     def _use(self, end: EarlyEndpoint | _C.Endpoint) -> None:
-        # These and the two methods below take a label last. The public methods pass 0, for none.
+        # These methods, _isend and _irecv take a label as their last argument. 0 means none.
         self._end, self._send, self._recv, self._try_recv = end, end.send, end.recv, end.try_recv
 
     def _isend(self, t: torch.Tensor, tag: int, label: int = 0) -> WithdrawableWork[None]:
@@ -157,7 +157,7 @@ class Channel:
     def _irecv_bytes(
         self, tag: int, out: torch.Tensor, claim: _C.Claim | None = None
     ) -> WithdrawableWork[torch.Tensor]:
-        """Starts a receive as gloo does: any message that `out` has room for fills its start."""
+        """Starts a receive as gloo does: any message that fits is written to the start of `out`."""
         return self._end.irecv_bytes(tag, out, claim)
 
     def _abort(self) -> None:
@@ -174,7 +174,7 @@ class Channel:
     ) -> None:
         if error is None:
             return self.close()
-        # Neither hold up the error with a long flush, nor replace it with another.
+        # Flush only briefly, and let no error of the close replace the caller's.
         with contextlib.suppress(ShmTensorError):
             self._pending.close(0.1 if kind is KeyboardInterrupt else min(self._timeout, 1.0))
         return None
@@ -194,7 +194,7 @@ class _WorkWithTimeout:
 
 
 def resolve_store(store: dist.Store | None, rank: int | None, peer: int) -> tuple[dist.Store, int]:
-    """Fills in what is missing from the default process group."""
+    """Returns the store and the rank, from the default process group where they are None."""
     if store is not None and rank is not None:
         return store, rank
     if not dist.is_initialized():

@@ -31,3 +31,10 @@ class NoTransport(ShmTensorError):
 
     reasons: dict[str, str]
     """Why, by the transport's name."""
+
+
+def with_context(error: ShmTensorError, context: str) -> ShmTensorError:
+    """Returns a copy of the error, with `context` before its cause. Private."""
+    copy = type(error)(f"{context}: {error.cause}", error.remedy)
+    vars(copy).update(vars(error) | vars(copy))
+    return copy

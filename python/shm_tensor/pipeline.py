@@ -21,7 +21,10 @@ _OPPOSITE: dict[Direction, Direction] = {"forward": "backward", "backward": "for
 
 
 class Pipeline:
-    """Forward tensors go to the next rank, and backward ones to the previous. See connect()."""
+    """A stage's channels. Forward tensors go to the next rank, backward ones to the previous.
+
+    Get one from connect().
+    """
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class Pipeline:
 
     @property
     def channels(self) -> dict[int, Channel]:
-        """By the neighbour's rank, for `transport`, `stats()` and `empty()`."""
+        """The channels by the neighbour's rank, for `transport`, `stats()` and `empty()`."""
         return dict(self._peers.channels)
 
     def send(self, direction: Direction, microbatch: int, t: torch.Tensor) -> None:

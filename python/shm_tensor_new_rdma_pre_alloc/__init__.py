@@ -38,7 +38,7 @@ def init_shared_memory(
 
 
 def check_send_finish(forward_only: bool) -> bool:
-    """True once, when all of the iteration's sends have left. That ends the iteration."""
+    """Returns True once all of the iteration's sends have left, and then starts the next."""
     lanes = _state.lanes
     if any(lane.sent() < lane.sends_per_iteration for lane in lanes[: 1 if forward_only else 2]):
         return False

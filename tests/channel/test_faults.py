@@ -61,8 +61,9 @@ def kill_round(on_ranks, seed):
         rank.meet()
         threading.Thread(target=strike, args=(rank,)).start()
         if phase == "connect":
-            put = shm_tensor._connect.rendezvous.Meeting.put
-            shm_tensor._connect.rendezvous.Meeting.put = lambda *args: (put(*args), greeted.set())
+            rendezvous = shm_tensor._connect.rendezvous.Rendezvous
+            put = rendezvous.put
+            rendezvous.put = lambda *args: (put(*args), greeted.set())
         channel = rank.connect()
         greeted.set()
         for index in range(10**6):

@@ -21,7 +21,7 @@ MUTANTS = {
     "wait for a dropped block's users": (
         "device/own_pool.cpp", "if (fence_pending_) fence_.make_wait(stream);", "(void)stream;"),
     "wait for the receiver's read": (
-        "device/own_pool.cpp", " && last_use(cooling_.front()).reached()", ""),
+        "device/own_pool.cpp", " && last_use(pending_frees_.front()).reached()", ""),
     "wait for a download": ("device/staging.cpp", " && (*copied)[parts].reached()", ""),
     "wait for an upload": ("device/staging.cpp", " && in_use_.front().first->reached()", ""),
     "wait for the pattern's upload": ("device/device_handshake.cpp", "uploaded->reached()", "true"),
@@ -34,7 +34,7 @@ MUTANTS = {
         "device/device_closing.cpp", "peer_has_stopped = stop_tickets(deadline)",
         "peer_has_stopped = false"),
     "close: resend what is lent": (
-        "device/device_closing.cpp", "if (peer_has_stopped) rescue_loans(deadline);", ""),
+        "device/device_closing.cpp", "if (peer_has_stopped) resend_loans(deadline);", ""),
     "close: drain": ("device/device_closing.cpp", "  drain(deadline);", ""),
     "close: drain the peer's reads": ("device/device_closing.cpp", "own_->is_read()", "true"),
     "close: drain our reads": ("device/device_closing.cpp", "peers_->is_read()", "true"),

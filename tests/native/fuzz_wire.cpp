@@ -44,10 +44,10 @@ void parse(std::uint8_t mode, const std::uint8_t* data, std::size_t size) {
       filled<Verdict>(data, size).reason.str();
       break;
     case 10:
-      filled<PoolTerms>(data, size);
+      filled<PoolInfo>(data, size);
       break;
     case 11:
-      filled<QueuePairTerms>(data, size);
+      filled<QueuePairInfo>(data, size);
       break;
     case 12:
       filled<Ticket>(data, size);
@@ -67,7 +67,7 @@ void parse(std::uint8_t mode, const std::uint8_t* data, std::size_t size) {
       rdma::pair_ports(filled<PortList>(data, size), filled<PortList>(data, size), true);
       break;
     case 17:
-      filled<Farewell>(data, size);
+      filled<CloseNotice>(data, size);
       break;
     default:
       receive_frames(mode, data, size);

@@ -63,7 +63,7 @@ class MadeUpHost {
 
   PortList offer(const rdma::Locality& near = {}) const {
     PortList list;
-    for (const rdma::Choice& choice : ranked(near)) list.ports.at(list.count++) = choice.terms();
+    for (const rdma::Choice& choice : ranked(near)) list.ports.at(list.count++) = choice.info();
     return list;
   }
 

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "os/doorbell.h"
 #include "pair.h"
 
 namespace shm_tensor::testing {

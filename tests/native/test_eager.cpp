@@ -6,7 +6,7 @@
 namespace shm_tensor::testing {
 namespace {
 
-// Each tries the short way, as the binding does, and returns whether it was taken.
+// Each tries the eager path, as the binding does, and returns whether it was taken.
 bool send_either_way(const End& end, Bytes bytes, std::int64_t tag) {
   const auto size = static_cast<std::int64_t>(bytes.size());
   if (end->send_eagerly({{tag}, 0, 1, 1, &size, bytes.data(), bytes.size()})) return true;
@@ -29,18 +29,18 @@ bool receive_either_way(const End& end, Bytes& out, std::int64_t tag) {
 }  // namespace
 TEST_SUITE_BEGIN("eager");
 
-TEST_CASE("an idle channel takes the short way for as long as it is used") {
+TEST_CASE("an idle channel takes the eager path for as long as it is used") {
   if (over_rdma()) return;
   const Pair pair({64 << 10, kMiB, true});
-  int short_ways = 0;
+  int eager_count = 0;
   for (std::uint64_t round = 0; round < 3000; ++round) {
     const Bytes sent = pattern(round % 2 == 0 ? 100 : 10'000, round);
     Bytes out(sent.size());
-    short_ways += send_either_way(pair.a, sent, 1) ? 1 : 0;
-    short_ways += receive_either_way(pair.b, out, 1) ? 1 : 0;
+    eager_count += send_either_way(pair.a, sent, 1) ? 1 : 0;
+    eager_count += receive_either_way(pair.b, out, 1) ? 1 : 0;
     REQUIRE(same(out, sent));
   }
-  CHECK(short_ways > 5900);  // A progress thread may hold the mutex at the start.
+  CHECK(eager_count > 5900);  // A progress thread may hold the mutex at the start.
   CHECK(pair.a->snapshot().history.back().message == 3000);
   CHECK(pair.b->snapshot().history.back().message == 3000);
 }
@@ -73,7 +73,7 @@ TEST_CASE("threads mix both ways while their records are read") {
   for (auto& player : players) CHECK(player.get());
 }
 
-TEST_CASE("the long way takes over a message whose sender pauses between two chunks") {
+TEST_CASE("the general path takes over a message whose sender pauses between two chunks") {
   if (over_rdma()) return;
   const Pair pair;
   const Bytes sent = pattern(100'000, 1);

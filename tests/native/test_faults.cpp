@@ -85,7 +85,7 @@ TEST_CASE("a peer that dies in the handshake is lost") {
   const Child child([&] {
     const Socket socket = call_listener(listener.address(), secrets_of(1), patiently());
     await_admission(socket, secrets_of(1), patiently());
-    exchange(socket, PoolTerms{kMiB}, patiently());
+    exchange(socket, PoolInfo{kMiB}, patiently());
   });
   CHECK(failure_of([&] { answer(listener, {}); }).fault() == Fault::kPeerLost);
 }

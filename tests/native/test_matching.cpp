@@ -17,7 +17,7 @@ TEST_CASE("a message that is delivered or dropped never comes back") {
     CHECK_THROWS_AS(message.become(State::kDelivered), std::logic_error);
     message.become(State::kMatched);
     message.become(last);
-    for (const State next : {State::kQueued, State::kParked, State::kPolled, State::kMatched}) {
+    for (const State next : {State::kQueued, State::kThrottled, State::kPolled, State::kMatched}) {
       CHECK_THROWS_AS(message.become(next), std::logic_error);
     }
     CHECK(message.is(last));
@@ -78,8 +78,8 @@ TEST_CASE("of two messages that race for one claim, one is taken and the other s
 }
 
 TEST_CASE("a request for pieces that crosses the first chunk of its message begins that anew") {
-  Link link(connect_shm_to_self(8 * kMiB, Reservation::kOnDemand), {});
-  Sender sender(link);
+  SharedState shared(connect_shm_to_self(8 * kMiB, Reservation::kOnDemand), {});
+  Sender sender(shared);
   const auto send = sending(Bytes(4 * kMiB), 5);
   sender.start(send);
   sender.step();
@@ -91,7 +91,7 @@ TEST_CASE("a request for pieces that crosses the first chunk of its message begi
   CHECK(send->route == Route::kPieces);
 
   std::vector<FrameKind> kinds;
-  for (Frame frame; link.transport->poll(frame);) kinds.push_back(frame.kind);
+  for (Frame frame; shared.transport->poll(frame);) kinds.push_back(frame.kind);
   using K = FrameKind;
   CHECK(kinds == std::vector{K::kBeginBlock, K::kData, K::kAbort, K::kBeginPieces, K::kData});
 }

@@ -1,5 +1,6 @@
 #include <doctest/doctest.h>
 
+#include "os/interfaces.h"
 #include "pair.h"
 #include "scratch.h"
 #include "transport/rdma/settings.h"

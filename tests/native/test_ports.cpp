@@ -140,8 +140,8 @@ TEST_CASE("only ports of one link type are paired") {
 TEST_CASE("InfiniBand packets get a routing header where a port or a router needs one") {
   MadeUpHost host;
   host.add_infiniband("a", "pci0/1.0");
-  const PortTerms plain = host.offer().ports[0];
-  const auto route = [](const PortTerms& ours, const PortTerms& theirs) {
+  const PortInfo plain = host.offer().ports[0];
+  const auto route = [](const PortInfo& ours, const PortInfo& theirs) {
     const rdma::Route found = rdma::route_between(ours, theirs);
     return std::pair{found.is_global, int{found.lid}};
   };

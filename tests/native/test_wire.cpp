@@ -93,12 +93,12 @@ TEST_CASE("records with impossible values are refused") {
     return failure_of([&] { decode<decltype(record)>(&record, sizeof record); }).fault() ==
            Fault::kIntegrity;
   };
-  CHECK(refused(PoolTerms{0}));
-  CHECK(refused(PoolTerms{100}));
-  CHECK(refused(PoolTerms{kMaxPoolBytes + 64}));
-  CHECK(!refused(PoolTerms{4096}));
+  CHECK(refused(PoolInfo{0}));
+  CHECK(refused(PoolInfo{100}));
+  CHECK(refused(PoolInfo{kMaxPoolBytes + 64}));
+  CHECK(!refused(PoolInfo{4096}));
   CHECK(refused(Verdict{200, {}}));
-  CHECK(refused(QueuePairTerms{0, 0, 1 << 24, 0}));
+  CHECK(refused(QueuePairInfo{0, 0, 1 << 24, 0}));
   PortList ports{1, {}};
   ports.ports[0].mtu = 5;
   CHECK(!refused(ports));

@@ -9,7 +9,7 @@ namespace {
 
 using verbs::ibv;
 
-// Ends with a null entry. Empty itself when the kernel has no RDMA support.
+// Returns the adapters, ending with a null entry. The list is null if the kernel has no RDMA.
 std::unique_ptr<ibv_device*, void (*)(ibv_device**)> device_list() {
   return {ibv().get_device_list(nullptr), ibv().free_device_list};
 }

@@ -8,20 +8,22 @@
 namespace shm_tensor::rdma {
 namespace {
 
-// The last two bytes of an InfiniBand prefix name the subnet. Those before hold the floating LID.
-bool in_one_infiniband_subnet(const PortTerms& one, const PortTerms& other) {
+// Compares the last two bytes of the prefixes, which name the subnet. The two before them hold the
+// floating LID.
+bool in_one_infiniband_subnet(const PortInfo& one, const PortInfo& other) {
   return one.gid[6] == other.gid[6] && one.gid[7] == other.gid[7];
 }
 
-// How likely two ports are on one network. A GID has no netmask, so the usual ones are assumed.
-auto likeness(const PortTerms& one, const PortTerms& other) {
+// Scores how likely two ports are to share a network. A GID has no netmask, so this assumes /24 for
+// IPv4 and /64 for IPv6.
+auto similarity(const PortInfo& one, const PortInfo& other) {
   const bool same_subnet = one.is_ethernet != 0
                                ? Subnet{one.gid, is_ipv4(one.gid) ? 120 : 64}.contains(other.gid)
                                : in_one_infiniband_subnet(one, other);
   return std::tuple{same_subnet, one.name() == other.name()};
 }
 
-// The pairs of one link type, those of the best ports first.
+// Returns all pairs of ports with the same link type, best ports first.
 std::vector<PortPair> possible_pairs(const PortList& ours, const PortList& theirs) {
   std::vector<PortPair> pairs;
   for (std::size_t i = 0; i < ours.count; ++i) {
@@ -36,6 +38,8 @@ std::vector<PortPair> possible_pairs(const PortList& ours, const PortList& their
   return pairs;
 }
 
+// Returns the pairs to try, as the leading rank sees them: the two best ports, then similar ports,
+// then the rest.
 std::vector<PortPair> leaders_order(const PortList& ours, const PortList& theirs) {
   constexpr std::size_t kMaxTries = 6;
   std::vector<PortPair> order;
@@ -51,9 +55,9 @@ std::vector<PortPair> leaders_order(const PortList& ours, const PortList& theirs
                 "Set NCCL_IB_HCA alike on both");
   }
   add(pairs.front());
-  // Rails are often separate networks. So each port, in its turn, tries the one most like it.
+  // Rails are often separate networks, so each port in turn is paired with the most similar one.
   const auto how_alike = [&](const PortPair& pair) {
-    return likeness(ours.ports[pair.ours], theirs.ports[pair.theirs]);
+    return similarity(ours.ports[pair.ours], theirs.ports[pair.theirs]);
   };
   for (std::size_t place = 0; place < std::max(ours.count, theirs.count); ++place) {
     for (const auto side : {&PortPair::ours, &PortPair::theirs}) {
@@ -77,7 +81,7 @@ std::vector<PortPair> pair_ports(const PortList& ours, const PortList& theirs, b
   return order;
 }
 
-Route route_between(const PortTerms& ours, const PortTerms& theirs) {
+Route route_between(const PortInfo& ours, const PortInfo& theirs) {
   if (ours.is_ethernet != 0) return {true, theirs.lid};
   if (in_one_infiniband_subnet(ours, theirs)) {
     return {ours.needs_grh != 0 || theirs.needs_grh != 0, theirs.lid};

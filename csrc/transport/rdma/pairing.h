@@ -6,16 +6,16 @@
 
 #include "wire/handshake.h"
 
-// Which port of one rank to connect with which of the other's, and by what route.
+// Chooses which ports of two ranks to connect, and the route between them.
 namespace shm_tensor::rdma {
 
-// Places in the two ranks' lists.
+// Indexes into the two ranks' port lists.
 struct PortPair {
   std::size_t ours;
   std::size_t theirs;
 };
 
-// Returns the pairs to try, in an order that both ranks work out alike. Exactly one of them leads.
+// Returns the pairs to try, in the same order on both ranks. Exactly one rank passes `leads`.
 // Throws kUnavailable if no two ports have the same link type.
 std::vector<PortPair> pair_ports(const PortList& ours, const PortList& theirs, bool leads);
 
@@ -24,6 +24,6 @@ struct Route {
   std::uint16_t lid;
 };
 
-Route route_between(const PortTerms& ours, const PortTerms& theirs);
+Route route_between(const PortInfo& ours, const PortInfo& theirs);
 
 }  // namespace shm_tensor::rdma

@@ -11,7 +11,8 @@
 namespace shm_tensor::rdma {
 namespace {
 
-auto gid_merit(const Port& port, const Gid& gid, const Settings& settings, const std::string& ip) {
+// Scores a RoCE GID. Higher is better, and earlier members count more.
+auto gid_score(const Port& port, const Gid& gid, const Settings& settings, const std::string& ip) {
   // A link-local address reaches only its own segment.
   const bool routable = !Subnet{{0xfe, 0x80}, 10}.contains(gid.bytes);
   const int version = is_roce_v2(port.folder, port.number, gid.index) ? 2 : 1;
@@ -25,7 +26,7 @@ std::optional<Gid> choose_gid(const Port& port, const Settings& settings, const 
     if (!port.is_ethernet) {
       return gid.index == settings.routable_gid_index && floating_lid(gid.bytes) != 0;
     }
-    return gid_merit(port, gid, settings, ip) > gid_merit(port, other, settings, ip);
+    return gid_score(port, gid, settings, ip) > gid_score(port, other, settings, ip);
   };
   std::optional<Gid> best;
   for (const Gid& gid : port.gids) {
@@ -35,15 +36,16 @@ std::optional<Gid> choose_gid(const Port& port, const Settings& settings, const 
   return best;
 }
 
-// How many levels of the PCI tree two devices share.
+// Returns how many levels of the PCI tree two devices share.
 std::ptrdiff_t shared_depth(const std::string& one, const std::string& other) {
   const auto parting = std::mismatch(one.begin(), one.end(), other.begin(), other.end()).first;
   return std::count(one.begin(), parting, '/');
 }
 
-using PortMerit = std::tuple<std::ptrdiff_t, bool, double, bool>;
+using PortScore = std::tuple<std::ptrdiff_t, bool, double, bool>;
 
-PortMerit port_merit(const Port& port, const Position& gpu) {
+// Scores a port: by its nearness to the GPU, and then by its speed. Higher is better.
+PortScore port_score(const Port& port, const Position& gpu) {
   const Position position = read_position(port.folder + "/device");
   // Link type comes last. Where all else is equal, the Ethernet ports usually serve storage.
   return {shared_depth(position.path, gpu.path),
@@ -51,7 +53,8 @@ PortMerit port_merit(const Port& port, const Position& gpu) {
           read_gigabits(port.folder, port.number), !port.is_ethernet};
 }
 
-// The port's PCI device, without the function: not every function of one has product data.
+// Returns the port's PCI path without the function number. Only some of a device's functions have
+// product data.
 std::string pci_slot(const Port& port) {
   const std::string path = read_position(port.folder + "/device").path;
   return path.substr(0, path.rfind('.'));
@@ -59,7 +62,7 @@ std::string pci_slot(const Port& port) {
 
 }  // namespace
 
-PortTerms Choice::terms() const {
+PortInfo Choice::info() const {
   return {Text<64>(port.adapter),
           gid.bytes,
           port.lid,
@@ -70,8 +73,8 @@ PortTerms Choice::terms() const {
 }
 
 std::string Choice::text() const {
-  return terms().name() + (port.is_ethernet ? ", RoCE GID " + std::to_string(gid.index)
-                                            : ", InfiniBand LID " + std::to_string(port.lid));
+  return info().name() + (port.is_ethernet ? ", RoCE GID " + std::to_string(gid.index)
+                                           : ", InfiniBand LID " + std::to_string(port.lid));
 }
 
 std::vector<Choice> rank_ports(const std::vector<Port>& ports, const Settings& settings,
@@ -81,7 +84,7 @@ std::vector<Choice> rank_ports(const std::vector<Port>& ports, const Settings& s
     if (!port.is_ethernet && manages_switches(port.folder)) switch_managers.insert(pci_slot(port));
   }
   const NameFilter allowed(settings.adapters);
-  std::map<PortMerit, std::vector<Choice>, std::greater<>> by_merit;
+  std::map<PortScore, std::vector<Choice>, std::greater<>> by_score;
   std::string rejections;
   for (const Port& port : ports) {
     std::string why;
@@ -92,7 +95,7 @@ std::vector<Choice> rank_ports(const std::vector<Port>& ports, const Settings& s
     } else if (switch_managers.count(pci_slot(port)) > 0) {
       why = "only manages NVSwitches";
     } else if (const std::optional<Gid> gid = choose_gid(port, settings, near.ip)) {
-      by_merit[port_merit(port, near.gpu)].push_back({port, *gid});
+      by_score[port_score(port, near.gpu)].push_back({port, *gid});
       continue;
     } else {
       why = settings.gid_index
@@ -102,7 +105,7 @@ std::vector<Choice> rank_ports(const std::vector<Port>& ports, const Settings& s
     rejections += "; " + port.adapter + ":" + std::to_string(port.number) + " " + why;
   }
   std::vector<Choice> ranked;
-  for (const auto& [merit, equals] : by_merit) {
+  for (const auto& [score, equals] : by_score) {
     for (std::size_t i = 0; i < equals.size(); ++i) {
       ranked.push_back(equals[(near.local_rank + i) % equals.size()]);
     }

@@ -19,7 +19,7 @@ struct Gid {
 // A port, as libibverbs reports it.
 struct Port {
   std::string adapter;
-  std::string folder;  // The adapter's, in sysfs.
+  std::string folder;  // The adapter's folder in sysfs.
   int number = 1;
   bool active = false;
   bool is_ethernet = false;
@@ -29,7 +29,7 @@ struct Port {
   std::vector<Gid> gids;
 };
 
-// What makes one port better than another for this rank.
+// Where this rank runs, which decides its best port.
 struct Locality {
   Position gpu;
   std::string ip;
@@ -40,15 +40,15 @@ struct Choice {
   Port port;
   Gid gid;
 
-  PortTerms terms() const;
+  PortInfo info() const;
   std::string text() const;
 };
 
-// Returns the usable ports, best first. Throws kUnavailable, with the reason against each port.
+// Returns the usable ports, best first. With none, throws kUnavailable with each port's reason.
 std::vector<Choice> rank_ports(const std::vector<Port>& ports, const Settings& settings,
                                const Locality& near);
 
-// The address by which other InfiniBand subnets reach this GID's port, or 0.
+// Returns the LID by which other InfiniBand subnets reach this GID's port, or 0.
 inline std::uint16_t floating_lid(const GidBytes& gid) {
   return static_cast<std::uint16_t>(gid[4] << 8 | gid[5]);
 }

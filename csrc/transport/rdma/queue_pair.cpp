@@ -35,13 +35,13 @@ QueuePair::QueuePair(const Choice& choice, const Settings& settings, std::uint32
                      std::uint32_t receives)
     : choice_(choice),
       settings_(settings),
-      // So that late packets of an earlier connection with the same numbers do not fit in.
+      // A fresh sequence number rejects late packets of an earlier connection with this QP number.
       first_packet_(static_cast<std::uint32_t>(Clock::now().time_since_epoch().count()) & 0xffffff),
       context_(open_adapter(choice.port.adapter)),
       domain_(own(ibv().alloc_pd(context_.get()), ibv().dealloc_pd, "create a protection domain")),
       events_(own(ibv().create_comp_channel(context_.get()), ibv().destroy_comp_channel,
                   "create a completion channel")),
-      // A failure completes every request at once, and an overrun would kill the queue.
+      // Room for every request: a failure completes them all at once, and an overrun is fatal.
       cq_(own(ibv().create_cq(context_.get(), static_cast<int>(sends + receives), nullptr,
                               events_.get(), 0),
               ibv().destroy_cq, "create a completion queue (see `ulimit -l`)")),
@@ -68,8 +68,8 @@ const ibv_mr& QueuePair::register_memory(std::byte* bytes, std::size_t size, int
                                access | verbs::kAccessRelaxedOrdering)
           : ibv().reg_mr(domain_.get(), bytes, size, access);
   if (region != nullptr) {
-    // libibverbs may hide it from forked children. Shared pages need no such care, and a
-    // DataLoader worker may read a received tensor.
+    // libibverbs may unmap registered memory in forked children. Shared pages do not need that, and
+    // a DataLoader worker may read a received tensor.
     ::madvise(bytes, size, MADV_DOFORK);
     return *memory_.emplace_back(region, ibv().dereg_mr);
   }
@@ -87,12 +87,12 @@ const ibv_mr& QueuePair::register_memory(std::byte* bytes, std::size_t size, int
               Fault::kUnavailable);
 }
 
-QueuePairTerms QueuePair::terms(const ibv_mr& target) const {
+QueuePairInfo QueuePair::info(const ibv_mr& target) const {
   return {reinterpret_cast<std::uintptr_t>(target.addr), target.rkey, qp_->qp_num, first_packet_};
 }
 
-void QueuePair::connect(const PortTerms& port, const QueuePairTerms& peer,
-                        const Deadline& patience) {
+void QueuePair::connect(const PortInfo& port, const QueuePairInfo& peer,
+                        const Deadline& try_deadline) {
   ibv_qp_attr receiving{};
   receiving.qp_state = IBV_QPS_RTR;
   receiving.path_mtu = static_cast<ibv_mtu>(std::min(port.mtu, choice_.port.mtu));
@@ -103,7 +103,7 @@ void QueuePair::connect(const PortTerms& port, const QueuePairTerms& peer,
   ibv_ah_attr& path = receiving.ah_attr;
   path.port_num = static_cast<std::uint8_t>(choice_.port.number);
   path.sl = static_cast<std::uint8_t>(settings_.service_level);
-  const Route route = route_between(choice_.terms(), port);
+  const Route route = route_between(choice_.info(), port);
   path.dlid = route.lid;
   if (route.is_global) {
     path.is_global = 1;
@@ -115,7 +115,7 @@ void QueuePair::connect(const PortTerms& port, const QueuePairTerms& peer,
   modify(receiving,
          IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
              IBV_QP_MIN_RNR_TIMER,
-         "reach the peer's adapter (see NCCL_IB_HCA and NCCL_IB_GID_INDEX)", patience);
+         "reach the peer's adapter (see NCCL_IB_HCA and NCCL_IB_GID_INDEX)", try_deadline);
 
   ibv_qp_attr sending{};
   sending.qp_state = IBV_QPS_RTS;
@@ -133,13 +133,13 @@ void QueuePair::connect(const PortTerms& port, const QueuePairTerms& peer,
 }
 
 void QueuePair::modify(ibv_qp_attr& attributes, int mask, const char* action,
-                       const Deadline& patience) {
+                       const Deadline& try_deadline) {
   while (const int code = ibv().modify_qp(qp_.get(), &attributes, mask | IBV_QP_STATE)) {
     // On RoCE this looks up the neighbour, which can time out when a whole job starts at once.
-    if (code != ETIMEDOUT || patience.expired()) {
+    if (code != ETIMEDOUT || try_deadline.expired()) {
       throw_errno(action + (" on " + choice_.text()), code, Fault::kUnavailable);
     }
-    std::this_thread::sleep_for(patience.slice());
+    std::this_thread::sleep_for(try_deadline.slice());
   }
 }
 

@@ -8,27 +8,28 @@
 
 namespace shm_tensor::rdma {
 
-// One end of a reliable connection, with one completion queue for both directions.
-// What cannot be set up throws kUnavailable.
+// One end of a reliable connection, with one completion queue for both directions. Any failure to
+// set it up throws kUnavailable.
 class QueuePair {
  public:
   QueuePair(const Choice& choice, const Settings& settings, std::uint32_t sends,
             std::uint32_t receives);
 
-  // `total` is all that the channel registers, for the message about memlock.
+  // Registers memory with the adapter. `total` is all that the channel registers, and is used only
+  // in the error about the memlock limit.
   const ibv_mr& register_memory(std::byte* bytes, std::size_t size, int access, std::size_t total);
-  QueuePairTerms terms(const ibv_mr& target) const;
-  void connect(const PortTerms& port, const QueuePairTerms& peer, const Deadline& patience);
+  QueuePairInfo info(const ibv_mr& target) const;
+  void connect(const PortInfo& port, const QueuePairInfo& peer, const Deadline& try_deadline);
 
   ibv_qp* qp() const { return qp_.get(); }
   ibv_cq* cq() const { return cq_.get(); }
   int event_fd() const { return events_->fd; }
-  // Takes the wake-ups off event_fd(). One that is not acknowledged would block destruction.
+  // Drains and acknowledges event_fd(). An unacknowledged event would block destruction.
   void acknowledge_events();
 
  private:
   void modify(ibv_qp_attr& attributes, int mask, const char* action,
-              const Deadline& patience = Deadline(0));
+              const Deadline& try_deadline = Deadline(0));
 
   Choice choice_;
   Settings settings_;

@@ -1,4 +1,4 @@
-// The RDMA handshake: which pair of ports carries the channel.
+// The RDMA handshake, which finds a pair of ports that works.
 
 #include "transport/rdma/rdma.h"
 
@@ -11,7 +11,8 @@
 namespace shm_tensor {
 namespace {
 
-// For each pair of ports but the last. It covers one resend at NCCL's default timeout.
+// The time allowed for each pair of ports but the last. It covers one retransmission at NCCL's
+// default timeout.
 constexpr double kSecondsPerTry = 5;
 
 std::vector<rdma::Choice> usable_ports(const rdma::Settings& settings, const RdmaHints& hints) {
@@ -25,21 +26,21 @@ std::vector<rdma::Choice> usable_ports(const rdma::Settings& settings, const Rdm
 PortList list_for_peer(const std::vector<rdma::Choice>& ranked) {
   PortList list;
   for (; list.count < std::min(ranked.size(), list.ports.size()); ++list.count) {
-    list.ports[list.count] = ranked[list.count].terms();
+    list.ports[list.count] = ranked[list.count].info();
   }
   return list;
 }
 
-// Throws on both sides or on neither.
+// Connects one pair of ports and tests it. Throws on both sides or on neither.
 void try_ports(rdma::RdmaTransport& transport, const rdma::Settings& settings,
-               const rdma::Choice& ours, const PortTerms& theirs, double seconds,
+               const rdma::Choice& ours, const PortInfo& theirs, double seconds,
                const Deadline& deadline) {
   const Socket& control = transport.control();
-  QueuePairTerms terms;
-  agree(control, deadline, [&] { terms = transport.open_port(ours, settings); });
-  const QueuePairTerms peer = exchange(control, terms, deadline);
-  const Deadline patience(std::min(seconds, deadline.seconds_left()));
-  agree(control, deadline, [&] { transport.connect(theirs, peer, patience); });
+  QueuePairInfo info;
+  agree(control, deadline, [&] { info = transport.open_port(ours, settings); });
+  const QueuePairInfo peer = exchange(control, info, deadline);
+  const Deadline try_deadline(std::min(seconds, deadline.seconds_left()));
+  agree(control, deadline, [&] { transport.connect(theirs, peer, try_deadline); });
   agree(control, deadline, [&] { probe(transport, deadline, seconds); });
 }
 
@@ -53,7 +54,7 @@ RdmaConnection connect_rdma(Socket socket, std::size_t pool_bytes, const RdmaHin
                             bool leads, const Deadline& deadline) {
   auto transport = std::make_unique<rdma::RdmaTransport>(std::move(socket));
   const Socket& control = transport->control();
-  const std::size_t peers_pool = exchange(control, PoolTerms{pool_bytes}, deadline).pool_bytes;
+  const std::size_t peers_pool = exchange(control, PoolInfo{pool_bytes}, deadline).pool_bytes;
   rdma::Settings settings;
   std::vector<rdma::Choice> ranked;
   agree(control, deadline, [&] {
@@ -68,7 +69,7 @@ RdmaConnection connect_rdma(Socket socket, std::size_t pool_bytes, const RdmaHin
   std::string tried;
   std::optional<Error> first_failure;
   for (const rdma::PortPair& pair : pairs) {
-    const PortTerms& peer = theirs.ports[pair.theirs];
+    const PortInfo& peer = theirs.ports[pair.theirs];
     const std::string ports = ours.ports[pair.ours].name() + " to " + peer.name();
     try {
       const double seconds = &pair == &pairs.back() ? kProbeSeconds : kSecondsPerTry;

@@ -8,7 +8,7 @@
 
 namespace shm_tensor {
 
-// What this rank is close to. The texts may be empty.
+// Where this rank runs, for the choice of a port. The strings may be empty.
 struct RdmaHints {
   std::string gpu_pci_address;
   std::string ip;

@@ -5,16 +5,20 @@
 #include <atomic>
 #include <cstring>
 
+#include "os/doorbell.h"
 #include "transport/liveness.h"
 #include "transport/rdma/queue_pair.h"
 
 namespace shm_tensor::rdma {
 
-// Both pools are registered once, each behind a ring of frames. A frame is a write of its payload
-// to the same offset of the peer's inbox, then a write with immediate into the peer's ring.
+// A transport over one reliable connection, by one-sided writes.
 //
-// The immediate returns credits: how many frames we have read. A sender never has more than a
-// ring's worth unread, so a slow receiver never runs out of posted receives.
+// Each pool is registered once, with a ring of frames in front of it. Posting a frame writes its
+// payload to the same offset of the peer's inbox, and then writes the frame, with an immediate,
+// into the peer's ring.
+//
+// The immediate returns credits: it says how many frames we have read. A sender never has more than
+// a ring's worth unread, so a slow receiver never runs out of posted receives.
 class RdmaTransport final : public Transport {
  public:
   explicit RdmaTransport(Socket socket) : liveness_(std::move(socket)) {}
@@ -29,8 +33,8 @@ class RdmaTransport final : public Transport {
     received_frames_ = inbox_.region->bytes();
   }
 
-  // Starts afresh on this port, whatever became of the last one.
-  QueuePairTerms open_port(const Choice& choice, const Settings& settings) {
+  // Creates a queue pair on this port, and discards all state of an earlier try.
+  QueuePairInfo open_port(const Choice& choice, const Settings& settings) {
     pair_.emplace(choice, settings, 2 * kRingFrames + kSpareRequests, kRingFrames + kSpareRequests);
     posted_ = delivered_ = arrived_ = read_ = reported_ = 0;
     armed_ = peer_has_read_ = credit_writes_ = 0;
@@ -42,15 +46,15 @@ class RdmaTransport final : public Transport {
                                                   IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
                                                   out_size + in_size);
     for (std::uint32_t i = 0; i < kRingFrames + kSpareRequests; ++i) post_receive();
-    return pair_->terms(target);
+    return pair_->info(target);
   }
 
-  void connect(const PortTerms& port, const QueuePairTerms& peer, const Deadline& patience) {
+  void connect(const PortInfo& port, const QueuePairInfo& peer, const Deadline& try_deadline) {
     peer_ = peer;
-    pair_->connect(port, peer, patience);
+    pair_->connect(port, peer, try_deadline);
   }
 
-  // The adapter must stop writing before the memory goes.
+  // Destroys the queue pair first: the adapter must stop writing before the memory is freed.
   ~RdmaTransport() override { pair_.reset(); }
 
   std::size_t chunk_bytes() const override { return 1 << 20; }
@@ -63,7 +67,7 @@ class RdmaTransport final : public Transport {
 
     ibv_sge frame_bytes{};
     ibv_send_wr announce = make_write(frame_bytes, {slot, sizeof frame});
-    // An idle peer must read frames before the ring is full, or we would wait for nobody.
+    // Wake an idle peer when the ring is half full, or it would fill with nobody reading.
     add_immediate(announce, kHasFrame, posted_, urgent || unread >= kRingFrames / 2);
     const Extent payload = frame.payload();
     ibv_sge payload_bytes{};
@@ -114,14 +118,16 @@ class RdmaTransport final : public Transport {
   static constexpr std::uint32_t kRingFrames = 256;
   static constexpr std::size_t kRingBytes = std::size_t{kRingFrames} * sizeof(Frame);
   static_assert(kRingBytes % 4096 == 0);
-  // Credits go alone only after this many frames, so at most four such writes are ever unread.
+  // Credits get a write of their own only after this many frames, so at most four such writes are
+  // ever unread.
   static constexpr std::uint32_t kCreditBatch = kRingFrames / 4;
   static constexpr std::uint32_t kSpareRequests = 8;
   static constexpr std::uint32_t kHasFrame = 1U << 31;
   static constexpr std::uint32_t kCountMask = kHasFrame - 1;
   static constexpr std::uint64_t kCreditsOnly = 0;  // Other requests carry their frame's number.
 
-  // A shared mapping, because a fork would copy private pages away from under the adapter.
+  // Creates a pool in shared memory. After a fork, copy-on-write would move private pages away from
+  // the addresses that the adapter uses.
   static Pool create_pool(std::size_t pool_bytes) {
     Pool pool = Pool::in(Region::create(kRingBytes + pool_bytes + kStagingBytes), kRingBytes);
     pool.region->close_fd();
@@ -167,7 +173,8 @@ class RdmaTransport final : public Transport {
     if (const int code = ibv_post_recv(pair_->qp(), &request, &refused)) fail(errno_text(code));
   }
 
-  // Until a frame has come or the queue is empty: a completion left behind wakes nobody.
+  // Handles completions until a frame has arrived or the queue is empty. Stopping earlier could
+  // leave a completion that never causes a wake-up.
   void reap() {
     constexpr int kAtOnce = 32;
     ibv_wc completions[kAtOnce];
@@ -208,7 +215,7 @@ class RdmaTransport final : public Transport {
   Buffer received_frames_;
   std::optional<QueuePair> pair_;
   std::uint32_t local_key_ = 0;
-  QueuePairTerms peer_;
+  QueuePairInfo peer_;
 
   std::uint64_t posted_ = 0;
   std::uint64_t delivered_ = 0;

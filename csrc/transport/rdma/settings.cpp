@@ -11,7 +11,8 @@
 namespace shm_tensor::rdma {
 namespace {
 
-// As in NCCL, what is not ADDRESS/BITS of the chosen family restricts nothing.
+// Parses NCCL_IB_ADDR_RANGE. As in NCCL, anything but ADDRESS/BITS of the chosen family matches
+// every address.
 Subnet parse_range(const std::string& text, bool ipv4) {
   const std::size_t slash = text.find('/');
   const auto address = parse_ip(text.substr(0, slash));

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "os/settings.h"
+#include "os/nccl_settings.h"
 
 namespace shm_tensor::rdma {
 
@@ -37,7 +37,7 @@ struct Settings {
   int retries = 7;
   bool relaxed_ordering = true;
 
-  // Throws kUnavailable if they turn RDMA off, or one is no number in its range.
+  // Reads the settings. Throws kUnavailable if they disable RDMA, or a number is invalid.
   static Settings read(const NcclSettings& nccl = NcclSettings());
 };
 

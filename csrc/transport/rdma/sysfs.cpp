@@ -38,7 +38,7 @@ bool is_roce_v2(const std::string& adapter, int port, int gid_index) {
 }
 
 bool manages_switches(const std::string& adapter) {
-  // Remembered, because the kernel fetches the data from the firmware, four bytes at a time.
+  // Cached, because the kernel fetches the data from the firmware four bytes at a time.
   static std::mutex mutex;
   static std::map<std::string, bool> known;
   const std::lock_guard lock(mutex);

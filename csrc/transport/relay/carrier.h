@@ -8,8 +8,10 @@
 
 namespace shm_tensor {
 
-// Somebody else's connection that moves tagged messages, in order within a tag. A message may be
-// shorter than its receive. Starting one never blocks, and every failure is thrown.
+// A connection that the relay borrows to move tagged messages, in order within each tag.
+//
+// A message may be shorter than its receive. Starting a transfer never blocks, and every failure is
+// thrown.
 class Carrier {
  public:
   // Waits for a transfer's end. A timeout breaks the connection.

@@ -20,10 +20,10 @@ class Relay::End final : public Transport {
   }
 
   bool worth_spinning() const override { return false; }
-  // Each batch costs a round trip and several threads' wake-ups, far more than overlap gains.
+  // Large chunks: a batch costs a round trip and several thread wake-ups, more than overlap gains.
   std::size_t chunk_bytes() const override { return 16 << 20; }
 
-  // Never refuses: each frame stands for pool space, so the pools bound the queue.
+  // Always accepts the frame. Each frame stands for pool space, so the pools bound the queue.
   bool post(const Frame& frame, bool) override {
     relay_->post(frame);
     return true;
@@ -44,7 +44,7 @@ class Relay::End final : public Transport {
     return relay_->loss_ ? relay_->loss_ : relay_->liveness_.loss();
   }
 
-  // Every batch wakes somebody.
+  // Every batch causes a wake-up, so this only chooses whom to wake.
   void arm(Interest interest) override {
     relay_->callers_sleep_ = interest == Interest::kWakeCallers;
   }
@@ -81,7 +81,7 @@ bool Relay::peer_hung_up() const {
 
 std::unique_ptr<Transport> Relay::transport() { return std::make_unique<End>(shared_from_this()); }
 
-void Relay::carry_in(Carrier& carrier) {
+void Relay::receive_loop(Carrier& carrier) {
   std::deque<std::pair<std::shared_ptr<Batch>, Carrier::Wait>> posted;
   const auto post_receive = [&](const std::shared_ptr<Batch>& batch) {
     const Buffer bytes(batch, reinterpret_cast<std::byte*>(batch.get()));
@@ -93,19 +93,19 @@ void Relay::carry_in(Carrier& carrier) {
     for (;; posted.pop_front()) {
       const auto& [batch, wait] = posted.front();
       wait(kWholeRun);
-      take_in(*batch, carrier);
-      put(*batch);
+      receive_payloads(*batch, carrier);
+      publish(*batch);
       if (batch->is_last != 0) return;
       post_receive(batch);
     }
   } catch (const std::exception& failure) {
     const Lock lock(mutex_);
-    lose(failure);
+    report_loss(failure);
   }
 }
 
-// Brings a batch's payloads into the inbox.
-void Relay::take_in(const Batch& batch, Carrier& carrier) {
+// Copies or receives a batch's payloads into the inbox.
+void Relay::receive_payloads(const Batch& batch, Carrier& carrier) {
   batch.validate();
   const std::vector<Extent> payloads = batch.payloads(inbox_.size());
   const bool is_packed = Batch::are_packed(payloads);
@@ -115,7 +115,8 @@ void Relay::take_in(const Batch& batch, Carrier& carrier) {
   for (const Extent& payload : payloads) {
     const Buffer place = buffer_at(inbox_.bytes, payload.offset);
     if (is_packed) {
-      std::memcpy(place.get(), std::exchange(packed, packed + payload.length), payload.length);
+      std::memcpy(place.get(), packed, payload.length);
+      packed += payload.length;
     } else {
       waits.push_back(carrier.receive(place, payload.length, kPayloadTag));
     }
@@ -123,18 +124,19 @@ void Relay::take_in(const Batch& batch, Carrier& carrier) {
   for (const Carrier::Wait& wait : waits) wait(kWholeRun);
 }
 
-void Relay::put(const Batch& batch) {
+// Passes a received batch's frames to the channel, and wakes it.
+void Relay::publish(const Batch& batch) {
   {
     const Lock lock(mutex_);
     incoming_.insert(incoming_.end(), batch.frames, batch.frames + batch.count);
     liveness_.note_traffic();
-    // The peer posts a receive for each batch that it has read.
+    // The peer posts a new receive for each batch that it reads, so this tells which it has read.
     peer_receives_posted_ = batch.receives_posted;
     const std::uint64_t read =
         peer_receives_posted_ - std::min(peer_receives_posted_, kReceivesAhead);
     while (unread_sizes_.size() > batches_sent_ - read) unread_sizes_.pop_front();
     if (batch.is_last != 0) {
-      // Our own last batch tells the peer that everything of its own has arrived.
+      // Answer with our own last batch, which tells the peer that all of its batches arrived.
       closed_ = true;
       posted_.notify_all();
       if (!loss_) loss_ = "it closed the channel with tensors unsent";
@@ -143,9 +145,15 @@ void Relay::put(const Batch& batch) {
   wake_channel();
 }
 
-void Relay::wake_channel() { callers_sleep_.exchange(false) ? callers_.wake_all() : bell_.ring(); }
+void Relay::wake_channel() {
+  if (callers_sleep_.exchange(false)) {
+    callers_.wake_all();
+  } else {
+    bell_.ring();
+  }
+}
 
-void Relay::lose(const std::exception& failure) {
+void Relay::report_loss(const std::exception& failure) {
   constexpr std::size_t kLongest = 300;
   const std::string text = failure.what();
   const std::string line = text.substr(0, std::min(text.find('\n'), kLongest));

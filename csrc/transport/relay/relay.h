@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 
+#include "os/doorbell.h"
 #include "transport/liveness.h"
 #include "transport/relay/carrier.h"
 #include "transport/transport.h"
@@ -13,49 +14,54 @@
 
 namespace shm_tensor {
 
-// A transport without a wire of its own. Two threads of the owner's move its batches over a
-// Carrier, in our case torch.distributed.
+// A transport that tunnels frames and payloads through a Carrier, which is a gloo group.
 //
-// Waking a thread costs about as much as the carrier does. So a small batch is sent by the thread
-// that posts it, when that cannot block, and releases wait a moment for a batch to ride with.
+// Posted frames are queued, and leave in batches. The owner supplies two threads: one runs
+// send_loop() and the other receive_loop(), which puts each payload at its offset in the inbox.
+//
+// Waking a thread costs about as much as the carrier's own latency, so two shortcuts avoid it. The
+// posting thread sends a small batch itself when that cannot block. And releases and credits are
+// delayed for up to a millisecond, so that they can share another frame's batch.
 class Relay : public std::enable_shared_from_this<Relay> {
  public:
-  // `socket` may be empty. On one host it reports a death that a forked child would hide.
+  // `socket` may be empty. On one host it detects the peer's death, even while a forked child of
+  // the peer keeps the carrier's connection open.
   Relay(std::size_t pool_bytes, std::size_t peer_pool_bytes, Reservation when, Socket socket);
 
-  // The channel's end. Its destruction makes carry_out() send a last batch.
+  // Returns the Transport for the channel. Destroying it makes send_loop() send a last batch.
   std::unique_ptr<Transport> transport();
 
   // Whether the peer's end of the socket is closed.
   bool peer_hung_up() const;
 
-  // Each runs until the last batch or a failure, which the channel hears of as the peer's loss.
-  void carry_out(Carrier& carrier);
-  void carry_in(Carrier& carrier);
+  // The two threads' loops. Each runs until the last batch or a failure. A failure is not thrown,
+  // but reported to the channel as the loss of the peer.
+  void send_loop(Carrier& carrier);
+  void receive_loop(Carrier& carrier);
 
  private:
   class End;
   using Lock = std::unique_lock<std::mutex>;
 
-  // Tags 0 and 1 are the owner's.
+  // Tags 0 and 1 are reserved for the owner.
   static constexpr int kBatchTag = 2;
   static constexpr int kPayloadTag = 3;
-  // Receives for batches that are posted ahead, so that a sender need not wait for one.
+  // How many batch receives are posted in advance, so that a sender need not wait for one.
   static constexpr std::uint64_t kReceivesAhead = 4;
-  // The carriers may idle for a whole run. It is the channel's callers that have deadlines.
+  // The loops' timeout. They may idle for a whole run: deadlines belong to the channel's callers.
   static constexpr std::chrono::hours kWholeRun{24 * 3650};
 
   void post(const Frame& frame);
-  bool may_linger(const Frame& frame);
+  bool may_delay(const Frame& frame);
   bool can_send_without_blocking() const;
-  bool await_turn(Lock& lock);
+  bool await_due_batch(Lock& lock);
   void send_batch(Lock& lock, Carrier& carrier, std::chrono::milliseconds limit);
 
-  void take_in(const Batch& batch, Carrier& carrier);
-  void put(const Batch& batch);
+  void receive_payloads(const Batch& batch, Carrier& carrier);
+  void publish(const Batch& batch);
   void wake_channel();
   // Reports a failure as the peer's loss. The mutex must be held.
-  void lose(const std::exception& failure);
+  void report_loss(const std::exception& failure);
 
   Pool outbox_;
   Pool inbox_;
@@ -73,16 +79,16 @@ class Relay : public std::enable_shared_from_this<Relay> {
   std::optional<std::string> loss_;
   bool closed_ = false;
 
-  Carrier* carrier_ = nullptr;    // While carry_out() runs.
-  std::shared_ptr<Batch> batch_;  // For the thread that has set `is_sending_`.
+  Carrier* carrier_ = nullptr;    // Set while send_loop() runs.
+  std::shared_ptr<Batch> batch_;  // Owned by the thread that has set `is_sending_`.
   bool is_sending_ = false;
-  bool is_due_ = false;      // `outgoing_` has a frame that may not linger.
-  bool is_ticking_ = false;  // carry_out() wakes by itself in time for those that do.
-  Clock::time_point lingering_since_;
-  std::uint64_t lingering_bytes_ = 0;
+  bool is_due_ = false;      // `outgoing_` has a frame that must not be delayed.
+  bool is_ticking_ = false;  // send_loop() wakes on a timer, so delayed frames need no notify.
+  Clock::time_point delayed_since_;
+  std::uint64_t delayed_bytes_ = 0;
   std::uint64_t batches_sent_ = 0;
   std::uint64_t peer_receives_posted_ = 0;
-  std::deque<std::uint64_t> unread_sizes_;  // Of the batches that the peer may not have read.
+  std::deque<std::uint64_t> unread_sizes_;  // Sizes of the batches that the peer may not have read.
 };
 
 }  // namespace shm_tensor

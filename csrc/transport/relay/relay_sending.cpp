@@ -1,4 +1,4 @@
-// How a relay's frames leave.
+// The relay's sending side: queueing frames, and sending them in batches.
 
 #include <cstring>
 #include <numeric>
@@ -9,39 +9,42 @@
 namespace shm_tensor {
 namespace {
 
-constexpr auto kLinger = std::chrono::milliseconds(1);
+constexpr auto kLongestDelay = std::chrono::milliseconds(1);
 constexpr auto kKeepTickingFor = std::chrono::milliseconds(20);
-// What a TCP socket takes without the peer's help, by Linux's smallest default.
+// How much a TCP socket accepts while the peer is not reading, by Linux's smallest default.
 constexpr std::uint64_t kSocketRoom = 16 << 10;
-// Never reached unless the kernel has less room than that, and the peer is cut off.
+// The timeout of a send on the posting thread. It expires only if the socket has less room than
+// kSocketRoom and the peer is cut off.
 constexpr auto kDirectSendLimit = std::chrono::seconds(10);
 
 }  // namespace
 
+// Queues a frame. If it is due, sends it from this thread when possible, or else wakes send_loop().
 void Relay::post(const Frame& frame) {
   Lock lock(mutex_);
-  if (outgoing_.empty()) lingering_since_ = Clock::now();
+  if (outgoing_.empty()) delayed_since_ = Clock::now();
   outgoing_.push_back(frame);
-  is_due_ |= !may_linger(frame);
+  is_due_ |= !may_delay(frame);
   if (is_due_ && can_send_without_blocking()) {
     try {
       send_batch(lock, *carrier_, kDirectSendLimit);
     } catch (const std::exception& failure) {
-      lose(failure);
+      report_loss(failure);
     }
   }
   if (is_due_ || closed_ || (!outgoing_.empty() && !is_ticking_)) posted_.notify_all();
 }
 
-// The peer is in no hurry for credits, or for a small part of its pool.
-bool Relay::may_linger(const Frame& frame) {
+// Whether a frame can wait for the next batch. Credits can, and so can releases of up to an eighth
+// of the peer's pool in all.
+bool Relay::may_delay(const Frame& frame) {
   if (frame.kind == FrameKind::kCredit) return true;
   if (frame.kind != FrameKind::kRelease || frame.data.offset >= inbox_.pool_bytes) return false;
-  lingering_bytes_ += frame.data.length;
-  return lingering_bytes_ <= inbox_.pool_bytes / 8;
+  delayed_bytes_ += frame.data.length;
+  return delayed_bytes_ <= inbox_.pool_bytes / 8;
 }
 
-// True if the peer's receive is known to be posted, and the socket to have room.
+// Whether the peer is known to have posted a receive, and the socket to have room for the queue.
 bool Relay::can_send_without_blocking() const {
   if (carrier_ == nullptr || is_sending_ || closed_ || loss_ || outgoing_.empty() ||
       outgoing_.size() > Batch::kMaxFrames || batches_sent_ >= peer_receives_posted_) {
@@ -53,7 +56,7 @@ bool Relay::can_send_without_blocking() const {
   return bytes <= kSocketRoom;
 }
 
-// Sends what is queued, up to a batch of it. The lock is let go meanwhile.
+// Sends one batch from the queue, and waits until it has left. Unlocks `lock` meanwhile.
 void Relay::send_batch(Lock& lock, Carrier& carrier, std::chrono::milliseconds limit) {
   Batch& batch = *batch_;
   batch.is_last = closed_ ? 1 : 0;
@@ -63,7 +66,7 @@ void Relay::send_batch(Lock& lock, Carrier& carrier, std::chrono::milliseconds l
     outgoing_.pop_front();
   }
   is_due_ = !outgoing_.empty();
-  lingering_bytes_ = 0;
+  delayed_bytes_ = 0;
   const std::vector<Extent> payloads = batch.payloads(outbox_.size());
   std::size_t size = batch.packed_offset();
   unread_sizes_.push_back(size);
@@ -78,41 +81,46 @@ void Relay::send_batch(Lock& lock, Carrier& carrier, std::chrono::milliseconds l
   }};
   const Buffer bytes(batch_, reinterpret_cast<std::byte*>(&batch));
   const bool is_packed = Batch::are_packed(payloads);
-  for (std::size_t i = 0; is_packed && i < payloads.size(); size += payloads[i++].length) {
-    std::memcpy(bytes.get() + size, outbox_.bytes.get() + payloads[i].offset, payloads[i].length);
+  if (is_packed) {
+    for (const Extent& payload : payloads) {
+      std::memcpy(bytes.get() + size, outbox_.bytes.get() + payload.offset, payload.length);
+      size += payload.length;
+    }
   }
   std::vector<Carrier::Wait> waits{carrier.send(bytes, size, kBatchTag)};
-  for (std::size_t i = 0; !is_packed && i < payloads.size(); ++i) {
-    waits.push_back(carrier.send(buffer_at(outbox_.bytes, payloads[i].offset), payloads[i].length,
-                                 kPayloadTag));
+  if (!is_packed) {
+    for (const Extent& payload : payloads) {
+      waits.push_back(
+          carrier.send(buffer_at(outbox_.bytes, payload.offset), payload.length, kPayloadTag));
+    }
   }
   for (const Carrier::Wait& wait : waits) wait(limit);
   delivered_ += batch.count;
 }
 
-// Sleeps until there may be something to send. Returns whether there is.
-bool Relay::await_turn(Lock& lock) {
-  const auto waited = Clock::now() - lingering_since_;
-  if (!is_sending_ && (closed_ || is_due_ || (!outgoing_.empty() && waited >= kLinger)))
+// Returns true if a batch is due. Otherwise sleeps until one may be, and returns false.
+bool Relay::await_due_batch(Lock& lock) {
+  const auto waited = Clock::now() - delayed_since_;
+  if (!is_sending_ && (closed_ || is_due_ || (!outgoing_.empty() && waited >= kLongestDelay)))
     return true;
   is_ticking_ = is_sending_ || waited < kKeepTickingFor;
-  posted_.wait_for(lock,
-                   is_ticking_ ? kLinger : std::chrono::milliseconds(std::chrono::minutes(1)));
+  posted_.wait_for(
+      lock, is_ticking_ ? kLongestDelay : std::chrono::milliseconds(std::chrono::minutes(1)));
   return false;
 }
 
-void Relay::carry_out(Carrier& carrier) {
+void Relay::send_loop(Carrier& carrier) {
   Lock lock(mutex_);
   carrier_ = &carrier;
   try {
     for (bool is_last = false; !is_last;) {
-      if (!await_turn(lock)) continue;
+      if (!await_due_batch(lock)) continue;
       is_last = closed_;
       send_batch(lock, carrier, kWholeRun);
       wake_channel();
     }
   } catch (const std::exception& failure) {
-    lose(failure);
+    report_loss(failure);
   }
   carrier_ = nullptr;
 }

@@ -5,37 +5,41 @@
 #include <atomic>
 #include <cstring>
 
+#include "os/doorbell.h"
 #include "transport/control.h"
 
 namespace shm_tensor {
 namespace {
 
-// Stands before each pool. Fields have a pair of cache lines each, as the prefetcher fetches pairs.
+// The ring of frames in front of each pool. Each field has two cache lines to itself, because the
+// prefetcher fetches lines in pairs.
 struct SharedRing {
   static constexpr std::uint64_t kSlots = 1024;
-  // The reader reports this seldom, so that the line seldom changes hands.
+  // How often the reader updates `frames_read`. Each update moves a cache line between cores.
   static constexpr std::uint64_t kReportEvery = kSlots / 4;
 
   struct alignas(128) Slot {
-    std::atomic<std::uint64_t> number;  // Of the frame in it, from 1.
+    std::atomic<std::uint64_t> number;  // The number of the frame in this slot, from 1.
     std::byte frame[sizeof(Frame)];
   };
-  // How much of a frame shares the first cache line with its number, and the first two.
+  // How many of a frame's bytes lie in the slot's first cache line, and in its first two.
   static constexpr std::size_t kInOneLine = 64 - offsetof(Slot, frame);
   static constexpr std::size_t kInTwoLines = kInOneLine + 64;
 
   alignas(128) std::atomic<std::uint64_t> frames_read;
-  alignas(128) std::atomic<std::uint32_t> reader_interest;  // An Interest, or 0 once rung.
+  alignas(128) std::atomic<std::uint32_t> reader_interest;  // An Interest, or 0 once woken.
   alignas(128) Wakeup readers_callers;
-  alignas(128) std::atomic<int> writers_core;  // Plus one, at its last frame.
+  alignas(128) std::atomic<int> writers_core;  // The core of its last post, plus one.
   alignas(4096) Slot slots[kSlots];
 };
 
+// A transport between two processes on one host. Each maps the other's outbox as its inbox, so only
+// frames have to be moved.
 class ShmTransport final : public Transport {
  public:
   ShmTransport(Socket socket, std::size_t pool_bytes, Reservation when, const Deadline& deadline)
       : socket_(std::move(socket)) {
-    inbox_.pool_bytes = exchange(socket_, PoolTerms{pool_bytes}, deadline).pool_bytes;
+    inbox_.pool_bytes = exchange(socket_, PoolInfo{pool_bytes}, deadline).pool_bytes;
     agree(socket_, deadline, [&] { create_outbox(pool_bytes, when); });
 
     socket_.send_fd(outbox_.region->fd(), deadline);
@@ -50,7 +54,7 @@ class ShmTransport final : public Transport {
     agree(socket_, deadline, [&] { probe(*this, deadline); });
   }
 
-  // A loop: the outbox is also the inbox.
+  // A loopback transport: the outbox is also the inbox.
   ShmTransport(std::size_t pool_bytes, Reservation when) {
     create_outbox(pool_bytes, when);
     inbox_ = outbox_;
@@ -70,7 +74,7 @@ class ShmTransport final : public Transport {
       return false;
     }
     SharedRing::Slot& slot = out_->slots[posted_ % SharedRing::kSlots];
-    // The line that the reader polls comes last, so that it changes hands only once.
+    // Write the cache line that the reader polls last, so that it moves between cores only once.
     const std::size_t size = frame.bytes_in_use();
     copy_lines(slot.frame, reinterpret_cast<const std::byte*>(&frame), size);
     std::memcpy(slot.frame, &frame, SharedRing::kInOneLine);
@@ -122,7 +126,7 @@ class ShmTransport final : public Transport {
     const auto wanted = static_cast<std::uint32_t>(interest);
     if (in_->reader_interest.load(std::memory_order_relaxed) == wanted) return;
     in_->reader_interest.store(wanted, std::memory_order_relaxed);
-    // With the fence in ring_peer: either we see the peer's frame, or it sees our interest.
+    // Pairs with the fence in ring_peer(): either we see the peer's frame, or it sees our interest.
     std::atomic_thread_fence(std::memory_order_seq_cst);
   }
 
@@ -151,7 +155,7 @@ class ShmTransport final : public Transport {
     outbox_.reserve(outbox_.staging());
   }
 
-  // Copies what a frame of `size` bytes has beyond its first cache line.
+  // Copies the part of a frame of `size` bytes that lies beyond the slot's first cache line.
   static void copy_lines(std::byte* to, const std::byte* from, std::size_t size) {
     constexpr std::size_t kOne = SharedRing::kInOneLine;
     constexpr std::size_t kTwo = SharedRing::kInTwoLines;
@@ -159,7 +163,7 @@ class ShmTransport final : public Transport {
     if (size > kTwo) std::memcpy(to + kTwo, from + kTwo, sizeof(Frame) - kTwo);
   }
 
-  // Wakes the peer if it has asked for at least this much.
+  // Wakes the peer, if the interest that it has armed is `needed` or more.
   void ring_peer(Interest needed) {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if (out_->reader_interest.load(std::memory_order_relaxed) <

@@ -7,12 +7,13 @@
 
 namespace shm_tensor {
 
-// Both sides call this on an authenticated Unix socket. Each makes one memfd and passes it over.
+// Connects through shared memory. Both sides call this on an authenticated Unix socket, over which
+// each passes one memfd.
 std::unique_ptr<Transport> connect_shm(Socket socket, std::size_t pool_bytes,
                                        const Deadline& deadline,
                                        Reservation when = Reservation::kAtOnce);
 
-// A transport that receives what it sends.
+// Returns a loopback transport, which receives what it sends.
 std::unique_ptr<Transport> connect_shm_to_self(std::size_t pool_bytes, Reservation when);
 
 }  // namespace shm_tensor

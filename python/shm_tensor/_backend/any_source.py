@@ -24,12 +24,14 @@ from .._native.work import WithdrawableWork
 from ..channel import Channel
 from ..errors import PeerLost, ShmTensorError, Timeout
 
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 _IDLE_SECONDS = 1.0
-_everywhere: "weakref.WeakSet[AnySource]" = weakref.WeakSet()
+_instances: "weakref.WeakSet[AnySource]" = weakref.WeakSet()
 
 
 class AnyReceive:
+    """The Work of one receive from any source."""
+
     def __init__(self, owner: "AnySource", tag: int, out: torch.Tensor) -> None:
         self.tag, self.out = tag, out
         self.claim = _C.Claim()
@@ -58,11 +60,11 @@ class AnyReceive:
     def _await_source(self, seconds: float) -> int:
         deadline = time.monotonic() + seconds
         left = seconds
-        while (peer := self.claim.source(min(left, _LOOK_SECONDS))) is None:
+        while (peer := self.claim.source(min(left, _POLL_SECONDS))) is None:
             if (failure := self._failure()) is not None:
                 raise failure
             if (left := deadline - time.monotonic()) <= 0:
-                for work in list(self.works.values()):  # So that their records tell of the timeout.
+                for work in list(self.works.values()):  # Records the timeout on each channel.
                     with contextlib.suppress(ShmTensorError, ValueError):
                         work.wait(0)
                 raise Timeout(
@@ -89,7 +91,7 @@ class AnyReceive:
         return peer is not None and self.works[peer]._is_committed()
 
     def _failure(self) -> ShmTensorError | None:
-        """Returns why no message can come any more, if that is so."""
+        """Returns an error if no message can arrive any more, and otherwise None."""
         if self._owner.failure is not None:
             return self._owner.failure
         lost = {*self.refusals, *(p for p, work in list(self.works.items()) if work.is_completed())}
@@ -117,7 +119,7 @@ class AnySource:
         self._pending: dict[AnyReceive, None] = {}  # In the order of posting.
         self._watcher: threading.Thread | None = None
         self._closed = threading.Event()
-        _everywhere.add(self)
+        _instances.add(self)
 
     def add_channel(self, peer: int, channel: Channel) -> None:
         with self._lock:
@@ -131,7 +133,7 @@ class AnySource:
         _C.check_destination(out)
         receive = AnyReceive(self, _C.to_tag(tag), out)
         with self._lock:
-            # The channel that was served last goes last, so that no sender starves.
+            # The channel that delivered most recently comes last, so that no sender starves.
             for peer, channel in self._channels.items():
                 receive.post_on(peer, channel)
             self._pending[receive] = None
@@ -144,10 +146,11 @@ class AnySource:
         return receive
 
     def settle(self, receive: AnyReceive) -> None:
-        """Takes a receive that has its message, or was withdrawn, off the other channels."""
+        """Withdraws a matched or withdrawn receive from all channels but the one that served it."""
         with self._lock:
-            if self._pending.pop(receive, False) is not None:
+            if receive not in self._pending:
                 return
+            del self._pending[receive]
             source = receive.claim.source(0)
             if source in self._channels:
                 self._channels[source] = self._channels.pop(source)
@@ -157,11 +160,15 @@ class AnySource:
     def close(self) -> None:
         self.failure = ShmTensorError("the process group has been destroyed")
         self._closed.set()
-        if (watcher := self._watcher) not in (None, threading.current_thread()):
-            assert watcher is not None
+        watcher = self._watcher
+        if watcher is not None and watcher is not threading.current_thread():
             watcher.join(1)
 
     def _watch(self, open_channel: Callable[[int], object]) -> None:
+        """The watcher's loop: settles matched receives, and opens channels to ranks that call.
+
+        It ends once nothing has been pending for _IDLE_SECONDS.
+        """
         keys, pause, busy_at = None, 0.001, time.monotonic()
         try:
             while not self._closed.wait(pause):
@@ -183,10 +190,10 @@ class AnySource:
                         keys.use_own_connection(self.seconds)
                     if is_calling(keys, self._name, peer, self.rank):
                         open_channel(peer)
-                # At most a tenth of the time goes to the store, however large the group is.
+                # Spend at most a tenth of the time on the store, however large the group is.
                 pause = max(min(pause * 1.5, 0.02), 10 * (time.monotonic() - began))
         except PeerLost:
-            pass  # With the store gone no rank can connect, but those that have can still send.
+            pass  # Without the store no new rank can connect, but connected ones can still send.
         except ShmTensorError as error:
             self.failure = self.failure or error
             self._watcher = None
@@ -194,6 +201,6 @@ class AnySource:
 
 @atexit.register
 def _stop_watchers() -> None:
-    for source in list(_everywhere):
+    for source in list(_instances):
         with contextlib.suppress(RuntimeError):
             source.close()

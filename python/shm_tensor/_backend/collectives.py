@@ -9,7 +9,7 @@ from torch.distributed import distributed_c10d
 
 
 def create_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, options: Any) -> Any:
-    """`options` are the group's `pg_options`, which count only if they are gloo's."""
+    """Returns a gloo backend. `options` are the group's `pg_options`, used only if gloo's."""
     gloo: Any = dist.ProcessGroupGloo
     store = dist.PrefixStore("gloo", store)
     if isinstance(options, gloo._Options) and options._devices:

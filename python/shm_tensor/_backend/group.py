@@ -1,4 +1,4 @@
-"""A process group's sends and receives, which the native backend hands over."""
+"""A process group's sends and receives, which the native backend delegates to Python."""
 
 import contextlib
 import os
@@ -13,15 +13,15 @@ from torch.distributed import constants
 
 from .._connect.options import resolve_settings
 from .._native.extension import _C
-from .._native.tensors import flat
+from .._native.tensors import contiguous_destination, flat
 from .._settings import log, set_up_logging
 from ..channel import open_peers
 from ..errors import ShmTensorError
+from . import NAME
 from .any_source import AnyReceive, AnySource
 from .collectives import create_gloo
 from .transfer import Transfer
 
-NAME = "shm_tensor"
 _PROBE_TAG = 2**31 - 1
 
 
@@ -40,7 +40,7 @@ class _AnyTransfer(Transfer):
 
 
 def _is_gone(gloo: Any, ranks: Sequence[int], peer: int) -> bool:
-    """Whether gloo has lost its connection to this global rank: it then refuses a receive."""
+    """Whether gloo has lost its connection to this global rank, and so refuses a receive."""
     if os.environ.get("TORCH_GLOO_LAZY_INIT"):
         return False  # There may be no connection yet, and gloo would wait for one.
     try:
@@ -51,7 +51,7 @@ def _is_gone(gloo: Any, ranks: Sequence[int], peer: int) -> bool:
 
 
 class Group:
-    """`ranks` are the members' global ranks. The methods take ranks within the group."""
+    """One process group's channels. `ranks` are global; the methods take ranks in the group."""
 
     def __init__(
         self, store: dist.Store, ranks: Sequence[int], timeout: timedelta, gloo: Any, nccl: Any
@@ -61,7 +61,7 @@ class Group:
         self.gloo, self.nccl = gloo, nccl
         self._own = ranks[gloo.rank()]
         self._pid = os.getpid()
-        # Torch passes its default like any other value, and a variable should win over a default.
+        # SHM_TENSOR_TIMEOUT should win over torch's default, which looks like any other argument.
         is_default = timeout in (constants.default_pg_timeout, constants.default_pg_nccl_timeout)
         settings = resolve_settings(
             {} if is_default else {"timeout": timeout}, {"timeout": timeout}
@@ -89,11 +89,13 @@ class Group:
 
     def recv(self, tensor: torch.Tensor, tag: int, peer: int) -> Transfer:
         channel = self.peers[self._global_rank(peer)]
-        post = partial(channel._irecv_bytes, tag, _destination(tensor))
+        post = partial(channel._irecv_bytes, tag, contiguous_destination(tensor))
         return Transfer(post, self._any_source.seconds, peer)
 
     def recv_from_any(self, tensor: torch.Tensor, tag: int) -> Transfer:
-        post = partial(self._any_source.post, tag, _destination(tensor), self.peers.__getitem__)
+        post = partial(
+            self._any_source.post, tag, contiguous_destination(tensor), self.peers.__getitem__
+        )
         return _AnyTransfer(post, self._any_source.seconds, self.ranks)
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -145,12 +147,6 @@ class Group:
         if not 0 <= rank < len(self.ranks):
             raise ValueError(f"there is no rank {rank} in a group of {len(self.ranks)}")
         return self.ranks[rank]
-
-
-def _destination(tensor: torch.Tensor) -> torch.Tensor:
-    if not tensor.is_contiguous():
-        raise ValueError("the tensor to receive into must be contiguous")
-    return tensor
 
 
 def create_backend(

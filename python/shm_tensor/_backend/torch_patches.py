@@ -1,6 +1,6 @@
-"""Lets our groups into the few places where torch asks for gloo or NCCL by name or by class.
+"""Patches the few places where torch accepts only gloo or NCCL, by name or by class.
 
-Each patch changes nothing for a group on another backend.
+No patch changes anything for a group on another backend.
 """
 
 import functools
@@ -33,9 +33,10 @@ def our_backend(group: Any, *devices: str) -> _C.Backend | None:
 
 
 def _get_backend(original: _Patch, group: Any = None) -> Any:
-    """Says "gloo" to monitored_barrier alone, which up to torch 2.13 refuses any other name.
+    """Returns "gloo" for our groups when the caller is monitored_barrier.
 
-    Replacing monitored_barrier itself would miss those who have already imported it.
+    Up to torch 2.13, that refuses any other name. Replacing monitored_barrier itself would miss
+    callers that have already imported it.
     """
     is_asking = sys._getframe(2).f_code.co_name == "monitored_barrier"
     is_torch = sys._getframe(2).f_globals is vars(_c10d)
@@ -43,7 +44,7 @@ def _get_backend(original: _Patch, group: Any = None) -> Any:
 
 
 def _get_split_source(original: _Patch, group: Any) -> Any:
-    """Returns our NCCL backend in place of ours: torch puts the result into NCCL's options."""
+    """Returns the NCCL backend inside ours, because torch puts the result into NCCL's options."""
     source = original(group)
     return source.group.nccl if isinstance(source, _C.Backend) else source
 
@@ -60,7 +61,7 @@ def _set_pg_timeout(original: _Patch, timeout: timedelta, group: Any = None) -> 
 def _split_group(
     original: _Patch, parent_pg: Any = None, split_ranks: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    """Splits with new_group. DeviceMesh calls this, and older torch can split only NCCL itself."""
+    """Splits a group with new_group. DeviceMesh calls this, and older torch splits only NCCL."""
     if our_backend(parent_pg, "cuda") is None or not split_ranks:
         return original(parent_pg, split_ranks, *args, **kwargs)
     parent: Any = parent_pg or dist.group.WORLD
@@ -68,13 +69,15 @@ def _split_group(
     own = next((ranks for ranks in groups if dist.get_rank() in ranks), None)
     options = dict(zip(("timeout", "pg_options", "group_desc"), args, strict=False)) | kwargs
     options["backend"] = dist.get_backend(parent)
-    if parent is not dist.group.WORLD:  # Only its members are here.
+    if parent is not dist.group.WORLD:  # Only the parent's members make this call.
         return own and dist.new_group(own, use_local_synchronization=True, **options)
     made = [dist.new_group(ranks, **options) for ranks in groups]
     return own and made[groups.index(own)]
 
 
 def _ask_the_backend(method: str) -> _Patch:
+    """Returns a patch that forwards a ProcessGroup's `method` to our backend, if it has ours."""
+
     def patch(original: _Patch, group: Any) -> Any:
         backend = our_backend(group)
         is_default = backend is not None and _ORIGINAL_NAME(group) in ("custom", backend.name())
@@ -95,6 +98,7 @@ _ORIGINAL_NAME = dist.ProcessGroup.name
 
 
 def _install(name: str, patch: _Patch, *owners: Any) -> None:
+    """Replaces `name` on each owner with `patch`, which gets the original as first argument."""
     original = getattr(owners[0], name, None)
     if original is None:
         return

@@ -1,4 +1,4 @@
-"""One send or receive of the backend, as the native Work drives it."""
+"""One send or receive of the backend, behind the native Work."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,10 @@ from ..errors import Timeout
 
 
 class Transfer:
-    """Takes its operation back when a wait fails, and posts it again if it is waited for anew.
+    """An operation that is withdrawn when a wait fails, and posted again by the next wait.
 
     dist.recv() and dist.send() lose their Work with the exception. Left pending, the receive would
-    swallow the next message, and a second try of the send would double it.
+    swallow the next message, and a retried send would arrive twice.
     """
 
     __slots__ = ("_post", "_seconds", "_source", "_work")
@@ -19,7 +19,7 @@ class Transfer:
     def __init__(
         self, post: Callable[[], WithdrawableWork[Any]], seconds: float, source: int | None
     ) -> None:
-        """`source` is None for a send."""
+        """Posts the operation. `source` is None for a send."""
         self._post = post
         self._seconds = seconds
         self._source = source
@@ -31,11 +31,11 @@ class Transfer:
             work.wait(self._seconds if seconds is None else seconds)
         except BaseException as error:
             if seconds is not None and self._source is None:
-                raise  # Who gives a send's wait a timeout holds the Work, and may let it finish.
+                raise  # This caller passed a timeout, so it holds the Work and may let it finish.
             if work._withdraw():
                 self._work = None
             elif isinstance(error, Timeout) and work._is_committed():
-                return  # It got through between the deadline and now.
+                return  # It completed just after the deadline.
             raise
 
     def is_completed(self) -> bool:

@@ -1,4 +1,4 @@
-"""Takes the native endpoint's place until the handshake has ended."""
+"""Stands in for the native endpoint until the handshake has ended."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -13,7 +13,7 @@ _COUNTS = ("messages_sent", "messages_received", "bytes_sent", "bytes_received",
 
 
 class EarlyEndpoint:
-    """Has the methods of _C.Endpoint. Those that block wait for the handshake; others queue."""
+    """Has the methods of _C.Endpoint. Blocking ones wait for the handshake, and the rest queue."""
 
     def __init__(self, pending: PendingEnd) -> None:
         self._pending = pending

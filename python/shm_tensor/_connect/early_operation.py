@@ -1,4 +1,4 @@
-"""An operation that began before its channel's handshake ended, as records and errors know it."""
+"""Records and describes an operation that began before its channel's handshake ended."""
 
 import contextlib
 
@@ -12,7 +12,7 @@ _State = _C.RecordState
 
 
 def state_after(error: BaseException) -> "_C.RecordState":
-    """Returns what the records say of an operation that ended with `error`."""
+    """Returns the recorded state of an operation that ended with `error`."""
     if isinstance(error, (Timeout, PeerLost)):
         return _State.TIMEOUT if isinstance(error, Timeout) else _State.PEER_LOST
     return _State.FAILED if isinstance(error, Exception) else _State.WITHDRAWN
@@ -23,7 +23,7 @@ def error_text(error: BaseException | None) -> str:
 
 
 class EarlyOperation:
-    """A send or receive, or with no tag a wait for the handshake itself. Making one records it."""
+    """The record of a send or a receive, or, with no tag, of a wait for the handshake itself."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class EarlyOperation:
         self._size = None if tensor is None else tensor.nbytes
 
     def describe(self) -> str:
-        """For example "sending to rank 1 with tag 0"."""
+        """Returns text such as "sending to rank 1 with tag 0"."""
         assert self.tag is not None
         doing = "sending to" if self.is_send else "receiving from"
         return f"{doing} rank {self._peer} with {_C.describe_subject(self.tag, self._label)}"
@@ -63,12 +63,12 @@ class EarlyOperation:
         self._trace.update_early(self._number, state, error_text(error), True)
 
     def withdraw(self) -> None:
-        """Ends it. A receive from any source that another channel has served leaves no record."""
+        """Records it as withdrawn. An any-source receive served elsewhere leaves no record."""
         if self._claim is not None and self._claim.source(0) is not None:
             self.forget()
         else:
             self.end(_State.WITHDRAWN)
 
     def forget(self) -> None:
-        """The channel has taken it over, and keeps its record from here on."""
+        """Removes the record, because the connected channel keeps its own from here on."""
         self._trace.forget_early(self._number)

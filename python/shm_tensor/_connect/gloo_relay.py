@@ -17,11 +17,11 @@ import torch.distributed as dist
 
 from .._native.extension import _C
 from ..errors import ShmTensorError, Timeout, Unavailable
-from .rendezvous import Meeting
+from .rendezvous import Rendezvous
 
 _TEST_TAG, _ABORT_TAG = 0, 1
 _CONNECT_SECONDS = 60.0
-_GOODBYE_SECONDS = 1.0
+_CLOSE_SECONDS = 1.0
 
 
 def _first_line(error: Exception) -> str:
@@ -29,26 +29,30 @@ def _first_line(error: Exception) -> str:
 
 
 def _as_tensor(data: bytearray) -> torch.Tensor:
-    """Wraps bytes without running a kernel.
+    """Wraps bytes in a tensor without running a kernel.
 
-    A first kernel sets up torch's thread pool, which after a fork is unsafe for two at once.
+    The first kernel sets up torch's thread pool. After a fork, two threads cannot safely do that at
+    once.
     """
     return torch.frombuffer(data, dtype=torch.uint8)
 
 
-class _MeetingStore(dist.Store):
-    """Gloo's own wait would lock the store against this process's other handshakes."""
+class _RendezvousStore(dist.Store):
+    """A store for gloo's own setup, which polls for keys through the rendezvous.
 
-    def __init__(self, meeting: Meeting) -> None:
+    A blocking wait would lock the real store against this process's other handshakes.
+    """
+
+    def __init__(self, rendezvous: Rendezvous) -> None:
         super().__init__()
-        self._meeting = meeting
-        self._prefix = meeting.shared_nonce + "/gloo/"
+        self._rendezvous = rendezvous
+        self._prefix = rendezvous.shared_nonce + "/gloo/"
 
     def set(self, key: str, value: bytes) -> None:  # type: ignore[override]
-        self._meeting.put(self._prefix + key, value)
+        self._rendezvous.put(self._prefix + key, value)
 
     def get(self, key: str) -> bytes:
-        return self._meeting.wait_for(lambda: self._meeting.get(self._prefix + key) or None)
+        return self._rendezvous.wait_for(lambda: self._rendezvous.get(self._prefix + key) or None)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:
@@ -64,15 +68,15 @@ def _gloo_pair(store: dist.Store, rank: int, limit: timedelta, ip: str | None) -
     return gloo(store, rank, 2, options)
 
 
-def _connect_gloo(meeting: Meeting, other: int, connected: threading.Event) -> Any:
-    """Returns the group, once a known pattern has crossed it both ways."""
-    store = _MeetingStore(meeting)
-    limit = timedelta(seconds=min(max(meeting.seconds_left(), 0.01), _CONNECT_SECONDS))
+def _connect_gloo(rendezvous: Rendezvous, other: int, connected: threading.Event) -> Any:
+    """Creates the two-rank gloo group, and returns it once a test pattern has gone both ways."""
+    store = _RendezvousStore(rendezvous)
+    limit = timedelta(seconds=min(max(rendezvous.seconds_left(), 0.01), _CONNECT_SECONDS))
     pattern = bytearray(range(251)) * 32
     echo = bytearray(len(pattern))
     try:
-        group = _gloo_pair(store, 1 - other, limit, meeting.options.ip)
-        # From here a peer that leaves the meeting has merely finished first.
+        group = _gloo_pair(store, 1 - other, limit, rendezvous.options.ip)
+        # From here on, a peer that leaves the rendezvous has merely finished first.
         connected.set()
         sending = group.send([_as_tensor(pattern)], other, _TEST_TAG)
         group.recv([_as_tensor(echo)], other, _TEST_TAG).wait(limit)
@@ -81,8 +85,8 @@ def _connect_gloo(meeting: Meeting, other: int, connected: threading.Event) -> A
         raise
     except RuntimeError as error:
         time.sleep(0.05)  # A dying process closes its sockets one by one.
-        meeting.check_peer()
-        if meeting.seconds_left() == 0:
+        rendezvous.check_peer()
+        if rendezvous.seconds_left() == 0:
             raise Timeout(f"timed out connecting through gloo: {_first_line(error)}") from None
         raise Unavailable(
             f"gloo cannot connect ({_first_line(error)})",
@@ -93,27 +97,32 @@ def _connect_gloo(meeting: Meeting, other: int, connected: threading.Event) -> A
     return group
 
 
-def _connect_gloo_unless_peer_dies(meeting: Meeting, other: int, relay: _C.Relay) -> Any:
-    """Gloo would wait out its timeout for a dead peer's call, so it waits on another thread."""
+def _connect_gloo_unless_peer_dies(rendezvous: Rendezvous, other: int, relay: _C.Relay) -> Any:
+    """Runs _connect_gloo on another thread, and raises PeerLost if the peer dies meanwhile.
+
+    Gloo itself would wait for a dead peer until its timeout.
+    """
     outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
     connected = threading.Event()
 
     def connect() -> None:
         try:
-            outcome.set_result(_connect_gloo(meeting, other, connected))
+            outcome.set_result(_connect_gloo(rendezvous, other, connected))
         except Exception as error:
             outcome.set_exception(error)
 
     threading.Thread(target=connect, name="shm_tensor connect", daemon=True).start()
-    meeting.wait_for(lambda: connected.wait(0.05) or outcome.done() or None)
-    # A child of a dead peer keeps gloo's socket open, so ours is watched instead.
+    rendezvous.wait_for(lambda: connected.wait(0.05) or outcome.done() or None)
+    # Watch our own socket: a forked child of a dead peer keeps gloo's open.
     while not concurrent.futures.wait([outcome], 0.05).done:
-        if relay.peer_hung_up() and not concurrent.futures.wait([outcome], _GOODBYE_SECONDS).done:
-            raise meeting.peer_died()
+        if relay.peer_hung_up() and not concurrent.futures.wait([outcome], _CLOSE_SECONDS).done:
+            raise rendezvous.peer_died()
     return outcome.result()
 
 
-class _Carriers:
+class _RelayThreads:
+    """The two threads that run a relay's receive and send loops."""
+
     def __init__(self, relay: _C.Relay, group: Any, other: int) -> None:
         self._group = group
         self._other = other
@@ -127,19 +136,19 @@ class _Carriers:
             thread.start()
 
     def stop(self, seconds: float) -> None:
-        """Waits briefly for the peer's goodbye, and then breaks the connection."""
+        """Waits briefly for the peer's last batch, and then breaks the connection."""
         group, self._group = self._group, None
         if group is None:
             return
         try:
-            self._join(min(seconds, _GOODBYE_SECONDS))
+            self._join(min(seconds, _CLOSE_SECONDS))
         finally:
             if any(thread.is_alive() for thread in self._threads):
-                # A timeout fails all that is pending. Gloo offers no other way to do it.
+                # A timeout fails all pending transfers. Gloo has no other way to abort them.
                 with contextlib.suppress(RuntimeError):
                     nothing = _as_tensor(bytearray(1))
                     group.recv([nothing], self._other, _ABORT_TAG).wait(timedelta(milliseconds=1))
-                self._join(_GOODBYE_SECONDS)
+                self._join(_CLOSE_SECONDS)
 
     def _join(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -148,14 +157,17 @@ class _Carriers:
                 thread.join(max(deadline - time.monotonic(), 0))
 
 
-def open_distributed(
-    meeting: Meeting, terms: _C.Terms, watch: _C.Socket
+def open_relay(
+    rendezvous: Rendezvous, config: _C.EndpointConfig, watch: _C.Socket
 ) -> tuple[_C.Endpoint, Callable[[float], None]]:
-    """Returns the endpoint, and what to call once it is closed."""
+    """Connects the relay. Returns the endpoint, and the function to call after closing it.
+
+    `watch` is a socket to the peer, whose closing reports its death. It may be empty.
+    """
     if not dist.is_gloo_available():
         raise Unavailable("this torch was built without gloo")
-    other = int(meeting.options.rank < meeting.options.peer)
-    relay = _C.Relay(terms, meeting.peer_hello.pool_bytes, watch)
-    group = _connect_gloo_unless_peer_dies(meeting, other, relay)
-    endpoint = relay.open(terms)
-    return endpoint, _Carriers(relay, group, other).stop
+    other = int(rendezvous.options.rank < rendezvous.options.peer)
+    relay = _C.Relay(config, rendezvous.peer_hello.pool_bytes, watch)
+    group = _connect_gloo_unless_peer_dies(rendezvous, other, relay)
+    endpoint = relay.open(config)
+    return endpoint, _RelayThreads(relay, group, other).stop

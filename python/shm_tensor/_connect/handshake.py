@@ -1,4 +1,4 @@
-"""Chooses a transport with the peer: each is tried for real, and both ranks reach one answer."""
+"""Chooses a transport with the peer. Each is tested with real data, and both ranks agree."""
 
 import contextlib
 import functools
@@ -11,21 +11,23 @@ from .._native.cuda import device_in_use, warn_of_staging
 from .._native.extension import _C
 from .._settings import TRANSPORTS, log
 from ..errors import NoTransport, Unavailable
-from .gloo_relay import open_distributed
+from .gloo_relay import open_relay
 from .options import Options
 from .placement import has_rdma_adapters, local_rank, route_to_master
-from .rendezvous import Meeting
+from .rendezvous import Rendezvous
 
 _DIAL_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
 class Connection:
+    """The result of a handshake."""
+
     endpoint: _C.Endpoint
     id: str  # The same on both ranks.
     transport: str
-    reasons: dict[str, str]  # Against each transport that was passed over.
-    finish: Callable[[float], None]  # To call after closing the endpoint, with a deadline.
+    reasons: dict[str, str]  # Why each other transport is not used.
+    finish: Callable[[float], None]  # Call it after closing the endpoint, with a timeout.
     ports: str = ""  # The two RDMA ports.
 
     def close(self, seconds: float) -> None:
@@ -37,8 +39,8 @@ class Connection:
         self.finish(seconds)
 
 
-def native_terms(options: Options, verify: bool) -> _C.Terms:
-    return _C.Terms(
+def native_config(options: Options, verify: bool) -> _C.EndpointConfig:
+    return _C.EndpointConfig(
         options.rank,
         options.peer,
         options.pool_bytes,
@@ -51,7 +53,7 @@ def native_terms(options: Options, verify: bool) -> _C.Terms:
 
 
 def connect_to_self(options: Options) -> Connection:
-    endpoint = _C.open_shm_to_self(native_terms(options, options.verify))
+    endpoint = _C.open_shm_to_self(native_config(options, options.verify))
     endpoint.expect_cuda(device_in_use(), functools.partial(_report_cuda_route, options))
     reasons = dict.fromkeys(TRANSPORTS[1:], "the peer is this rank")
     return Connection(endpoint, secrets.token_hex(16), "shm", reasons, lambda _: None)
@@ -90,23 +92,31 @@ def _warn_of_fallback(reason: str) -> None:
 
 
 class Handshake:
-    def __init__(self, meeting: Meeting) -> None:
-        self._meeting = meeting
-        self._options = meeting.options
-        self._gpu = device_in_use()  # Here, because the current device is the calling thread's.
+    """Connects to one peer. Both ranks run the same steps, and the lower rank listens.
+
+    After the rendezvous it tries each transport in turn. An attempt raises Unavailable on both
+    ranks or on neither, so both fall back together. Any other error ends the handshake.
+    """
+
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self._rendezvous = rendezvous
+        self._options = rendezvous.options
+        # Read on the caller's thread: the current device is per thread.
+        self._gpu = device_in_use()
         self._listens = self._options.rank < self._options.peer
         self._cleanup = contextlib.ExitStack()
         self._reasons: dict[str, str] = {}
 
-    def run(self, on_detour: Callable[[], None]) -> Connection:
+    def run(self, on_peer_busy: Callable[[], None]) -> Connection:
+        """Meets the peer and connects. On a failure it tells the peer why, and raises."""
         with self._cleanup:
-            # Both sides open one: while its name is taken, the peer knows that we are alive.
-            self._local = self._listen(self._meeting.ours.socket_name, is_ip=False)
+            # Both ranks listen: while the name is bound, the peer knows that we are alive.
+            self._local = self._listen(self._rendezvous.ours.socket_name, is_ip=False)
             try:
-                self._meeting.meet(on_detour)
+                self._rendezvous.meet(on_peer_busy)
                 connection = self._choose()
             except Exception as error:
-                self._meeting.leave(str(error))
+                self._rendezvous.leave(str(error))
                 raise
         on_route = functools.partial(_report_cuda_route, self._options)
         connection.endpoint.expect_cuda(self._gpu, on_route)
@@ -114,7 +124,8 @@ class Handshake:
         return connection
 
     def _choose(self) -> Connection:
-        ours, theirs = self._meeting.ours, self._meeting.peer_hello
+        """Connects by the transport that either rank has named, or else by the first that works."""
+        ours, theirs = self._rendezvous.ours, self._rendezvous.peer_hello
         named = {ours.transport, theirs.transport} - {"auto"}
         if len(named) > 1:
             raise ValueError(
@@ -122,7 +133,7 @@ class Handshake:
                 f"{ours.transport!r}. Pass the same on both"
             )
         self._secrets = _C.Secrets(bytes.fromhex(ours.secret), bytes.fromhex(theirs.secret))
-        self._terms = native_terms(self._options, ours.verify or theirs.verify)
+        self._config = native_config(self._options, ours.verify or theirs.verify)
         attempts = {"shm": self._shm, "rdma": self._rdma, "distributed": self._distributed}
         for name in named or TRANSPORTS:
             try:
@@ -138,16 +149,18 @@ class Handshake:
     def _connected(
         self, name: str, endpoint: _C.Endpoint, finish: Callable[[float], None] = lambda _: None
     ) -> Connection:
-        was_named = {self._meeting.ours.transport, self._meeting.peer_hello.transport} != {"auto"}
+        was_named = {self._rendezvous.ours.transport, self._rendezvous.peer_hello.transport} != {
+            "auto"
+        }
         untried = f"{name} was asked for" if was_named else f"{name} works and is faster"
         reasons = {
             other: self._reasons.get(other, untried) for other in TRANSPORTS if other != name
         }
-        return Connection(endpoint, self._meeting.shared_nonce, name, reasons, finish)
+        return Connection(endpoint, self._rendezvous.shared_nonce, name, reasons, finish)
 
     def _shm(self) -> Connection:
         control = self._local_socket("shm")
-        return self._connected("shm", _C.open_shm(control, self._terms, self._seconds_left()))
+        return self._connected("shm", _C.open_shm(control, self._config, self._seconds_left()))
 
     def _rdma(self) -> Connection:
         ip, listener = "", None
@@ -159,11 +172,11 @@ class Handshake:
             listener = self._listen(ip, is_ip=True) if self._listens else None
             return ip, listener.port() if listener else 0
 
-        host, port = self._meeting.agree("rdma-port", prepare)
+        host, port = self._rendezvous.agree("rdma-port", prepare)
         control = self._socket("rdma", listener, host, port)
         place = local_rank(self._gpu if self._gpu >= 0 else self._options.rank) % (1 << 16)
         endpoint, ports = _C.open_rdma(
-            control, self._terms, self._gpu, ip, place, self._seconds_left()
+            control, self._config, self._gpu, ip, place, self._seconds_left()
         )
         return replace(self._connected("rdma", endpoint), ports=ports)
 
@@ -175,7 +188,7 @@ class Handshake:
             watch = self._local_socket("watch")
         except Unavailable:
             watch = _C.Socket()
-        return self._connected("distributed", *open_distributed(self._meeting, self._terms, watch))
+        return self._connected("distributed", *open_relay(self._rendezvous, self._config, watch))
 
     def _listen(self, where: str, *, is_ip: bool) -> _C.Listener:
         listener = _C.Listener(where, is_ip)
@@ -184,10 +197,10 @@ class Handshake:
 
     def _local_socket(self, step: str) -> _C.Socket:
         listener = self._local if self._listens else None
-        return self._socket(step, listener, self._meeting.peer_hello.socket_name, 0)
+        return self._socket(step, listener, self._rendezvous.peer_hello.socket_name, 0)
 
     def _socket(self, step: str, listener: _C.Listener | None, host: str, port: int) -> _C.Socket:
-        """An authenticated connection, from the rank without a listener to the one with."""
+        """Returns an authenticated socket. The rank without a `listener` dials the one with it."""
         control = _C.Socket()
 
         def call() -> None:
@@ -197,13 +210,13 @@ class Handshake:
                 control = _C.Socket.call(host, port, self._secrets, seconds)
                 self._cleanup.callback(control.close)
 
-        self._meeting.agree(step, call)
+        self._rendezvous.agree(step, call)
         if listener is None:
             control.await_admission(self._secrets, self._seconds_left())
         else:
-            control = self._meeting.wait_for(lambda: listener.admit(self._secrets, 0.05))
+            control = self._rendezvous.wait_for(lambda: listener.admit(self._secrets, 0.05))
             self._cleanup.callback(control.close)
         return control
 
     def _seconds_left(self) -> float:
-        return self._meeting.seconds_left()
+        return self._rendezvous.seconds_left()

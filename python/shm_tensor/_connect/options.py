@@ -9,10 +9,10 @@ from typing import Any
 from .._native.extension import _C
 from .._settings import (
     TRANSPORTS,
-    parse_choice,
     parse_seconds,
     parse_size,
     parse_switch,
+    parse_transport,
     read_variable,
 )
 
@@ -23,7 +23,7 @@ _PAGE = 4096
 
 
 def whole_number(name: str, value: Any, lowest: int = 0, highest: int = 2**63 - 1) -> int:
-    """Accepts numpy's integers, and floats such as 1e9."""
+    """Returns `value` as an int within the limits. Accepts numpy's integers and floats like 1e9."""
     try:
         is_whole_float = isinstance(value, float) and value.is_integer()
         number = int(value) if is_whole_float else operator.index(value)
@@ -49,12 +49,14 @@ def _timeout(value: Any) -> float:
 
 
 def _pool_bytes(value: Any) -> int:
-    return -(-whole_number("pool_bytes", value, 1, _C.MAX_POOL_BYTES) // _PAGE) * _PAGE
+    """Returns the size, checked and rounded up to whole pages."""
+    size = whole_number("pool_bytes", value, 1, _C.MAX_POOL_BYTES)
+    return (size + _PAGE - 1) // _PAGE * _PAGE
 
 
 # For each setting: its default, how its variable is read, and how a value is checked.
 _SETTINGS: dict[str, tuple[object, Callable[[str], object], Callable[[Any], object]]] = {
-    "transport": ("auto", lambda text: parse_choice(text, "auto", *TRANSPORTS), _transport),
+    "transport": ("auto", parse_transport, _transport),
     "timeout": (DEFAULT_TIMEOUT, parse_seconds, _timeout),
     "pool_bytes": (DEFAULT_POOL_BYTES, parse_size, _pool_bytes),
     "backlog_bytes": (DEFAULT_BACKLOG_BYTES, parse_size, partial(whole_number, "backlog_bytes")),
@@ -86,9 +88,9 @@ class Options:
     name: str
     label: str  # What the log calls the channel.
     ip: str | None  # Our address for other hosts, instead of choosing one.
-    in_background: bool  # The caller does not wait for the handshake at all.
-    pool_grows: bool  # The pool is reserved as the traffic asks for it.
-    peer_is_gone: Callable[[int], bool] | None = field(repr=False)  # Asked until the peer has come.
+    in_background: bool  # connect() does not wait for the handshake.
+    pool_grows: bool  # The pool's pages are allocated on demand.
+    peer_is_gone: Callable[[int], bool] | None = field(repr=False)  # Polled until the peer arrives.
     transport: str
     timeout: float
     pool_bytes: int

@@ -16,7 +16,7 @@ _Channel = TypeVar("_Channel", bound=_Closable)
 
 
 class Peers(Generic[_Channel]):
-    """Opening never waits for the peer, so no order of sends and receives can deadlock on it."""
+    """Channels by peer rank. Opening one never waits for the peer, so it cannot deadlock."""
 
     def __init__(self, open_channel: Callable[[int], _Channel]) -> None:
         self.channels: dict[int, _Channel] = {}
@@ -34,7 +34,7 @@ class Peers(Generic[_Channel]):
         return self.channels[peer]
 
     def retire(self) -> list[_Channel]:
-        """Returns the channels, for the caller to close. No more will be opened."""
+        """Stops opening channels, and returns the open ones for the caller to close."""
         with self._lock:
             self._is_retired = True
             return list(self.channels.values())

@@ -1,8 +1,7 @@
-"""A channel's end while its handshake runs, on a thread of its own.
+"""Runs a channel's handshake on a thread, and queues operations until it ends.
 
-connect() normally waits for the handshake. But in a ring each rank may be waiting for the next,
-so it returns early when the peer is itself waiting for somebody else. Until the peer arrives,
-operations queue here.
+connect() normally waits for the handshake. In a ring that could deadlock, with each rank waiting
+for the next. So connect() returns early when the peer is itself waiting for another rank.
 """
 
 import concurrent.futures
@@ -22,23 +21,30 @@ import torch.distributed as dist
 from .._native.dumps import dump_for, set_up_dumps
 from .._native.extension import _C
 from .._native.work import WithdrawableWork
-from ..errors import ShmTensorError, Timeout
+from ..errors import ShmTensorError, Timeout, with_context
 from .early_operation import EarlyOperation, error_text, state_after
-from .handshake import Connection, Handshake, connect_to_self, native_terms
+from .handshake import Connection, Handshake, connect_to_self, native_config
 from .options import Options
 from .queued_work import QueuedWork, Start
-from .rendezvous import Meeting, why_absent
+from .rendezvous import Rendezvous, why_absent
 
 _T = TypeVar("_T")
 _State = _C.RecordState
 _GRACE_SECONDS = 2
 
-# Two handshakes under one name would overwrite each other's keys, so they take turns.
+# The last handshake thread for each pair of ranks and name. Two at once would overwrite each
+# other's keys, so each waits for the one before.
 _latest: "weakref.WeakValueDictionary[object, threading.Thread]" = weakref.WeakValueDictionary()
 _latest_lock = threading.Lock()
 
 
 class PendingEnd:
+    """Owns one end of a channel from the start of its handshake until it is closed.
+
+    `result` is set once, to the connection or the handshake's error. The queued operations are
+    started before that, in order, so no later call can overtake them.
+    """
+
     def __init__(self, store: dist.Store, options: Options) -> None:
         self._options = options
         self._pid = os.getpid()
@@ -56,18 +62,19 @@ class PendingEnd:
             self._trace = _new_trace(options)
             self._succeed(connection)
             return
-        meeting = Meeting(store, options)
+        rendezvous = Rendezvous(store, options)
         self._trace = _new_trace(options)
-        self._cancel = meeting.cancel
+        self._cancel = rendezvous.cancel
         with _latest_lock:
-            arguments = (Handshake(meeting), _latest.get(meeting.identity))
+            arguments = (Handshake(rendezvous), _latest.get(rendezvous.identity))
             self._thread = threading.Thread(
                 target=self._run, args=arguments, name="shm_tensor connect", daemon=True
             )
             self._thread.start()
-            _latest[meeting.identity] = self._thread
+            _latest[rendezvous.identity] = self._thread
 
     def _run(self, handshake: Handshake, previous: threading.Thread | None) -> None:
+        """The handshake thread. It closes a connection that is made after close() was called."""
         try:
             if previous is not None:
                 previous.join(self._options.timeout)
@@ -81,7 +88,7 @@ class PendingEnd:
         except BaseException as error:
             self._fail(_in_context(error, self._options))
         finally:
-            self._cancel = lambda: None  # Lets go of the store.
+            self._cancel = lambda: None  # Drops the reference to the store.
             self._may_return.set()
 
     def _succeed(self, connection: Connection) -> None:
@@ -112,6 +119,7 @@ class PendingEnd:
         return self.result.done()
 
     def wait_unless_peer_is_busy(self) -> None:
+        """Waits for the handshake, or until the peer turns out to be waiting for another rank."""
         if self._options.in_background:
             return
         with self.blocking() as operation:
@@ -126,7 +134,7 @@ class PendingEnd:
                 self.result.result()
 
     def connection(self, timeout: float | timedelta | None = None) -> Connection:
-        """Waits for the handshake, and raises its error."""
+        """Waits for the handshake. Returns the connection, or raises the handshake's error."""
         seconds = _C.to_seconds(timeout, self._options.timeout)
         if not self.result.done():
             with self.blocking() as operation:
@@ -147,15 +155,15 @@ class PendingEnd:
         with operation.profiled("wait_"):
             has_ended = concurrent.futures.wait([self.result], seconds).done
         if not has_ended:
-            error = self._absence(operation, seconds)
+            error = self._timeout_error(operation, seconds)
             operation.note(_State.TIMEOUT, error)
             dump_for(error)
             raise error
         self.result.result()
         return max(seconds - (time.monotonic() - began), 0.0)
 
-    def take_back(self, work: QueuedWork[Any]) -> bool:
-        """Removes a work from the queue, unless it has started or another waits behind it."""
+    def remove_queued(self, work: QueuedWork[Any]) -> bool:
+        """Removes a queued operation. Returns False if it has started or another is behind it."""
         with self._lock:
             if work not in self._queue:
                 return False
@@ -167,7 +175,7 @@ class PendingEnd:
             return True
 
     def close(self, seconds: float, /) -> None:
-        """Flushes and closes. A second thread that calls it waits for the first."""
+        """Flushes pending sends and closes. A second thread that calls it waits for the first."""
         if os.getpid() != self._pid:
             return
         if not self._close_lock.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
@@ -191,12 +199,18 @@ class PendingEnd:
                 connection.close(0)
 
     def _flush_and_close(self, seconds: float) -> None:
-        patience = seconds  # A peer that is on its way to connect() counts on this end.
+        """Gives an unfinished handshake time to end, and then closes the connection.
+
+        Raises Timeout if there never was one, and sends were queued.
+        """
+        handshake_seconds = seconds  # A peer that is on its way to connect() needs this end.
         if self._options.in_background:
             # This peer may never use the channel.
-            patience = min(seconds, _C.LAST_CHANCE_SECONDS) if self._has_queued_sends() else 0
+            handshake_seconds = (
+                min(seconds, _C.LAST_CHANCE_SECONDS) if self._has_queued_sends() else 0
+            )
         try:
-            concurrent.futures.wait([self.result], patience)
+            concurrent.futures.wait([self.result], handshake_seconds)
         except BaseException:
             seconds = 0
             raise
@@ -211,7 +225,7 @@ class PendingEnd:
             )
 
     def _stop_handshake(self) -> Connection | None:
-        """Returns the connection if there is one. Otherwise there will be none."""
+        """Cancels the handshake and empties the queue. Returns the connection, if it was made."""
         with self._lock:
             self._is_closed = True
             self._queue.clear()
@@ -225,7 +239,10 @@ class PendingEnd:
     def post(
         self, start: Start[_T], out: torch.Tensor | None, **details: Any
     ) -> WithdrawableWork[_T]:
-        """Queues an operation for the handshake's end. `details` are those of EarlyOperation."""
+        """Queues `start` for the end of the handshake, or runs it now if that has ended.
+
+        `details` are the arguments of EarlyOperation.
+        """
         self.check_usable()
         if not self.result.done():
             operation = EarlyOperation(self._trace, self._options.peer, **details)
@@ -236,7 +253,7 @@ class PendingEnd:
                     if not self.result.done():
                         self._queue.append(work)
                         return work
-            except BaseException:  # Such as a signal's: the caller will not get the work.
+            except BaseException:  # As from a signal handler. The caller will not get the work.
                 if work is not None:
                     work._withdraw()
                 operation.forget()
@@ -246,7 +263,7 @@ class PendingEnd:
 
     @contextlib.contextmanager
     def blocking(self, **details: Any) -> Iterator[EarlyOperation]:
-        """Records a call for as long as it waits for the handshake, and for good if it fails."""
+        """Records a blocking call while it waits for the handshake. A failure stays recorded."""
         operation = EarlyOperation(self.trace, self._options.peer, **details)
         try:
             yield operation
@@ -256,7 +273,7 @@ class PendingEnd:
             raise
         operation.forget()
 
-    def _absence(self, operation: EarlyOperation, seconds: float) -> Timeout:
+    def _timeout_error(self, operation: EarlyOperation, seconds: float) -> Timeout:
         options, is_transfer = self._options, operation.tag is not None
         where = (
             f"rank {options.rank}, {operation.describe()}" if is_transfer else options.describe()
@@ -283,7 +300,7 @@ class PendingEnd:
 
 
 def _new_trace(options: Options) -> _C.ChannelTrace:
-    return _C.ChannelTrace(native_terms(options, options.verify), json.dumps(options.name))
+    return _C.ChannelTrace(native_config(options, options.verify), json.dumps(options.name))
 
 
 def _closed() -> ShmTensorError:
@@ -293,9 +310,7 @@ def _closed() -> ShmTensorError:
 def _in_context(error: BaseException, options: Options) -> BaseException:
     """Returns the handshake's error, with the two ranks and the name before its cause."""
     if isinstance(error, ShmTensorError):
-        named = type(error)(f"{options.describe()}: {error.cause}", error.remedy)
-        vars(named).update(vars(error) | vars(named))
-        return named
+        return with_context(error, options.describe())
     if isinstance(error, (ValueError, OSError)):
         kind = ValueError if isinstance(error, ValueError) else ShmTensorError
         return kind(f"{options.describe()}: {error}")

@@ -8,7 +8,7 @@ from .._checks.launch.environment import read_number
 
 
 def route_to_master() -> str:
-    """Our address on the way to MASTER_ADDR, which other ranks can probably reach too."""
+    """Returns our address on the route to MASTER_ADDR, which other ranks can probably reach."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(
             os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM
@@ -21,13 +21,13 @@ def route_to_master() -> str:
 
 
 def local_rank(default: int) -> int:
-    """This process's number among its host's ranks, as its launcher gives it."""
+    """Returns this process's number among its host's ranks, as its launcher gives it."""
     for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"):
-        if (claim := read_number(os.environ, name)) and claim.value >= 0:
-            return claim.value
+        if (number := read_number(os.environ, name)) and number.value >= 0:
+            return number.value
     return default
 
 
 def has_rdma_adapters() -> bool:
-    """Whether the kernel has any, even if this container or build cannot use them."""
+    """Whether the kernel has RDMA adapters, even if this container or build cannot use them."""
     return any(Path("/sys/class/infiniband").glob("*"))

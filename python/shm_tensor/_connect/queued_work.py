@@ -17,14 +17,18 @@ Start = Callable[[_C.Endpoint], WithdrawableWork[_T]]
 
 
 class Queue(Protocol):
+    """What a QueuedWork needs of its PendingEnd."""
+
     def seconds_after_handshake(
         self, timeout: float | timedelta | None, operation: EarlyOperation
     ) -> float: ...
     def has_ended(self) -> bool: ...
-    def take_back(self, work: "QueuedWork[_T]") -> bool: ...
+    def remove_queued(self, work: "QueuedWork[_T]") -> bool: ...
 
 
 class QueuedWork(Generic[_T]):
+    """A Work that waits for the handshake, and then forwards to the native one."""
+
     def __init__(
         self, queue: Queue, start: Start[_T], out: torch.Tensor | None, operation: EarlyOperation
     ) -> None:
@@ -32,7 +36,7 @@ class QueuedWork(Generic[_T]):
         self._stream = None
         if out is not None and out.is_cuda:
             refuse_capture()
-            # Behind what is queued now, and not behind what the caller queues while we connect.
+            # The receive follows the work queued so far, not what is queued during the handshake.
             self._stream = torch.cuda.Stream(out.device)
             self._stream.wait_stream(torch.cuda.current_stream(out.device))
         self._queue = queue
@@ -40,7 +44,7 @@ class QueuedWork(Generic[_T]):
         self._started: Future[WithdrawableWork[_T]] = Future()
 
     def start(self, endpoint: _C.Endpoint) -> None:
-        start, self._start = self._start, None  # It holds the tensor.
+        start, self._start = self._start, None  # Dropped, since it holds the tensor.
         assert start is not None
         try:
             if self._stream is not None:
@@ -52,7 +56,7 @@ class QueuedWork(Generic[_T]):
         self.operation.forget()
 
     def must_precede(self, later: "QueuedWork[Any]") -> bool:
-        """Whether the two are in one line. Receives from any source are in none."""
+        """Whether the two have one direction and tag. Receives from any source have no order."""
         ours, theirs = self.operation, later.operation
         is_alike = (ours.is_send, ours.tag) == (theirs.is_send, theirs.tag)
         return is_alike and not ours.any_source and not theirs.any_source
@@ -68,7 +72,7 @@ class QueuedWork(Generic[_T]):
         return not self._is_running() or self._started.result().is_completed()
 
     def _withdraw(self) -> bool:
-        return self._queue.take_back(self) or (
+        return self._queue.remove_queued(self) or (
             self._is_running() and self._started.result()._withdraw()
         )
 

@@ -1,7 +1,15 @@
-"""How two ranks find each other, and trade small values, through a torch.distributed store.
+"""Lets two ranks find each other, and exchange small values, through a torch.distributed store.
 
-Every attempt has a random nonce, and a meeting holds only once each side has echoed the other's.
-So what an earlier attempt left in the store, even a killed one, cannot pair with this one.
+Every attempt has a random nonce, and succeeds only once each side has echoed the other's. So the
+keys of an earlier attempt, even a killed one, cannot pair with this one.
+
+The keys, under KeySpace's prefix:
+
+- NAME/LOW-HIGH/hello/RANK: that rank's Hello, while it waits for the other.
+- NONCE/echo: the Hello of the rank that has seen this nonce.
+- NONCE/STEP: the outcome of a step of agree().
+- NONCE/left: why that rank gave up.
+- waiting/RANK: the pair for which that rank is blocked in connect().
 """
 
 import contextlib
@@ -26,14 +34,16 @@ from .options import Options
 from .store import KeySpace
 
 _T = TypeVar("_T")
-# How long a restarted peer has to replace the greeting of its killed predecessor.
+# How long a restarted peer has to replace the Hello of its killed predecessor.
 _RESTART_GRACE_SECONDS = 0.5
-# The least time for a handshake that nobody waits for, from when the peer has come.
+# The shortest timeout of a background handshake, counted from the peer's arrival.
 _BACKGROUND_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
 class Hello:
+    """What a rank publishes in the store when it begins to connect."""
+
     version: int
     nonce: str
     secret: str
@@ -52,7 +62,7 @@ class Hello:
 
 
 def _network_id() -> str:
-    """Equal for two processes exactly if they see the same abstract sockets."""
+    """Returns an id that two processes share exactly if they see the same abstract sockets."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{os.readlink('/proc/self/ns/net')}"
@@ -70,7 +80,7 @@ def is_calling(keys: KeySpace, name: str, caller: int, callee: int) -> bool:
 
 
 def why_absent(options: Options, is_transfer: bool = False) -> tuple[str, str]:
-    """Returns the cause and the remedy for a peer that has not come."""
+    """Returns the cause and the remedy for a peer that has not arrived."""
     if options.in_background and is_transfer:
         return (
             f"rank {options.peer} has not begun to send to this rank or to receive from it",
@@ -82,7 +92,7 @@ def why_absent(options: Options, is_transfer: bool = False) -> tuple[str, str]:
     )
 
 
-class Meeting:
+class Rendezvous:
     """One attempt to meet one peer. Every method but cancel() is for one thread."""
 
     def __init__(self, store: dist.Store, options: Options) -> None:
@@ -115,8 +125,12 @@ class Meeting:
     def seconds_left(self) -> float:
         return max(self._start + self._seconds - time.monotonic(), 0.0)
 
-    def meet(self, on_detour: Callable[[], None]) -> Hello:
-        """Waits for the peer. Calls `on_detour` once if the peer is itself waiting for another."""
+    def meet(self, on_peer_busy: Callable[[], None]) -> Hello:
+        """Publishes our Hello, and returns the peer's once each has echoed the other's.
+
+        Calls `on_peer_busy` once if the peer is blocked in connect() with another rank. Raises
+        PeerLost if the peer is known to be dead, and Timeout at the deadline.
+        """
         rank, peer = self.options.rank, self.options.peer
         greeting = self.ours.encode()
         self.put(f"{self._pair}/hello/{rank}", greeting)
@@ -129,15 +143,14 @@ class Meeting:
         def look() -> Hello | None:
             nonlocal next_probe
             if self.options.in_background:
-                self._start = (
-                    time.monotonic()
-                )  # Each call that needs the peer has its own deadline.
+                # No timeout until the peer arrives: each call that needs it has its own.
+                self._start = time.monotonic()
             hello = self._read_hello(f"{self._pair}/hello/{peer}")
             hello = hello or self._read_hello(f"{self.ours.nonce}/echo")
             if self._is_waiting and self.get(f"waiting/{peer}") not in (b"", self._pair.encode()):
                 self._set_waiting(False)
                 self._keys.use_own_connection(self.seconds_left())
-                on_detour()
+                on_peer_busy()
             if hello is None:
                 if self.options.peer_is_gone is not None and time.monotonic() > next_probe:
                     next_probe = time.monotonic() + min(time.monotonic() - began, 10) / 2
@@ -150,7 +163,7 @@ class Meeting:
             self.put(f"{hello.nonce}/echo", greeting)
             if self._read_hello(f"{self.ours.nonce}/echo") == hello:
                 return hello
-            # A greeting older than this process is left from before a restart of the job.
+            # A Hello older than this process is left over from before a restart of the job.
             if hello.written >= seconds_from_boot_to_start() and self._is_dead(hello):
                 since = dead_since.setdefault(hello.nonce, time.monotonic())
                 if time.monotonic() - since > _RESTART_GRACE_SECONDS:
@@ -160,14 +173,14 @@ class Meeting:
 
         self.theirs = self._poll(look, *why_absent(self.options))
         self._set_waiting(False)
-        # Withdrawn, or a peer that reconnects would take it for that of a dead process.
+        # Clear our Hello, or a peer that reconnects would take it for a dead process's.
         self.put(f"{self._pair}/hello/{rank}", b"")
         return self.theirs
 
     def agree(self, step: str, action: Callable[[], Any]) -> Any:
-        """Runs `action` on both ranks, and returns the peer's result, which must suit JSON.
+        """Runs `action` on both ranks, and returns the peer's result, which travels as JSON.
 
-        If it raises Unavailable on either rank, this does on both.
+        If `action` raises Unavailable on either rank, this raises it on both.
         """
         try:
             ours = {"result": action()}
@@ -184,7 +197,7 @@ class Meeting:
 
     @property
     def shared_nonce(self) -> str:
-        """Names this meeting, alike on both ranks."""
+        """An id of this rendezvous that is the same on both ranks."""
         return min(self.ours.nonce, self.peer_hello.nonce)
 
     @property
@@ -193,7 +206,7 @@ class Meeting:
         return self.theirs
 
     def wait_for(self, look: Callable[[], _T | None]) -> _T:
-        """Polls `look` for as long as the peer stays in the handshake."""
+        """Polls `look` until it returns a value. Raises if the peer leaves or time runs out."""
 
         def look_or_give_up() -> _T | None:
             if (found := look()) is not None:
@@ -208,13 +221,15 @@ class Meeting:
         return self._poll(look_or_give_up, "the peer stopped answering in the handshake")
 
     def check_peer(self) -> None:
+        """Raises PeerLost if the peer has given up or died."""
         is_dead = self._is_dead(self.peer_hello)
-        if farewell := self.get(f"{self.peer_hello.nonce}/left"):
-            raise PeerLost(f"it gave up: {farewell.decode()}")
+        if reason := self.get(f"{self.peer_hello.nonce}/left"):
+            raise PeerLost(f"it gave up: {reason.decode()}")
         if is_dead:
             raise self.peer_died()
 
     def leave(self, reason: str) -> None:
+        """Tells the peer why this rank gives up."""
         with contextlib.suppress(PeerLost):
             self.put(f"{self.ours.nonce}/left", reason.encode(errors="replace") or b"interrupted")
             if self.theirs is None:
@@ -242,7 +257,8 @@ class Meeting:
             return None
         fields = json.loads(text)
         if fields["version"] != self.ours.version:
-            # So that it learns why. Every version keeps these two fields and keys.
+            # Echo first, so that the peer learns why. Every version keeps this key, and the fields
+            # "version" and "nonce".
             self.put(f"{fields['nonce']}/echo", self.ours.encode())
             raise ShmTensorError(
                 f"the peer speaks protocol {fields['version']} and this rank protocol "
@@ -257,7 +273,7 @@ class Meeting:
         self._is_waiting = is_waiting
 
     def _is_dead(self, hello: Hello) -> bool:
-        """On one host, a peer lives for as long as its socket's name is taken."""
+        """Whether the peer is on this host and its socket's name is free, which means it died."""
         if hello.network != self.ours.network:
             return False
         try:

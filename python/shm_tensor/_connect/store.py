@@ -32,10 +32,11 @@ def _store_errors() -> Iterator[None]:
 
 
 class KeySpace:
-    """Reads and writes keys without ever waiting for one, which would hold up other users."""
+    """Reads and writes our keys. It never waits for a key, which would lock the store."""
 
     def __init__(self, store: dist.Store) -> None:
-        # A prefix cannot be read back, so a random one replaces it in the store underneath.
+        # Use the innermost store, which use_own_connection() can reconnect to. The caller's prefix
+        # cannot be read, so a random one, agreed through the caller's store, replaces it.
         with _store_errors():
             space = store.compare_set("shm_tensor", "", secrets.token_hex(8))
         self.prefix = f"shm_tensor/{space.decode()}/"
@@ -44,7 +45,7 @@ class KeySpace:
         self._store = store
 
     def use_own_connection(self, seconds: float) -> None:
-        """Stops sharing the caller's connection, which any wait of the caller's locks."""
+        """Opens a separate connection, because any wait of the caller's locks the shared one."""
         if isinstance(self._store, dist.TCPStore):
             with _store_errors():
                 limit = timedelta(seconds=min(max(seconds, 1), _LONGEST_SECONDS))
@@ -55,7 +56,7 @@ class KeySpace:
             self._store.set(self.prefix + key, value)  # type: ignore[arg-type]
 
     def get(self, key: str) -> bytes:
-        """Returns the value, or nothing if the key is not there."""
+        """Returns the value, or b"" if the key does not exist."""
         with _store_errors():
             key = self.prefix + key
             return self._store.get(key) if self._store.check([key]) else b""

@@ -2,7 +2,7 @@
 
 from .run import Run
 from .waits import Wait
-from .words import capitalized, format_duration, is_plumbing, subject, useful_frames
+from .words import capitalized, format_duration, is_library_frame, subject, useful_frames
 
 _WAITS_SHOWN = 4
 _ENDINGS = {"timeout": ", and timed out", "withdrawn": ", and gave up"}
@@ -46,7 +46,7 @@ def describe_place(run: Run, rank: int, moment: int) -> list[str]:
         delay = format_duration(op.started + offset - moment)
         return [f"{name} went on {delay} later, by {what}."]
     has_exited = record.reason == "exit"
-    if has_exited and all(map(is_plumbing, record.stack or [])):
+    if has_exited and all(map(is_library_frame, record.stack or [])):
         return [f"{name} has exited since."]
     if not record.stack:
         return [

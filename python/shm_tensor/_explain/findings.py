@@ -1,4 +1,4 @@
-"""Words each kind of cause, with its remedy."""
+"""Builds the text of each kind of finding, with its remedy."""
 
 from dataclasses import dataclass, field
 
@@ -21,7 +21,7 @@ from .words import (
 class Finding:
     kind: str
     ranks: list[int]
-    """Where to look."""
+    """The ranks to look at."""
     cause: str
     details: list[str]
     remedy: str
@@ -143,7 +143,7 @@ def failed(run: Run, rank: int) -> Finding | None:
 
 
 def _doing(run: Run, graph: WaitGraph, rank: int) -> list[str]:
-    """Says what the other rank of a pair does meanwhile."""
+    """Describes what the other rank of a pair is doing meanwhile."""
     if waits := graph.waits.get(rank):
         return [describe_wait(run, waits[0])]
     if rank in graph.gone:

@@ -60,7 +60,11 @@ def _read_file(path: Path) -> bytes:
 
 
 def _newest_run(records: list[RankRecord]) -> dict[int, RankRecord]:
-    """Returns, by rank, the records written since the last process started, and their peers'."""
+    """Returns the newest run's records by rank.
+
+    Those are the records written since the last process started, and any that share a channel with
+    one of them.
+    """
     if not records:
         return {}
     by_channel = defaultdict(list)
@@ -71,7 +75,7 @@ def _newest_run(records: list[RankRecord]) -> dict[int, RankRecord]:
     latest = max(records, key=lambda record: record.started)
     run = [record for record in records if record is latest or record.written >= latest.started]
     seen = set(run)
-    for record in run:  # It grows on the way.
+    for record in run:  # A breadth-first search: the list grows during the loop.
         for channel in record.channels:
             peers = [peer for peer in by_channel.pop(channel.id, []) if peer not in seen]
             seen.update(peers)
@@ -80,7 +84,7 @@ def _newest_run(records: list[RankRecord]) -> dict[int, RankRecord]:
 
 
 def ask_for_records(folder: Path) -> list[str]:
-    """Has the running ranks write, and waits until they stop. Returns a note if none did."""
+    """Asks running ranks for records, and waits for the writes. Returns a note if none came."""
     try:
         before = latest = _versions(folder)
         (folder / REQUEST).touch()
@@ -98,7 +102,7 @@ def ask_for_records(folder: Path) -> list[str]:
 
 
 def _versions(folder: Path) -> dict[str, tuple[int, int]]:
-    """Returns what changes when a record is replaced. No clock is compared with another."""
+    """Returns each record's inode and mtime, to detect a rewrite without comparing clocks."""
     return {
         entry.name: (entry.inode(), entry.stat(follow_symlinks=False).st_mtime_ns)
         for entry in os.scandir(folder)

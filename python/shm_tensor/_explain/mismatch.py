@@ -1,6 +1,6 @@
 """Finds the message that a stuck receive has missed.
 
-Most messages that nobody has asked for are only early, so a candidate must look like a slip.
+Most messages that nobody has asked for are only early, so a candidate must look like a mistake.
 """
 
 from typing import NamedTuple
@@ -30,13 +30,13 @@ def find_miss(run: Run, wait: Wait) -> Miss | None:
     for message in wait.channel.unasked:
         if _has_wrong_tag(wait.channel, wanted, message):
             return Miss(wait.channel, message, "tag")
-    # The receiver may be facing the wrong neighbour, or the sender.
+    # The receiver or the sender may be using the wrong neighbour.
     sender = run.records.get(wait.peer)
     elsewhere = [*run.records[wait.rank].channels]
     elsewhere += filter(None, map(run.other_end, sender.channels if sender else []))
     for channel in elsewhere:
         for message in channel.unasked:
-            if channel is not wait.channel and _is_astray(wait, channel, message):
+            if channel is not wait.channel and _is_misrouted(wait, channel, message):
                 return Miss(channel, message, "direction")
     return None
 
@@ -56,9 +56,10 @@ def _has_wrong_tag(channel: ChannelRecord, wanted: Operation, message: Operation
     return not {wanted.tag, message.tag} <= _tags_received(channel)
 
 
-def _is_astray(wait: Wait, channel: ChannelRecord, message: Operation) -> bool:
+def _is_misrouted(wait: Wait, channel: ChannelRecord, message: Operation) -> bool:
+    """Whether a message on another channel looks like the one that `wait` expects."""
     if wait.op.phase and message.phase:
-        # A stage sends a microbatch forward and then its gradient back, so that order is no slip.
+        # A stage normally sends a microbatch forward before it sends its gradient back.
         is_ordinary = channel.rank != wait.rank and message.phase == "forward"
         return _is_reversed(wait.op, message) and not is_ordinary
     return message.tag == wait.op.tag and message.tag not in _tags_received(channel)

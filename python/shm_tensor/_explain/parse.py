@@ -23,7 +23,7 @@ _COLUMN_TYPES: dict[str, set[type]] = {
     "shape": {list, NoneType},
     "started": {int},
 }
-# These meet floats, which a larger number would overflow.
+# These columns are converted to floats, which a larger number would overflow.
 _BOUNDED = ("bytes", "started", "wait_began", "finished")
 _LARGEST = 2**64
 
@@ -93,18 +93,19 @@ def _list(data: dict[str, Any], key: str, item_type: type) -> list[Any]:
 
 
 def _operations(rows: list[list[Any]], names: list[str]) -> list[Operation]:
-    """Converts a table. It goes by column, which keeps the loops over rows out of Python."""
+    """Converts rows to Operations. It works by column, which keeps the per-row loops in C."""
     if not rows:
         return []
     if set(map(len, rows)) != {len(names)}:
         raise Unreadable("a row does not match its columns")
     table = dict(zip(names, zip(*rows, strict=True), strict=True))
     columns = [_column(name, table[name]) for name in Operation._fields]
+    # Operation(*row) for each row, without a Python call.
     return list(map(tuple.__new__, repeat(Operation), zip(*columns, strict=True)))
 
 
 def _column(name: str, values: Sequence[Any]) -> Sequence[Any]:
-    """Checks a column. Equal texts become one object, which halves a large job's memory."""
+    """Checks a column's values. Equal strings become one object, halving a large job's memory."""
     is_constant = values.count(values[0]) == len(values)
     distinct = values[:1] if is_constant else values
     types = set(map(type, distinct))

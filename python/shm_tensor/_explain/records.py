@@ -58,10 +58,10 @@ class ChannelRecord:
     history: list[Operation]
 
     def __post_init__(self) -> None:
-        """Sums the rows up in one pass, while they are still in the processor's cache."""
+        """Summarises the rows in one pass, while they are still in the processor's cache."""
         self.unasked = [op for op in self.pending if op.state == "unasked"]
         self.done: list[Operation] = []
-        """The transfers that succeeded. A wait in connect is none."""
+        """The transfers that succeeded, without the waits in connect()."""
         self.not_done: list[Operation] = []
         """The rest of the history, and the timeouts of those that succeeded too late."""
         self.departures: dict[int, int] = {}
@@ -82,7 +82,7 @@ class ChannelRecord:
                 last_finished = finished
             if op.error is not None:
                 self.not_done.append(_timeout_of(op))
-            # The wait for the first message includes the peer's start.
+            # The wait for the first message is left out: it includes the peer's start-up.
             elif began and message != 1 and finished - began > longest_wait:
                 longest_wait = finished - began
             if message is not None and op.direction == "send":

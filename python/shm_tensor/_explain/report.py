@@ -50,7 +50,7 @@ def make_report(run: Run, notes: list[str]) -> Report:
         own.append(f"There is no record of {format_ranks(missing)}.")
     if findings:
         return Report(run, findings, [], own + notes)
-    return Report(run, [], stage_shares(run), own + _oddities(run, limit) + notes)
+    return Report(run, [], stage_shares(run), own + _health_notes(run, limit) + notes)
 
 
 def _missing_ranks(run: Run) -> set[int]:
@@ -59,8 +59,8 @@ def _missing_ranks(run: Run) -> set[int]:
     return expected - run.records.keys()
 
 
-def _oddities(run: Run, limit: int) -> list[str]:
-    """Returns notes on what may be wrong in a run that is not stuck."""
+def _health_notes(run: Run, limit: int) -> list[str]:
+    """Returns notes on long waits and unreceived messages, for a run that is not stuck."""
     notes = []
     waits = [wait for record in run.records.values() for wait in last_waits(run, record)]
     if waits and (longest := max(waits, key=lambda wait: wait.duration)).duration >= SECOND:

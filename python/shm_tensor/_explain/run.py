@@ -25,7 +25,7 @@ class Run:
         return f"stage {self.stages[rank]} (rank {rank})" if rank in self.stages else f"rank {rank}"
 
     def _clock_offsets(self) -> dict[int, int]:
-        """Puts each host's clock forward, just until no message arrives before it was sent."""
+        """Returns the least clock offsets with which no message arrives before it was sent."""
         latencies: dict[tuple[str, str], int] = {}
         for channel in self.channels:
             if (other := self.other_end(channel)) is None:
@@ -36,7 +36,7 @@ class Run:
                 if times := [arrived[n] - sent[n] for n in sent.keys() & arrived.keys()]:
                     latencies[hosts] = min(min(times), latencies.get(hosts, times[0]))
         offsets = {record.host: 0 for record in self.records.values()}
-        # Bellman-Ford. Clocks that drift can leave it with no answer, so the rounds are counted.
+        # Bellman-Ford. With drifting clocks it may not converge, so the rounds are limited.
         for _ in range(len(offsets)):
             before = dict(offsets)
             for (sender, receiver), latency in latencies.items():

@@ -34,9 +34,9 @@ def stage_shares(run: Run) -> list[StageShare]:
 
 
 def _share_of_waiting(record: RankRecord) -> float | None:
-    """Returns the share within the time that all of the rank's histories cover."""
+    """Returns the share of time that a rank waits, in the span that all its histories cover."""
     used = [channel for channel in record.channels if channel.done]
-    # From the end of the first transfer, whose wait includes the peers' start.
+    # Start at the end of the first transfer, whose wait includes the peers' start-up.
     firsts = {channel: channel.done[0].finished or 0 for channel in used}
     full = [first for channel, first in firsts.items() if len(channel.history) >= HISTORY_LENGTH]
     begin, end = max(full, default=min(firsts.values(), default=0)), record.last_finished

@@ -22,11 +22,11 @@ def channel_slices(
 ) -> list[Slice]:
     """Returns a slice for each send and each wait, and a mark where each message arrived.
 
-    Arrows end at the marks. A wait cannot take one, since it may begin before the send.
+    Arrows end at the marks, and not at the waits, since a wait may begin before the send.
     """
     shift, written = run.offsets[channel.rank] - origin, run.records[channel.rank].written
     peer_shift = run.offsets.get(channel.peer, 0) - origin + ROUNDING
-    peer = f"{channel.peer}}}"
+    peer = f"{channel.peer}}}"  # Ends the "args" object that _arguments() leaves open.
     # An arrow needs both ends, and one of them may have left its history.
     other = run.other_end(channel)
     delivered, sent = (other.arrivals, other.departures) if other else ({}, {})
@@ -64,14 +64,14 @@ def channel_slices(
 
 @lru_cache(maxsize=1 << 16)
 def _transfer_text(first_columns: tuple[object, ...], label: str | None) -> tuple[str, str]:
-    """Returns the JSON of a transfer, up to its peer's number, and that of the wait for it."""
+    """Returns the JSON of a finished transfer, up to its peer's number, and that of its wait."""
     details = dict(zip(Operation._fields, first_columns, strict=False))
     what = label or f"tag {details['tag']}"
     return _name(f"{details['direction']} {what}") + _arguments(details), _name(f"wait for {what}")
 
 
 def _other_text(channel: ChannelRecord, op: Operation) -> tuple[str, str]:
-    """Does the same for a row that is no finished transfer."""
+    """As _transfer_text, for any other row."""
     state = "" if op.state == "done" else f"{op.state}: "
     name = "connect" if op.tag is None else f"{op.direction} {subject(op)}"
     arguments = _arguments(op._asdict() | {"channel": channel.name})

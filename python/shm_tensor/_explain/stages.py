@@ -6,7 +6,7 @@ from .records import RankRecord
 
 
 def find_stages(records: Sequence[RankRecord]) -> dict[int, int]:
-    """Returns the stages by rank: from the labels, or else from the way forward tensors go."""
+    """Returns the stages by rank: from the labels, or else from the direction of the tensors."""
     stages: dict[int, int] = {}
     following: dict[int, int] = {}
     for record in records:
@@ -32,7 +32,10 @@ def find_stages(records: Sequence[RankRecord]) -> dict[int, int]:
 
 
 def _has_one_neighbour(record: RankRecord, neighbour: int | None) -> bool:
-    """Whether the pipeline ends here. A stage may have a neighbour that has not yet sent."""
+    """Whether `neighbour` is the rank's only peer in this pipeline, which then ends here.
+
+    It goes by channels and not by traffic, since a neighbour may not have sent yet.
+    """
     names = {channel.name for channel in record.channels if channel.peer == neighbour}
     return {channel.peer for channel in record.channels if channel.name in names} == {neighbour}
 

@@ -33,13 +33,13 @@ def write_timeline(run: Run, path: Path) -> None:
 
 
 def _text(run: Run) -> Iterator[str]:
-    # Safely before any row, since Perfetto drops what has a negative time.
+    # Start well before any row, since Perfetto drops events with a negative time.
     origin = min(run.records[rank].started + run.offsets[rank] for rank in run.records) - _MARGIN
     first_flows = {one: number * _FLOWS_PER_CHANNEL for number, one in enumerate(run.channels, 1)}
     ids = itertools.count(1)
     yield '{"traceEvents":[\n'
-    # A rank is a thread there, since Perfetto keeps the order of threads but not of processes.
-    # It also puts a number after each name.
+    # Each rank is shown as a thread, since Perfetto keeps the order of threads but not of
+    # processes. It appends a number to each name.
     for position, ranks in enumerate(_pipelines(run)):
         pid = next(ids)
         yield ",\n" if position else ""
@@ -61,7 +61,7 @@ def _pipelines(run: Run) -> Iterator[list[int]]:
         if first in unseen:
             unseen.remove(first)
             ranks = [first]
-            for rank in ranks:  # It grows on the way.
+            for rank in ranks:  # A breadth-first search: the list grows during the loop.
                 peers = {channel.peer for channel in run.records[rank].channels} & unseen
                 unseen -= peers
                 ranks += peers
@@ -69,7 +69,7 @@ def _pipelines(run: Run) -> Iterator[list[int]]:
 
 
 def _events(slices: list[Slice], name: str, pid: int, ids: Iterator[int]) -> list[str]:
-    """Lays a rank's slices out on as few tracks as possible: those on one must not overlap."""
+    """Returns a rank's slices as events, on as few tracks as keeps them from overlapping."""
     events: list[str] = []
     heads: list[str] = []
     free_from: list[int] = []

@@ -16,7 +16,7 @@ _FAILED = ("timeout", "peer_lost")
 _GIVEN_UP = ("withdrawn", "closed")
 _SHORTEST_HANG = 2 * SECOND
 _TIMES_THE_LONGEST_WAIT = 3
-# A peer's wait explains another's only if it is at least this part of it.
+# A peer's wait explains another wait only if it lasts at least this fraction of it.
 _RELEVANT_PART = 0.1
 
 
@@ -61,7 +61,7 @@ def hang_limit(run: Run) -> int:
 
 
 def last_waits(run: Run, record: RankRecord) -> list[Wait]:
-    """Returns the waits that the rank is still in, or that ended badly and were its last."""
+    """Returns the waits that the rank is still in, and the failed ones that it never got past."""
     waits = (
         _last_wait(record, channel, op, run.offsets[record.rank])
         for channel in record.channels
@@ -89,7 +89,7 @@ def _last_wait(
 
 
 def build_graph(run: Run, limit: int) -> WaitGraph:
-    """Follows each failure and each hang from peer to peer, the earliest first."""
+    """Builds the graph by following each failure and hang from peer to peer, earliest first."""
     last = {rank: last_waits(run, record) for rank, record in run.records.items()}
     stuck = {
         rank: [wait for wait in waits if wait.is_failure or wait.duration >= limit]

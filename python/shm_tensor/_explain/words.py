@@ -7,7 +7,7 @@ from .records import SECOND, Operation
 
 _ITEMS_SHOWN = 4
 _FRAMES_SHOWN = 3
-_PLUMBING = re.compile(
+_LIBRARY_FRAME = re.compile(
     r"/(torch|shm_tensor)/|/lib/python3[.\d]*/(?!(site|dist)-packages/)|^<frozen "
 )
 
@@ -57,15 +57,15 @@ def subject(op: Operation) -> str:
     return op.label or ("the connection" if op.tag is None else f"tag {op.tag}")
 
 
-def is_plumbing(frame: str) -> bool:
+def is_library_frame(frame: str) -> bool:
     """Whether a frame is in torch, in this package or in Python itself."""
-    return _PLUMBING.search(frame) is not None
+    return _LIBRARY_FRAME.search(frame) is not None
 
 
 def useful_frames(stack: Sequence[str]) -> list[str]:
-    """Returns the innermost frame, then its nearest callers that are no plumbing."""
+    """Returns the innermost frame, then its nearest callers outside torch, us and Python."""
     innermost, *callers = reversed(stack)
-    shown = [innermost, *(one for one in callers if not is_plumbing(one))][:_FRAMES_SHOWN]
+    shown = [innermost, *(one for one in callers if not is_library_frame(one))][:_FRAMES_SHOWN]
     return [re.sub(r".*/(site|dist)-packages/", "", frame, count=1) for frame in shown]
 
 

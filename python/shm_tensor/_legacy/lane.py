@@ -1,4 +1,4 @@
-"""One direction's slots on one stage, through one iteration after another."""
+"""The transfers of one direction, forward or backward, on one stage."""
 
 from collections import deque
 
@@ -13,7 +13,7 @@ from .slots import Slots
 
 
 def check_capacity(what: str, elements: int, numel: int) -> None:
-    """Raises if `elements` exceeds numel. Sequence and context parallelism send fewer."""
+    """Raises if `elements` exceeds numel. Fewer are fine: sequence parallelism sends fewer."""
     if elements > numel:
         raise ValueError(
             f"{what} has {elements} elements, but numel is {numel}. Give init_shared_memory the "
@@ -22,9 +22,9 @@ def check_capacity(what: str, elements: int, numel: int) -> None:
 
 
 class Lane:
-    """Sends and receives one direction's slots.
+    """Sends and receives the slots of one direction on one stage.
 
-    Each slot has a tag, and the order of a tag's messages keeps iterations apart.
+    Each slot has a tag. Messages with one tag keep their order, which keeps iterations apart.
     """
 
     def __init__(
@@ -56,12 +56,12 @@ class Lane:
         self._receive_tags = {
             k: first_tag + k for k in slots.arrivals(wraps=receives_across_wrap).values()
         }
-        # The caller pairs each forward tensor with its chunk's next labels, whatever the slot.
-        # A gradient needs no labels, so backward slots have no order.
+        # Forward slots must be returned in order within a chunk: the caller pairs each tensor with
+        # the chunk's next training labels. Gradients need none, so backward slots have no order.
         self._predecessors = slots.predecessors() if direction == "forward" else {}
         self._sends: deque[Work[None]] = deque()
         self._put: set[int] = set()
-        # A slot gives one tensor an iteration, even if a quick neighbour has sent the next one's.
+        # Each slot is received once per iteration, even if the neighbour has already sent the next.
         self._awaited = dict(self._receive_tags)
         self._collected: dict[int, torch.Tensor] = {}
         self._given: set[int] = set()
@@ -122,7 +122,7 @@ class Lane:
         return leaf.requires_grad_(leaf.is_floating_point() or leaf.is_complex())
 
     def collect(self, count: int) -> None:
-        """Takes in what has arrived, up to `count` in this iteration, and keeps it for get()."""
+        """Receives what has arrived, up to `count` in this iteration, and keeps it for get()."""
         for k in list(self._awaited):
             if self.received < count and (tensor := self._poll(k)) is not None:
                 self._collected[k] = tensor
@@ -136,7 +136,7 @@ class Lane:
         self._given.clear()
 
     def _poll(self, k: int) -> torch.Tensor | None:
-        assert self._source is not None  # An open end awaits nothing.
+        assert self._source is not None  # Without a source, no slot is awaited.
         tensor = uninterrupted[self._source._try_recv, self._awaited[k], self._labels[k]]
         if tensor is not None:
             del self._awaited[k]

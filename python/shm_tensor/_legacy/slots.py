@@ -8,7 +8,7 @@ from .._native.labels import make_label
 
 @dataclass(frozen=True)
 class Slots:
-    """With P stages and V chunks, slot k is in chunk k % (P V) // P.
+    """Maps slots to chunks. With P stages and V chunks, slot k is in chunk k % (P V) // P.
 
     Backward slots count chunks from the last, so one rule serves both directions.
     """
@@ -32,7 +32,7 @@ class Slots:
         return slots
 
     def label(self, k: int, *, is_forward: bool, stage: int) -> int:
-        """Returns what records and errors call slot k."""
+        """Returns slot k's label, for records and errors."""
         group, place = divmod(k, self.stages * self.chunks)
         turn, offset = divmod(place, self.stages)
         chunk = turn if is_forward else self.chunks - 1 - turn
@@ -44,7 +44,10 @@ class Slots:
         )
 
     def arrivals(self, *, wraps: bool) -> dict[int, int]:
-        """Where each slot that crosses a hop arrives. Across the wrap it enters the next chunk."""
+        """Maps each slot that is sent over a hop to the slot in which it arrives.
+
+        The hop that `wraps`, between the last stage and the first, leads into the next chunk.
+        """
         if not wraps:
             return {k: k for k in range(self.total)}
         group = self.stages * self.chunks

@@ -1,4 +1,4 @@
-"""The state behind one of the two modules."""
+"""The state behind each of MegatronApp's two modules."""
 
 import ipaddress
 import re
@@ -35,7 +35,7 @@ def _own_ip(node_ips: NodeIps, rank: int) -> str | None:
 
 
 class Stage:
-    """Its public methods have the modules' own names and arguments."""
+    """One pipeline stage. Its public methods have the names and arguments of the modules' own."""
 
     def __init__(self, module: str) -> None:
         self._module = module
@@ -59,7 +59,7 @@ class Stage:
 
     @property
     def lanes(self) -> tuple[Lane, Lane]:
-        """Forward and backward."""
+        """The forward lane and the backward lane."""
         if self._lanes is None:
             raise self._too_early()
         return self._lanes

@@ -1,4 +1,4 @@
-"""What the native code asks of torch.cuda and of the stamp."""
+"""The functions that the native code calls for torch.cuda and for the build's stamp."""
 
 import functools
 import warnings
@@ -22,7 +22,8 @@ def _has_gpu() -> bool:
 def receiving_device(known: int) -> int:
     """Returns the GPU that a received CUDA tensor belongs on, or -1 without one.
 
-    A new thread's current device is 0. If nothing has used that, the `known` GPU is meant.
+    That is the current device, unless it has no context yet. Then it is probably just a new
+    thread's default of 0, and `known`, the channel's GPU, is used.
     """
     if not _has_gpu():
         return -1
@@ -49,7 +50,7 @@ def empty_cache() -> None:
 
 
 def device_in_use() -> int:
-    """This rank's GPU, or -1 if asking would create a context."""
+    """Returns this rank's GPU, or -1 if asking would create a CUDA context."""
     in_use = torch.version.cuda is not None and torch.cuda.is_initialized()
     return torch.cuda.current_device() if in_use else -1
 

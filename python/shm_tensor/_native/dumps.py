@@ -1,4 +1,4 @@
-"""Has this process's records written into SHM_TENSOR_TRACE_DIR, by a native thread."""
+"""Sets up and triggers the native thread that writes records into SHM_TENSOR_TRACE_DIR."""
 
 import functools
 import json
@@ -23,7 +23,7 @@ _stack_reader: threading.Thread | None = None
 
 
 def set_up_dumps() -> bool:
-    """Passes SHM_TENSOR_TRACE_DIR on to the writer. Returns whether that has a folder."""
+    """Passes SHM_TENSOR_TRACE_DIR to the native writer. Returns whether a folder is set."""
     try:
         if (folder := read_variable("SHM_TENSOR_TRACE_DIR", _absolute_path)) is not None:
             _configure(folder)
@@ -44,7 +44,7 @@ def _configure(folder: str) -> None:
         "started": time.time_ns() - round(age * 1e9),
     }
     suffix = f".{re.sub(r'[^A-Za-z0-9.-]', '_', host)}.{os.getpid()}.json"
-    if _stack_reader is None or not _stack_reader.is_alive():  # A fork leaves it behind.
+    if _stack_reader is None or not _stack_reader.is_alive():  # A forked child has no such thread.
         _stack_reader = threading.Thread(target=_serve_stacks, name="shm_tensor dump", daemon=True)
         _stack_reader.start()
     _C.configure_tracer(os.fsencode(folder), suffix, json.dumps(header)[1:-1])
@@ -63,7 +63,7 @@ def dump() -> Path | None:
 
 
 def dump_for(error: BaseException) -> None:
-    """Writes the records if `error` is a timeout or a lost peer. Native errors do it alone."""
+    """Writes the records if `error` is a timeout or a lost peer. Native errors already have."""
     if isinstance(error, (Timeout, PeerLost)):
         _C.dump(_C.DumpReason.TIMEOUT if isinstance(error, Timeout) else _C.DumpReason.PEER_LOST)
 
@@ -74,7 +74,7 @@ def _absolute_path(text: str) -> str:
 
 
 def _serve_stacks() -> None:
-    """Tells the writer where the main thread is. If the GIL is taken, the writer does without."""
+    """Gives the writer the main thread's stack on request. It needs the GIL, so it may be late."""
     while True:
         _C.await_stack_request()
         _C.give_stack(json.dumps(_main_stack()))

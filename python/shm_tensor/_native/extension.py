@@ -10,7 +10,8 @@ from . import cuda
 
 __all__ = ["_C", "uninterrupted"]
 
-# `uninterrupted[f, *arguments]` calls f, with no signal handler between its end and the caller's.
+# `uninterrupted[f, *arguments]` is `f(*arguments)`, except that no signal handler runs before the
+# result is returned. So Ctrl-C cannot lose a tensor that has been received.
 uninterrupted = _C.uninterrupted
 
 _C.register_callbacks(errors, cuda)

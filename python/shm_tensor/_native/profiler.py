@@ -1,4 +1,4 @@
-"""Ranges in torch.profiler for what happens outside native code, which opens its own."""
+"""Opens torch.profiler ranges for waits in Python. The native code opens its own."""
 
 import contextlib
 

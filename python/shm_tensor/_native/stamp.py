@@ -1,4 +1,4 @@
-"""What the build recorded. It can be read even when the guard refuses the import."""
+"""Reads the stamp, which says what the build was made for, even if it does not fit this torch."""
 
 import functools
 import importlib.util
@@ -20,7 +20,7 @@ def read_stamp() -> dict[str, Any]:
 
 
 def _stamp_of_chosen_build() -> Any:
-    """Return the stamp in a merged wheel, where only the guard knows which build is loaded."""
+    """Returns the stamp in a merged wheel, where only the guard knows which build is loaded."""
     try:
         return importlib.import_module("shm_tensor._torch_guard")._stamp()
     except ImportError as error:

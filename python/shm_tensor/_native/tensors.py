@@ -1,4 +1,4 @@
-"""Tensors as the integrations hand them to a channel."""
+"""Prepares tensors for the torch.distributed backend and for Megatron."""
 
 import torch
 
@@ -11,7 +11,8 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().reshape(-1)
 
 
-def flat_destination(tensor: torch.Tensor) -> torch.Tensor:
+def contiguous_destination(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor, or raises if a flat message cannot be received into it."""
     if not tensor.is_contiguous():
         raise ValueError("the tensor to receive into must be contiguous")
-    return flat(tensor)
+    return tensor

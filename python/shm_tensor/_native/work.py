@@ -19,7 +19,7 @@ class Work(Protocol[_Result_co]):
 
 class WithdrawableWork(Work[_Result_co], Protocol):
     def _withdraw(self) -> bool:
-        """Takes the operation back, unless it is too late or another waits behind it."""
+        """Cancels the operation. Returns False if it is too late or another waits behind it."""
 
     def _is_committed(self) -> bool:
-        """Whether the message has been received, or has left beyond recall."""
+        """Whether the message has been received, or has been sent and cannot be withdrawn."""

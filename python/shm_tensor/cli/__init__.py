@@ -60,9 +60,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run(arguments: argparse.Namespace) -> int:
     if arguments.command in _NEED_THE_EXTENSION:
-        read_stamp()  # Says so if nothing was built.
+        read_stamp()  # Raises if nothing was built.
         importlib.import_module("shm_tensor._torch_guard")
-        # Here, and not once in each rank.
+        # Checked here, so that an error shows once and not in each rank.
         if errors := bad_variables(with_extension=True):
             raise ShmTensorError("; ".join(errors), "Correct or unset it")
     module = importlib.import_module(f"{__name__}.{arguments.command.replace('-', '_')}")
@@ -75,7 +75,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         return _run(arguments)
-    except ImportError as error:  # The guard's has a command to copy on each of its lines.
+    # Printed as it is: the guard's message has a command on each line.
+    except ImportError as error:
         print(f"shm-tensor: {error}", file=sys.stderr)
     except (ShmTensorError, ValueError) as error:
         print_error(error)

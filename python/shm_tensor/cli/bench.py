@@ -1,4 +1,4 @@
-"""shm-tensor bench"""
+"""shm-tensor bench: times transfers between two ranks."""
 
 import argparse
 import contextlib
@@ -57,7 +57,7 @@ def _one_way_seconds(rank: Rank, step: Step, seconds: float, *, alone: bool) -> 
 
 
 def _channel_cpu_seconds() -> float:
-    """Returns the CPU time of this thread and the channels'. Gloo's wake up by themselves."""
+    """Returns the CPU time of this thread and the channels' threads, leaving out gloo's."""
     seconds = time.thread_time()
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):
@@ -67,7 +67,7 @@ def _channel_cpu_seconds() -> float:
 
 
 def _idle_core_percent(rank: Rank, channel: Channel, seconds: float) -> float:
-    """Returns what the leading rank uses while it waits in recv() for a silent peer."""
+    """Returns the percentage of a core that the leading rank uses while it waits in recv()."""
     began, used = time.perf_counter(), _channel_cpu_seconds()
     if rank.leads:
         channel.recv()

@@ -64,7 +64,7 @@ def round_trips(
             lambda: dist.recv(out, rank.peer, nccl),
         )
     steps = {name: _round_trip(rank, *way) for name, way in ways.items()}
-    # Two, as a round trip is two transfers. The peer idles meanwhile.
+    # Two copies, as a round trip is two transfers. The peer idles meanwhile.
     steps["copy"] = _round_trip(rank, lambda: out.copy_(tensor), lambda: out.copy_(tensor))
     return steps
 
@@ -83,7 +83,7 @@ def isend_host_seconds(rank: Rank, channel: Channel) -> list[float]:
 
 
 def kernel_share_of_copy(device: torch.device, repeats: int) -> float | None:
-    """The checksum kernel's bandwidth over a plain device copy's, at 256 MiB."""
+    """Returns the checksum kernel's bandwidth as a share of a device copy's, at 256 MiB."""
     if not read_stamp()["cuda"]["enabled"]:
         return None
     source = torch.ones(256 << 20, dtype=torch.uint8, device=device)

@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _read_source(location: str) -> Checkpoint:
-    """Reads the source, which must be whole: a weight that it lacks would never be missed."""
+    """Reads the source, and raises if it is damaged: its missing weights would go unnoticed."""
     source = read_checkpoint(location)
     flaws = [f"{file}: {why}" for file, (kind, why) in source.damage.items() if kind != "no-index"]
     flaws += [

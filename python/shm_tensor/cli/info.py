@@ -1,4 +1,4 @@
-"""shm-tensor info"""
+"""shm-tensor info: shows what this build was made for."""
 
 import argparse
 import json

@@ -65,7 +65,10 @@ def _child(
 
 
 def _can_queue_cuda_tensors() -> bool:
-    """Torch refuses to share expandable segments, or needs a system call that containers forbid."""
+    """Whether a multiprocessing queue can carry CUDA tensors: not with expandable segments.
+
+    Torch either refuses to share those, or needs a system call that containers forbid.
+    """
     settings = (os.environ.get(f"PYTORCH{kind}_ALLOC_CONF", "") for kind in ("", "_CUDA"))
     return not any("expandable_segments:True" in text.replace(" ", "") for text in settings)
 
@@ -73,13 +76,16 @@ def _can_queue_cuda_tensors() -> bool:
 def start_two_ranks(
     body: Callable[[Rank], None], arguments: argparse.Namespace, *, fork: bool = False
 ) -> int:
-    """Runs `body` in two new processes. Forks start sooner, but not once CUDA has been asked."""
+    """Runs `body` in two new processes, and returns the exit status.
+
+    `fork` starts them sooner, but is safe only before this process has used CUDA.
+    """
     context = mp.get_context("fork") if fork else mp.get_context("spawn")
     has_queues = arguments.device == "cuda" and _can_queue_cuda_tensors()
     queues = [context.Queue() for _ in range(2)] if has_queues else []
     with tempfile.TemporaryDirectory() as folder:
         store_file = os.path.join(folder, "store")
-        # What one rank sends on, the other receives from.
+        # One rank's sending queue is the other's receiving queue.
         ranks = [
             context.Process(target=_child, args=(body, arguments, 0, store_file, queues)),
             context.Process(target=_child, args=(body, arguments, 1, store_file, queues[::-1])),
@@ -113,7 +119,7 @@ def run_on_two_ranks(body: Callable[[Rank], None], arguments: argparse.Namespace
     if not under_torchrun():
         return start_two_ranks(body, arguments)
     dist.init_process_group("gloo", timeout=timedelta(seconds=_RUN_SECONDS))
-    # The first and the last, so that with several nodes they are on different ones.
+    # Use the first and the last rank, which are on different nodes if there are several.
     rank, last = dist.get_rank(), dist.get_world_size() - 1
     if rank in (0, last):
         device = _select_device(arguments.device, int(os.environ["LOCAL_RANK"]))

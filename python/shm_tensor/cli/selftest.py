@@ -1,4 +1,4 @@
-"""shm-tensor selftest"""
+"""shm-tensor selftest: sends all kinds of tensors between two ranks, and checks every byte."""
 
 import argparse
 import warnings

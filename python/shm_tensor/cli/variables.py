@@ -6,7 +6,7 @@ from .._settings import parse_switch, read_variable, set_up_logging
 
 
 def bad_variables(with_extension: bool) -> list[str]:
-    """Returns what is wrong with the variables. The channel's are read only with the extension."""
+    """Returns an error for each bad variable. A channel's are checked only with the extension."""
     readers: list[Callable[[], object]] = [
         set_up_logging,
         lambda: read_variable("SHM_TENSOR_LAUNCH_CHECK", parse_switch),

@@ -27,7 +27,7 @@ def main() -> None:
         patch_process(pipeline_patched)
     except (ShmTensorError, ValueError) as error:
         sys.exit(f"shm_tensor.megatron: {error}")
-    # A negative priority runs it at exit once the children have been joined, and not in them.
+    # With a negative priority it runs at exit, after the children are joined, and not in them.
     warning = multiprocessing.util.Finalize(
         None, _warn_unless_patched, (pipeline_patched,), exitpriority=-1
     )
@@ -43,10 +43,10 @@ def main() -> None:
 
 
 def _set_import_path(script: str) -> None:
-    """Puts the script's folder first, as `python SCRIPT` does.
+    """Puts the script's folder first on sys.path, as `python SCRIPT` does.
 
-    `python -m` has put the working folder there. It goes last, so that a megatron/ in it does
-    not hide the one that the script would get by itself.
+    `python -m` has put the working folder there. That moves to the end, so that a megatron/ in it
+    does not hide the one that the script would otherwise import.
     """
     if not getattr(sys.flags, "safe_path", False) and sys.path[0] == os.getcwd():
         sys.path.append(sys.path.pop(0))

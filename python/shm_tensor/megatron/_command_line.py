@@ -4,15 +4,11 @@ import argparse
 import os
 from collections.abc import Callable, Sequence
 
-from .._settings import TRANSPORTS, parse_choice, parse_seconds, parse_size
+from .._settings import TRANSPORTS, parse_seconds, parse_size, parse_transport
 
 # For each setting that takes a value: its placeholder, its parser and its help.
 _OPTIONS: dict[str, tuple[str, Callable[[str], object], str]] = {
-    "transport": (
-        "NAME",
-        lambda text: parse_choice(text, "auto", *TRANSPORTS),
-        f"auto, {', '.join(TRANSPORTS)}",
-    ),
+    "transport": ("NAME", parse_transport, f"auto, {', '.join(TRANSPORTS)}"),
     "timeout": ("TIME", parse_seconds, "for each wait, such as 90s or 10min"),
     "pool_bytes": ("SIZE", parse_size, "memory for what a rank sends over a hop, such as 512MiB"),
     "backlog_bytes": ("SIZE", parse_size, "limit on messages buffered beyond the pool"),

@@ -17,10 +17,14 @@ from ._group_ends import after_group_ends, name_of
 
 @dataclass
 class _Hop:
-    """All groups share the channel to a neighbour: up to 0.16, Megatron never frees its own."""
+    """The channel to one neighbour, and the process groups that use it.
+
+    Groups share it, because up to 0.16 Megatron never destroys its groups.
+    """
 
     channel: Channel
-    groups: set[str | None] = field(default_factory=set)  # None ends only with the world.
+    # The groups' names. None stands for a group that ends only with the world.
+    groups: set[str | None] = field(default_factory=set)
 
 
 options: dict[str, Any] = {}
@@ -28,7 +32,7 @@ options: dict[str, Any] = {}
 
 _lock = threading.RLock()
 _open: dict[int, _Hop] = {}
-# Kept for their stats once all have closed, until the next one opens.
+# Every hop's channel. Closed ones stay, for their stats, until a hop opens when none is open.
 _channels: dict[int, Channel] = {}
 
 

@@ -27,7 +27,7 @@ def patch_process(pipeline_patched: ctypes.c_bool) -> None:
 
     check_every_init()
     after_import(p2p.MODULE, patch_pipeline)
-    # It imports the module above, and so is only half loaded when that is patched.
+    # `schedules` imports the module above, so it is only half loaded when that one is patched.
     after_import(_schedule.MODULE, _schedule.watch_schedules)
     after_import(_CHECKPOINT_MODULE, _patch_checkpointing)
     _patch_spawned_children(pipeline_patched)
@@ -43,10 +43,10 @@ def _patch_checkpointing() -> None:
 
 
 def _patch_spawned_children(pipeline_patched: ctypes.c_bool) -> None:
-    """Reaches the children of `spawn` and `forkserver`. Those of `fork` inherit the patches.
+    """Patches the children of `spawn` and `forkserver`. Those of `fork` inherit the patches.
 
-    Such a child unpickles its preparation data before it imports the script, and ignores
-    entries that it does not know.
+    Such a child unpickles its preparation data before it imports the script, and ignores entries
+    that it does not know.
     """
     original = multiprocessing.spawn.get_preparation_data
 

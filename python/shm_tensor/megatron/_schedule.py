@@ -1,7 +1,7 @@
-"""Tells which microbatch and chunk each transfer of Megatron's schedules belongs to.
+"""Works out which microbatch and chunk each transfer of Megatron's schedules belongs to.
 
-Megatron does not pass them down. But each kind of transfer comes in a known order within a step,
-so it is enough to hear of the step's start, and to count.
+Megatron does not pass them down. But within a step each kind of transfer comes in a known order, so
+it is enough to hook the step's start and count.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ _SCHEDULES = (
 
 
 class _Step:
-    """`order` lists (microbatch, chunk) as the forward passes run."""
+    """The transfers left in one step. `order` lists (microbatch, chunk) in forward order."""
 
     def __init__(self, order: list[tuple[int, int]], chunks: int) -> None:
         self.chunks = chunks
@@ -76,7 +76,7 @@ def _watched(module: ModuleType, schedule: Callable[..., Any]) -> Callable[..., 
     def run(*positional: Any, **arguments: Any) -> Any:
         global _step
         outer, _step = _step, None
-        with contextlib.suppress(Exception):  # A label is no reason to fail a step.
+        with contextlib.suppress(Exception):  # A missing label must not fail a step.
             _step = _plan_step(module, arguments)
         try:
             return schedule(*positional, **arguments)
@@ -88,7 +88,7 @@ def _watched(module: ModuleType, schedule: Callable[..., Any]) -> Callable[..., 
 
 
 def _plan_step(module: ModuleType, arguments: dict[str, Any]) -> _Step | None:
-    """Returns None where a microbatch may have several tensors, and counting would mislead."""
+    """Returns the step's order, or None if a microbatch may have several tensors."""
     model, count = arguments["model"], arguments["num_microbatches"]
     chunks = model if isinstance(model, list) else [model]
     is_split = module.get_model_type(chunks[0]).name == "encoder_and_decoder"

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import torch
 
 from .._native.work import Work
-from ..errors import ShmTensorError
+from ..errors import ShmTensorError, with_context
 from ._hops import hop
 from ._schedule import next_label
 
@@ -47,7 +47,7 @@ class Transfer(Generic[_T]):
         try:
             return self._work.wait(timeout)
         except ShmTensorError as error:
-            raise _during(self._action, error) from None
+            raise with_context(error, self._action) from None
 
     def is_completed(self) -> bool:
         return self._work.is_completed()
@@ -58,7 +58,7 @@ def send(kind: Kind, peer: int, tensor: torch.Tensor, group: object) -> Transfer
     try:
         return Transfer(hop(peer)._isend(tensor, kind, label), _SENDING[kind])
     except ShmTensorError as error:
-        raise _during(_SENDING[kind], error) from None
+        raise with_context(error, _SENDING[kind]) from None
 
 
 def receive(
@@ -68,17 +68,10 @@ def receive(
     try:
         return Transfer(hop(peer)._irecv(kind, out, label), _RECEIVING[kind])
     except ShmTensorError as error:
-        raise _during(_RECEIVING[kind], error) from None
+        raise with_context(error, _RECEIVING[kind]) from None
 
 
 def _label(kind: Kind, group: object, *, is_send: bool) -> int:
     is_forward = kind in (Kind.ACTIVATION, Kind.ACTIVATION_SHAPE)
     is_shape = kind in (Kind.ACTIVATION_SHAPE, Kind.GRADIENT_SHAPE)
     return next_label(is_send=is_send, is_forward=is_forward, is_shape=is_shape, group=group)
-
-
-def _during(action: str, error: ShmTensorError) -> ShmTensorError:
-    """Returns a copy of the error, with `action` before its cause."""
-    described = type(error)(f"{action}: {error.cause}", error.remedy)
-    vars(described).update(vars(error) | vars(described))
-    return described

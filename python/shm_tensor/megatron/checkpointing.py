@@ -1,6 +1,6 @@
 """Lets an older megatron-core save distributed checkpoints on a newer torch.
 
-Each flaw is found by provoking it, because builds that share a version string behave differently.
+Each bug is detected by triggering it, because builds with one version string behave differently.
 """
 
 import functools
@@ -22,10 +22,10 @@ _STRATEGIES = "megatron.core.dist_checkpointing.strategies"
 
 
 def patch_checkpointing() -> list[str]:
-    """Cures the installed megatron-core's saves, and returns one sentence for each change.
+    """Patches the installed megatron-core's saves, and returns one sentence for each change.
 
-    Call it on every rank before the first save. It changes nothing on a healthy pair of torch
-    and megatron-core, or when called again.
+    Call it on every rank before the first save. It changes nothing on a healthy pair of torch and
+    megatron-core, or when called again.
     """
     planner = _strategy_module("torch").MCoreSavePlanner
     changes = []
@@ -96,7 +96,7 @@ def _miscalls_write_item(writer_class: Any) -> bool:
         arguments = {name: offered[name] for name in signature.parameters if name in offered}
         writer_class.write_preloaded_data(**arguments)
         outcome = results.get_nowait()[1]
-    except Exception as error:  # A worker of another shape is newer than this flaw.
+    except Exception as error:  # A worker with another signature is newer than this bug.
         outcome = error
     return isinstance(outcome, TypeError) and "_write_item()" in str(outcome)
 
@@ -118,7 +118,7 @@ def _write_item(*arguments: Any) -> Any:
 
 
 def _carry_into_spawned_writers(writer_class: Any) -> None:
-    """Makes the pickled save function patch its own process, which imports Megatron afresh."""
+    """Makes the pickled save function apply the patch in the spawned writer process too."""
     original = writer_class.get_save_function_and_args
 
     @functools.wraps(original)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._connect.options import resolve_settings
-from .._native.tensors import flat, flat_destination
+from .._native.tensors import contiguous_destination, flat
 from .._settings import set_up_logging
 from ..errors import ShmTensorError
 from . import _hops
@@ -52,7 +52,7 @@ def _p2p_ops(
         if name.startswith("send"):
             transfers[name] = send(kind, peer, flat(tensor), group)
         else:
-            transfers[name] = receive(kind, peer, flat_destination(tensor), group)
+            transfers[name] = receive(kind, peer, flat(contiguous_destination(tensor)), group)
         _hops.tie_to_group(peer, group)
     return transfers
 
@@ -141,7 +141,7 @@ def _parameters(function: Callable[..., Any]) -> str:
 
 
 def _replacements(module: ModuleType) -> list[tuple[Any, str, Callable[..., Any]]]:
-    """Returns what to set where. Raises if a signature is unknown."""
+    """Returns each patch as (owner, name, replacement). Raises if a signature is unknown."""
     owner = getattr(module, "P2PCommunicator", module)
     shapes = _shapes_function if owner is module else _shapes_method
     stock = _parameters(_p2p_ops)
@@ -184,5 +184,5 @@ def enable(**options: Any) -> None:
         setattr(holder, name, replacement)
     watch_schedules()
     _hops.options.update(options)
-    # Which transport a run got matters enough to show without any logging set up.
+    # Show which transport each hop uses, even if the program has set up no logging.
     set_up_logging(logging.INFO)

@@ -1,4 +1,4 @@
-"""Reads what a Hugging Face safetensors checkpoint holds, from its index and headers alone."""
+"""Reads the tensor list of a Hugging Face safetensors checkpoint from its index and headers."""
 
 import json
 import os
@@ -18,7 +18,7 @@ class Checkpoint:
     config: dict[str, Any] | None
     index: dict[str, str] = field(default_factory=dict)
     tensors: dict[str, Header] = field(default_factory=dict)
-    # safetensors.torch.save_model maps here each tied name that it drops to the one it keeps.
+    # safetensors.torch.save_model records tied weights here: dropped name -> kept name.
     metadata: dict[str, str] = field(default_factory=dict)
     # File name -> kind of damage, and its description.
     damage: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -42,7 +42,7 @@ def read_checkpoint(location: str) -> Checkpoint:
             "Give a local folder, index or .safetensors file that you may read",
         ) from None
     except MemoryError:
-        pass  # Raised below, once the traceback has let go of what was read.
+        pass  # Raised below, once the traceback no longer holds what was read.
     raise ShmTensorError(
         f"there is not enough memory for the index and headers of {location}",
         "Raise the limit, or copy the checkpoint again if they are damaged",

@@ -1,4 +1,4 @@
-"""Tells the differences between two checkpoints that lose a weight from those that do not."""
+"""Compares two checkpoints, and sorts the differences into lost weights and harmless ones."""
 
 import re
 from collections.abc import Iterator
@@ -52,7 +52,9 @@ def compare(source: Checkpoint, export: Checkpoint) -> Iterator[Finding]:
             spared.add(name)
             yield note
         else:
-            yield Finding("failure", "missing", name, _whereabouts(name, header, source, export))
+            yield Finding(
+                "failure", "missing", name, _describe_missing(name, header, source, export)
+            )
     for name, header in export.tensors.items():
         if name not in matched:
             note = _harmless(name, header, "only in the export", source, export)
@@ -89,6 +91,7 @@ def _changes(name: str, before: Header, after: Header) -> Iterator[Finding]:
 def _harmless(
     name: str, header: Header, where: str, lacking: Checkpoint, holding: Checkpoint
 ) -> Finding | None:
+    """Returns a note if `lacking` does not need this tensor, as it is derived or tied."""
     if is_derived(name, header):
         return Finding("note", "derived", name, f"{where}; the model computes it")
     twins = [lacking.metadata.get(name, "")]
@@ -103,7 +106,7 @@ def _harmless(
 
 
 def _ties_embeddings(*checkpoints: Checkpoint) -> bool:
-    """Whether the configs tie the output layer. Its shape is the embedding's either way."""
+    """Whether the configs tie the output layer to the embedding. The shapes cannot tell."""
     verdicts = []
     for config in filter(None, (checkpoint.config for checkpoint in checkpoints)):
         text = config.get("text_config")
@@ -113,7 +116,7 @@ def _ties_embeddings(*checkpoints: Checkpoint) -> bool:
     return bool(verdicts) and all(verdicts)
 
 
-def _whereabouts(name: str, header: Header, source: Checkpoint, export: Checkpoint) -> str:
+def _describe_missing(name: str, header: Header, source: Checkpoint, export: Checkpoint) -> str:
     detail = f"{_describe(header)} of the source"
     if _VOCABULARY.search(name) and not (source.config or export.config):
         return f"{detail}; if it is tied, put the model's config.json beside the weights"

@@ -32,7 +32,7 @@ class Header:
 
 
 class Damaged(Exception):
-    """A file is not whole safetensors. `kind` is that of the finding."""
+    """A file is not a complete safetensors file. `kind` becomes the finding's kind."""
 
     def __init__(self, kind: str, detail: str) -> None:
         super().__init__(detail)

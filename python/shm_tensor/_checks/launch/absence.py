@@ -7,7 +7,7 @@ from .problems import Problem
 
 
 def describe_absence(arrivals: Counter[int], size: int) -> Problem | None:
-    """Returns None if all have come. `arrivals` counts how often each rank signed in."""
+    """Names the missing ranks, or returns None. `arrivals` counts each rank's sign-ins."""
     missing = [rank for rank in range(size) if rank not in arrivals]
     if not missing:
         return None

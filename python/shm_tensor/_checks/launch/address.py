@@ -24,7 +24,7 @@ class Address:
         self, rank: int | None, size: int, environ: Mapping[str, str]
     ) -> Iterator[Problem]:
         remedy = _how_to_address(environ)
-        # A usual name may resolve later, as a pod's does. An unusual one may be in /etc/hosts.
+        # A well-formed name may resolve later, as a pod's does. An odd one may be in /etc/hosts.
         if not _USUAL_HOST.fullmatch(self.host) and not _resolves(self.host):
             yield Problem("failure", f"{self.setting} is not one host name or address", remedy)
         if size > 1 and self.port == 0:

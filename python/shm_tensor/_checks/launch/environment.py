@@ -18,7 +18,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 @dataclass(frozen=True)
-class Claim:
+class Sourced:
     """A number, and the variable or argument that gave it."""
 
     source: str
@@ -32,20 +32,20 @@ class Claim:
 class Task:
     """This process's place in a job of Slurm or Open MPI, as far as it is known."""
 
-    rank: Claim | None = None
-    size: Claim | None = None
+    rank: Sourced | None = None
+    size: Sourced | None = None
     sign_of_several_nodes: str | None = None
 
 
 def launch_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """Returns the launchers' variables that are set, from a fixed list that has no secret."""
+    """Returns the launchers' variables that are set. The list is fixed, and holds no secrets."""
     return {name: environ[name] for name in VARIABLES if name in environ}
 
 
-def read_number(environ: Mapping[str, str], name: str) -> Claim | None:
+def read_number(environ: Mapping[str, str], name: str) -> Sourced | None:
     """Returns the variable's number, or None if it is unset or malformed."""
     try:
-        return Claim(name, int(environ.get(name, "")))
+        return Sourced(name, int(environ.get(name, "")))
     except ValueError:
         return None
 
@@ -56,7 +56,7 @@ def read_task(environ: Mapping[str, str]) -> Task:
         return Task()
     # mpirun goes first: in an allocation, Slurm's variables describe its daemons.
     if rank := read_number(environ, "OMPI_COMM_WORLD_RANK"):
-        spread = _spread(environ, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+        spread = _sign_of_spread(environ, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
         return Task(rank, read_number(environ, "OMPI_COMM_WORLD_SIZE"), spread)
     if not _is_slurm_shell(environ) and (rank := read_number(environ, "SLURM_PROCID")):
         size = _slurm_count(environ, "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS")
@@ -71,7 +71,7 @@ def sign_of_several_nodes(environ: Mapping[str, str]) -> str | None:
         return sign
     if _torchrun_store_is_here(environ):
         return None
-    return _spread(environ, "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+    return _sign_of_spread(environ, "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 def uses_torchrun_store(environ: Mapping[str, str]) -> bool:
@@ -84,19 +84,23 @@ def _is_slurm_shell(environ: Mapping[str, str]) -> bool:
     return step.value >= _FIRST_SPECIAL_STEP if step else "SLURM_TASK_PID" in environ
 
 
-def _slurm_count(environ: Mapping[str, str], *names: str) -> Claim | None:
-    """Returns the last name's count, the step's own, under the first name that agrees with it."""
+def _slurm_count(environ: Mapping[str, str], *names: str) -> Sourced | None:
+    """Returns the count in the last variable that is set, which is the step's own.
+
+    It is attributed to the first of `names` that has the same value.
+    """
     counts = list(filter(None, (read_number(environ, name) for name in names)))
     return next((count for count in counts if count.value == counts[-1].value), None)
 
 
-def _spread(environ: Mapping[str, str], total_name: str, per_node_name: str) -> str | None:
+def _sign_of_spread(environ: Mapping[str, str], total_name: str, per_node_name: str) -> str | None:
+    """Returns the two variables as text, if they show that the job spans several nodes."""
     total, per_node = read_number(environ, total_name), read_number(environ, per_node_name)
     return f"{total}, {per_node}" if total and per_node and per_node.value < total.value else None
 
 
 def _torchrun_store_is_here(environ: Mapping[str, str]) -> bool:
-    """Whether torchrun's store is on this machine, where several torchruns look like nodes."""
+    """Whether torchrun's store is on this machine, so that its "nodes" may all be local."""
     if not uses_torchrun_store(environ):
         return False
     try:

@@ -59,7 +59,11 @@ def _check_and_init(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """Refuses what cannot work, warns of the rest, and lets torch form the group."""
+    """Checks the launch, and then calls torch's init_process_group under a roll call.
+
+    A launch that cannot work raises Refusal, and one that looks wrong gets a warning. A one-rank
+    group on its own store, MPI, the fake backend and unknown URL schemes go to torch unchecked.
+    """
 
     def init() -> None:
         original(backend, init_method, timeout, world_size, rank, store, *args, **kwargs)

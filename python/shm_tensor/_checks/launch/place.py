@@ -6,17 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
-from .environment import VARIABLES, Claim, read_number, read_task
+from .environment import VARIABLES, Sourced, read_number, read_task
 from .problems import Level, Problem, Refusal
 
 
 @dataclass(frozen=True)
 class Place:
-    """Each list goes from the outermost launcher to the caller's argument. The last one counts."""
+    """A process's rank and world size, according to each source that gives them.
 
-    ranks: list[Claim]
-    sizes: list[Claim]
-    # One of the two comes from a source that torch does not read.
+    Each list goes from the outermost launcher to the caller's argument, and the last entry wins.
+    """
+
+    ranks: list[Sourced]
+    sizes: list[Sourced]
+    # The rank or the size comes from a source that torch does not read.
     is_filled_in: bool
 
     @property
@@ -28,14 +31,14 @@ class Place:
         return self.sizes[-1].value
 
     def problems(self) -> Iterator[Problem]:
-        for claims, meaning, alternative in (
+        for numbers, meaning, alternative in (
             (self.sizes, "the number of processes that were started", "start that many processes"),
             (self.ranks, "this process's place in the job", "give each process its own rank"),
         ):
-            for other in claims[1:]:
-                if other.value != claims[0].value:
-                    cause = f"{other} contradicts {claims[0]}, {meaning}"
-                    remedy = _remedy(claims[0], other, alternative)
+            for other in numbers[1:]:
+                if other.value != numbers[0].value:
+                    cause = f"{other} contradicts {numbers[0]}, {meaning}"
+                    remedy = _remedy(numbers[0], other, alternative)
                     yield Problem(self._level_of_contradicting(other), cause, remedy)
         if self.sizes and self.size < 1:
             cause = f"{self.sizes[-1]} leaves no room for a rank"
@@ -48,13 +51,17 @@ class Place:
                 "The world size must count the processes of all nodes",
             )
 
-    def _level_of_contradicting(self, claim: Claim) -> Level:
+    def _level_of_contradicting(self, number: Sourced) -> Level:
         if self.is_filled_in:
             return "failure"  # torch alone would refuse, and we do not guess.
-        return "hint" if claim.source in VARIABLES and self._is_one_of_a_tasks() else "warning"
+        return (
+            "hint"
+            if number.source in VARIABLES and self._fits_several_ranks_per_task()
+            else "warning"
+        )
 
-    def _is_one_of_a_tasks(self) -> bool:
-        """Whether the numbers fit tasks that each start several ranks, as with DeepSpeed."""
+    def _fits_several_ranks_per_task(self) -> bool:
+        """Whether the numbers fit a job whose tasks each start several ranks, as with DeepSpeed."""
         if not (self.ranks and self.sizes) or self.sizes[0].value < 1:
             return False
         per_task, rest = divmod(self.size, self.sizes[0].value)
@@ -64,7 +71,7 @@ class Place:
 def read_place(
     environ: Mapping[str, str], url: str = "env://", rank: Any = -1, world_size: Any = -1
 ) -> Place:
-    """Collects the claims of the launchers and of init_process_group's arguments."""
+    """Collects the rank and world size from the launchers and init_process_group's arguments."""
     parts, task = urlparse(url), read_task(environ)
     query = dict(parse_qsl(parts.query))
     lists, is_filled_in = [], False
@@ -81,17 +88,17 @@ def read_place(
     return Place(lists[0], lists[1], is_filled_in)
 
 
-def _argument(name: str, value: Any, query: Mapping[str, str]) -> Claim | None:
+def _argument(name: str, value: Any, query: Mapping[str, str]) -> Sourced | None:
     source = f"init_method's {name}" if name in query else f"the argument {name}"
     try:
         if name in query:
-            return Claim(source, int(query[name]))
-        return None if value is None or value == -1 else Claim(source, operator.index(value))
+            return Sourced(source, int(query[name]))
+        return None if value is None or value == -1 else Sourced(source, operator.index(value))
     except (TypeError, ValueError):
         raise Refusal(f"{source}={query.get(name, value)!r} is not an int", "Convert it") from None
 
 
-def _remedy(first: Claim, other: Claim, alternative: str) -> str:
+def _remedy(first: Sourced, other: Sourced, alternative: str) -> str:
     if other.source in VARIABLES:
         return f"Unset {other.source} or set it from {first.source} in each task, or {alternative}"
     return f"Leave the argument out, or {alternative}"

@@ -8,7 +8,7 @@ from typing import Literal
 
 from ...errors import ShmTensorError
 
-# A failure cannot work. A warning may be meant. A hint is usual in healthy launches, so it is
+# A failure cannot work. A warning may be intended. A hint is common in healthy launches, so it is
 # shown only once the ranks fail to meet.
 Level = Literal["failure", "warning", "hint"]
 
@@ -26,7 +26,7 @@ class Problem:
 
 
 class Refusal(ShmTensorError, ValueError):
-    """The launch cannot work. A ValueError like torch's, which scripts catch to run alone."""
+    """The launch cannot work. Like torch's error it is a ValueError, which scripts catch."""
 
 
 def merge(problems: Iterable[Problem]) -> tuple[str, str]:
@@ -43,7 +43,7 @@ def warn_once(problem: Problem) -> None:
 
 
 def report(line: str) -> None:
-    """Writes a line to stderr. Not with `warnings`, whose filters could end the launch."""
+    """Writes a line to stderr. It avoids `warnings`, whose filters could end the launch."""
     with contextlib.suppress(OSError, ValueError, AttributeError):  # It may be closed, or None.
         sys.stderr.write(f"shm-tensor: {line}\n")
         sys.stderr.flush()
@@ -52,7 +52,7 @@ def report(line: str) -> None:
 def error_like(
     original: Exception, kind: type[ShmTensorError], cause: str, remedy: str
 ) -> ShmTensorError:
-    """Returns a `kind` that is also of torch's error's type, so that handlers of either work."""
+    """Returns an error that is both a `kind` and of `original`'s type, so either handler works."""
     members = {"__module__": kind.__module__, "__reduce__": lambda _: (kind, (cause, remedy))}
     error: ShmTensorError = type(kind.__name__, (kind, type(original)), members)(cause, remedy)
     return error

@@ -1,6 +1,7 @@
-"""Says which ranks are missing while torch waits for them.
+"""Reports which ranks are missing while torch waits for them.
 
-It only watches, from a thread: torch does the waiting, so no launch depends on the roll call.
+Each rank signs in by appending its number to a key in the store. A thread does that, and only
+watches: torch does the waiting, so no launch depends on the roll call.
 """
 
 import atexit
@@ -24,7 +25,7 @@ _LONGEST_SILENCE_SECONDS = 60.0
 
 
 class RollCall:
-    """Watches for as long as its `with` block lasts, and longer if told to linger."""
+    """Watches for missing ranks during its `with` block, and after it if linger() is called."""
 
     def __init__(
         self,
@@ -34,11 +35,11 @@ class RollCall:
         key: str,
         open_store: Callable[[], dist.Store],
         unopened: Problem,
-        doubts: Sequence[Problem],
+        problems: Sequence[Problem],
     ) -> None:
         self.absence: Problem | None = None  # As of the last look.
         self._rank, self._size, self._limit, self._key = rank, size, limit, key
-        self._open_store, self._unopened, self._doubts = open_store, unopened, doubts
+        self._open_store, self._unopened, self._problems = open_store, unopened, problems
         self._store: dist.Store | None = None
         self._has_signed_in = False
         self._is_reporter = True
@@ -60,17 +61,18 @@ class RollCall:
         self._store = None
 
     def linger(self) -> None:
-        """Watches on, until all ranks have come, the time is up or the group is destroyed."""
+        """Keeps watching until all ranks have come, the time is up or the group is destroyed."""
         self._is_lingering = True
         self._ended.clear()
         self.__enter__()
-        atexit.register(self.__exit__)  # A thread that returns from torch after exit would abort.
+        # A thread that returned from torch after exit would abort the process.
+        atexit.register(self.__exit__)
 
     def waited(self) -> float:
         return time.monotonic() - self._start
 
     def sign_in_late(self, store: dist.Store) -> None:
-        """Signs in a rank that did not have to wait, for the sake of those that still watch."""
+        """Signs in a rank that did not have to wait, so that no other reports it missing."""
         with contextlib.suppress(RuntimeError):
             self._sign_in(store)
 
@@ -116,5 +118,5 @@ class RollCall:
         if self.absence is not None and self._is_reporter:
             of_limit = f" of {self._limit:g}" if math.isfinite(self._limit) else ""
             verb = "has run ahead for" if self._is_lingering else "has waited"
-            cause, remedy = merge([self.absence, *self._doubts])
+            cause, remedy = merge([self.absence, *self._problems])
             report(f"rank {self._rank} {verb} {waited:.0f}{of_limit} s: {cause}. {remedy}")

@@ -1,4 +1,4 @@
-"""Gives the roll call its own way into the store at which torch's ranks meet."""
+"""Opens a separate connection, for the roll call, to the store at which torch's ranks meet."""
 
 import os
 import socket
@@ -20,7 +20,7 @@ def innermost(store: dist.Store) -> dist.Store:
 
 
 def open_store(url: str, given: dist.Store | None, size: int) -> dist.Store:
-    """Opens the store as a guest. Raises OSError or RuntimeError if it is not there yet."""
+    """Opens the store as a client. Raises OSError or RuntimeError if it is not there yet."""
     if given is not None:
         store = innermost(given)
         # A TCPStore serves one call at a time, and torch is waiting in one.

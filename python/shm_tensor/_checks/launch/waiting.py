@@ -17,7 +17,7 @@ from .problems import Problem, error_like, merge
 from .roll_call import RollCall
 from .stores import innermost, open_store
 
-# By world size. A store may outlive a group, so each group has its own list of ranks.
+# Groups formed so far, by world size. A store may outlive a group, so each needs its own key.
 _groups_formed: Counter[int] = Counter()
 
 
@@ -27,9 +27,9 @@ def init_with_roll_call(
     url: str,
     store: dist.Store | None,
     limit: float,
-    doubts: list[Problem],
+    problems: list[Problem],
 ) -> None:
-    """Calls `init`. If it fails, its error names the missing ranks and these doubts."""
+    """Calls `init`. If it fails, raises an error that names the missing ranks and `problems`."""
     is_tcp = urlparse(url).scheme in ("env", "tcp")
     attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{_groups_formed[place.size]}"
     roll_call = RollCall(
@@ -39,24 +39,24 @@ def init_with_roll_call(
         f"shm_tensor/roll_call/{place.size}/{attempt}",
         functools.partial(open_store, url, store, place.size),
         _unopened_store(url, is_tcp),
-        doubts,
+        problems,
     )
     try:
         with roll_call:
             init()
     except RuntimeError as error:
-        if explained := _explain(error, place.rank, roll_call, limit, doubts):
+        if explained := _explain(error, place.rank, roll_call, limit, problems):
             raise explained from error
         raise
     _groups_formed[place.size] += 1
     if is_tcp and place.size > 1:
         roll_call.sign_in_late(innermost(distributed_c10d._get_default_store()))
-        if place.rank in (0, place.size - 1) and _has_waited_for_nobody():
+        if place.rank in (0, place.size - 1) and _init_did_not_wait():
             roll_call.linger()
 
 
-def _has_waited_for_nobody() -> bool:
-    """Whether neither the store nor the backend made sure of the other ranks, as with NCCL."""
+def _init_did_not_wait() -> bool:
+    """Whether init returned without waiting for the other ranks, as with NCCL under torchrun."""
     return uses_torchrun_store(os.environ) and "gloo" not in dist.get_backend_config()
 
 
@@ -73,7 +73,7 @@ def _unopened_store(url: str, is_tcp: bool) -> Problem:
 
 
 def _explain(
-    error: RuntimeError, rank: int, roll_call: RollCall, limit: float, doubts: list[Problem]
+    error: RuntimeError, rank: int, roll_call: RollCall, limit: float, problems: list[Problem]
 ) -> ShmTensorError | None:
     """Returns torch's error with its likely cause, or None if the check knows of none."""
     if isinstance(error, ShmTensorError):
@@ -87,7 +87,7 @@ def _explain(
         )
     # torch 2.4 gives up connecting once its next try, a second later, would be too late.
     has_timed_out = roll_call.waited() >= limit - (1 if "timed out" in headline else 0)
-    cause, remedy = merge(filter(None, (roll_call.absence, *doubts)))
+    cause, remedy = merge(filter(None, (roll_call.absence, *problems)))
     if has_timed_out:
         cause = f"rank {rank} gave up after {limit:g} s: {cause or 'the group did not form'}"
         remedy = remedy or "Read the other ranks' logs"

@@ -13,13 +13,13 @@ from dataclasses import asdict
 from . import environment
 from .findings import Finding, failure, warning
 
-# With the interpreter's start and end, within 30 s.
+# The time for the checks. It keeps the whole command within 30 s.
 _SECONDS = 26.0
 _Check = Callable[[], Iterable[Finding]]
 
 
 def _run_side_by_side(checks: dict[str, _Check], deadline: float) -> tuple[list[Finding], bool]:
-    """Returns the findings, and whether every check has ended."""
+    """Runs each check on a thread. Returns the findings, and whether all ended in time."""
     found: dict[str, list[Finding]] = {name: [] for name in checks}
 
     def run_one(name: str) -> None:
@@ -48,7 +48,7 @@ def _examine(deadline: float) -> tuple[list[Finding], bool]:
     checks: dict[str, _Check] = {"memlock": environment.check_memlock}
     if importlib.util.find_spec("torch") is not None:
         checks["launch"] = environment.check_launch
-    if build.status == "ok" and not variables:  # With a bad one, every transfer would fail.
+    if build.status == "ok" and not variables:  # With a bad variable, every transfer would fail.
         from . import transfers
 
         checks |= transfers.checks(deadline - 1)
@@ -57,7 +57,7 @@ def _examine(deadline: float) -> tuple[list[Finding], bool]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # The trials' records would pass for a newer run of the job that is being looked into.
+    # `explain` would take the trials' records for a newer run of the user's job.
     os.environ.pop("SHM_TENSOR_TRACE_DIR", None)
     findings, all_ended = _examine(time.monotonic() + _SECONDS)
     status = int(any(finding.status == "failure" for finding in findings))
@@ -67,7 +67,8 @@ def run(arguments: argparse.Namespace) -> int:
         report = {"ok": status == 0, "rank": rank and int(rank), "checks": checks}
         text = json.dumps(report, indent=None if rank else 2)
     else:
-        text = "\n".join(f"[rank {rank}] " * bool(rank) + finding.line() for finding in findings)
+        prefix = f"[rank {rank}] " if rank else ""
+        text = "\n".join(prefix + finding.line() for finding in findings)
     # One write, so that ranks do not interleave.
     sys.stdout.write(text + "\n")
     sys.stdout.flush()

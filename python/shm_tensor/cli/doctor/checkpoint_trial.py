@@ -19,7 +19,7 @@ _REMEDY = "Install a megatron-core that is newer than this torch"
 
 
 def try_checkpoint() -> None:
-    """Raises what a real save or load would. For a process that has no process group yet."""
+    """Saves and loads a checkpoint, and raises on failure. There must be no process group yet."""
     from megatron.core import dist_checkpointing
     from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 

@@ -14,7 +14,7 @@ from ..ranks import STEP_SECONDS, Rank, start_two_ranks
 from .findings import failure, ok, warning
 
 _REMEDY = "Run shm-tensor selftest --device cuda for more"
-_ROUNDS = 20  # The first go through the host, while the ranks shake hands.
+_ROUNDS = 20  # The first rounds go through the host, until the IPC handshake has ended.
 
 
 def _exchange(rank: Rank) -> str | None:

@@ -17,7 +17,7 @@ class Finding:
         return f"{self.status:<8}{self.check:<14}{self.detail}{remedy}"
 
     def print_json(self) -> None:
-        """Hands the finding to doctor, from a trial in a process of its own."""
+        """Prints the finding as JSON, which is how a trial's process passes it to doctor."""
         print(f"\n{json.dumps(asdict(self))}", flush=True)
 
 

@@ -54,7 +54,7 @@ def _check_architectures(archs: list[str]) -> Iterator[Finding]:
 
 
 def _failure_from(check: str, error: BaseException, fallback: str) -> Finding:
-    """Reports our errors and the guard's by their cause and remedy, and others by their text."""
+    """Returns a failure with the error's cause and remedy, or else its text and `fallback`."""
     cause, remedy = getattr(error, "cause", str(error)), getattr(error, "remedy", "")
     return failure(check, cause, remedy or fallback)
 
@@ -93,7 +93,7 @@ def _check_transport(name: str, deadline: float) -> Iterator[Finding]:
 
 
 def _select_the_jobs_gpu() -> None:
-    """The GPU decides which adapter is tried."""
+    """Selects the GPU that the job would use, since that decides which adapter is tried."""
     with contextlib.suppress(RuntimeError):  # The check of the GPUs reports it.
         if torch.cuda.is_available():
             torch.cuda.init()

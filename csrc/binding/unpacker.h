@@ -8,14 +8,14 @@
 namespace shm_tensor::binding {
 
 // Turns a message's bytes or ticket into a tensor, on the current stream. The GIL guards it.
-class Landing {
+class Unpacker {
  public:
   bool is_worth_uploading(const Arrival& arrival) const {
     constexpr std::size_t kWorthwhile = 2 << 20;
     return arrival.length >= delivery_.queued + kWorthwhile;
   }
 
-  // Queues the copy of what has come of a staged message.
+  // Queues the upload of the part of a staged message that has arrived.
   void upload(Endpoint& endpoint, const Destination& out, const Descriptor& message,
               const Arrival& arrival) {
     const DevicePath* const gpu = prepare(endpoint, out, message);
@@ -25,8 +25,8 @@ class Landing {
     gpu->link->upload(delivery_, arrival, device_address(tensor_), stream);
   }
 
-  // Returns the message's values, or an undefined tensor if they are already in `out`. After a
-  // timeout, call it again.
+  // Returns the message's values, or an undefined tensor if they are already in `out`. It may be
+  // retried after a timeout.
   at::Tensor take(Endpoint& endpoint, const Destination& out, Receive& receive,
                   const Deadline& deadline) {
     const Descriptor& message = receive.descriptor;
@@ -34,7 +34,7 @@ class Landing {
       const cuda::Stream stream = gpu->current_stream();
       const WithoutGil unlocked;
       gpu->link->deliver(receive, delivery_, device_address(tensor_), stream, deadline);
-      // Torch's copy to the CPU would wait with no deadline.
+      // Wait here, because torch's copy to the CPU would wait with no deadline.
       if (out && out.device().is_cpu()) gpu->link->await(receive, stream, deadline);
       if (is_out_) return {};
       return out ? tensor_ : tensor_.to(*destination_);
@@ -47,7 +47,8 @@ class Landing {
   }
 
  private:
-  // Chooses where on a GPU the values are first put. Null if they stay on the CPU.
+  // Sets `tensor_` to the GPU tensor that first gets the values, which is `out` if possible.
+  // Returns the channel's GPU, or null if the values stay on the CPU.
   const DevicePath* prepare(Endpoint& endpoint, const Destination& out, const Descriptor& message) {
     const bool out_on_gpu = out && out.device().is_cuda();
     if (!out_on_gpu && message.placement == Placement::kHost) return nullptr;

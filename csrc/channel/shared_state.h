@@ -31,16 +31,17 @@ struct Stats {
   Clock::duration waited{};
 };
 
-// What a channel's sending and receiving halves share. The channel's mutex guards it.
-class Link {
+// The state that a channel's Sender and Receiver share. The channel's mutex guards it.
+class SharedState {
  public:
-  Link(std::unique_ptr<Transport> carrier, const ChannelOptions& chosen)
+  SharedState(std::unique_ptr<Transport> carrier, const ChannelOptions& chosen)
       : transport(std::move(carrier)),
         options(chosen),
         recorder(chosen.history_length),
         posted_(transport->delivered()) {}
 
-  // Returns the frame's number, to compare with Transport::delivered().
+  // Posts a frame, or queues it while the transport is full. Returns the frame's number, to compare
+  // with Transport::delivered().
   std::uint64_t post(const Frame& frame, bool urgent = false) {
     if (transport && (backed_up() || !transport->post(frame, urgent))) {
       waiting_.emplace_back(frame, urgent);
@@ -56,6 +57,7 @@ class Link {
     return post(frame, urgent);
   }
 
+  // Posts queued frames until the transport is full again. Returns whether any left.
   bool flush() {
     const std::size_t before = waiting_.size();
     while (backed_up() && transport->post(waiting_.front().first, waiting_.front().second)) {
@@ -64,6 +66,7 @@ class Link {
     return waiting_.size() != before;
   }
 
+  // Whether frames are queued, waiting for room in the transport.
   bool backed_up() const { return !waiting_.empty(); }
   void drop_frames() { waiting_.clear(); }
 
@@ -83,7 +86,7 @@ class Link {
     finish(operation, std::move(error), state);
   }
 
-  // Without a state it leaves no record.
+  // Marks an operation as done, and records it in `state`. With no state it leaves no record.
   void finish(const std::shared_ptr<Operation>& operation, std::optional<Error> error,
               std::optional<RecordState> state) {
     operation->error = std::move(error);
@@ -94,14 +97,15 @@ class Link {
     finished_any = true;
   }
 
-  // Dropping a tensor can take the GIL or this channel's mutex, so a caller's thread does it later.
+  // Sets an object aside for a caller's thread to destroy, once that has unlocked the mutex.
+  // Destroying a tensor can take the GIL or this channel's mutex.
   void discard(std::shared_ptr<void> thing) {
     if (thing) discarded.push_back(std::move(thing));
   }
 
   std::string peer_name() const { return "rank " + std::to_string(options.peer); }
 
-  // For example "rank 0, sending to rank 1 with tag 3: ...".
+  // Adds the operation to an error, as in "rank 0, sending to rank 1 with tag 3: ...".
   Error explain(const char* doing, const Subject& subject, const Error& cause) const {
     return cause.after("rank " + std::to_string(options.rank) + ", " + doing + " " + peer_name() +
                        " with " + subject.text() + ": ");
@@ -114,7 +118,7 @@ class Link {
   bool is_closing = false;
   std::vector<std::shared_ptr<void>> discarded;
   bool finished_any = false;
-  bool needs_attention = false;
+  bool control_is_due = false;
 
  private:
   std::deque<std::pair<Frame, bool>> waiting_;

@@ -12,10 +12,10 @@
 
 namespace shm_tensor::cuda {
 
-// Makes objects that are destroyed on a thread of their own.
+// Makes shared objects whose destructors run on a short-lived thread.
 //
 // Freeing memory, unpinning it or closing an import can wait for the whole GPU, with no deadline.
-class Disposal {
+class AsyncDeleter {
  public:
   template <typename Thing, typename... Arguments>
   std::shared_ptr<Thing> make(Arguments&&... arguments) {

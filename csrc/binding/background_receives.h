@@ -13,15 +13,15 @@ namespace shm_tensor::binding {
 
 // A channel's receives that are delivered without a wait(): those into a CUDA `out`, and those
 // whose Work was dropped. They keep the order in which they were posted. The GIL guards it.
-class UnattendedReceives {
+class BackgroundReceives {
  public:
   class Entry {
    public:
     virtual ~Entry() = default;
     virtual const std::shared_ptr<Receive>& operation() const = 0;
-    // Delivers a finished receive. Returns null, or when to try again. Without a deadline it waits
-    // for nothing, and makes no stream wait.
-    virtual Condition deliver_unasked(const Deadline* deadline) = 0;
+    // Delivers a finished receive. Returns null, or the condition for trying again. With no
+    // deadline, neither the host nor any stream waits.
+    virtual Condition deliver_in_background(const Deadline* deadline) = 0;
 
     std::uint64_t number = 0;  // Its place in the order of posting.
     bool is_dropped = false;
@@ -30,17 +30,17 @@ class UnattendedReceives {
   bool is_empty() const { return entries_.empty(); }
   std::uint64_t next_number() { return ++count_; }
 
-  // The result expires once the entry has left.
+  // Adds a receive. Returns a token that expires when it is removed.
   std::weak_ptr<void> add(const std::shared_ptr<Entry>& entry) {
     return entries_.try_emplace(entry->number, Kept{entry}).first->second.token;
   }
-  void remove(std::uint64_t number) { const auto dies_last = entries_.extract(number); }
+  // Destroys the entry only after it has left the map, since its destructor may run Python code.
+  void remove(std::uint64_t number) { const auto removed = entries_.extract(number); }
 
-  // In place of an empty std::optional, which gcc 12 takes for uninitialised.
+  // Matches no tag. An empty std::optional would draw a false warning from gcc 12.
   static constexpr std::int64_t kNoTag = std::numeric_limits<std::int64_t>::min();
 
-  // Delivers, of the finished receives that were posted before `number`, those that were dropped
-  // and those with this tag.
+  // Delivers the finished receives posted before `number` that were dropped or have this tag.
   void deliver_before(std::uint64_t number, std::int64_t tag, const Deadline& deadline) {
     if (entries_.empty()) return;
     for (const auto& entry : finished_up_to(number - 1)) {
@@ -70,7 +70,8 @@ class UnattendedReceives {
     std::shared_ptr<void> token = std::make_shared<bool>();
   };
 
-  // A copy, because a delivery lets other threads run.
+  // Returns the finished receives up to `number`. It is a copy, since a delivery can release the
+  // GIL.
   std::vector<std::shared_ptr<Entry>> finished_up_to(std::uint64_t number) const {
     std::vector<std::shared_ptr<Entry>> finished;
     for (const auto& [its_number, kept] : entries_) {
@@ -83,9 +84,9 @@ class UnattendedReceives {
   Condition deliver(Entry& entry, const Deadline* deadline) {
     const py::error_scope keeps_the_exception_in_flight;
     try {
-      if (Condition later = entry.deliver_unasked(deadline)) return later;
+      if (Condition later = entry.deliver_in_background(deadline)) return later;
     } catch (const std::exception& error) {
-      // Otherwise wait() meets the same error.
+      // If the Work is still held, its wait() raises the same error.
       if (entry.is_dropped) {
         std::fprintf(stderr, "shm_tensor: a receive whose Work was dropped failed: %s\n",
                      error.what());

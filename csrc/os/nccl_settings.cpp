@@ -1,16 +1,11 @@
-#include "os/settings.h"
+#include "os/nccl_settings.h"
 
-#include <ifaddrs.h>
-#include <net/if.h>
-#include <netdb.h>
-#include <netinet/in.h>
 #include <pwd.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <fstream>
-#include <memory>
-#include <tuple>
 
 #include "os/error.h"
 
@@ -18,10 +13,10 @@ namespace shm_tensor {
 namespace {
 
 std::string trimmed(const std::string& text) {
-  constexpr const char* kLitter = " \t\r\n\"'";
-  const auto first = text.find_first_not_of(kLitter);
+  constexpr const char* kPadding = " \t\r\n\"'";
+  const auto first = text.find_first_not_of(kPadding);
   if (first == std::string::npos) return "";
-  return text.substr(first, text.find_last_not_of(kLitter) - first + 1);
+  return text.substr(first, text.find_last_not_of(kPadding) - first + 1);
 }
 
 bool take_prefix(std::string& text, char prefix) {
@@ -30,27 +25,13 @@ bool take_prefix(std::string& text, char prefix) {
   return true;
 }
 
-// Empty for what is not an IP address, or not one that another host could use.
-std::string numeric_ip(const sockaddr* address) {
-  if (address == nullptr) return "";
-  const bool v6 = address->sa_family == AF_INET6;
-  if (!v6 && address->sa_family != AF_INET) return "";
-  if (v6 && IN6_IS_ADDR_LINKLOCAL(&reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr)) {
-    return "";
-  }
-  char text[NI_MAXHOST]{};
-  ::getnameinfo(address, v6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in), text, sizeof text,
-                nullptr, 0, NI_NUMERICHOST);
-  return text;
-}
-
 }  // namespace
 
 std::vector<std::string> NcclSettings::default_files() {
   constexpr const char* kSystemFile = "/etc/nccl.conf";
   const char* named = std::getenv("NCCL_CONF_FILE");
   if (named != nullptr && *named != '\0') return {named, kSystemFile};
-  // NCCL asks the user database, and not HOME.
+  // NCCL takes the home folder from the user database, and not from HOME.
   passwd entry{};
   passwd* user = nullptr;
   std::vector<char> strings(16 << 10);
@@ -115,33 +96,6 @@ bool NameFilter::admits(const std::string& name, int port) const {
            return (exact_ ? name == entry.name : name.rfind(entry.name, 0) == 0) &&
                   (entry.port.empty() || port == 0 || entry.port == std::to_string(port));
          });
-}
-
-std::string choose_local_ip(const std::string& preferred) {
-  const NcclSettings nccl;
-  const std::string list = nccl.text("NCCL_SOCKET_IFNAME");
-  const NameFilter allowed(list);
-  const NameFilter routable("^docker,virbr,br-,cni,flannel");
-  ifaddrs* first = nullptr;
-  if (::getifaddrs(&first) != 0) throw_errno("list the network interfaces");
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, ::freeifaddrs);
-
-  std::string best;
-  std::tuple<bool, bool, bool, bool> best_merit;
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    const std::string ip = numeric_ip(entry->ifa_addr);
-    if (ip.empty() || (entry->ifa_flags & IFF_UP) == 0 || !allowed.admits(entry->ifa_name))
-      continue;
-    const std::tuple merit{(entry->ifa_flags & IFF_LOOPBACK) == 0, ip == preferred,
-                           routable.admits(entry->ifa_name), entry->ifa_addr->sa_family == AF_INET};
-    if (best.empty() || merit > best_merit) std::tie(best, best_merit) = std::tie(ip, merit);
-  }
-  if (best.empty()) {
-    throw Error(Fault::kUnavailable,
-                "no network interface with an address is up" +
-                    (list.empty() ? "" : " in " + nccl.describe("NCCL_SOCKET_IFNAME")));
-  }
-  return best;
 }
 
 }  // namespace shm_tensor

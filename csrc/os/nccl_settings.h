@@ -11,17 +11,17 @@ namespace shm_tensor {
 // NCCL's settings, from the environment and then from its configuration files.
 class NcclSettings {
  public:
-  // NCCL_CONF_FILE or else ~/.nccl.conf, and /etc/nccl.conf.
+  // Returns NCCL_CONF_FILE or else ~/.nccl.conf, and then /etc/nccl.conf.
   static std::vector<std::string> default_files();
 
-  // The first line that sets a name counts.
+  // Reads the files. If several lines set a name, the first wins.
   explicit NcclSettings(const std::vector<std::string>& files = default_files());
 
-  // The value, without the spaces and quotes that Dockerfiles and job scripts leave on it.
+  // Returns the value, without the spaces and quotes that Dockerfiles and job scripts leave on it.
   std::string text(const char* name) const;
-  // The number that the value begins with. Throws kUnavailable if that is not in the range.
+  // Returns the number that the value begins with. Throws kUnavailable if it is out of range.
   std::optional<int> number(const char* name, int lowest, int highest) const;
-  // NAME=value, and the file that says so.
+  // Returns "NAME=value" for a message, with the file's name if the value came from one.
   std::string describe(const char* name) const;
 
  private:
@@ -33,8 +33,10 @@ class NcclSettings {
   std::map<std::string, Line> lines_;
 };
 
-// A list as in NCCL_IB_HCA and NCCL_SOCKET_IFNAME: `name[:port]` prefixes between commas. A leading
-// `^` excludes them, and a `=` before the first name asks for whole names.
+// Matches names against a list in the syntax of NCCL_IB_HCA and NCCL_SOCKET_IFNAME.
+//
+// The list has `name[:port]` prefixes between commas. A leading `^` excludes them, and a `=` before
+// the first name asks for whole names.
 class NameFilter {
  public:
   explicit NameFilter(std::string list);
@@ -50,9 +52,5 @@ class NameFilter {
   bool exclude_ = false;
   bool exact_ = false;
 };
-
-// An address of this host on an interface that NCCL_SOCKET_IFNAME admits: `preferred` if that is
-// one, and else the likeliest to reach other hosts.
-std::string choose_local_ip(const std::string& preferred);
 
 }  // namespace shm_tensor
