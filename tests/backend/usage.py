@@ -30,3 +30,8 @@ import softened, torch
 x = torch.tensor([[-2.0, 0.5], [3.0, 1.0]]).t()
 assert torch.equal(softened.shrink(x, 1.0), torch.nn.functional.softshrink(x, 1.0))
 """
+
+USE_RUNNING_MEAN = """
+import running_mean, torch
+assert running_mean.of(torch.tensor([2.0, 4.0, 9.0])).tolist() == [2, 3, 5]
+"""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 
 from backend.support import ROOT, Venv, cli, run
-from matrix.environments import CUDA_13_TORCH, throwaway, with_torch
+from matrix.environments import CPU_TORCH, CUDA_13_TORCH, throwaway, with_torch
 
 TABLE = ROOT / "build" / "matrix.md"
 SECONDS_PER_TEST = 3600
@@ -57,6 +58,20 @@ def new_venv(tmp_path: Path) -> Callable[..., Venv]:
         return throwaway(with_torch(torch, python), tmp_path / f"venv{number}")
 
     return make
+
+
+@pytest.fixture(scope="session")
+def only_torch(tmp_path_factory: pytest.TempPathFactory) -> Venv:
+    venv = Venv.create(tmp_path_factory.mktemp("only-torch"))
+    run(sys.executable, "-m", "pip", "--python", venv.python, "install", f"torch=={CPU_TORCH}")
+    return venv
+
+
+@pytest.fixture
+def users_venv(only_torch: Venv, tmp_path: Path) -> Venv:
+    """A venv with pip and torch alone, so that a dependency that is not declared is missed."""
+    run(sys.executable, "-m", "venv", tmp_path / "users-venv")
+    return Venv(tmp_path / "users-venv").see(only_torch.site)
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import shutil
 import subprocess
 import sys
@@ -65,6 +66,12 @@ def _torch_in(venv: Venv) -> str | None:
 def throwaway(base: Venv, root: Path) -> Venv:
     """A new venv that sees the packages of `base`, so that installs leave `base` as it is."""
     return Venv.create(root, base.python).see(base.site)
+
+
+def activated(venv: Venv) -> dict[str, str]:
+    """The variables that the venv's activation sets."""
+    path = os.pathsep.join([str(venv.python.parent), os.environ["PATH"]])
+    return {"VIRTUAL_ENV": str(venv.root), "PATH": path}
 
 
 def sdist(requirement: str, cuda_13: dict[str, str]) -> Path:

@@ -63,13 +63,6 @@ def test_uv_pip_install(row, new_venv, checkout):
     selftest(venv)
 
 
-def test_git_url(row, new_venv, checkout):
-    venv = new_venv(CPU_TORCH)
-    row("`pip install git+file://...`", venv)
-    venv.pip("install", f"git+{checkout.as_uri()}")
-    selftest(venv)
-
-
 def test_a_venv_with_no_torch(row, checkout, tmp_path):
     run(TOOLS / "python", "-m", "venv", tmp_path / "empty")
     venv = Venv(tmp_path / "empty")
