@@ -48,7 +48,7 @@ class Spinner {
   static constexpr auto kTimeSlice = std::chrono::microseconds(700);
   static constexpr auto kCrowdedFor = std::chrono::milliseconds(500);
   static inline thread_local bool core_is_shared = false;
-  static inline thread_local Clock::time_point crowded_until;
+  static inline thread_local Clock::time_point crowded_until = Clock::time_point::min();
 
   Clock::time_point since_;
 };

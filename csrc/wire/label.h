@@ -76,7 +76,7 @@ struct Subject {
 
   // For example "tag 6 (stage 2, forward microbatch 3)".
   std::string text() const {
-    const std::string number = "tag " + std::to_string(tag);
+    std::string number = "tag " + std::to_string(tag);
     if (!label) return number;
     const auto stage = label.stage();
     return number + " (" + (stage ? "stage " + std::to_string(*stage) + ", " : "") + label.text() +
