@@ -70,8 +70,7 @@ class BackgroundReceives {
     std::shared_ptr<void> token = std::make_shared<bool>();
   };
 
-  // Returns the finished receives up to `number`. It is a copy, since a delivery can release the
-  // GIL.
+  // Returns the finished receives up to `number`. A copy, since a delivery can release the GIL.
   std::vector<std::shared_ptr<Entry>> finished_up_to(std::uint64_t number) const {
     std::vector<std::shared_ptr<Entry>> finished;
     for (const auto& [its_number, kept] : entries_) {

@@ -8,8 +8,7 @@
 // to leave the transfer, and any error in its arguments, to the general path.
 namespace shm_tensor::binding {
 
-// Fills in `eager`, all but its `data`, and returns the tensor. Returns null if it does not
-// qualify.
+// Fills in `eager`, all but its `data`. Returns the tensor, or null if it does not qualify.
 inline c10::TensorImpl* view_eagerly(py::handle object, EagerTensor& eager) {
   // Every other kind of tensor, and the conjugate and negative bits, has a key of its own.
   constexpr auto kPlain = c10::DispatchKeySet(c10::DispatchKey::CPU) |

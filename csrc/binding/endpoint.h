@@ -70,8 +70,7 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
     return {action, channel->options().peer, subject, tensor};
   }
 
-  // Implements Channel.empty(). `like` is a tensor without elements that gives the dtype and
-  // device.
+  // Implements Channel.empty(). `like` has no elements, and gives the dtype and the device.
   py::object empty(const std::vector<std::int64_t>& shape, py::handle like) {
     const at::Tensor& model = to_tensor(like, "the tensor asked for");
     const Descriptor descriptor = describe(model.scalar_type(), shape);

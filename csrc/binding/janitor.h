@@ -88,8 +88,7 @@ class Janitor {
     }
   }
 
-  // Moves the new tasks into `tasks`. Returns how long to sleep, or nothing if the thread should
-  // end.
+  // Moves the new tasks into `tasks`. Returns how long to sleep, or nothing to end the thread.
   std::optional<Clock::duration> collect(std::list<Task>& tasks) {
     const std::lock_guard lock(mutex_);
     tasks.splice(tasks.end(), new_tasks_);

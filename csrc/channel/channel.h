@@ -33,8 +33,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   bool test(Operation& operation);
   // Whether a receive would finish without the peer's help.
   bool has_message(std::int64_t tag);
-  // Receives a message that has fully arrived, or returns null. `deadline` must have no interrupt
-  // check.
+  // Receives a fully arrived message, or returns null. `deadline` must have no interrupt check.
   std::shared_ptr<Receive> try_receive(const Subject& subject, const Deadline& deadline,
                                        bool host_only = false);
 
@@ -69,8 +68,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   // Allocates pool memory, which can be sent without a copy. Returns null if the pool is full.
   Buffer allocate(std::size_t size);
 
-  // Waits for pending sends, tells the peer, and shuts down. The channel is closed even if it
-  // throws.
+  // Waits for pending sends, tells the peer, and shuts down. It closes even if it throws.
   void close(const Deadline& deadline);
   // Closes at once. To the peer it looks as if we had died.
   void abort();

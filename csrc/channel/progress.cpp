@@ -63,8 +63,7 @@ bool Channel::step() {
   return progressed;
 }
 
-// Handles the frames that have arrived, and then the peer's death. Returns whether there was
-// either.
+// Handles the frames that have arrived, and then the peer's death. Returns true after either.
 bool Channel::read_frames() {
   constexpr int kMaxFrames = 4096;
   // Check for the loss first, so that the loop below sees every frame posted before the death.

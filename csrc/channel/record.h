@@ -65,8 +65,7 @@ struct Snapshot {
   std::uint64_t backlog_bytes = 0;
 };
 
-// Is told of the events on which a channel's records are written. It runs under the channel's
-// mutex.
+// Receives the events on which a channel's records are written, under the channel's mutex.
 class ChannelObserver {
  public:
   virtual ~ChannelObserver() = default;

@@ -49,8 +49,7 @@ class DeviceLink {
                bool is_blocking);
   // Queues the upload of the part of a message that has arrived since the last call.
   void upload(Delivery& delivery, const Arrival& arrival, cuda::Pointer to, cuda::Stream stream);
-  // Queues on `stream` the remaining copies of a finished receive. It may be retried after
-  // kTimeout.
+  // Queues on `stream` the remaining copies of a finished receive. Retry it after kTimeout.
   void deliver(const Receive& receive, Delivery& delivery, cuda::Pointer to, cuda::Stream stream,
                const Deadline& deadline);
   // Whether the ticket for this slot can be delivered without making a stream wait for the peer.

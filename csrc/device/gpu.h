@@ -52,8 +52,7 @@ class Gpu {
   ~Gpu();
 
   void check(Result result, const char* action) const;
-  // Whether this is a forked child. CUDA does not survive a fork, so a child must not even clean
-  // up.
+  // Whether this is a forked child. CUDA does not survive a fork, so it must not even clean up.
   bool in_forked_child() const { return fork_guard_.in_child(); }
 
   GpuUuid uuid() const;

@@ -40,8 +40,7 @@ class Spinner {
 
  private:
   static constexpr auto kPureSpin = std::chrono::microseconds(50);
-  // Must exceed a sleeping peer's wake-up time, or two ranks would keep putting each other to
-  // sleep.
+  // Must exceed a sleeping peer's wake-up time, or two ranks keep putting each other to sleep.
   static constexpr auto kLongestSpin = std::chrono::microseconds(300);
   // A yield that takes this long has run another thread, such as another rank.
   static constexpr auto kSlowYield = std::chrono::microseconds(2);

@@ -84,8 +84,7 @@ void Tracer::start_dump(Reason reason) {
   schedule(reason);
 }
 
-// A request's number comes from the clock and only rises, so it passes each rank once, even in a
-// ring.
+// Requests are numbered by the clock and only rise, so each passes a rank once, even in a ring.
 void Tracer::pass_on(std::uint64_t request) {
   const Lock lock(mutex_);
   if (request <= latest_request_) return;

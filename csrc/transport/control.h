@@ -19,8 +19,7 @@ struct Secrets {
 
 // Accepts the one connection that knows the secret.
 //
-// Other connections are dropped without an answer, and cannot keep the real peer out by staying
-// silent.
+// Others are dropped without an answer, and cannot keep the real peer out by staying silent.
 class Listener {
  public:
   explicit Listener(ServerSocket server) : server_(std::move(server)) {}

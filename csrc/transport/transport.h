@@ -64,8 +64,7 @@ class Transport {
 
   // Whether our outbox is the peer's inbox, so that a payload of any size moves in no time.
   virtual bool shares_memory() const { return false; }
-  // Whether a waiter should spin. False if frames arrive through other threads, which need the
-  // core.
+  // Whether a waiter should spin. False if frames come by other threads, which need the core.
   virtual bool worth_spinning() const { return true; }
   // Whether the peer last ran on the core that we are on, where spinning would only delay it.
   virtual bool peer_needs_this_core() const { return false; }

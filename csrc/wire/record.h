@@ -10,8 +10,7 @@
 
 namespace shm_tensor {
 
-// Text in a fixed-size field. str() replaces all but printable ASCII, since a peer may have sent
-// it.
+// Text in a fixed-size field. str() replaces all but printable ASCII, as a peer may send any.
 template <std::size_t kSize>
 struct Text {
   char chars[kSize]{};
