@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.commands import ROOT, python
+from support.ranks import eventually
 
 
 def stuck():
@@ -117,6 +119,24 @@ def test_asking_ends_with_a_note_when_no_rank_runs(tmp_path):
     status, text = command(write(tmp_path, record(0)), "--ask")
     assert status == 0 and "No running rank answered" in text and (tmp_path / "request").exists()
     assert "could not be asked" in command(tmp_path / "missing", "--ask")[1]
+
+
+def test_asking_names_a_rank_that_did_not_answer(tmp_path):
+    def answer():
+        assert eventually((tmp_path / "request").exists)
+        write(tmp_path, record(0))
+
+    write(tmp_path, record(0), record(1), record(2, reason="exit"))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(answer)
+        assert "Note: Rank 1 did not answer" in command(tmp_path, "--ask")[1]
+
+
+def test_the_timeline_never_replaces_a_record(tmp_path):
+    [path] = write(tmp_path, record(0)).iterdir()
+    before = path.read_bytes()
+    assert "--timeline" in command(tmp_path, "--timeline", path)[1]
+    assert path.read_bytes() == before
 
 
 def test_it_works_with_the_standard_library_alone(tmp_path):

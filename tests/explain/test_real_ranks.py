@@ -190,7 +190,7 @@ def test_a_full_backlog(folder, waiter):
     run_ranks(body)
     report = explain(folder)
     assert causes(report) == [("backlog", [1, 0])]
-    assert "(tag 1). Its limit is 1 MiB." in report["text"]
+    assert "(tag 1). Its limit is 1 MiB beyond the pool." in report["text"]
 
 
 def test_a_healthy_run_names_its_slowest_stage_and_has_an_arrow_for_each_message(folder):

@@ -1,10 +1,20 @@
-"""Sentences about one rank: what it waits for, where it is, and how it failed."""
+"""Sentences about ranks: what they wait for, where they are, and how they failed."""
+
+from collections import defaultdict
 
 from .run import Run
 from .waits import Wait
-from .words import capitalized, format_duration, is_library_frame, subject, useful_frames
+from .words import (
+    capitalized,
+    format_duration,
+    format_ranks,
+    is_library_frame,
+    subject,
+    useful_frames,
+)
 
 _WAITS_SHOWN = 4
+_PLACES_SHOWN = 3
 _ENDINGS = {"timeout": ", and timed out", "withdrawn": ", and gave up"}
 
 
@@ -56,6 +66,31 @@ def describe_place(run: Run, rank: int, moment: int) -> list[str]:
     innermost, *callers = useful_frames(record.stack)
     verb = "has exited since, and was last seen" if has_exited else "is"
     return [f"{name} {verb} at {innermost}", *(f"  called from {frame}" for frame in callers)]
+
+
+def describe_silence(run: Run, limit: int) -> list[str]:
+    """Says where the running ranks are, if none has finished a transfer for `limit`."""
+    records = run.records.values()
+    if not any(record.last_finished for record in records):
+        return []
+    running = [record for record in records if record.reason in ("request", "neighbour")]
+    last = max(record.last_finished + run.offsets[record.rank] for record in records)
+    silence = max((run.written(record.rank) for record in running), default=last) - last
+    if silence < limit:
+        return []
+    places = defaultdict(list)
+    for record in running:
+        if record.stack:
+            places[useful_frames(record.stack)[0]].append(record.rank)
+    rarest = sorted(places.items(), key=lambda item: len(item[1]))[:_PLACES_SHOWN]
+    return [
+        f"No transfer has ended for {format_duration(silence)}. If the job hangs, it does so "
+        "outside the channels.",
+        *(
+            f"{capitalized(format_ranks(ranks))} {'are' if ranks[1:] else 'is'} at {place}"
+            for place, ranks in rarest
+        ),
+    ]
 
 
 def describe_error(run: Run, rank: int) -> list[str]:

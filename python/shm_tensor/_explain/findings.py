@@ -16,6 +16,11 @@ from .words import (
     subject,
 )
 
+_NO_CHANNEL_YET = (
+    "a rank writes nothing until it opens a channel, which torch.distributed does at its first "
+    "send or receive"
+)
+
 
 @dataclass
 class Finding:
@@ -36,11 +41,18 @@ def cycle(run: Run, waits: list[Wait]) -> Finding:
         "One of them has to send before it receives. Check that all run the same schedule, with "
         "the same number of microbatches."
     )
-    if all(wait.channel.id is None for wait in waits):
+    if all(wait.op.tag is None for wait in waits):
         remedy = (
             "Check that both ends of each channel give connect() each other's rank and one name."
         )
+    elif all(wait.channel.id is None for wait in waits):
+        remedy += " None has connected yet, so check too that they use one group or channel name."
     cause = f"Deadlock: {format_ranks(ranks)} wait for each other in a cycle."
+    if any(wait.op.any_source for wait in waits) and (missing := run.missing_ranks()):
+        others = format_ranks(missing)
+        sender = f"one of {others}" if len(missing) > 1 else others
+        cause = f"{capitalized(format_ranks(ranks))} wait for each other, unless {sender} sends."
+        remedy = f"Look at {others} first: {_NO_CHANNEL_YET}. Otherwise: {remedy}"
     return Finding("cycle", ranks, cause, describe_waits(run, waits), remedy, waits)
 
 
@@ -76,10 +88,10 @@ def full_backlog(run: Run, graph: WaitGraph, wait: Wait) -> Finding:
         number = count(len(end.unasked) + end.pending_omitted, "message")
         subjects = some(list(dict.fromkeys(map(subject, end.unasked))))
         size = format_size(sum(op.bytes or 0 for op in end.unasked))
-        amount = f"{'over ' if end.pending_omitted else ''}{size}"
+        amount = number if end.pending_omitted else f"{size} in {number}"
         limit = format_size(end.backlog_limit)
         details.insert(
-            0, f"It has not asked for {amount} in {number} ({subjects}). Its limit is {limit}."
+            0, f"It has not asked for {amount} ({subjects}). Its limit is {limit} beyond the pool."
         )
     cause = f"The backlog of {run.name(receiver)} is full, so {run.name(sender)} cannot send to it."
     remedy = "Receive those messages earlier, or raise SHM_TENSOR_BACKLOG_BYTES on the receiver."
@@ -120,6 +132,8 @@ def no_record(run: Run, rank: int, waits: list[Wait]) -> Finding:
         "Check that it started, was not stopped or killed, and writes to this folder. If its host "
         "has a folder of its own, copy its file here."
     )
+    if rank not in run.records and all(wait.channel.peer_state == "unknown" for wait in waits):
+        remedy = f"See whether it is stuck elsewhere: {_NO_CHANNEL_YET}. Otherwise: {remedy}"
     return Finding("no-record", [rank], cause, describe_waits(run, waits), remedy, waits)
 
 

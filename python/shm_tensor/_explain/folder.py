@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .parse import Unreadable, parse_record
 from .records import RankRecord
-from .words import count, some
+from .words import capitalized, count, format_ranks, some
 
 REQUEST = "request"
 TIMELINE = "timeline.json"
@@ -28,7 +28,7 @@ def read_folder(folder: Path, timeline: Path) -> tuple[list[RankRecord], list[st
         return [], [f"{folder} cannot be read: {error.strerror}."]
     records, notes, foreign = [], [], []
     for name in names:
-        if _is_record(name):
+        if is_record_name(name):
             try:
                 records.append(parse_record(name, _read_file(folder / name)))
             except Unreadable as error:
@@ -43,7 +43,7 @@ def read_folder(folder: Path, timeline: Path) -> tuple[list[RankRecord], list[st
     return [newest[rank] for rank in sorted(newest)], notes
 
 
-def _is_record(name: str) -> bool:
+def is_record_name(name: str) -> bool:
     return name.startswith("rank-") and name.endswith(".json")
 
 
@@ -83,22 +83,35 @@ def _newest_run(records: list[RankRecord]) -> dict[int, RankRecord]:
     return {record.rank: record for record in sorted(run, key=lambda r: (r.started, r.written))}
 
 
-def ask_for_records(folder: Path) -> list[str]:
-    """Asks running ranks for records, and waits for the writes. Returns a note if none came."""
+def ask_and_read(folder: Path, timeline: Path) -> tuple[list[RankRecord], list[str]]:
+    """Asks running ranks for records, and then reads the folder. Notes who did not answer."""
     try:
-        before = latest = _versions(folder)
-        (folder / REQUEST).touch()
-        began = time.monotonic()
-        deadline = began + _FIRST_ANSWER_SECONDS
-        while time.monotonic() < min(deadline, began + _ASK_SECONDS):
-            time.sleep(0.1)
-            if (versions := _versions(folder)) != latest:
-                latest, deadline = versions, time.monotonic() + _QUIET_SECONDS
+        answered = _ask(folder)
     except OSError as error:
-        return [f"The ranks could not be asked: {folder / REQUEST}: {error.strerror}."]
-    if latest == before:
-        return [f"No running rank answered within {_FIRST_ANSWER_SECONDS:g} s."]
-    return []
+        records, notes = read_folder(folder, timeline)
+        why = f"The ranks could not be asked: {folder / REQUEST}: {error.strerror}."
+        return records, [why, *notes]
+    records, notes = read_folder(folder, timeline)
+    if not answered:
+        notes.insert(0, f"No running rank answered within {_FIRST_ANSWER_SECONDS:g} s.")
+    elif silent := [r.rank for r in records if r.file not in answered and r.reason != "exit"]:
+        who = capitalized(format_ranks(silent))
+        notes.insert(0, f"{who} did not answer, and may be stopped or dead. Old records are used.")
+    return records, notes
+
+
+def _ask(folder: Path) -> set[str]:
+    """Makes the request, and returns the files written once no further rank answers."""
+    before, answered = _versions(folder).items(), set[str]()
+    (folder / REQUEST).touch()
+    began = time.monotonic()
+    deadline = began + _FIRST_ANSWER_SECONDS
+    while time.monotonic() < min(deadline, began + _ASK_SECONDS):
+        time.sleep(0.1)
+        if new := {name for name, _ in _versions(folder).items() - before} - answered:
+            answered |= new
+            deadline = time.monotonic() + _QUIET_SECONDS
+    return answered
 
 
 def _versions(folder: Path) -> dict[str, tuple[int, int]]:
@@ -106,5 +119,5 @@ def _versions(folder: Path) -> dict[str, tuple[int, int]]:
     return {
         entry.name: (entry.inode(), entry.stat(follow_symlinks=False).st_mtime_ns)
         for entry in os.scandir(folder)
-        if _is_record(entry.name)
+        if is_record_name(entry.name)
     }

@@ -53,7 +53,14 @@ def _is_reversed(wanted: Operation, message: Operation) -> bool:
 def _has_wrong_tag(channel: ChannelRecord, wanted: Operation, message: Operation) -> bool:
     if wanted.phase and message.phase:
         return (wanted.phase, wanted.chunk) == (message.phase, message.chunk)
+    for op in channel.done:
+        if op.direction == "recv" and op.tag == wanted.tag and _came_after(op, message):
+            return False  # The awaited tag has worked since.
     return not {wanted.tag, message.tag} <= _tags_received(channel)
+
+
+def _came_after(op: Operation, other: Operation) -> bool:
+    return op.message is not None and other.message is not None and op.message > other.message
 
 
 def _is_misrouted(wait: Wait, channel: ChannelRecord, message: Operation) -> bool:

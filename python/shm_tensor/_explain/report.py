@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from .causes import find_causes
-from .describe import describe_wait
+from .describe import describe_silence, describe_wait
 from .findings import Finding
 from .records import SECOND
 from .run import Run
@@ -16,7 +16,6 @@ _FINDINGS_SHOWN = 2
 _STAGES_SHOWN = 8
 _NOTES_SHOWN = 5
 _EVEN = 0.05
-_LARGEST_WORLD = 1 << 20
 _HOW_TO_GET_RECORDS = (
     "Start the job with SHM_TENSOR_TRACE_DIR set to this folder. Ranks write there on a failure "
     "and at exit, and while they run if you add --ask."
@@ -37,7 +36,10 @@ class Report:
 
     @property
     def slowest(self) -> StageShare | None:
-        return min(self.shares, key=lambda one: one.waiting) if len(self.shares) > 1 else None
+        """The stage that waits least, of those that do not run ahead."""
+        if len(self.shares) < 2:
+            return None
+        return min(self.shares, key=lambda one: (one.runs_ahead, one.waiting))
 
 
 def make_report(run: Run, notes: list[str]) -> Report:
@@ -46,17 +48,11 @@ def make_report(run: Run, notes: list[str]) -> Report:
     own = []
     if ended_later:
         own.append(f"{capitalized(format_ranks(ended_later))} ended too, after the first failure.")
-    if missing := _missing_ranks(run) - {rank for one in findings for rank in one.ranks}:
+    if missing := run.missing_ranks() - {rank for one in findings for rank in one.ranks}:
         own.append(f"There is no record of {format_ranks(missing)}.")
     if findings:
         return Report(run, findings, [], own + notes)
     return Report(run, [], stage_shares(run), own + _health_notes(run, limit) + notes)
-
-
-def _missing_ranks(run: Run) -> set[int]:
-    world = max((record.world_size or 0 for record in run.records.values()), default=0)
-    expected = {*range(min(world, _LARGEST_WORLD)), *(channel.peer for channel in run.channels)}
-    return expected - run.records.keys()
 
 
 def _health_notes(run: Run, limit: int) -> list[str]:
@@ -75,7 +71,7 @@ def _health_notes(run: Run, limit: int) -> list[str]:
                 f"{count(len(channel.unasked), 'message')} from {run.name(channel.peer)}, "
                 f"beginning with {subject(channel.unasked[0])}."
             )
-    return notes
+    return notes + describe_silence(run, limit)
 
 
 def as_lines(report: Report) -> list[str]:
@@ -106,14 +102,20 @@ def _healthy_lines(report: Report) -> list[str]:
     verdict = f"Nothing is stuck in the records of {count(len(report.run.records), 'rank')}."
     if (slowest := report.slowest) is None:
         return [f"{verdict} There are too few transfers to compare stages."]
-    is_even = max(one.waiting for one in report.shares) - slowest.waiting < _EVEN
-    why = "though all wait about equally" if is_even else "which waits least"
+    if any(one.runs_ahead for one in report.shares):
+        why = "which waits least of those that do not run ahead"
+    elif max(one.waiting for one in report.shares) - slowest.waiting < _EVEN:
+        why = "though all wait about equally"
+    else:
+        why = "which waits least"
     lines = [f"{verdict} The slowest is {_stage_name(slowest)}, {why}."]
-    least = sorted(report.shares, key=lambda one: one.waiting)
+    least = sorted(report.shares, key=lambda one: (one is not slowest, one.waiting))
     shown = [one for one in report.shares if one in least[:_STAGES_SHOWN]]
     width = max(len(_stage_name(one)) for one in shown)
     lines += [
-        f"  {_stage_name(one):{width}}  waits {one.waiting:4.0%} of the time" for one in shown
+        f"  {_stage_name(one):{width}}  waits {one.waiting:4.0%} of the time"
+        + (", and runs ahead" if one.runs_ahead else "")
+        for one in shown
     ]
     if rest := least[_STAGES_SHOWN:]:
         lines.append(f"  {len(rest)} more wait {rest[0].waiting:.0%} to {rest[-1].waiting:.0%}.")

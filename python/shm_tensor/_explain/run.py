@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from .records import ChannelRecord, RankRecord
 from .stages import find_stages
 
+_LARGEST_WORLD = 1 << 20
+
 
 class Run:
     def __init__(self, records: Sequence[RankRecord]) -> None:
@@ -20,6 +22,12 @@ class Run:
 
     def written(self, rank: int) -> int:
         return self.records[rank].written + self.offsets[rank]
+
+    def missing_ranks(self) -> set[int]:
+        """Returns the ranks of the job that have no record."""
+        world = max((record.world_size or 0 for record in self.records.values()), default=0)
+        expected = {*range(min(world, _LARGEST_WORLD)), *(one.peer for one in self.channels)}
+        return expected - self.records.keys()
 
     def name(self, rank: int) -> str:
         return f"stage {self.stages[rank]} (rank {rank})" if rank in self.stages else f"rank {rank}"

@@ -30,6 +30,8 @@ class Wait:
     until: int
     is_failure: bool = False
     """It timed out or lost its peer, and the rank did not recover."""
+    is_listener: bool = False
+    """It has no pipeline label, and another thread went on transferring during it."""
 
     @property
     def rank(self) -> int:
@@ -82,19 +84,31 @@ def _last_wait(
         return None  # Another rank served it.
     if is_failure and record.last_begun > (op.finished or since):
         return None
+    is_listener = op.phase is None and op.state != "polling" and record.last_begun > since
+    if is_listener and (op.state == "closed" or channel.peer_state == "closed"):
+        return None  # It listened until the channel's end.
     if not is_failure:
         # A rank may poll, or wait in one thread, while its work goes on.
         since = max(since, record.last_finished)
-    return Wait(channel, op, since + offset, until + offset, is_failure) if since <= until else None
+    if since > until:
+        return None
+    return Wait(channel, op, since + offset, until + offset, is_failure, is_listener)
 
 
 def build_graph(run: Run, limit: int) -> WaitGraph:
     """Builds the graph by following each failure and hang from peer to peer, earliest first."""
     last = {rank: last_waits(run, record) for rank, record in run.records.items()}
-    stuck = {
-        rank: [wait for wait in waits if wait.is_failure or wait.duration >= limit]
-        for rank, waits in last.items()
+
+    def is_stuck(wait: Wait) -> bool:
+        return wait.is_failure or wait.duration >= limit
+
+    # A thread may listen for the whole run, so it counts only if nothing else is stuck.
+    working = {
+        r: [w for w in waits if w.is_failure or not w.is_listener] for r, waits in last.items()
     }
+    if any(is_stuck(wait) for waits in working.values() for wait in waits):
+        last = working
+    stuck = {rank: list(filter(is_stuck, waits)) for rank, waits in last.items()}
     graph = WaitGraph()
     for first in sorted((w for waits in stuck.values() for w in waits), key=lambda w: w.until):
         if first.rank in graph.waits:

@@ -1,11 +1,12 @@
 """shm-tensor explain: who waits for whom, and why?"""
 
 import argparse
+import errno
 import gc
 import json
 from pathlib import Path
 
-from .._explain.folder import TIMELINE, ask_for_records, read_folder
+from .._explain.folder import TIMELINE, ask_and_read, is_record_name, read_folder
 from .._explain.report import as_json, as_lines, make_report
 from .._explain.run import Run
 from .._explain.timeline import write_timeline
@@ -26,11 +27,12 @@ def run(arguments: argparse.Namespace) -> int:
 def _explain(arguments: argparse.Namespace) -> int:
     folder = Path(arguments.folder)
     timeline = Path(arguments.timeline or folder / TIMELINE)
-    notes = ask_for_records(folder) if arguments.ask else []
-    records, skipped = read_folder(folder, timeline)
-    report = make_report(Run(records), notes + skipped)
+    records, notes = (ask_and_read if arguments.ask else read_folder)(folder, timeline)
+    report = make_report(Run(records), notes)
     if records:
         try:
+            if is_record_name(timeline.name):
+                raise FileExistsError(errno.EEXIST, "that name is a record's")
             write_timeline(report.run, timeline)
             report.timeline = str(timeline)
         except OSError as error:
