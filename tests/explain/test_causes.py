@@ -271,7 +271,7 @@ def test_a_healthy_run_notes_missing_ranks_and_messages_that_were_never_received
         ([recv("waiting", 0)], lambda rank: rank ^ 1, 512),
         ([recv("waiting", 0)], lambda rank: rank + 1, 1),
         ([recv("waiting", 0)], lambda rank: 2000, 1),
-        ([recv("done", 0, 1), recv("done", 2, 3)], lambda rank: rank ^ 1, 0),
+        ([recv("done", 96, 97), recv("done", 98, 99)], lambda rank: rank ^ 1, 0),
     ],
     ids=["ring", "pairs", "chain", "star", "healthy"],
 )
