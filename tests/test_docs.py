@@ -1,23 +1,21 @@
-"""Runs the Python examples of the README and the manual, each under torchrun with two ranks."""
+"""Checks the README and the manual: their Python examples, their other blocks and their links."""
 
+import ast
 import os
 import re
+from pathlib import Path
 
 import pytest
 
 from support.commands import ROOT, torchrun
+from support.manual import PAGES, blocks, manual_block
 from support.megatron_versions import NEWEST, megatron_path
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The backend's pages show parts of projects, and its own tests build those projects.
 EXAMPLES = {
-    page.name: blocks
+    page: found
     for page in PAGES
-    if (
-        blocks := [
-            b for b in re.findall(r"(?s)```python\n(.*?)```", page.read_text()) if "shm_tensor" in b
-        ]
-    )
+    if (found := [text for text in blocks(page, "python") if "shm_tensor" in text])
 }
 
 
@@ -30,9 +28,22 @@ def test_the_examples_run(page, tmp_path):
     assert result.stdout.count("finished") == 2
 
 
+def test_a_test_takes_each_command_and_project_file():
+    taken = {
+        manual_block(*map(ast.literal_eval, node.args))
+        for path in (ROOT / "tests").rglob("test_*.py")
+        if path != Path(__file__)
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "manual_block"
+    }
+    shown = [(page, text) for page in PAGES for text in blocks(page, "sh", "toml", "cmake")]
+    assert shown
+    assert [(page, text) for page, text in shown if text not in taken] == []
+
+
 def test_every_link_leads_somewhere():
     assert "README.md" in EXAMPLES
-    for page in PAGES:
+    for page in [*PAGES.values(), ROOT / "CHANGELOG.md"]:
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             linked = page.parent / target if target else page
             assert os.path.exists(linked), f"{page.name}: {target}"
