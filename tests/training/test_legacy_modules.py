@@ -7,6 +7,7 @@ import random
 import socket
 import threading
 import time
+from unittest import mock
 
 import pytest
 import shm_tensor_new_rdma as plain
@@ -271,14 +272,19 @@ def test_polling_ends_when_the_neighbour_dies(module):
 
 
 def test_join_threads_has_a_deadline_and_keeps_what_was_not_yet_got(monkeypatch):
-    monkeypatch.setenv("SHM_TENSOR_TIMEOUT", "2s")
+    monkeypatch.setenv("SHM_TENSOR_TIMEOUT", "77s")
 
     def body(rank):
         caller = Caller(plain, rank)
+        # Only the join that must fail gets a short timeout, so a rank may be late for the rest.
+        assert plain._state.timeout == 77
         caller.begin()
         if caller.first:
             plain.put_forward_tensor(0, torch.ones(8))
-        with pytest.raises(shm_tensor.Timeout, match="join_threads timed out after 2 s"):
+        with (
+            mock.patch.object(type(plain._state), "timeout", 0.5),
+            pytest.raises(shm_tensor.Timeout, match=r"join_threads timed out after 0\.5 s"),
+        ):
             caller.end()
         rank.meet()
         if caller.first:
