@@ -80,6 +80,10 @@ class RollCall:
         if not self._has_signed_in:
             cast(Any, store).append(self._key, f"{self._rank} ")  # torch's stubs lack this method.
             self._has_signed_in = True
+            # A rank of release 0.1.0 waits for every rank under these keys. Without them it would
+            # time out, and never reach the handshake that names the two versions.
+            cast(Any, store).append(f"shm_tensor/roll_call/{self._size}/names", f"{self._rank} ")
+            store.add(f"shm_tensor/roll_call/{self._size}/n", 1)
 
     def _watch(self) -> None:
         first_report = next_report = min(_FIRST_REPORT_SECONDS, self._limit / 4)
