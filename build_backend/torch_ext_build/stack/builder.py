@@ -17,7 +17,7 @@ from ..binary.files import folder_binaries
 from ..config import ConfigSettings
 from ..config.habits import force_build_value, force_build_variable
 from ..config.packages import Habits
-from ..config.settings import CONFIG_PREFIX, backend_settings, chosen_settings, given_settings
+from ..config.settings import CONFIG_PREFIX, Settings, backend_settings, given_settings
 from ..discover.target import STAGE_VARIABLE
 from ..model.archs import format_archs
 from ..model.facts import VIEWS_NVCC
@@ -63,7 +63,12 @@ class Builder:
     neighbours: Mapping[str, str]
     provided: Collection[str]
     plan: Plan | None = None
-    _asked: Recipe = field(default_factory=Recipe)
+    _asked: Recipe = field(init=False)  # the user's request, before any habit changes it
+
+    def __post_init__(self) -> None:
+        self._asked = Recipe(
+            given_settings(self.config), backend_settings(self.config), {**os.environ}
+        )
 
     @property
     def habits(self) -> Habits:
@@ -71,9 +76,6 @@ class Builder:
 
     def follow_habits(self, *, cuda: bool, force_build: bool) -> None:
         """Set the variables and options that the package needs, unless the user has."""
-        self._asked = Recipe(
-            given_settings(self.config), backend_settings(self.config), {**os.environ}
-        )
         planned = self.plan.cuda if self.plan else None
         # A mere guess is withheld, so that the project's own default counts.
         archs = planned.archs if planned and (planned.archs_given or planned.has_gpu) else ()
@@ -104,13 +106,12 @@ class Builder:
 
     def slot(self, kind: str) -> Slot:
         """Return the place in the cache for its "wheels" or its "metadata"."""
-        settings = chosen_settings(self.request.settings)
         key = [
             _own_code(),
             self.package.digest,
             self.workspace.torch_build,
             [platform.machine(), platform.libc_ver(), self.request.isolated],
-            [(name, settings.get(name)) for name in DECISIVE_SETTINGS if name != "archs"],
+            [pair for pair in wheel_settings(self.request.settings).items() if pair[0] != "archs"],
             sorted(backend_settings(self.config).items()),
             self.habits,
         ]
@@ -175,6 +176,7 @@ class Builder:
             inputs,
             self.neighbours,
             list(folder_binaries(root, importable_only=True)) if self.package.editable else [],
+            wheel_settings(settings) | kept,
         )
 
     def metadata(self) -> str:
@@ -224,6 +226,12 @@ def builder_for(
             known_torch=workspace.imported_torch if shares_torch else None,
         )
         yield Builder(workspace, package, request, config, scratch, neighbours or {}, provided)
+
+
+def wheel_settings(settings: Settings) -> dict[str, str]:
+    """Return the settings that shape a wheel as text, by key. Defaults are included."""
+    found = {key: getattr(settings, key.replace("-", "_")) for key in DECISIVE_SETTINGS}
+    return {key: str(setting.value) for key, setting in found.items() if setting}
 
 
 def _without_secrets(settings: ConfigSettings) -> dict[str, str | list[str]]:

@@ -83,3 +83,12 @@ class Candidate:
     def outcome(self, result: str, reason: str) -> Outcome:
         source = self.url if self.is_direct else "index"
         return Outcome(self.name, self.version, result, source, reason)
+
+
+def dependency_closure(root: Candidate, candidates: Mapping[str, Candidate]) -> list[str]:
+    """Return the names of `root` and of all the candidates that it needs, the nearest first."""
+    names = [root.name]
+    for name in names:  # grows as it goes
+        needed = dict.fromkeys(candidates[name].dependencies)
+        names += [other for other in needed if other in candidates and other not in names]
+    return names

@@ -17,11 +17,11 @@ from ..binary.elf import ElfError, SharedObject
 from ..binary.merged import manifest_of, with_builds_for
 from ..binary.symbols import TORCH_LIBRARY
 from ..config.packages import Habits, load_habits
-from ..config.settings import backend_settings, chosen_settings
+from ..config.settings import Settings, backend_settings, chosen_settings
 from ..model.archs import format_archs, lacking_code, named_archs
 from ..model.variant import Variant
 from ..pipeline.source_tree import file_digest
-from .builder import DECISIVE_SETTINGS
+from .builder import DECISIVE_SETTINGS, wheel_settings
 from .installed import Installed, Receipt
 from .package import Package
 from .sources import Source, place_of, split_git_url
@@ -132,11 +132,12 @@ def _changed_request(
     workspace: Workspace, installed: Installed, receipt: Receipt, habits: Habits
 ) -> str | None:
     settings, before = chosen_settings(workspace.request.settings), receipt.recipe
+    built_with = {**wheel_settings(Settings()), **receipt.settings}
     changed = [
         key
         for key in DECISIVE_SETTINGS
         if key in settings and key not in ("archs", "audit") and installed.binaries
-        if settings[key] != before.settings.get(key)
+        if settings[key] != built_with.get(key)
     ]
     given = backend_settings(workspace.config)
     changed += [key for key, value in given.items() if before.backend_settings.get(key) != value]

@@ -13,7 +13,7 @@ from .._util.log import log
 from .._util.process import signals_deferred
 from ..config.pyproject import marker_holds
 from . import wheels
-from .candidate import Candidate
+from .candidate import Candidate, dependency_closure
 from .freshness import is_built_from
 from .installed import Receipt
 from .making import make, with_undeclared
@@ -187,10 +187,7 @@ class Installation:
         if not any(map(self._has_failed, candidates)):
             return set(candidates)
         for root in (each for each in candidates.values() if each.is_requested):
-            names = [root.name]
-            for name in names:  # grows as it goes
-                needed = dict.fromkeys(candidates[name].dependencies)
-                names += [other for other in needed if other in candidates and other not in names]
+            names = dependency_closure(root, candidates)
             failed, outcome = next(filter(self._has_failed, names), None), self._outcomes[root]
             if not failed:
                 ready.update(names)

@@ -49,6 +49,7 @@ class Receipt:
     inputs: Inputs
     neighbours: Mapping[str, str]  # the sources of its dependencies that we have built
     modules: Sequence[str]  # that an editable install has in its folder
+    settings: Mapping[str, str]  # in effect, whether from the user, the project or a default
 
     def as_text(self) -> str:
         return json.dumps({"format": RECEIPT_FORMAT, **asdict(self)}, indent=1)
@@ -105,6 +106,7 @@ class Installed:
             found = json.loads(self.text(RECEIPT_NAME))
             if found["format"] == RECEIPT_FORMAT:
                 found |= {"recipe": Recipe(**found["recipe"]), "inputs": Inputs(**found["inputs"])}
+                found.setdefault("settings", found["recipe"].settings)  # older receipts lack it
                 return Receipt(*(found[each.name] for each in fields(Receipt)))
         return None
 

@@ -22,6 +22,9 @@ from ..discover.installers.files import read_text
 from ..pipeline.inputs import Places
 from ..pipeline.source_tree import SourceTree, digest_of
 
+_NAME_IN_SETUP = re.compile(r"""(?:PACKAGE_NAME|setup\(\s*name)\s*=\s*["']([\w.-]+)["']""")
+_NAME_BEFORE_VERSION = re.compile(r"""\bname\s*=\s*["']([\w.-]+)["'],\s*version\s*=""")
+
 
 @dataclass
 class Package:
@@ -62,6 +65,11 @@ class Package:
         return canonicalize_name(self._declared_name or self.label)
 
     @property
+    def has_known_name(self) -> bool:
+        """Whether its metadata or its files give its name, which is otherwise its folder's."""
+        return bool(self._declared_name or self._static_name)
+
+    @property
     def label(self) -> str:
         random_part = r"_[0-9a-f]{32}$|^pip-req-build-.*"  # of pip's folders
         return self._static_name or re.sub(random_part, "", self.root.name)
@@ -71,7 +79,7 @@ class Package:
         if (self.root / "PKG-INFO").is_file():
             return read_metadata(self.root / "PKG-INFO").get("Name", "")
         script = read_text(self.root / "setup.py")
-        found = re.search(r"""(?:PACKAGE_NAME|setup\(\s*name)\s*=\s*["']([\w.-]+)["']""", script)
+        found = _NAME_IN_SETUP.search(script) or _NAME_BEFORE_VERSION.search(script)
         return str(self.project.table("project").get("name") or (found[1] if found else ""))
 
     @property

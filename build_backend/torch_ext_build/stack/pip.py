@@ -42,8 +42,9 @@ _VARIABLES = {
     "PIP_DISABLE_PIP_VERSION_CHECK": "1",
     "GIT_TERMINAL_PROMPT": "0",
 }
-# Gets a source's folder, the top of what was fetched, its line's config settings, and a label.
-Describe = Callable[[Path, Path | None, dict[str, Any], str], str]
+# Gets a source's folder, the top of what was fetched, its line's config settings, and the
+# source that pip is working on.
+Describe = Callable[[Path, Path | None, dict[str, Any], Source | None], str]
 
 
 class Pip:
@@ -101,7 +102,7 @@ class Pip:
             folder = Path(asked["folder"])
             metadata = ""
             with output.describing():
-                metadata = describe(folder, self._top_of(folder), asked["config"], output.label)
+                metadata = describe(folder, self._top_of(folder), asked["config"], output.current)
                 output.note_described(metadata)
             (self._venv / f"{ANSWER}.new").write_text(metadata, encoding="utf-8")
             (self._venv / f"{ANSWER}.new").replace(self._venv / ANSWER)

@@ -41,7 +41,7 @@ class PipOutput:
         for constraint, text in limits.items():
             self._limits.setdefault(re.split("[<>=!~]", constraint)[0], []).append(text)
         self._lines: list[str] = []
-        self._current: Source | None = None
+        self.current: Source | None = None  # the source that pip is working on
         self._needed_by = {source.name: source for source in sources if source.name}
         self._own_error: BuildError | None = None
 
@@ -54,24 +54,19 @@ class PipOutput:
                 r"-\d" if is_file else r"[^\w.-]", Path(path).name if is_file else text
             )[0]
             if number := re.search(r"\(line (\d+)\)", text):
-                self._current = next(iter(self._sources[int(number[1]) - 1 :]), None)
+                self.current = next(iter(self._sources[int(number[1]) - 1 :]), None)
             else:  # pip does not say who has asked for a file
                 own = (
                     s
                     for s in self._sources
                     if s.path and s.path.is_relative_to(os.path.abspath(path))
                 )
-                self._current = next(own, None) or self._needed_by.get(canonicalize_name(word))
+                self.current = next(own, None) or self._needed_by.get(canonicalize_name(word))
             self._note(word)
 
     def _note(self, name: str) -> None:
-        if self._current:
-            self._needed_by.setdefault(canonicalize_name(name), self._current)
-
-    @property
-    def label(self) -> str:
-        """A word for the source that pip is at."""
-        return self._current.label if self._current else ""
+        if self.current:
+            self._needed_by.setdefault(canonicalize_name(name), self.current)
 
     def note_described(self, metadata: str) -> None:
         for name in re.findall(rf"(?m)^(?:Name|Requires-Dist): *{_NAME}", metadata):
@@ -87,7 +82,7 @@ class PipOutput:
 
     def error(self) -> ResolveError:
         if self._own_error:
-            return ResolveError(str(self._own_error), self._current)
+            return ResolveError(str(self._own_error), self.current)
         if "The conflict is caused by:" in self._lines:
             return self._conflict(
                 self._lines[self._lines.index("The conflict is caused by:") + 1 :]
@@ -107,7 +102,7 @@ class PipOutput:
             after = itertools.dropwhile(lambda line: not line.endswith(cause), self._lines)
             cause += " " + "".join(itertools.islice(after, 1, 2)).strip()
         of_line = re.search(r"line (\d+)", cause) if "requirements.txt" in cause else None
-        source = self._sources[int(of_line[1]) - 1] if of_line and self._sources else self._current
+        source = self._sources[int(of_line[1]) - 1] if of_line and self._sources else self.current
         return ResolveError(re.sub(r" \(from [^(]*\(line \d+\)\)", "", cause), source)
 
     def _conflict(self, lines: Sequence[str]) -> ResolveError:

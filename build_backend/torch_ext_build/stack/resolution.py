@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_version
 from .._util.errors import BuildError
 from ..config.pyproject import Project, load_project, marker_holds
 from ..config.uv_project import editable_sources, native_packages, pinned_sources
-from .candidate import Candidate
+from .candidate import Candidate, dependency_closure
 from .hashes import resolve_with_hashes
 from .installed import origin_url
 from .making import describe
@@ -40,6 +40,7 @@ class Resolution:
     failures: dict[Source, Outcome] = field(default_factory=dict)
     true_metadata: dict[str, str] = field(default_factory=dict)  # by the source's digest
     _packages: dict[str, Package] = field(default_factory=dict)
+    _names: dict[str, str] = field(default_factory=dict)  # of the sources read so far, by URL
     _review: Review = field(init=False)
     _unread: Outcome | None = None  # the last source whose metadata could not be made
 
@@ -76,10 +77,9 @@ class Resolution:
         """Return what is to be installed. A source that fails is noted, and left out."""
         while sources := self._sources:
             with self.workspace.progress.task("pip", "resolving", is_brief=True) as task:
-                self._unread = None
                 try:
                     before = self._out_of_sight()
-                    candidates = self._ask_pip(list(sources))
+                    candidates = self._ask_for_installed_versions(list(sources))
                     if self.with_dependencies:
                         self._review_needs_of(candidates)
                     if before == self._out_of_sight():
@@ -106,19 +106,33 @@ class Resolution:
         digests = {c.name: self.package_of(c).digest for c in candidates if not c.is_wheel}
         self._review.extend((source for source in needed if source.name not in new), digests)
 
-    def _ask_pip(self, sources: list[Source]) -> list[Candidate]:
-        workspace = self.workspace
+    def _ask_for_installed_versions(self, sources: list[Source]) -> list[Candidate]:
+        """Resolve, and keep each rebuilt package at its installed version where that can be done.
+
+        pip has no soft constraints. So if they cannot all be met, they are added one at a time.
+        """
+        if preferred := self._review.preferred_versions():
+            with contextlib.suppress(ResolveError):
+                return self._ask_pip(sources, preferred)
+        candidates = self._ask_pip(sources, [])
+        met: list[str] = []
+        for constraint in preferred:
+            with contextlib.suppress(ResolveError):
+                candidates = self._ask_pip(sources, [*met, constraint])
+                met.append(constraint)
+        return candidates
+
+    def _ask_pip(self, sources: list[Source], versions: Sequence[str]) -> list[Candidate]:
+        """Run pip's resolver once, with `versions` as further constraints. Raises ResolveError."""
+        workspace, self._unread = self.workspace, None
         unrelated = [name for name in workspace.habits if self._right_source(name)]
         options = [*self.wanted.resolver_options, *(f"--only-binary={n}" for n in unrelated)]
         options += [f"--no-binary={name}" for name in self.rejected if name not in unrelated]
         constraints = [*self.wanted.constraints, *(pin.line for pin in self._review.places())]
-        # Nothing else may take the place of a source that has failed.
-        gone = [
-            o.name for s, o in self.failures.items() if s.url and re.fullmatch(r"\w[\w-]*", o.name)
-        ]
-        constraints += [
-            f"{name}<0" for name in (*gone, *(n for n in self.rejected if n in unrelated))
-        ]
+        # No version is below 0, so this keeps an index from standing in for a failed source.
+        barred = [self._name_of(source) for source in self.failures if source.url]
+        barred += [name for name in self.rejected if name in unrelated]
+        constraints += [*versions, *(f"{name}<0" for name in barred if name)]
         limits = self._review.limits_of_torch() if self.with_dependencies else {}
         if not self.with_dependencies:
             options += ["--no-deps", "--ignore-installed"]
@@ -139,7 +153,33 @@ class Resolution:
                     self.source_of(each),
                     is_conflict=True,
                 )
+        for each in (each for each in candidates if not each.is_direct):
+            if problem := self._may_stand_in(each.name):
+                raise ResolveError(problem, self._source_needing(each, candidates))
         return candidates
+
+    def _name_of(self, source: Source) -> str:
+        """Return the name of a source's package, or "" if nothing has shown it yet."""
+        return self._names.get(source.url) or self._review.with_name(source).name
+
+    def _may_stand_in(self, name: str) -> str | None:
+        """Return an error if a dependency on an index may be a stranger's copy of a failed source.
+
+        A source that fails before its name is known may be any package that the user has not named.
+        """
+        unknown = [source for source in self.failures if not self._name_of(source)]
+        if not unknown or any(source.name == name for source in self._places):
+            return None
+        return (
+            f"it needs {name}, which is not taken from an index, as it may be the package in "
+            f"{unknown[0].typed}, which has failed. Name that package: 'NAME @ {unknown[0].typed}'"
+        )
+
+    def _source_needing(self, needed: Candidate, candidates: Sequence[Candidate]) -> Source | None:
+        by_name = {each.name: each for each in candidates}
+        roots = (each for each in candidates if each.is_requested)
+        root = next((r for r in roots if needed.name in dependency_closure(r, by_name)), None)
+        return self.source_of(root) if root else None
 
     def _right_source(self, name: str) -> str | None:
         habits = self.workspace.habits.get(name)
@@ -160,15 +200,22 @@ class Resolution:
         if source is None:
             return Outcome("", "", FAILED, "", text)
         unread = self._unread
-        name = source.name or (unread.name if unread else "") or source.label
+        name = self._name_of(source) or (unread.name if unread else "") or source.label
         return Outcome(name, "", FAILED, source.typed, text, unread.log if unread else log)
 
-    def _describe(self, folder: Path, top: Path | None, config: dict[str, Any], label: str) -> str:
+    def _describe(
+        self, folder: Path, top: Path | None, config: dict[str, Any], source: Source | None
+    ) -> str:
+        """Return the METADATA of the project in `folder`, which pip has fetched for `source`."""
         editable = any(source.editable and source.path == folder for source in self._places)
         package = Package(
             folder, top, self.workspace.cache, backend_settings=config, editable=editable
         )
-        with self.workspace.progress.task(package.label or label, "reading", is_brief=True) as task:
+        is_bare_url = top is not None and top.name.startswith("pip-req-build")
+        if top and not is_bare_url and (problem := self._may_stand_in(package.name)):
+            raise BuildError(problem)  # before any of its code runs
+        label = package.label or (source.label if source else "")
+        with self.workspace.progress.task(label, "reading", is_brief=True) as task:
             try:
                 text = self.true_metadata.get(package.digest) or describe(
                     self.workspace, package, needs_dependencies=self.with_dependencies
@@ -176,8 +223,13 @@ class Resolution:
             except BuildError:
                 self._unread = Outcome(package.name, "", FAILED, "", log=task.log)
                 raise
-        package.note_metadata(text)
-        if top and top.name.startswith("pip-req-build"):  # its folder for a URL with no name
+            else:
+                package.note_metadata(text)
+            finally:
+                is_own = source is not None and (is_bare_url or source.path == package.root)
+                if source and is_own and package.has_known_name:
+                    self._names.setdefault(source.url, package.name)
+        if is_bare_url:
             self._review.fetched.add(package.name)
         self._packages[f"{package.name} {canonicalize_version(package.version)}"] = package
         return text

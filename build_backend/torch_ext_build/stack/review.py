@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from packaging.utils import canonicalize_name
 
 from ..config.pyproject import marker_holds
+from ..discover.pins import parse_version
 from .freshness import is_current, is_from, outdated
 from .installed import Installed, dependencies_among, origin_url
 from .sources import Source
@@ -28,7 +29,7 @@ class Review:
 
     def start(self) -> None:
         installed = self.workspace.installed
-        named = {source: self._with_name(source) for source in self.sources}
+        named = {source: self.with_name(source) for source in self.sources}
         self.extend(named.values(), {})
         for source, found in named.items():
             if source.url and found.name in installed.keys() - self.replaced.keys():
@@ -54,7 +55,7 @@ class Review:
         if is_current(self.workspace, installed, source):
             self._current[source] = installed
 
-    def _with_name(self, source: Source) -> Source:
+    def with_name(self, source: Source) -> Source:
         owners = (e for e in self.workspace.installed.values() if e.origin and is_from(e, source))
         owner = None if source.name else next(owners, None)
         return replace(source, name=owner.name) if owner else source
@@ -69,13 +70,13 @@ class Review:
     def hidden(self) -> set[str]:
         """Return what pip must not see. It would keep a package of the version that a URL has."""
         direct = [source for source in (*self.sources, *self.places()) if self.for_pip(source).url]
-        return {*self.replaced, *self.fetched, *(self._with_name(s).name for s in direct)}
+        return {*self.replaced, *self.fetched, *(self.with_name(s).name for s in direct)}
 
     def places(self) -> list[Source]:
         """Return where the packages that may have to be fetched must come from."""
         places = {name: pin for name, pin in self.pins.items() if self.for_pip(pin) is pin}
         # A fork that must be rebuilt is not to give way to the release of its name.
-        named = {s.name for s in map(self._with_name, self.sources) if s.url or s.specifier}
+        named = {s.name for s in map(self.with_name, self.sources) if s.url or s.specifier}
         for name in self.replaced.keys() - self.pins.keys() - named:
             old = self.workspace.installed[name]
             is_there = not old.folder or old.folder.exists()
@@ -83,6 +84,20 @@ class Review:
                 url = origin_url(old.origin)
                 places[name] = Source(url, name, url=url, editable=old.is_editable)
         return list(places.values())
+
+    def preferred_versions(self) -> list[str]:
+        """Return constraints that rebuild packages from an index at their installed versions.
+
+        pip keeps a version that satisfies the request, but it cannot see those that we replace.
+        """
+        sources = [*map(self.with_name, self.sources), *self.places()]
+        constraints = []
+        for name in sorted(self.replaced.keys() - self.fetched):
+            version = self.workspace.installed[name].version.partition("+")[0]
+            own = [source for source in sources if source.name == name]
+            if parse_version(version) and not any(s.url or "==" in s.specifier for s in own):
+                constraints.append(f"{name}=={version}")
+        return constraints
 
     def limits_of_torch(self) -> dict[str, str]:
         """Return the constraints that keep torch whole and working, each with its meaning."""
