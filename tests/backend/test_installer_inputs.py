@@ -8,8 +8,9 @@ import pytest
 from torch_ext_build._util.errors import BuildError
 from torch_ext_build.discover.frontend import Frontend
 from torch_ext_build.discover.installers import installer_for, pip_config
+from torch_ext_build.discover.isolation import is_build_environment
 from torch_ext_build.discover.pins import InstalledTorch
-from torch_ext_build.discover.target import candidates, is_build_environment
+from torch_ext_build.discover.target import candidates
 
 
 @pytest.fixture

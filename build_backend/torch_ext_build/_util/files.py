@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import errno
 import fcntl
@@ -76,6 +77,13 @@ def make_folder_once(folder: Path, fill: Callable[[Path], None]) -> Path:
     return folder
 
 
+def make_output_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BuildError(f"cannot make the folder {folder}: {error.strerror}.") from None
+
+
 def write_script(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(os.fsencode(text))
@@ -125,3 +133,16 @@ def _try_lock(path: Path) -> tuple[int, ...] | None:
         return ()
     os.close(descriptor)
     return None
+
+
+def read_text(path: Path) -> str:
+    """Return a regular file's text. A pipe is left alone, as reading it could block."""
+    try:
+        return decode(path.read_bytes()) if os.path.isfile(path) else ""
+    except OSError:
+        return ""
+
+
+def decode(data: bytes) -> str:
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # from PowerShell's >
+    return data.decode("utf-16" if wide else "utf-8-sig", "replace")

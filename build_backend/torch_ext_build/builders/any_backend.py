@@ -8,11 +8,11 @@ import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
+from .._util.environ import prepend
 from ..config.habits import force_build_value, force_build_variable
 from ..model.plan import Cuda, Plan
 from ..planning.flags import arch_flags
 from ..runtime.startup.options import STARTUP_VARIABLE, Options
-from ..toolkit.launcher import prepend
 
 _CUDA_ROOT_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDAToolkit_ROOT")
 

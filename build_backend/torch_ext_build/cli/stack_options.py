@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from .._util.environ import variables_set
 from .._util.files import scratch_folder
 from ..config.packages import load_habits
 from ..config.pyproject import Project
@@ -17,7 +18,7 @@ from ..stack.indexes import index_variables
 from ..stack.progress import Progress
 from ..stack.requirements_file import Wanted
 from ..stack.sources import parse_source
-from ..stack.workspace import Workspace, variables_set
+from ..stack.workspace import Workspace
 
 
 def add_sources(parser: argparse.ArgumentParser) -> None:

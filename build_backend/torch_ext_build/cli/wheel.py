@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._util.errors import BuildError
+from .._util.files import make_output_folder
 from .._util.log import PREFIX
 from ..config.pyproject import Project, load_project
 from ..config.settings import load_settings
@@ -90,14 +91,11 @@ def _build_path(workspace: Workspace, source: Source, path: Path, output: Path) 
 
 
 def _build_all(workspace: Workspace, wanted: Wanted, output: Path) -> list[Outcome]:
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise BuildError(f"cannot make the folder {output}: {error.strerror}.") from None
+    make_output_folder(output)
     workspace.config = {**workspace.config, "torch.python": str(workspace.python.executable)}
     wanted.sources = [replace(source, editable=False) for source in wanted.sources]
     with using_indexes(workspace, wanted):
-        resolution = Resolution(workspace, Pip(workspace), wanted, with_dependencies=False)
+        resolution = Resolution(workspace, Pip(workspace), wanted)
         outcomes = Installation(workspace, resolution).prepare()
     for wheel in (each.wheel for each in outcomes if each.wheel and each.result != FAILED):
         wheels.deliver(wheel, output)

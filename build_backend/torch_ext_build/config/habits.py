@@ -7,24 +7,22 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-
-def _text(path: Path) -> str:
-    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+from .._util.files import read_text
 
 
 def force_build_variable(root: Path) -> str | None:
     """Return the variable that stops setup.py from downloading a wheel by a guessed name."""
-    found = re.search(r"""["'](\w+_FORCE_BUILD)["']""", _text(root / "setup.py"))
+    found = re.search(r"""["'](\w+_FORCE_BUILD)["']""", read_text(root / "setup.py"))
     return found[1] if found else None
 
 
 def force_build_value(root: Path) -> str:
     """Return what turns that variable on. Most compare it with "TRUE", and some parse a number."""
-    return "1" if re.search(r"int\(.*_FORCE_BUILD", _text(root / "setup.py")) else "TRUE"
+    return "1" if re.search(r"int\(.*_FORCE_BUILD", read_text(root / "setup.py")) else "TRUE"
 
 
 def imports_pkg_resources(root: Path) -> bool:
-    return bool(re.search(r"(?m)^\s*(from|import) +pkg_resources\b", _text(root / "setup.py")))
+    return bool(re.search(r"(?m)^\s*(from|import) +pkg_resources\b", read_text(root / "setup.py")))
 
 
 def project_files(root: Path) -> Iterator[Path]:
@@ -41,9 +39,9 @@ def has_cuda_sources(root: Path) -> bool:
 
 def empty_submodules(root: Path) -> list[str]:
     """Return the git submodules that have not been fetched."""
-    paths = re.findall(r'(?m)^\s*path\s*=\s*"?(.+?)"?\s*$', _text(root / ".gitmodules"))
+    paths = re.findall(r'(?m)^\s*path\s*=\s*"?(.+?)"?\s*$', read_text(root / ".gitmodules"))
     return [path for path in paths if not any((root / path).glob("[!.]*"))]
 
 
 def setup_py_line(root: Path, number: int) -> str:
-    return "".join(_text(root / "setup.py").split("\n")[number - 1 : number]).strip()
+    return "".join(read_text(root / "setup.py").split("\n")[number - 1 : number]).strip()

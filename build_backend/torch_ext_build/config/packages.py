@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -50,15 +51,26 @@ _DEFAULTS = {each.name.replace("_", "-"): getattr(Habits(), each.name) for each 
 
 def load_habits(*projects: Project) -> dict[str, Habits]:
     """Return habits by package. The user's keys replace ours, and their variables join ours."""
-    ours = parse_toml(Path(__file__).with_name("packages.toml").read_text(encoding="utf-8"))
-    table: dict[str, Habits] = {}
-    for entries in (ours, *(project.table("tool", TABLE, PACKAGES_KEY) for project in projects)):
-        for typed, entry in entries.items():
-            name, where = canonicalize_name(typed), f"[tool.{TABLE}.{PACKAGES_KEY}.{typed}]"
-            if not isinstance(entry, dict):
-                raise BuildError(f"{typed} in pyproject.toml must be a table. Write it as {where}.")
-            table[name] = _extended(table.get(name, Habits()), entry, where)
+    table = dict(builtin_habits())
+    for project in projects:
+        _add_entries(table, project.table("tool", TABLE, PACKAGES_KEY))
     return table
+
+
+@functools.cache
+def builtin_habits() -> Mapping[str, Habits]:
+    """Return the habits in packages.toml, by package."""
+    table: dict[str, Habits] = {}
+    _add_entries(table, parse_toml(Path(__file__).with_name("packages.toml").read_text("utf-8")))
+    return table
+
+
+def _add_entries(table: dict[str, Habits], entries: Mapping[str, Any]) -> None:
+    for typed, entry in entries.items():
+        name, where = canonicalize_name(typed), f"[tool.{TABLE}.{PACKAGES_KEY}.{typed}]"
+        if not isinstance(entry, dict):
+            raise BuildError(f"{typed} in pyproject.toml must be a table. Write it as {where}.")
+        table[name] = _extended(table.get(name, Habits()), entry, where)
 
 
 def _extended(habits: Habits, entry: dict[str, Any], where: str) -> Habits:

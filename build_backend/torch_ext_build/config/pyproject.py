@@ -38,8 +38,7 @@ class Project:
 
     @property
     def name(self) -> str:
-        folder = re.sub(r"_[0-9a-f]{32}$", "", self.root.name)  # less pip's random tail
-        return str(self.table("project").get("name", folder))
+        return str(self.table("project").get("name", folder_name(self.root)))
 
     @property
     def dependencies(self) -> list[str]:
@@ -54,6 +53,11 @@ class Project:
     @property
     def torch_requirements(self) -> list[Requirement]:
         return torch_requirements_among(self.dependencies)
+
+
+def folder_name(root: Path) -> str:
+    """Return a project folder's name, without the random suffix that pip adds when it unpacks."""
+    return re.sub(r"_[0-9a-f]{32}$", "", root.name)
 
 
 def requirements_among(texts: Iterable[str]) -> list[Requirement]:

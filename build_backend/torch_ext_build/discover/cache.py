@@ -10,6 +10,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from .._util.environ import user_cache_dir
 from .._util.errors import BuildError
 from ..config.settings import Settings
 
@@ -17,9 +18,8 @@ CACHE_FORMAT = 1
 
 
 def cache_folder(settings: Settings) -> Path:
-    users = os.environ.get("XDG_CACHE_HOME", "")
-    users = users if os.path.isabs(users) else os.path.expanduser("~/.cache")
-    root = Path(settings.cache_dir.value) if settings.cache_dir else Path(users, "torch-ext-build")
+    named = settings.cache_dir
+    root = Path(named.value) if named else user_cache_dir() / "torch-ext-build"
     return root.absolute() / f"v{CACHE_FORMAT}"
 
 

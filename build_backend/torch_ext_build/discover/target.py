@@ -16,11 +16,8 @@ from .installers.base import Candidate, python_at
 from .interpreter import inspect_interpreter
 from .isolation import has_build_environment, is_build_environment, is_isolated
 
-__all__ = ["candidates", "find_target", "is_build_environment", "is_isolated", "own_interpreter"]
-
-STAGE_VARIABLE = (
-    "_TORCH_EXT_BUILD_STAGE"  # the packages that `install` has yet to put in the target
-)
+# Names the folder with the packages that `install` has yet to put in the target.
+STAGE_VARIABLE = "_TORCH_EXT_BUILD_STAGE"
 
 
 def find_target(

@@ -16,9 +16,10 @@ from ..model.facts import Target, Torch
 from .frontend import Frontend
 from .installers import installer_for
 from .installers.base import Installer
+from .isolation import is_isolated
 from .pins import InstalledTorch, Pin, merge
 from .replacement import ReplacementCheck
-from .target import find_target, is_isolated, own_interpreter
+from .target import find_target, own_interpreter
 from .torch import installed_version
 
 OLDEST_TORCH = (2, 4)

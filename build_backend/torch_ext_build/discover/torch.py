@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .._util.errors import BuildError
+from .._util.files import read_text
 from .._util.versions import release_of
 from ..binary.elf import ElfError, SharedObject
 from ..binary.symbols import PYBIND11_ID_PREFIX
@@ -57,7 +58,7 @@ def read_torch(root: Path, origin: str = "read from its files") -> Torch:
         **{name: values.get(name) for name in ("git_version", "cuda", "hip")},
         # Old-ABI libraries hold __cxx11 symbols too, so only this overload tells.
         "cxx11_abi": any("__cxx11" in symbol for symbol in checks),
-        "archs": _text(_header_dir(root) / "ATen/cuda/CUDAConfig.h"),
+        "archs": read_text(_header_dir(root) / "ATen/cuda/CUDAConfig.h"),
         "pybind11": pybind11.groupdict() if pybind11 else {},
     }
     return _facts(root, report, origin)
@@ -69,11 +70,11 @@ def installed_version(root: Path) -> str | None:
 
 def _version_file(root: Path) -> dict[str, str]:
     assignment = r"""^(\w+)(?:\s*:[^=\n]+)?\s*=\s*['"]([^'"\n]*)['"]"""
-    return dict(re.findall(assignment, _text(root / "version.py"), re.MULTILINE))
+    return dict(re.findall(assignment, read_text(root / "version.py"), re.MULTILINE))
 
 
 def _facts(root: Path, report: dict[str, Any], origin: str) -> Torch:
-    config = _text(root / "share/cmake/Torch/TorchConfig.cmake")
+    config = read_text(root / "share/cmake/Torch/TorchConfig.cmake")
     standard = re.search(r"CXX_STANDARD\s+(\d+)", config)
     return Torch(
         root=root,
@@ -109,12 +110,13 @@ def _usual_standard(version: str) -> int:
     return 20 if release_of(version) >= (2, 13) else 17
 
 
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""
-
-
 def _damaged(root: Path, what: str) -> BuildError:
     return BuildError(f"the torch in {root} is incomplete: {what}. Reinstall torch.")
+
+
+def library_sizes(torch: Torch) -> list[int]:
+    """Return the sizes of torch's libraries, which tell two builds of one version apart.
+
+    Unlike modification times, sizes are the same on every node that shares a cache.
+    """
+    return [path.stat().st_size for path in sorted(torch.lib_dir.glob("lib*.so"))]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from .._util.errors import BuildError
-from .._util.files import scratch_folder
+from .._util.files import make_output_folder, scratch_folder
 from .._util.log import log
 from ..binary.wheel import read_metadata
 from ..config.pyproject import torch_requirements_among
@@ -38,8 +37,9 @@ def build_wheel(
 
     def build(plan: Plan) -> str:
         _announce_and_check(request, plan, metadata_directory)
+        make_output_folder(directory)
         with (
-            _staging_folder(directory) as staging,
+            scratch_folder(directory) as staging,  # a rename from it gives a whole wheel or none
             open_session(
                 request,
                 plan,
@@ -68,14 +68,3 @@ def _announce_and_check(request: Request, plan: Plan, metadata_directory: str | 
     if metadata_directory and (path := Path(metadata_directory, "METADATA")).is_file():
         declared = torch_requirements_among(read_metadata(path).get_all("Requires-Dist", []))
         request.locator.check_version(plan.target, plan.torch, declared)
-
-
-@contextlib.contextmanager
-def _staging_folder(directory: Path) -> Iterator[Path]:
-    """Yield a hidden folder in `directory`, from which a rename gives a whole wheel or none."""
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise BuildError(f"cannot make the folder {directory}: {error.strerror}.") from None
-    with scratch_folder(directory) as staging:
-        yield staging

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from .._util.environ import prepend
 from ..builders.any_backend import plan_variables
+from ..discover.torch import library_sizes
 from ..model.plan import Plan
 from ..runtime.launcher.costs import COSTS_VARIABLE
 from ..runtime.startup.options import STARTUP_VARIABLE, RunOptions
-from ..toolkit.launcher import install_launcher, prepend
+from ..toolkit.launcher import install_launcher
 
 
 def command_environment(
@@ -40,20 +41,11 @@ def command_environment(
 
     changed = [STARTUP_VARIABLE, *(name for name in result if result[name] != environ.get(name))]
     run: RunOptions = {
-        "key": _module_key(plan, launcher.folder),
+        # ninja ignores torch's headers, and a vendor may rebuild torch under one version.
+        "key": launcher.build_key(plan, library_sizes(plan.torch)),
         "cache": str(cache),
         "fetch_command": fetch_command,
         "folder": str(Path.cwd()),
         "replaced": {name: environ.get(name) for name in changed},
     }
     return {**result, STARTUP_VARIABLE: json.dumps({**options, "run": run})}
-
-
-def _module_key(plan: Plan, launcher: Path) -> str:
-    """Return a name that changes whenever a module from an earlier run must not be reused."""
-    # ninja ignores torch's headers, and a vendor may rebuild torch under one version. The size is
-    # the same on each node that shares the modules' folder, which a time need not be.
-    sizes = [path.stat().st_size for path in sorted(plan.torch.lib_dir.glob("lib*.so"))]
-    identity = [launcher, plan.target.interpreter.abi, plan.torch.git_version, sizes]
-    digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:8]
-    return f"torch-{'.'.join(map(str, plan.torch.release))}-{digest}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import os
 import re
@@ -13,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .._util.environ import prepend
 from .._util.errors import BuildError
 from .._util.files import locked, scratch_folder
 from .._util.log import log
@@ -26,7 +26,7 @@ from ..model.plan import Plan
 from ..runtime import journal
 from ..runtime.launcher.costs import COSTS_VARIABLE
 from ..runtime.launcher.main import SOURCE_VARIABLE
-from ..toolkit.launcher import install_launcher, prepend
+from ..toolkit.launcher import install_launcher
 from .diagnosis import diagnose
 from .output import BuildOutput
 from .request import Request
@@ -135,11 +135,8 @@ def open_session(
                 tools = filter(is_build_environment, environ["PATH"].split(os.pathsep))
                 temporary = [session.scratch, *request.temporary_folders, *map(Path, tools)]
                 stack.enter_context(fresh_cmake_caches(root, launcher.folder, temporary))
-            # ninja does not see what the launcher changes.
             flags = [environ.get(name) for name in _FLAG_VARIABLES]
-            identity = [launcher.folder, plan.target.interpreter.abi, plan.torch.git_version, flags]
-            digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:8]
-            session.build_key = f"torch-{'.'.join(map(str, plan.torch.release))}-{digest}"
+            session.build_key = launcher.build_key(plan, flags)
         yield session
         reads = request.reads
         for kind, found in (

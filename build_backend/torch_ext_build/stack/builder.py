@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from .._util.environ import variables_set
 from .._util.files import scratch_folder
 from .._util.log import log
 from .._util.run import run
@@ -20,7 +21,7 @@ from ..config.packages import Habits
 from ..config.settings import CONFIG_PREFIX, Settings, backend_settings, given_settings
 from ..discover.target import STAGE_VARIABLE
 from ..model.archs import format_archs
-from ..model.facts import VIEWS_NVCC
+from ..model.facts import VIEWS_NVCC, Sourced
 from ..model.plan import Plan
 from ..model.stamp import WheelCommand
 from ..model.variant import identity
@@ -33,7 +34,7 @@ from ..runtime.startup.downloads import NO_WHEELS_VARIABLE
 from .front_end import FrontEnd
 from .installed import Receipt, Recipe
 from .package import Package
-from .workspace import Workspace, variables_set
+from .workspace import Workspace
 
 # The settings that decide a wheel. Others name the builder's folders or its size.
 DECISIVE_SETTINGS = (
@@ -73,6 +74,17 @@ class Builder:
     @property
     def habits(self) -> Habits:
         return self.workspace.habits.get(self.package.name, Habits())
+
+    @property
+    def may_use_cuda(self) -> bool:
+        return self.package.name in self.workspace.habits or self.package.tree.may_use_cuda
+
+    def relax_cuda_setting(self) -> None:
+        """Turn `cuda=on` into `auto` for a package with no CUDA code, which it would fail."""
+        if self.request.settings.cuda.value == "on" and not self.may_use_cuda:
+            self.config = {**self.config, "torch.cuda": "auto"}
+            settings = replace(self.request.settings, cuda=Sourced("auto", "the default"))
+            self.request = replace(self.request, settings=settings)
 
     def follow_habits(self, *, cuda: bool, force_build: bool) -> None:
         """Set the variables and options that the package needs, unless the user has."""

@@ -16,7 +16,7 @@ from ..binary.contents import Binaries
 from ..binary.elf import ElfError, SharedObject
 from ..binary.merged import manifest_of, with_builds_for
 from ..binary.symbols import TORCH_LIBRARY
-from ..config.packages import Habits, load_habits
+from ..config.packages import Habits, builtin_habits
 from ..config.settings import Settings, backend_settings, chosen_settings
 from ..model.archs import format_archs, lacking_code, named_archs
 from ..model.variant import Variant
@@ -142,7 +142,7 @@ def _changed_request(
     given = backend_settings(workspace.config)
     changed += [key for key, value in given.items() if before.backend_settings.get(key) != value]
     # A change to our own table, in a new release, is no request of the user's.
-    ours = load_habits().get(installed.name, Habits()).variables
+    ours = builtin_habits().get(installed.name, Habits()).variables
     environ = {**dict(habits.variables.items() - ours.items()), **os.environ}
     changed += [name for name in receipt.inputs.changed_variables(environ) if name in environ]
     return f"the installed one was built with another {', '.join(changed[:3])}" if changed else None

@@ -13,6 +13,7 @@ from typing import Literal
 
 from packaging.utils import canonicalize_name
 
+from .._util.environ import prepend
 from .._util.errors import BuildError, pip_install
 from .._util.log import log_output
 from ..binary.wheel import UnpackedWheel
@@ -25,7 +26,6 @@ from ..model.plan import Plan
 from ..pipeline.build import build_wheel
 from ..pipeline.request import COMMAND_VARIABLE, Request
 from ..pipeline.session import Session, open_session
-from ..toolkit.launcher import prepend
 from .build_env import BuildEnvironment, parse_requirement
 
 try:

@@ -16,7 +16,8 @@ from . import wheels
 from .candidate import Candidate, dependency_closure
 from .freshness import is_built_from
 from .installed import Receipt
-from .making import make, with_undeclared
+from .making import make
+from .metadata import with_undeclared
 from .outcome import BUILT, FAILED, KEPT, Outcome
 from .package import Package
 from .published import Published
@@ -41,7 +42,7 @@ class Installation:
         for _ in range(_MOST_ROUNDS):
             self._candidates = self._in_order(resolution.resolve())
             done = len(self._outcomes)
-            if self._candidates and resolution.with_dependencies and not (done or self._dry_run):
+            if self._candidates and self._workspace.installs and not (done or self._dry_run):
                 self._require_writable_target()
             if not self._get_wheels():
                 continue
@@ -49,7 +50,7 @@ class Installation:
             waiting = any("No module named" in each.reason for each in resolution.failures.values())
             if self._dry_run or not waiting or done == len(self._outcomes):
                 candidates = self._candidates.values()
-                kept = resolution.kept(candidates) if resolution.with_dependencies else []
+                kept = resolution.kept(candidates) if self._workspace.installs else []
                 return [
                     *kept,
                     *(self._outcomes[c] for c in candidates),
@@ -111,7 +112,7 @@ class Installation:
             return candidate.outcome(FAILED, f"its build needs {failed}, which has failed.")
         package.spelling = candidate.spelling
         provided = [each.name for each in self._receipts]
-        fetch = resolution.with_dependencies or workspace.isolated
+        fetch = workspace.installs or workspace.isolated
         title = f"{candidate.name} {candidate.version}"
         try:
             with workspace.progress.task(
@@ -132,7 +133,7 @@ class Installation:
     def _is_installed(self, candidate: Candidate, package: Package) -> bool:
         """Whether a source that had to be fetched has turned out to be the installed one."""
         old, resolution = self._workspace.installed.get(candidate.name), self._resolution
-        if not (old and old.receipt and resolution.with_dependencies):
+        if not (old and old.receipt and self._workspace.installs):
             return False
         if candidate.name in resolution.replaced or old.is_editable != package.editable:
             return False
@@ -157,7 +158,7 @@ class Installation:
         """Tell the resolution if a wheel needs more than its source had said."""
         expected = package.requirements
         package.note_metadata(with_undeclared(self._workspace, package, wheels.metadata_of(wheel)))
-        if self._resolution.with_dependencies and not package.requirements <= expected:
+        if self._workspace.installs and not package.requirements <= expected:
             self._resolution.true_metadata[package.digest] = package.metadata
 
     def install(self) -> int:

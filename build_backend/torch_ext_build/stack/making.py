@@ -5,16 +5,13 @@ from __future__ import annotations
 import re
 import tempfile
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from .._util.errors import BuildError
 from .._util.log import log
 from .._util.run import run
-from ..binary.wheel import read_metadata
-from ..config.packages import requirements_of
 from ..config.settings import PACKAGES_KEY, TABLE
-from ..model.facts import Sourced
 from ..model.plan import Plan
 from ..pipeline.session import BUILD_SECONDS
 from .builder import Builder, builder_for
@@ -35,68 +32,6 @@ class Made:
     receipt: Receipt | None = None
 
 
-def describe(workspace: Workspace, package: Package, *, needs_dependencies: bool) -> str:
-    """Return a package's METADATA, with the requirements that its habits add."""
-    static = package.root / "PKG-INFO"
-    is_sdist = package.top is not None and static.is_file()
-    if is_sdist and (not needs_dependencies or _has_fixed_requirements(static)):
-        text = static.read_text(encoding="utf-8", errors="replace")
-    else:
-        try:
-            text = _prepared_metadata(workspace, package)
-        except BuildError as error:
-            if not is_sdist:
-                raise
-            log(f"going by its PKG-INFO for now, because {error}")  # its build will tell
-            text = static.read_text(encoding="utf-8", errors="replace")
-    return with_undeclared(workspace, package, text)
-
-
-def _has_fixed_requirements(path: Path) -> bool:
-    """Whether an sdist promises the requirements of its wheels (PEP 643)."""
-    metadata = read_metadata(path)
-    dynamic = {name.lower() for name in metadata.get_all("Dynamic", [])}
-    return metadata.get("Metadata-Version", "") >= "2.2" and "requires-dist" not in dynamic
-
-
-def _prepared_metadata(workspace: Workspace, package: Package) -> str:
-    for _ in range(2):  # again if its name was misjudged, and so its habits
-        assumed = workspace.habits.get(package.name), workspace.recipe_of(package.name)
-        with builder_for(workspace, package, provided=_natives(workspace, package)) as builder:
-            _leave_cuda_open(builder)
-            has_cuda = bool(workspace.torch.cuda) and builder.request.settings.cuda.value != "off"
-            builder.follow_habits(cuda=has_cuda, force_build=True)
-            text = builder.metadata()
-        if assumed == (workspace.habits.get(package.name), workspace.recipe_of(package.name)):
-            break
-    return text
-
-
-def _natives(workspace: Workspace, package: Package) -> list[str]:
-    """Return the build requirements that pip could not build for this torch."""
-    return [name for name in package.build_requirements if name in workspace.natives]
-
-
-def with_undeclared(workspace: Workspace, package: Package, metadata: str) -> str:
-    headers = metadata.partition("\n\n")[0].rstrip("\n").split("\n")
-    package.note_metadata(metadata)
-    habits = workspace.habits.get(package.name)
-    added = requirements_of(habits, package.version) if habits else []
-    return "\n".join([*headers, *(f"Requires-Dist: {text}" for text in added), ""])
-
-
-def _leave_cuda_open(builder: Builder) -> None:
-    """Keep `cuda=on` from failing a package that has no CUDA code to give."""
-    if builder.request.settings.cuda.value == "on" and not _may_use_cuda(builder):
-        builder.config = {**builder.config, "torch.cuda": "auto"}
-        settings = replace(builder.request.settings, cuda=Sourced("auto", "the default"))
-        builder.request = replace(builder.request, settings=settings)
-
-
-def _may_use_cuda(builder: Builder) -> bool:
-    return builder.package.name in builder.workspace.habits or builder.package.tree.may_use_cuda
-
-
 def make(
     workspace: Workspace,
     package: Package,
@@ -107,13 +42,13 @@ def make(
     fetch: bool = True,
 ) -> Made:
     """Return a wheel that has loaded. With `fetch`, a toolkit is fetched before it is missed."""
-    provided = {*provided, *_natives(workspace, package)}
+    provided = {*provided, *workspace.extensions_among(package.build_requirements)}
     folder = Path(tempfile.mkdtemp(dir=workspace.scratch))
     with builder_for(
         workspace, package, neighbours=neighbours, provided=provided, shares_torch=True
     ) as builder:
-        _leave_cuda_open(builder)
-        plan = builder.make_plan(fetch=fetch and not dry_run and _may_use_cuda(builder))
+        builder.relax_cuda_setting()
+        plan = builder.make_plan(fetch=fetch and not dry_run and builder.may_use_cuda)
         builder.follow_habits(cuda=bool(plan.cuda or plan.lacks_toolkit), force_build=True)
         slot = builder.slot("wheels")
         if dry_run:

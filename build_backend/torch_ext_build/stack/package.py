@@ -15,13 +15,14 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from .._util.errors import BuildError
+from .._util.files import read_text
 from ..binary.wheel import read_metadata
 from ..config import ConfigSettings
-from ..config.pyproject import Project, load_project, requirements_among
-from ..discover.installers.files import read_text
+from ..config.pyproject import Project, folder_name, load_project, requirements_among
 from ..pipeline.inputs import Places
 from ..pipeline.source_tree import SourceTree, digest_of
 
+BARE_URL_FOLDER = "pip-req-build-"  # starts the name of pip's folder for a URL with no name
 _NAME_IN_SETUP = re.compile(r"""(?:PACKAGE_NAME|setup\(\s*name)\s*=\s*["']([\w.-]+)["']""")
 _NAME_BEFORE_VERSION = re.compile(r"""\bname\s*=\s*["']([\w.-]+)["'],\s*version\s*=""")
 
@@ -38,6 +39,7 @@ class Package:
     version: str = ""
     requirements: frozenset[Requirement] = frozenset()
     _declared_name: str = ""
+    _was_edited: bool = False  # as of the end of its last build
 
     def __post_init__(self) -> None:
         self.root = self.root.resolve()
@@ -71,8 +73,8 @@ class Package:
 
     @property
     def label(self) -> str:
-        random_part = r"_[0-9a-f]{32}$|^pip-req-build-.*"  # of pip's folders
-        return self._static_name or re.sub(random_part, "", self.root.name)
+        is_random = self.root.name.startswith(BARE_URL_FOLDER)
+        return self._static_name or ("" if is_random else folder_name(self.root))
 
     @cached_property
     def _static_name(self) -> str:
@@ -121,13 +123,13 @@ class Package:
             yield
         finally:
             if not self.top and self.tree.is_whole:
-                new = {name: m for name, m in self._read().files.items() if name not in sources}
+                after = self._read()
+                new = {name: mark for name, mark in after.files.items() if name not in sources}
+                self._was_edited = after.without(new).digest != self.tree.digest
                 with contextlib.suppress(OSError):
                     self._products_file.parent.mkdir(parents=True, exist_ok=True)
                     self._products_file.write_text(json.dumps(new), encoding="utf-8")
 
     def has_changed(self) -> bool:
         """Whether a file of the user's differs from `tree`, so that a wheel matches neither."""
-        if not self.tree.is_whole:
-            return True
-        return not self.top and self._read().without(self._products()).digest != self.tree.digest
+        return self._was_edited or not self.tree.is_whole

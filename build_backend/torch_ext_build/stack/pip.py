@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .._util.environ import user_cache_dir
 from .._util.errors import BuildError
 from .._util.files import locked
 from .._util.log import log_output
@@ -23,6 +24,7 @@ from ..discover.installers.pip_config import pip_defaults
 from ..runtime.describe_backend import ANSWER, QUESTION
 from .build_env import make_venv, pretend_torch
 from .candidate import Candidate
+from .package import BARE_URL_FOLDER
 from .pip_errors import PipOutput
 from .sources import Source
 from .workspace import Workspace
@@ -68,8 +70,9 @@ class Pip:
         """Use the downloads in pip's cache, but not the wheels that it has built for some torch."""
         (self._venv / "cache").mkdir()
         defaults = self._defaults
-        users = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pip")
-        cache = Path(os.path.expanduser(defaults.get("--cache-dir", users))).absolute()
+        cache = Path(
+            os.path.expanduser(defaults.get("--cache-dir", user_cache_dir() / "pip"))
+        ).absolute()
         for name in () if "--no-cache-dir" in defaults else ("http", "http-v2"):
             with contextlib.suppress(OSError):
                 (cache / name).mkdir(parents=True, exist_ok=True)
@@ -154,7 +157,7 @@ class Pip:
         if not folder.is_relative_to(self._downloads):
             return None
         parts = folder.relative_to(self._downloads).parts
-        return self._downloads.joinpath(*parts[: 1 if "req-build" in parts[0] else 2])
+        return self._downloads.joinpath(*parts[: 1 if parts[0].startswith(BARE_URL_FOLDER) else 2])
 
     def _file(self, name: str, lines: Iterable[str]) -> str:
         text = "".join(f"{line}\n" for line in lines)

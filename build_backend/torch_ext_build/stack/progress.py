@@ -153,12 +153,11 @@ def _new_log(folder: Path, name: str) -> Path:
 
 
 def _live_rows() -> rich.progress.Progress | None:
-    try:
-        from rich.console import Console
-        from rich.progress import Progress as Rows
-        from rich.progress import TextColumn, TimeElapsedColumn
-    except ImportError:  # installed without its dependencies
-        return None
+    # Imported late: it is slow, and only a terminal needs it.
+    from rich.console import Console
+    from rich.progress import Progress as Rows
+    from rich.progress import TextColumn, TimeElapsedColumn
+
     console = Console(stderr=True)
     texts = (
         TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[state]}")

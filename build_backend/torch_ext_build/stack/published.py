@@ -9,6 +9,7 @@ from pathlib import Path
 
 from packaging.utils import parse_wheel_filename
 
+from .._util.environ import variables_set
 from .._util.log import log
 from ..config.settings import Settings
 from ..discover.target import STAGE_VARIABLE
@@ -16,7 +17,7 @@ from . import wheels
 from .candidate import Candidate
 from .outcome import FAILED, PUBLISHED, Outcome
 from .resolution import Resolution
-from .workspace import Workspace, variables_set
+from .workspace import Workspace
 
 _NEEDS_LIBRARY = re.compile(r" lib(?!cu|torch|c10)\S+: cannot open shared object file")
 
@@ -67,7 +68,7 @@ class Published:
         if habits and habits.source and not uses_torch and not candidate.is_direct:
             self.resolution.rejected[candidate.name] = "it has no module that uses torch"
             return
-        if self.resolution.with_dependencies:
+        if workspace.installs:
             wheels.refuse_overwriting(workspace, wheel)
         if uses_torch:
             outcome.reason, outcome.is_minor = "a published wheel that fits this torch", False

@@ -9,19 +9,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .._util.errors import BuildError
+from .._util.files import decode
 from ..config.pyproject import Project, load_project
-from ..discover.installers.arguments import Grammar
-from ..discover.installers.files import as_url, decode, local_path
-from ..discover.installers.requirements import logical_lines
+from ..discover.installers.files import as_url, local_path
+from ..discover.installers.requirements import LINE_GRAMMAR, logical_lines
 from .sources import Source, parse_source
 
-_LINE = Grammar(
-    "--requirement,-r= --constraint,-c= --editable,-e= --index-url,--pypi-url,-i= "
-    "--extra-index-url= --find-links,-f= --trusted-host= --no-index --pre --prefer-binary "
-    "--no-binary= --only-binary= --require-hashes --use-feature= --no-build-isolation "
-    "--only-final= --all-releases=",
-    abbreviations=True,
-)
 _FOR_INDEXES = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host", "--no-index")
 _FOR_RESOLVING = (
     "--pre",
@@ -94,7 +87,7 @@ class Wanted:
             self.add_editable(re.sub(r"""^(["'])(.*)\1$""", r"\2", editable[1]))
             return
         try:
-            arguments = _LINE.parse(shlex.split(line))
+            arguments = LINE_GRAMMAR.parse(shlex.split(line))
         except ValueError as error:
             raise BuildError(f"{line!r} cannot be read ({error}).") from None
         for option, value in arguments.options:

@@ -17,9 +17,9 @@ from ..config.uv_project import editable_sources, native_packages, pinned_source
 from .candidate import Candidate, dependency_closure
 from .hashes import resolve_with_hashes
 from .installed import origin_url
-from .making import describe
+from .metadata import describe
 from .outcome import FAILED, KEPT, Outcome
-from .package import Package
+from .package import BARE_URL_FOLDER, Package
 from .pip import Pip
 from .pip_errors import ResolveError
 from .requirements_file import Wanted
@@ -33,7 +33,6 @@ class Resolution:
     workspace: Workspace
     pip: Pip
     wanted: Wanted
-    with_dependencies: bool = True
     is_repair: bool = False  # each package then fails by itself, and no project pins it
     replaced: dict[str, str] = field(default_factory=dict)  # installed packages, and why
     rejected: dict[str, str] = field(default_factory=dict)  # published wheels, and why
@@ -52,10 +51,10 @@ class Resolution:
             self.workspace.natives.update(native_packages(project))
             for name, url in pinned_sources(project).items():
                 if name not in taken:
-                    editable = self.with_dependencies and name in editable_sources(project)
+                    editable = self.workspace.installs and name in editable_sources(project)
                     pins.setdefault(name, Source(url, name, url=url, editable=editable))
         self._review = Review(self.workspace, self.wanted.sources, pins, self.replaced)
-        if self.with_dependencies:
+        if self.workspace.installs:
             self._review.start()
 
     def _projects(self) -> Iterable[Project]:
@@ -80,7 +79,7 @@ class Resolution:
                 try:
                     before = self._out_of_sight()
                     candidates = self._ask_for_installed_versions(list(sources))
-                    if self.with_dependencies:
+                    if self.workspace.installs:
                         self._review_needs_of(candidates)
                     if before == self._out_of_sight():
                         return candidates
@@ -133,8 +132,8 @@ class Resolution:
         barred = [self._name_of(source) for source in self.failures if source.url]
         barred += [name for name in self.rejected if name in unrelated]
         constraints += [*versions, *(f"{name}<0" for name in barred if name)]
-        limits = self._review.limits_of_torch() if self.with_dependencies else {}
-        if not self.with_dependencies:
+        limits = self._review.limits_of_torch() if self.workspace.installs else {}
+        if not self.workspace.installs:
             options += ["--no-deps", "--ignore-installed"]
         visible = workspace.installed.keys() - self._review.hidden()
         ask = partial(
@@ -146,7 +145,7 @@ class Resolution:
         )
         candidates = resolve_with_hashes(ask, sources, options)
         for each in (each for each in candidates if each.name in workspace.protected):
-            if self.with_dependencies:
+            if self.workspace.installs:
                 raise ResolveError(
                     f"{each.url} would replace the target's {each.name} "
                     f"{workspace.protected[each.name]}, which is never changed here. Leave it out.",
@@ -211,14 +210,14 @@ class Resolution:
         package = Package(
             folder, top, self.workspace.cache, backend_settings=config, editable=editable
         )
-        is_bare_url = top is not None and top.name.startswith("pip-req-build")
+        is_bare_url = top is not None and top.name.startswith(BARE_URL_FOLDER)
         if top and not is_bare_url and (problem := self._may_stand_in(package.name)):
             raise BuildError(problem)  # before any of its code runs
         label = package.label or (source.label if source else "")
         with self.workspace.progress.task(label, "reading", is_brief=True) as task:
             try:
                 text = self.true_metadata.get(package.digest) or describe(
-                    self.workspace, package, needs_dependencies=self.with_dependencies
+                    self.workspace, package, needs_dependencies=self.workspace.installs
                 )
             except BuildError:
                 self._unread = Outcome(package.name, "", FAILED, "", log=task.log)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +16,7 @@ from ..config import ConfigSettings
 from ..config.packages import Habits
 from ..discover.cache import cache_folder
 from ..discover.gpus import visible_gpus
-from ..discover.torch import probe_torch, read_torch
+from ..discover.torch import library_sizes, probe_torch, read_torch
 from ..model.archs import Arch
 from ..model.facts import Interpreter, Torch
 from ..model.variant import identity
@@ -43,6 +42,10 @@ class Workspace:
     def recipe_of(self, name: str) -> Recipe:
         return self.installed[name].recipe if self.installs and name in self.installed else Recipe()
 
+    def extensions_among(self, names: Iterable[str]) -> list[str]:
+        """Return the names of known torch extensions, which pip could not build for this torch."""
+        return [name for name in names if name in self.natives]
+
     @cached_property
     def _location(self) -> tuple[Interpreter, Path]:
         target, root = self.request.locator.locate_torch()
@@ -64,8 +67,7 @@ class Workspace:
     @cached_property
     def torch_build(self) -> str:
         """A digest of the target's torch. A vendor may build one version in several ways."""
-        sizes = [path.stat().st_size for path in sorted(self.torch.lib_dir.glob("lib*.so"))]
-        return digest_of(identity(self.torch), sizes, self.python.abi)
+        return digest_of(identity(self.torch), library_sizes(self.torch), self.python.abi)
 
     @cached_property
     def auditor(self) -> Auditor:
@@ -106,15 +108,3 @@ class Workspace:
     @property
     def sites(self) -> list[Path]:
         return [path for path in (self.stage, *self.python.sys_path) if "-packages" in path.name]
-
-
-@contextlib.contextmanager
-def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
-    """Change this process's environment for a while. Planning and building both read it."""
-    before = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._util.environ import prepend
 from .._util.files import make_folder_once, write_script
 from .._util.run import SCRIPTS
 from ..discover.compiler import compilers_on_path
@@ -42,6 +43,15 @@ class Launcher:
     folder: Path  # its name is a digest of all that it does
     shims: Mapping[str, Path]  # by the variable that names each
 
+    def build_key(self, plan: Plan, inputs: object) -> str:
+        """Return a name that changes whenever objects from an earlier build must not be reused.
+
+        ninja cannot see what the launcher changes. `inputs` is whatever else it would miss.
+        """
+        identity = [self.folder, plan.target.interpreter.abi, plan.torch.git_version, inputs]
+        digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:8]
+        return f"torch-{'.'.join(map(str, plan.torch.release))}-{digest}"
+
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
         variables = {name: str(path) for name, path in self.shims.items()}
         for name in _CMAKE_LAUNCHERS:
@@ -58,10 +68,6 @@ class Launcher:
             "PATH": prepend(self.folder / "bin", environ.get("PATH")),
             "PYTHONPATH": prepend(self.folder / "python", environ.get("PYTHONPATH")),
         }
-
-
-def prepend(entry: str | Path, path: str | None) -> str:
-    return os.pathsep.join(filter(None, (str(entry), path)))
 
 
 def install_launcher(plan: Plan, home: Path, *, editable: bool, own_cmake: bool) -> Launcher:

@@ -2,26 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from ..._util.files import read_text
 from ...config.pyproject import parse_toml
-
-
-def read_text(path: Path) -> str:
-    """Return a regular file's text. A pipe is left alone, as reading it could block."""
-    try:
-        return decode(path.read_bytes()) if os.path.isfile(path) else ""
-    except OSError:
-        return ""
-
-
-def decode(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # from PowerShell's >
-    return data.decode("utf-16" if wide else "utf-8-sig", "replace")
 
 
 def read_toml(path: Path | None, *keys: str) -> dict[str, Any]:

@@ -8,8 +8,8 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from ..._util.files import read_text
 from ..frontend import Frontend
-from .files import read_text
 
 SYSTEM_FILE = Path("/etc/pip.conf")
 

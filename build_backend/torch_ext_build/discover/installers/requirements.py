@@ -11,16 +11,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..._util.files import read_text
 from ...config.pyproject import torch_requirements_among
 from ..frontend import Frontend
 from ..pins import Pin, wheel_version
 from .arguments import Grammar
-from .files import as_url, local_path, read_text, read_toml
+from .files import as_url, local_path, read_toml
 from .locks import pylock_pins
 
-_LINE = Grammar(
+# The options that a line of a requirements file may hold.
+LINE_GRAMMAR = Grammar(
     "--requirement,-r= --constraint,-c= --editable,-e= --index-url,--pypi-url,-i= "
-    "--extra-index-url= --find-links,-f= --trusted-host= --no-index --pre",
+    "--extra-index-url= --find-links,-f= --trusted-host= --no-index --pre --prefer-binary "
+    "--no-binary= --only-binary= --require-hashes --use-feature= --no-build-isolation "
+    "--only-final= --all-releases=",
     abbreviations=True,
 )
 _INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--no-index", "--trusted-host", "--pre")
@@ -87,7 +91,7 @@ class Requirements:
 
     def _follow(self, line: str, folder: Path) -> None:
         try:
-            arguments = _LINE.parse(shlex.split(line))
+            arguments = LINE_GRAMMAR.parse(shlex.split(line))
         except ValueError:
             return
         for option in ("--requirement", "--constraint"):

@@ -13,6 +13,7 @@ from .. import journal
 from ..folder_lock import locked
 from .command import Command
 from .depfile import Depfile
+from .files import read_text, write_atomically
 from .invocation import Invocation
 from .job import Job
 from .memory import GIB, Memory
@@ -73,7 +74,7 @@ class PrecompiledHeader:
     def _fresh_files(self) -> list[str] | None:
         with contextlib.suppress(OSError):
             files = Depfile(f"{self.folder}/torch.d").files
-            if _read(f"{self.folder}/marks") == _digest(_marks([*files, f"{self.path}.gch"])):
+            if read_text(f"{self.folder}/marks") == _digest(_marks([*files, f"{self.path}.gch"])):
                 return files
         return None
 
@@ -82,7 +83,7 @@ class PrecompiledHeader:
         if shutil.disk_usage(self.folder).free < _LEAST_DISK or Memory().total < _LEAST_MEMORY:
             journal.record("notice", "too little disk or memory to precompile torch's headers")
             return False
-        _write(self.path, self.text)
+        write_atomically(self.path, self.text)
         partial, listing = f"{self.folder}/partial.gch", f"{self.folder}/torch.d"
         command = self._compiler.command.copy()
         command.append(f"-ffile-prefix-map={self.folder}=precompiled", "-MD", "-MF", listing)
@@ -91,7 +92,7 @@ class PrecompiledHeader:
         inside = ["env", "-C", self.folder, f"PWD={self.folder}", *self._compiler.program]
         job = Job(Invocation(inside, command), "header", "torch's headers, precompiled")
         if (outcome := job.run()).status:
-            _write(f"{self.folder}/failed", os.fsdecode(outcome.messages))
+            write_atomically(f"{self.folder}/failed", os.fsdecode(outcome.messages))
             journal.record("notice", f"cannot precompile torch's headers: see {self.folder}/failed")
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(partial)
@@ -99,7 +100,7 @@ class PrecompiledHeader:
         job.report("header", outcome)
         os.replace(partial, f"{self.path}.gch")
         marks = _marks([*Depfile(listing).files, f"{self.path}.gch"])
-        _write(f"{self.folder}/marks", _digest(marks))
+        write_atomically(f"{self.folder}/marks", _digest(marks))
         return True
 
     def _make_room(self) -> None:
@@ -141,15 +142,3 @@ def _is_recent(path: str) -> bool:
 
 def _digest(value: object) -> str:
     return sha256(ascii(value).encode()).hexdigest()[:16]
-
-
-def _read(path: str) -> str:
-    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        return os.fsdecode(file.read())
-    return ""
-
-
-def _write(path: str, text: str) -> None:
-    with open(partial := f"{path}.{os.getpid()}", "wb") as file:
-        file.write(os.fsencode(text))
-    os.replace(partial, path)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from .files import read_text
+
 GIB = 1 << 30
 _LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 _USAGES = ("memory.current", "memory.usage_in_bytes")
@@ -39,7 +41,7 @@ class Memory:
 def cgroups(root: str) -> list[str]:
     """Return our groups, of version 1 or 2, and their ancestors: the limits of all apply."""
     groups = []
-    for line in _text(os.path.join(root, "proc/self/cgroup")).splitlines():
+    for line in read_text(os.path.join(root, "proc/self/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         top, parts = os.path.join(root, "sys/fs/cgroup", controllers), path.strip("/").split("/")
         groups += [os.path.join(top, *parts[:n]).rstrip("/") for n in range(len(parts) + 1)]
@@ -47,7 +49,7 @@ def cgroups(root: str) -> list[str]:
 
 
 def numbers(path: str) -> list[int]:
-    return [int(word) for word in _text(path).split() if word.isdecimal()]
+    return [int(word) for word in read_text(path).split() if word.isdecimal()]
 
 
 def family(pid: int) -> list[int]:
@@ -71,7 +73,7 @@ def held_by(pid: int) -> int:
 
 def birth_of(pid: int) -> str | None:
     """Return what tells a process from a later one of its number; None if it is dead or stopped."""
-    fields = _text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
     return fields[19] if fields and fields[0] not in "ZT" else None
 
 
@@ -85,13 +87,5 @@ def gibibytes(size: int) -> str:
 
 
 def _fields(path: str) -> dict[str, int]:
-    lines = (line.split() for line in _text(path).splitlines())
+    lines = (line.split() for line in read_text(path).splitlines())
     return {words[0]: int(words[1]) for words in lines if words[1:] and words[1].isdecimal()}
-
-
-def _text(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            return os.fsdecode(file.read())
-    except OSError:
-        return ""

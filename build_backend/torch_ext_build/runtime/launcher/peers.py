@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
 
 from .command import Command
+from .files import read_text
 
 PEERS_VARIABLE = "_TORCH_EXT_BUILD_PEERS"  # a file with setuptools' sources, as JSON lists
 # The macros that name a module, and so differ between modules whose other flags are the same.
@@ -21,21 +21,20 @@ def peers_of(command: Command) -> list[str]:
     """Return the sources, its own among them, or none if the build system does not tell."""
     source = os.path.abspath(command.sources[0])
     for lister in (_from_setuptools, _from_ninja, _from_cmakes_makefiles):
-        with contextlib.suppress(OSError):
-            for group in lister(command):
-                if source in (paths := list(map(os.path.abspath, group))):
-                    return paths
+        for group in lister(command):
+            if source in (paths := list(map(os.path.abspath, group))):
+                return paths
     return []
 
 
 def _from_setuptools(_: Command) -> list[list[str]]:
-    groups: list[list[str]] = json.loads(_text(os.environ.get(PEERS_VARIABLE, "")))
+    groups: list[list[str]] = json.loads(read_text(os.environ.get(PEERS_VARIABLE, "")) or "[]")
     return groups
 
 
 def _from_ninja(_: Command) -> list[list[str]]:
     groups: dict[tuple[str, ...], list[str]] = {}
-    for rule, source, variables in _EDGE.findall(_text("build.ninja")):
+    for rule, source, variables in _EDGE.findall(read_text("build.ninja")):
         flags = _FLAGS.findall(MODULE_MACRO.sub("", variables))
         # CMake names a rule after its language and its target.
         key = (rule.partition("__")[0], *flags)
@@ -45,9 +44,4 @@ def _from_ninja(_: Command) -> list[list[str]]:
 
 def _from_cmakes_makefiles(command: Command) -> list[list[str]]:
     target = command.output.partition(".dir/")[0]
-    return [_CMAKE_SOURCE.findall(_text(f"{target}.dir/DependInfo.cmake"))]
-
-
-def _text(path: str) -> str:
-    with open(path, "rb") as file:
-        return os.fsdecode(file.read())
+    return [_CMAKE_SOURCE.findall(read_text(f"{target}.dir/DependInfo.cmake"))]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import debug_info, gencode, headers, libraries
+from . import debug_info, gencode, headers, libraries, reproducible
 from .command import Command, is_inside
 
 TYPE_CHECKING = False
@@ -55,11 +55,11 @@ def _rewrite_compile(command: Command, rules: Rules, files: Files) -> None:
     # A program that the build runs may find its data by __FILE__. That is seldom compiled as PIC.
     is_for_wheel = not rules["editable"] and any("-fPIC" in word for word in command.words)
     if root and (uses_torch or is_for_wheel or rules["maps_every_source"]):
-        headers.hide_builders_paths(command, rules, root, files)
+        reproducible.hide_builders_paths(command, rules, root, files)
         source = files.resolve(command.sources[0])
         if cuda and rules["repeatable"] and command.compiles_cuda and is_inside(source, root):
             cache = rules["compiler_cache"] or ""
-            headers.make_nvcc_repeatable(command, source[len(root) :], cuda["major"], cache)
+            reproducible.make_nvcc_repeatable(command, source[len(root) :], cuda["major"], cache)
 
 
 def _choose_archs(command: Command, cuda: CudaRules, files: Files) -> None:

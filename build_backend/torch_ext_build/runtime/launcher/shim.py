@@ -6,6 +6,7 @@ import hashlib
 import os
 import shlex
 
+from .files import write_atomically
 from .main import LAUNCHER_VARIABLE
 
 COMPILER_CACHES = ("ccache", "sccache")
@@ -25,15 +26,12 @@ def shim_text(launcher: str, words: list[str]) -> str:
 
 def write_shim(parent: str, launcher: str, words: list[str]) -> str:
     """Write a shim into a folder of its own under `parent`, and return its path."""
-    text = os.fsencode(shim_text(launcher, words))
-    folder = os.path.join(parent, hashlib.sha256(text).hexdigest()[:16])
+    text = shim_text(launcher, words)
+    folder = os.path.join(parent, hashlib.sha256(os.fsencode(text)).hexdigest()[:16])
     path = os.path.join(folder, shim_name(words))
     if not os.path.exists(path):
         os.makedirs(folder, exist_ok=True)
-        with open(partial := f"{path}.{os.getpid()}", "wb") as file:
-            file.write(text)
-        os.chmod(partial, 0o755)
-        os.replace(partial, path)
+        write_atomically(path, text, 0o755)
     return path
 
 
