@@ -9,8 +9,8 @@ import pytest
 from backend.stacks import rows, write
 from torch_ext_build._util.errors import BuildError
 from torch_ext_build._util.redact import redact, without_credentials
-from torch_ext_build.config.habits import force_build_value
 from torch_ext_build.config.packages import load_habits
+from torch_ext_build.config.project_files import force_build_value
 from torch_ext_build.config.pyproject import Project, parse_toml
 from torch_ext_build.model.archs import parse_arch
 from torch_ext_build.pipeline.inputs import is_secret

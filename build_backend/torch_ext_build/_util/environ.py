@@ -9,12 +9,16 @@ from pathlib import Path
 
 
 def prepend(entry: str | Path, path: str | None) -> str:
+    """Return a search path, such as PATH, with `entry` at its front."""
     return os.pathsep.join(filter(None, (str(entry), path)))
 
 
 @contextlib.contextmanager
-def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
-    """Change this process's environment for a while. Planning and building both read it."""
+def patched_environ(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables in this process, and restore the whole environment on exit.
+
+    Planning and building both read `os.environ`.
+    """
     before = dict(os.environ)
     os.environ.update(variables)
     try:

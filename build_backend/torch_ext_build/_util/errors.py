@@ -21,7 +21,7 @@ ERROR_PREFIX = "torch-ext-build: error: "
 
 
 class BuildError(Exception):
-    """A failure that the user can cure. Its text gives the cause and the cure."""
+    """A failure that the user can fix. Its message gives the cause and the remedy."""
 
 
 class MissingCudaError(BuildError):
@@ -30,13 +30,13 @@ class MissingCudaError(BuildError):
 
 @contextlib.contextmanager
 def expected_failures() -> Iterator[None]:
-    """Turn the system's refusals into BuildError, and a request to stop into SystemExit.
+    """Turn OSError into BuildError, and SIGTERM or SIGHUP into SystemExit.
 
-    The exception unwinds the stack, which ends the compilers and removes temporary files.
+    The exception unwinds the stack, which stops the compilers and removes temporary files.
     """
 
     def stop(number: int, _frame: object) -> None:
-        signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
+        signal.signal(number, signal.SIG_IGN)  # a second signal must not interrupt the clean-up
         raise SystemExit(128 + number)
 
     is_main = threading.current_thread() is threading.main_thread()
@@ -70,4 +70,5 @@ def handle_build_errors(hook: Callable[P, R]) -> Callable[P, R]:
 
 
 def pip_install(*requirements: str, python: str | Path = sys.executable) -> str:
+    """Return the `pip install` command to suggest in a message."""
     return shlex.join([str(python), "-m", "pip", "install", *requirements])

@@ -1,4 +1,4 @@
-"""Temporary folders, folders that appear whole or not at all, and locks."""
+"""File helpers: temporary folders, atomic folder creation, locks and optional text files."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ _NEARLY_FULL = 4 << 20
 @contextlib.contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """Yield a temporary folder, by default in TMPDIR. If its disk fills up, the error says so."""
-    prefix = f"{'.' if parent else ''}torch-ext-build-{_machine()}-"
-    with contextlib.ExitStack() as stack, _naming_full_disk(parent):
+    prefix = f"{'.' if parent else ''}torch-ext-build-{_namespace_id()}-"
+    with contextlib.ExitStack() as stack, _report_full_disk(parent):
         _remove_orphans(parent or Path(tempfile.gettempdir()), prefix)
         own = f"{prefix}{os.getpid()}-"
         made = tempfile.TemporaryDirectory(prefix=own, dir=parent, ignore_cleanup_errors=True)
@@ -34,8 +34,8 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 
 
 @functools.cache
-def _machine() -> str:
-    """Return a name for the processes that /proc shows: those of this boot and this container."""
+def _namespace_id() -> str:
+    """Return an ID for this boot and PID namespace, within which process IDs can be compared."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii")
         return f"{zlib.crc32((boot + os.readlink('/proc/self/ns/pid')).encode()):08x}"
@@ -44,14 +44,15 @@ def _machine() -> str:
 
 
 def _remove_orphans(parent: Path, prefix: str) -> None:
-    """Remove the temporary folders of killed builds, which no process owns any more."""
+    """Remove the temporary folders of builds that were killed."""
     for folder in parent.glob(f"{prefix}*"):
         if not os.path.exists(f"/proc/{folder.name.removeprefix(prefix).partition('-')[0]}"):
             shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
-def _naming_full_disk(parent: Path | None) -> Iterator[None]:
+def _report_full_disk(parent: Path | None) -> Iterator[None]:
+    """Turn a write error into a BuildError that names the disk, if that disk is full."""
     try:
         yield
     except OSError as error:
@@ -63,7 +64,7 @@ def _naming_full_disk(parent: Path | None) -> Iterator[None]:
 
 
 def make_folder_once(folder: Path, fill: Callable[[Path], None]) -> Path:
-    """Make `folder` with `fill` unless it exists. Other processes never see it half made."""
+    """Create `folder` atomically with `fill`, unless it exists, and return it."""
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(folder.parent) as scratch:
@@ -92,11 +93,12 @@ def write_script(path: Path, text: str) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path, seconds: float) -> Iterator[tuple[int, ...]]:
-    """Wait for a folder's lock, and yield its descriptor, with which a child can keep it held.
+    """Lock a folder, waiting up to `seconds`, and yield the lock's file descriptors.
 
-    A folder that cannot be written to, or locked, yields none.
+    A child that inherits them keeps the lock held. The tuple is empty if the folder is read-only or
+    its file system has no locks.
     """
-    # Inside .git, it does not make a checkout look changed to a project that asks git its version.
+    # The lock file goes in .git, or a project that takes its version from git would look dirty.
     home = folder / ".git" if (folder / ".git").is_dir() else folder
     path, deadline = home / ".torch-ext-build.lock", time.monotonic() + seconds
     is_announced = False
@@ -116,6 +118,7 @@ def locked(folder: Path, seconds: float) -> Iterator[tuple[int, ...]]:
 
 
 def _try_lock(path: Path) -> tuple[int, ...] | None:
+    """Return `(descriptor,)` if the lock was taken, None if it is busy, or `()` if unsupported."""
     try:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError:
@@ -136,7 +139,10 @@ def _try_lock(path: Path) -> tuple[int, ...] | None:
 
 
 def read_text(path: Path) -> str:
-    """Return a regular file's text. A pipe is left alone, as reading it could block."""
+    """Return a regular file's text, or "" if it cannot be read.
+
+    A pipe counts as unreadable, because reading it could block.
+    """
     try:
         return decode(path.read_bytes()) if os.path.isfile(path) else ""
     except OSError:
@@ -144,5 +150,6 @@ def read_text(path: Path) -> str:
 
 
 def decode(data: bytes) -> str:
+    """Decode UTF-8, or UTF-16 if there is a byte order mark. Bad bytes are replaced."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # from PowerShell's >
     return data.decode("utf-16" if wide else "utf-8-sig", "replace")

@@ -12,7 +12,7 @@ PREFIX = "torch-ext-build: "
 
 
 class Sink:
-    """Where text goes. This one prints all of it."""
+    """A destination for messages and tool output. This base class prints both to stderr."""
 
     def message(self, text: str, *, important: bool) -> None:
         print(f"{PREFIX}{text}", file=sys.stderr, flush=True)
@@ -21,7 +21,9 @@ class Sink:
         print("".join(f"{line}\n" for line in lines), end="", file=sys.stderr, flush=True)
 
 
-class Silence(Sink):
+class NullSink(Sink):
+    """A sink that discards everything."""
+
     def message(self, text: str, *, important: bool) -> None:
         pass
 
@@ -38,11 +40,13 @@ def log(text: str, *, important: bool = False) -> None:
 
 
 def log_output(lines: Sequence[str]) -> None:
+    """Write lines of a tool's output, with credentials hidden."""
     _sinks[-1].output(list(map(redact, lines)))
 
 
 @contextlib.contextmanager
 def logging_to(sink: Sink) -> Iterator[None]:
+    """Send messages and output to `sink` within the block."""
     _sinks.append(sink)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Long subprocesses, whose output is followed and which never outlive this process."""
+"""Runs long subprocesses, streams their output, and never lets them outlive this process."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pathlib import Path
 from .errors import BuildError
 
 # A watchdog ends the whole process group when our end of its input closes, even by SIGKILL.
-_WATCHED = 'exec 3<&0 </dev/null; (read _ <&3; kill 0) >/dev/null 2>&1 & exec "$@" 3<&-'
+_WATCHDOG = 'exec 3<&0 </dev/null; (read _ <&3; kill 0) >/dev/null 2>&1 & exec "$@" 3<&-'
 _SECONDS_TO_STOP = 5
 
 
@@ -29,12 +29,14 @@ def follow(
     stop_with_parent: bool = False,
     interval: float = 1,
 ) -> int:
-    """Run a command and return its status. `on_output` gets new lines, or none, at intervals.
+    """Run a command, stream its output to `on_output`, and return its exit status.
 
-    `stop_with_parent` is for hooks: a front end that is killed leaves them running.
+    `on_output` is called at least every `interval` seconds, with no lines if there are none.
+    `stop_with_parent` also stops the command if our own parent dies. Hooks need that, because a
+    front end that is killed leaves them running.
     """
     process = subprocess.Popen(
-        ["/bin/sh", "-c", _WATCHED, "sh", *command],
+        ["/bin/sh", "-c", _WATCHDOG, "sh", *command],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -46,21 +48,21 @@ def follow(
     parent, deadline = os.getppid(), time.monotonic() + seconds
     with process:
         try:
-            for lines in _output(process, interval):
+            for lines in _read_lines(process, interval):
                 on_output(lines)
                 if time.monotonic() > deadline:
                     raise BuildError(f"{command[0]} did not finish within {seconds / 3600:g} h.")
                 if stop_with_parent and os.getppid() != parent:
                     raise SystemExit(128 + signal.SIGHUP)
         except BaseException:
-            _end_group(process)
+            _stop_group(process)
             raise
     return process.returncode
 
 
 @contextlib.contextmanager
 def signals_deferred() -> Iterator[None]:
-    """Let a short step that must not be left half done end before Ctrl-C or SIGTERM counts."""
+    """Block Ctrl-C, SIGTERM and SIGHUP during a short step that must not be left half done."""
     before = signal.pthread_sigmask(
         signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
     )
@@ -70,8 +72,11 @@ def signals_deferred() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _output(process: subprocess.Popen[bytes], interval: float) -> Iterator[list[str]]:
-    """Yield lines until the process ends. A server that it started may keep the pipe open."""
+def _read_lines(process: subprocess.Popen[bytes], interval: float) -> Iterator[list[str]]:
+    """Yield batches of output lines until the process ends.
+
+    It does not wait for the pipe to close, because a server that the process started may hold it.
+    """
     assert process.stdout is not None
     pipe, rest = process.stdout.fileno(), b""
     while True:
@@ -87,8 +92,12 @@ def _output(process: subprocess.Popen[bytes], interval: float) -> Iterator[list[
         yield [os.fsdecode(line) for line in lines]
 
 
-def _end_group(process: subprocess.Popen[bytes]) -> None:
-    """Ask first: ninja's compilers are in groups of their own, which only ninja can end."""
+def _stop_group(process: subprocess.Popen[bytes]) -> None:
+    """Stop the process group with SIGTERM, and then with SIGKILL.
+
+    SIGTERM comes first because ninja's compilers are in their own groups, which only ninja can
+    stop.
+    """
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGTERM)
         deadline = time.monotonic() + _SECONDS_TO_STOP
@@ -98,7 +107,7 @@ def _end_group(process: subprocess.Popen[bytes]) -> None:
 
 
 def _is_group_alive(process: subprocess.Popen[bytes]) -> bool:
-    """Whether anything still writes to the pipe, which every process of the build inherits."""
+    """Whether any process still holds the output pipe, which all of the build's inherit."""
     assert process.stdout is not None
     pipe = process.stdout.fileno()
     return not select.select([pipe], [], [], 0)[0] or bool(os.read(pipe, 1 << 16))

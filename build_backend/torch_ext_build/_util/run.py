@@ -28,7 +28,11 @@ class CommandResult:
 def run(
     command: Sequence[str | Path], *, env: Mapping[str, str] | None = None, seconds: float = 60
 ) -> CommandResult:
-    """Run a command. One that is missing, fails or hangs is an answer, not an exception."""
+    """Run a command and capture its output.
+
+    A command that is missing, fails or times out gives a result that is not `ok`, and raises
+    nothing.
+    """
     try:
         done = subprocess.run(
             command,

@@ -6,5 +6,5 @@ import re
 
 
 def release_of(version: str) -> tuple[int, ...]:
-    """The major and minor numbers of a version."""
+    """Return the major and minor numbers of a version."""
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])

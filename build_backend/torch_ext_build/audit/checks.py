@@ -1,4 +1,4 @@
-"""Whether a binary fits a torch, judged by its symbols and libraries and not by its labels."""
+"""Checks a binary against a torch, by its symbols, its libraries and its stamp."""
 
 from __future__ import annotations
 
@@ -40,7 +40,10 @@ class Auditor:
         self._torch = torch
 
     def audit(self, files: Mapping[str, Path], neighbours: Iterable[Path] = ()) -> list[Verdict]:
-        """Judge the named files. They and their neighbours may supply each other's symbols."""
+        """Return a verdict for each file that uses torch or cannot be read.
+
+        The files and their `neighbours` may supply each other's symbols.
+        """
         files, verdicts = with_builds_for(self._torch, files), []
         others = [(os.path.basename(name), path) for name, path in files.items()]
         others += [(path.name, path) for path in (*files.values(), *neighbours)]
@@ -57,9 +60,10 @@ class Auditor:
         return verdicts
 
     def _no_variant(self, manifest: Manifest) -> Finding:
+        """Return the finding for a merged wheel that has no build for this torch."""
         torch = identity(self._torch)
         found = (incompatibility(variant["stamp"], torch) for variant in manifest.variants)
-        # A build of the right release comes nearest.
+        # Report the nearest miss: "abi" and "cuda" sort before "torch-version".
         cause = min((reason[0] for reason in found if reason), default="torch-version")
         message = (
             f"its wheel has no build for torch {self._torch.version}. Rebuild it for this one."
@@ -74,6 +78,7 @@ class Auditor:
     def _verdict(
         self, name: str, binary: SharedObject, others: Iterable[tuple[str, Path]]
     ) -> Verdict | None:
+        """Return the verdict for one binary, or None if it does not use torch."""
         binary.verify()
         wanted = torch_symbols(binary.required, binary.needed)
         libraries = list(filter(TORCH_LIBRARY.fullmatch, binary.needed))
@@ -94,6 +99,7 @@ class Auditor:
     def _link_findings(
         self, binary: SharedObject, missing: set[str], absent: list[str]
     ) -> Iterator[Finding]:
+        """Yield findings for the wrong C++ ABI, and for missing torch libraries or symbols."""
         torch = f"torch {self._torch.version}"
         names = tuple(sorted({demangle(symbol) for symbol in missing}))
         abi = cxx11_abi_of(binary.required)
@@ -127,7 +133,10 @@ class Auditor:
                 )
 
     def _stamp_findings(self, binary: SharedObject, *, stable: bool) -> Iterator[Finding]:
-        """Compare the stamp with this torch, as symbols can resolve though layouts have changed."""
+        """Yield a finding if the binary's stamp does not fit this torch.
+
+        Every symbol can resolve even though torch's data layouts have changed.
+        """
         if (path := _stamp_of(binary.path)) is None:
             return
         try:
@@ -144,6 +153,7 @@ class Auditor:
             yield Finding(found[0], f"{built}: {found[1]}. Rebuild it for this torch.")
 
     def _pybind11_findings(self, binary: SharedObject) -> list[Finding]:
+        """Return a warning if a binary that may pass torch's objects has another pybind11."""
         distributed = any("4c10d" in symbol for symbol in binary.required)
         if not (distributed or "libtorch_python.so" in binary.needed):
             return []
@@ -164,7 +174,7 @@ class Auditor:
 
 
 def _stamp_of(binary: Path) -> Path | None:
-    """Return the stamp beside a binary, in the package that hides it, or in its metadata."""
+    """Return a binary's stamp file: beside it, in its shim package, or in its dist-info."""
     for folder in (binary.parent, binary.with_name(binary.name.partition(".")[0])):
         if os.path.isfile(folder / STAMP_NAME):
             return folder / STAMP_NAME
@@ -178,6 +188,7 @@ def _stamp_of(binary: Path) -> Path | None:
 
 
 def runpath_findings(binary: SharedObject) -> list[Finding]:
+    """Return a warning if the RUNPATH has absolute folders other than the system's."""
     fixed = [
         entry
         for entry in dict.fromkeys(binary.runpath)
@@ -188,7 +199,7 @@ def runpath_findings(binary: SharedObject) -> list[Finding]:
 
 
 def unstable_findings(binary: SharedObject) -> list[Finding]:
-    """Return what a binary uses of torch beyond the stable interface."""
+    """Return a finding that lists the torch symbols it uses outside the stable interface."""
     names = sorted({demangle(symbol) for symbol in filter(is_torch_cxx_symbol, binary.required)})
     message = (
         "it uses more of torch than the stable interface, so it would fit this torch alone. "

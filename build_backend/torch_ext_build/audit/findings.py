@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-# The causes that a build for this torch cures.
-OF_TORCH = ("abi", "torch-version", "cuda")
+# The causes that a rebuild for this torch fixes.
+FIXED_BY_REBUILD = ("abi", "torch-version", "cuda")
 _DETAILS_SHOWN = 5
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem with a binary. A finding that is not fatal is a warning."""
+
     cause: str  # docs/audit.md lists them
     message: str
     details: tuple[str, ...] = ()  # demangled symbols, libraries, or RUNPATH entries

@@ -1,4 +1,4 @@
-"""Says what the loader will do with wheels, files and environments. None of their code runs."""
+"""The `check` command's audit: predicts whether binaries will load, without running their code."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from .checks import Auditor
 from .findings import Finding, Verdict, unreadable
 from .link_checks import LinkChecker
 from .load import not_installed
+from .package import Package, package_folder
 from .platform_checks import (
     gpu_findings,
     init_findings,
@@ -25,7 +26,6 @@ from .platform_checks import (
     suffix_findings,
     tag_findings,
 )
-from .surroundings import Package, package_folder
 
 
 class Inspector:
@@ -40,28 +40,34 @@ class Inspector:
             requirements = [text for each in metadata for text in each.get_all("Requires-Dist", [])]
             absent = not_installed(requirements, self._python)
             package = Package(self._torch, root, is_wheel=True, not_installed=absent)
-            of_wheel = list(tag_findings(wheel.name, self._python))
-            verdicts = self._judge(folder_binaries(root, with_damaged=True), package, of_wheel)
+            tag_problems = list(tag_findings(wheel.name, self._python))
+            verdicts = self._audit(folder_binaries(root, with_damaged=True), package, tag_problems)
         return policy.for_check(verdicts, lambda _: "")
 
     def folder(self, folder: Path) -> list[Verdict]:
-        verdicts = self._judge(folder_binaries(folder, with_damaged=True))
+        verdicts = self._audit(folder_binaries(folder, with_damaged=True))
         return policy.for_check(verdicts, lambda name: str(package_folder(folder / name)))
 
     def file(self, path: Path) -> list[Verdict]:
-        return self._judge({str(path): path}, neighbours=list(path.parent.glob("*.so*")))
+        return self._audit({str(path): path}, neighbours=list(path.parent.glob("*.so*")))
 
     def installed(self) -> list[Verdict]:
-        verdicts = self._judge(installed_binaries(self._python, with_damaged=True))
+        verdicts = self._audit(installed_binaries(self._python, with_damaged=True))
         return policy.for_check(verdicts, self._owner_of)
 
-    def _judge(
+    def _audit(
         self,
         files: Mapping[str, Path],
         package: Package | None = None,
-        of_wheel: Sequence[Finding] = (),
+        tag_problems: Sequence[Finding] = (),
         neighbours: Sequence[Path] = (),
     ) -> list[Verdict]:
+        """Return the verdicts for the files that use torch, directly or through a library.
+
+        `package` is the wheel that holds them, if any, and `tag_problems` are findings about its
+        tags. Link findings are dropped for a library that another binary loads successfully, as it
+        may rely on what that binary has loaded.
+        """
         files = with_builds_for(self._torch, files)
         verdicts = {v.name: v for v in self._auditor.audit(files, neighbours)}
         packages = {name: package or self._package_of(path) for name, path in files.items()}
@@ -72,32 +78,37 @@ class Inspector:
         links: dict[str, list[Finding]] = {}
         for name, verdict in verdicts.items():
             try:
-                verdicts[name], links[name] = self._completed(verdict, files[name], packages[name])
+                verdicts[name], links[name] = self._check_platform_and_links(
+                    verdict, files[name], packages[name]
+                )
             except ElfError as error:
                 verdicts[name] = (
                     verdict if not verdict.fits else Verdict(name, (unreadable(error),))
                 )
         results = []
         for name in (name for name in files if name in verdicts):
-            is_served = files[name].resolve() in self._links.loaded_by_others
-            findings = [*([] if is_served else links.get(name, [])), *verdicts[name].findings]
+            is_loaded_by_other = files[name].resolve() in self._links.loaded_by_others
+            findings = [
+                *([] if is_loaded_by_other else links.get(name, [])),
+                *verdicts[name].findings,
+            ]
             causes = {finding.cause for finding in findings if finding.fatal}
-            more = (finding for finding in of_wheel if finding.cause not in causes)
+            more = (finding for finding in tag_problems if finding.cause not in causes)
             results.append(replace(verdicts[name], findings=(*more, *findings)))
         return results
 
-    def _completed(
+    def _check_platform_and_links(
         self, verdict: Verdict, path: Path, package: Package
     ) -> tuple[Verdict, list[Finding]]:
-        """Add to what torch's symbols and the stamp say, and return ld.so's objections apart."""
+        """Return the verdict with the platform checks added, and separately the link findings."""
         binary = SharedObject(path)
         if other_machine := tuple(machine_findings(binary, self._links.linker.program)):
             return replace(verdict, findings=other_machine), []
         findings = [*suffix_findings(verdict.name, binary, self._python), *verdict.findings]
         if (misnamed := list(init_findings(verdict.name, binary))) and not package.loads_libraries:
             findings += misnamed
-        is_hopeless = any(finding.fatal for finding in findings)
-        links = [] if is_hopeless else self._links.findings(path, package)
+        has_failed = any(finding.fatal for finding in findings)
+        links = [] if has_failed else self._links.findings(path, package)
         archs = archs_of([binary])
         findings += gpu_findings(archs, self._gpus)
         return replace(verdict, findings=tuple(findings), archs=tuple(map(str, archs))), links

@@ -1,4 +1,4 @@
-"""Whether ld.so would load a binary: its libraries, their versions, and every symbol."""
+"""Checks whether ld.so would load a binary: its libraries, their versions, and every symbol."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from ..model.facts import Interpreter, Torch
 from ..runtime.fit import numbers
 from .findings import Finding
 from .linker import Linker, Load
+from .package import Libraries, Package
 from .providers import DRIVER, system_package_with, wheel_with
-from .surroundings import Libraries, Package
 
 _NEWER_CXX = (
     "Update it (conda install -c conda-forge libstdcxx-ng), or rebuild with an older compiler."
@@ -35,11 +35,13 @@ _NEWER_LIBRARY = "Update that library, or rebuild with this one."
 class LinkChecker:
     def __init__(self, python: Interpreter, torch: Torch) -> None:
         self._python, self._torch = python, torch
-        # A library may count on what its user has loaded, so it need not load alone.
+        # Libraries that some checked binary loads. They need not be able to load alone.
         self.loaded_by_others: set[Path] = set()
         self.linker = Linker(python, torch, lambda name: self._installed.named(name))
 
     def findings(self, path: Path, package: Package) -> list[Finding]:
+        """Return the reasons why a binary would fail to load, or would load only in some cases."""
+
         def anywhere(name: str) -> Path | None:
             of_torch = self._torch.lib_dir / name
             if "/" not in name and of_torch.is_file():
@@ -74,6 +76,7 @@ class LinkChecker:
         return set(re.findall(r"[\"'](lib[\w-]+)\.so\.", text)) if is_always else set()
 
     def _absent(self, load: Load, package: Package) -> Iterator[Finding]:
+        """Yield findings for libraries that exist nowhere, with the package that provides each."""
         by_provider: dict[tuple[str | None, str | None], list[str]] = defaultdict(list)
         for name in load.absent:
             if DRIVER.match(name):
@@ -84,17 +87,21 @@ class LinkChecker:
                 by_provider[wheel, system_package_with(name)].append(name)
         for (wheel, system), names in by_provider.items():
             cure = "Install it, or name its folder in LD_LIBRARY_PATH."
-            awaited = [] if system else [n for n in package.not_installed if wheel in (None, n)]
-            if awaited:
-                cure = f"It may come with {', '.join(awaited)}, which the wheel requires."
+            pending = [] if system else [n for n in package.not_installed if wheel in (None, n)]
+            if pending:
+                cure = f"It may come with {', '.join(pending)}, which the wheel requires."
             elif wheel:
                 cure = f"{wheel} has it: {pip_install(wheel, python=self._python.executable)}"
             elif system:
                 cure = f"It comes with {system}, in the release that has this very name."
             message = f"it needs {names[0]}, which the loader does not find. {cure}"
-            yield Finding("library", message, tuple(names), fatal=not awaited)
+            yield Finding("library", message, tuple(names), fatal=not pending)
 
     def _unreachable(self, load: Load, package: Package) -> Iterator[Finding]:
+        """Yield findings for libraries that are installed where ld.so does not search.
+
+        It is only a warning if some Python code may load the library first.
+        """
         for name, path in load.unreachable.items():
             is_own = path == package.libraries.named(name)
             if name.partition(".so")[0] in self._loaded_by_torch:
@@ -102,18 +109,19 @@ class LinkChecker:
             if is_own and package.loads(name):
                 continue
             # Importing another package may load its library. NVIDIA's wheels have no such code.
-            is_passive = is_own or "nvidia" in path.parts or path.parent == self._torch.lib_dir
+            has_no_loader = is_own or "nvidia" in path.parts or path.parent == self._torch.lib_dir
             place = path.relative_to(package.root) if is_own and package.is_wheel else path
             yield Finding(
                 "library",
                 f"it needs {name}, and the loader does not look in {place.parent}. It loads only "
                 "after that library, or with that folder in its RUNPATH or in LD_LIBRARY_PATH.",
                 (name,),
-                fatal=is_passive and not package.loads_libraries,
+                fatal=has_no_loader and not package.loads_libraries,
             )
 
     def _symbols(self, load: Load, package: Package) -> Iterator[Finding]:
-        for binary in (each for each in load.new if not self.linker.is_systems(each)):
+        """Yield findings for undefined symbols, in the binary and in the libraries it loads."""
+        for binary in (each for each in load.new if not self.linker.is_system_library(each)):
             who = "it" if binary is load.scope[0] else f"its library {binary.path.name}"
             missing = _undefined(binary.required, [self.linker.program, *load.scope])
             missing = _undefined(missing, self.linker.global_scope)
@@ -124,41 +132,48 @@ class LinkChecker:
             for name, symbols in by_library.items():
                 if library := load.by_name.get(name):
                     message = f"{who} needs symbols that {library.path} lacks. {_NEWER_LIBRARY}"
-                    yield _naming(
+                    yield _symbol_finding(
                         "cuda" if CUDA_LIBRARY.match(name) else "version", message, symbols
                     )
             if not load.absent and (unbound := by_library[""]):  # or they may be that library's
-                yield from self._unbound(who, unbound, binary, package)
+                yield from self._unversioned(who, unbound, binary, package)
 
-    def _unbound(
+    def _unversioned(
         self, who: str, symbols: set[str], binary: SharedObject, package: Package
     ) -> Iterator[Finding]:
-        if of_python := {symbol for symbol in symbols if re.match("_?Py[A-Z_]", symbol)}:
+        """Yield findings for undefined symbols that have no version to name their library.
+
+        The likely owners are tried in turn: Python, the package's own preloaded libraries, torch,
+        and then any installed library.
+        """
+        if python_symbols := {symbol for symbol in symbols if re.match("_?Py[A-Z_]", symbol)}:
             message = f"{who} needs symbols that this Python lacks. Rebuild it for this Python."
-            yield _naming("python", message, of_python)
+            yield _symbol_finding("python", message, python_symbols)
             return
         if package.loads_libraries:
             symbols = symbols.difference(*package.libraries.defining(symbols).values())
         torchs = (path for path in self._torch.lib_dir.iterdir() if TORCH_LIBRARY.match(path.name))
         for path, found in Libraries((p.name, p) for p in torchs).defining(symbols).items():
-            yield _naming("symbol", f"{who} uses {path.name} and does not link it. Link it.", found)
+            yield _symbol_finding(
+                "symbol", f"{who} uses {path.name} and does not link it. Link it.", found
+            )
             symbols -= found
         if of_torch := symbols & torch_symbols(binary.required, binary.needed):
             lacks = f"torch {self._torch.version} lacks. Rebuild it for this torch."
-            yield _naming("torch-version", f"{who} needs symbols that {lacks}", of_torch)
+            yield _symbol_finding("torch-version", f"{who} needs symbols that {lacks}", of_torch)
             return
-        # Whatever else has them, only a package that opens libraries can bring them in.
+        # An unlinked library that defines them helps only if some Python code preloads it.
         for path, found in self._installed.defining(symbols).items() if symbols else ():
             message = f"{who} does not link {path}, and loads only after it, with RTLD_GLOBAL."
             is_opened = package.loads_libraries or not path.is_relative_to(package.root)
-            yield _naming("symbol", message, found, fatal=not is_opened)
+            yield _symbol_finding("symbol", message, found, fatal=not is_opened)
             symbols -= found
         if symbols:
             cure = "A source file or a library is missing from its link."
             if package.not_installed:
                 cure = f"They may come with {', '.join(package.not_installed)}, which it requires."
             message = f"{who} needs symbols that no library here defines. {cure}"
-            yield _naming("symbol", message, symbols, fatal=not package.not_installed)
+            yield _symbol_finding("symbol", message, symbols, fatal=not package.not_installed)
 
 
 def _damaged(library: Path, error: Exception) -> Finding:
@@ -166,6 +181,7 @@ def _damaged(library: Path, error: Exception) -> Finding:
 
 
 def _versions(load: Load) -> Iterator[Finding]:
+    """Yield findings for symbol versions, such as GLIBCXX_3.4.30, that a library lacks."""
     lacking: dict[SharedObject, set[str]] = defaultdict(set)
     for binary in load.new:
         for name, version in binary.needed_versions.values():
@@ -192,5 +208,5 @@ def _undefined(symbols: Iterable[str], scope: Iterable[SharedObject]) -> set[str
     return left
 
 
-def _naming(cause: str, message: str, symbols: set[str], *, fatal: bool = True) -> Finding:
+def _symbol_finding(cause: str, message: str, symbols: set[str], *, fatal: bool = True) -> Finding:
     return Finding(cause, message, tuple(sorted(set(map(demangle, symbols)))), fatal)

@@ -18,13 +18,13 @@ from ..model.facts import Interpreter, Torch
 _DEFAULT_FOLDERS = ("/lib64", "/usr/lib64", "/lib", "/usr/lib")
 _ORIGIN = re.compile(r"\$(ORIGIN\b|\{ORIGIN\})")
 
-# Where else a library lies, for when ld.so does not find it.
+# Finds a library by name outside ld.so's search path.
 Fallback = Callable[[str], Path | None]
 
 
 @dataclass
 class Load:
-    """What opening some binaries would do."""
+    """The result of a simulated dlopen of some binaries."""
 
     scope: list[SharedObject] = field(default_factory=list)  # they and all that they need
     by_name: dict[str, SharedObject] = field(default_factory=dict)
@@ -35,6 +35,8 @@ class Load:
 
 
 class Linker:
+    """A model of ld.so in the target's Python. It reads files, and loads none."""
+
     def __init__(self, python: Interpreter, torch: Torch, installed: Fallback) -> None:
         self._python, self._torch, self._installed = python, torch, installed
         self._objects: dict[str, SharedObject] = {}
@@ -43,45 +45,51 @@ class Linker:
         self._library_path = [entry or "." for entry in re.split("[:;]", path) if path]
 
     def load(self, path: Path, fallback: Fallback, wheel_root: Path | None = None) -> Load:
-        """Follow a binary's needs. `wheel_root` is a folder that stands for site-packages."""
-        return self._follow([path], self._with_torch.by_name, fallback, wheel_root)
+        """Simulate a dlopen of `path`. `wheel_root` is a folder that stands for site-packages."""
+        return self._resolve([path], self._with_torch.by_name, fallback, wheel_root)
 
     @cached_property
     def global_scope(self) -> list[SharedObject]:
-        """The objects whose symbols serve every binary, whether or not it links them."""
+        """The objects whose symbols are visible to every binary, whether or not it links them."""
         shared = [self._torch.lib_dir / "libtorch_global_deps.so"]
         if self._python.environ.get("TORCH_USE_RTLD_GLOBAL"):
-            shared += self._torchs_own
-        with_torch = self._follow(shared, self._at_start.by_name, self._installed)
+            shared += self._torch_libraries
+        with_torch = self._resolve(shared, self._at_start.by_name, self._installed)
         return [*self._at_start.scope, *with_torch.scope]
 
-    def is_systems(self, binary: SharedObject) -> bool:
+    def is_system_library(self, binary: SharedObject) -> bool:
+        """Whether a library is the system's own, as ld.so's cache lists it."""
         return str(binary.path) in self._cache.get(binary.path.name, ())
 
     @cached_property
     def _at_start(self) -> Load:
-        # Those that are loaded answer to their names, so no search is made for them.
+        # ld.so matches a loaded library by its name, and makes no search for it.
         libraries = self._readable(self._python.loaded)
         names = {library.soname or library.path.name: library for library in libraries}
         return Load(scope=libraries, by_name=names)
 
     @property
-    def _torchs_own(self) -> list[Path]:
+    def _torch_libraries(self) -> list[Path]:
         names = ("libtorch_global_deps.so", "libtorch_python.so", "libc10.so")
         return [*(self._torch.lib_dir / name for name in names), *self._torch.root.glob("_C.*so")]
 
     @cached_property
     def _with_torch(self) -> Load:
         # torch looks for NVIDIA's wheels on all of sys.path.
-        return self._follow(self._torchs_own, self._at_start.by_name, self._installed)
+        return self._resolve(self._torch_libraries, self._at_start.by_name, self._installed)
 
-    def _follow(
+    def _resolve(
         self,
         paths: Iterable[Path],
         loaded: dict[str, SharedObject],
         fallback: Fallback,
         wheel_root: Path | None = None,
     ) -> Load:
+        """Resolve the needed libraries of `paths` breadth first, as ld.so does.
+
+        `loaded` are the libraries already in the process, by name. A library that ld.so would not
+        find is looked up with `fallback`, so that its own needs can still be checked.
+        """
         load = Load(self._readable(paths), dict(loaded))
         load.by_name |= {each.soname: each for each in load.scope if each.soname}
         inherited: dict[SharedObject, list[str]] = {each: [] for each in load.scope}
@@ -102,7 +110,8 @@ class Linker:
     def _find(
         self, load: Load, name: str, user: SharedObject, places: Iterable[Path], fallback: Fallback
     ) -> None:
-        path = next((place for place in places if self._suits(place)), None)
+        """Add the first usable file among `places` to `load`, or record why there is none."""
+        path = next((place for place in places if self._is_match(place)), None)
         if path is None and (path := fallback(name)):
             load.unreachable[name] = path
         if path is None:
@@ -136,8 +145,8 @@ class Linker:
             return Path(os.path.normpath(site / os.path.relpath(path, wheel_root)))
         return Path(path)
 
-    def _suits(self, path: Path) -> bool:
-        """ld.so passes over a library for another machine, and stops at a damaged one."""
+    def _is_match(self, path: Path) -> bool:
+        """Whether ld.so stops at this file. It skips another machine's, but not a damaged one."""
         try:
             return os.path.isfile(path) and self._open(path).machine == self.program.machine
         except ElfError:
@@ -158,8 +167,8 @@ class Linker:
         return found
 
     def forget(self, load: Load) -> None:
-        """Close what only this load has needed: each mapped file holds a descriptor."""
-        for binary in (each for each in load.new if not self.is_systems(each)):
+        """Close the files that only this load has needed, as each mapping holds a descriptor."""
+        for binary in (each for each in load.new if not self.is_system_library(each)):
             self._objects.pop(os.path.realpath(binary.path), None)
 
     @cached_property

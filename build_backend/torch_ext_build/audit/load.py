@@ -23,7 +23,7 @@ _SECONDS_FOR_TORCH = 300  # a first import from a network file system can take m
 _SECONDS_FOR_BINARY = 120
 _MISSING_LIBRARY = r"(\S+): cannot open shared object file"
 _NEEDS_GPU = r"libcuda\.so|libnvidia-ml\.so|NVIDIA driver|CUDA driver|CUDA error|No \w+ GPUs"
-# The loader's words, and the cure.
+# Patterns of the loader's errors, each with its remedy.
 _CURES = (
     (
         r"version `(GLIBCXX|CXXABI)_",
@@ -48,7 +48,10 @@ def load_findings(
     requirements: Iterable[str],
     plan: Plan,
 ) -> dict[str, Finding]:
-    """Load `binaries`, each as the module that it maps to or else as a library, from `root`."""
+    """Load the binaries under `root` in the target's Python, and return the failures by name.
+
+    `binaries` maps each file to its module name, or to None for a plain library.
+    """
     python = plan.target.interpreter
     stub = plan.cuda.view / "lib64/stubs/libcuda.so" if plan.cuda else None
     job = {
@@ -77,18 +80,24 @@ def load_findings(
     findings = {}
     for name, failure in (causes or failures).items():
         text = failure.replace(f"{root}/{name}: ", "").replace(f"{root}/", "")
-        is_guest = "/" in name and not (root / name.partition("/")[0] / "__init__.py").exists()
-        findings[name] = _finding(text, absent, plan, is_guest=is_guest)
+        in_other_package = (
+            "/" in name and not (root / name.partition("/")[0] / "__init__.py").exists()
+        )
+        findings[name] = _finding(text, absent, plan, in_other_package=in_other_package)
     return findings
 
 
-def _finding(failure: str, absent: Sequence[str], plan: Plan, *, is_guest: bool) -> Finding:
-    """Judge a failure. A guest lies in another's package, whose code may supply its symbols."""
+def _finding(failure: str, absent: Sequence[str], plan: Plan, *, in_other_package: bool) -> Finding:
+    """Turn a load error into a finding, which is a warning if a GPU or a dependency is missing.
+
+    `in_other_package` marks a binary inside another distribution's package, which may supply its
+    symbols.
+    """
     text = re.sub(r"\b_Z\w+", lambda symbol: demangle(symbol[0]), failure).rstrip(".")
     if re.search(_NEEDS_GPU, failure) and not (plan.cuda and plan.cuda.has_gpu):
         return Finding("load", f"it cannot be tried without a GPU: {text}.", fatal=False)
     # Installers build a package before they install what it depends on.
-    lacks = f"ModuleNotFoundError|{_MISSING_LIBRARY}" + "|undefined symbol" * is_guest
+    lacks = f"ModuleNotFoundError|{_MISSING_LIBRARY}" + "|undefined symbol" * in_other_package
     if absent and re.search(lacks, failure):
         message = f"it cannot be tried before {', '.join(absent)} is installed: {text}."
         return Finding("load", message, fatal=False)
@@ -97,6 +106,7 @@ def _finding(failure: str, absent: Sequence[str], plan: Plan, *, is_guest: bool)
 
 
 def not_installed(requirements: Iterable[str], python: Interpreter) -> list[str]:
+    """Return the names of the requirements, other than torch, that `python` lacks."""
     path = list(map(str, python.sys_path))
     absent = []
     for text in requirements:

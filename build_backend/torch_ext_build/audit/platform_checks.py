@@ -11,7 +11,7 @@ from packaging.version import InvalidVersion
 
 from ..binary.contents import module_name
 from ..binary.elf import SharedObject
-from ..model.archs import Arch, format_archs, lacking_code
+from ..model.archs import Arch, format_archs, unsupported_gpus
 from ..model.facts import Interpreter
 from .findings import Finding
 
@@ -25,7 +25,10 @@ def machine_findings(binary: SharedObject, program: SharedObject) -> Iterator[Fi
 
 
 def suffix_findings(name: str, binary: SharedObject, python: Interpreter) -> Iterator[Finding]:
-    """A library that is loaded by its path may have any name. A module may not."""
+    """Yield a finding for a module whose file suffix is for another Python.
+
+    A library that is loaded by its path may have any name.
+    """
     found = re.search(r"([^/.]+)\.(cpython-[^./]+)\.so$", name)
     if found and found[2] != python.abi and f"PyInit_{found[1]}" in binary.defined:
         message = f"it is a module for {found[2]}, and the target is {python.abi}."
@@ -33,7 +36,7 @@ def suffix_findings(name: str, binary: SharedObject, python: Interpreter) -> Ite
 
 
 def init_findings(name: str, binary: SharedObject) -> Iterator[Finding]:
-    """Yield why a file that is named as a module, and is one, cannot be imported by its name."""
+    """Yield a finding for a module whose PyInit_ function does not match its file name."""
     inits = sorted(symbol for symbol in binary.defined if symbol.startswith("PyInit_"))
     own = f"PyInit_{module_name(name).rpartition('.')[2]}"
     if inits and own not in inits and re.search(r"\.(cpython-[^./]+|abi3)\.so$", name):
@@ -68,7 +71,7 @@ def tag_findings(wheel_name: str, python: Interpreter) -> Iterator[Finding]:
 
 
 def gpu_findings(built: Sequence[Arch], wanted: Sequence[Arch]) -> Iterator[Finding]:
-    if lacking := lacking_code(built, wanted):
+    if lacking := unsupported_gpus(built, wanted):
         message = f"it has no code for GPU {format_archs(lacking)}."
         cure = f"Rebuild it with -C torch.archs='{format_archs(wanted)}'."
         yield Finding("gpu", f"{message} {cure}", fatal=False)

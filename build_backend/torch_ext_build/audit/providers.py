@@ -50,7 +50,7 @@ _SYSTEM = {
 
 
 def wheel_with(library: str, cuda_major: int | None) -> str | None:
-    """Return NVIDIA's wheel with a library. `cuda_major` counts where its name does not tell."""
+    """Return the NVIDIA wheel that has a library. `cuda_major` is used if its name has none."""
     numbered = _NUMBERED_AS_CUDA.match(library)
     major = int(numbered[1]) if numbered else cuda_major or 12
     if name := _look_up(library, _WHEELS):

@@ -1,4 +1,4 @@
-"""What the binaries of one build hold and need, as their own bytes tell it."""
+"""Describes a build's binaries from their own bytes: their use of torch, CUDA and each other."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ class Binaries:
                 self.objects[name] = binary
 
     def uses_torch(self, name: str) -> bool:
+        """Whether a binary, or a library of the same build that it links, needs torch."""
         return any(
             any(map(TORCH_LIBRARY.fullmatch, binary.needed))
             or any(map(is_torch_symbol, binary.required))
@@ -45,11 +46,12 @@ class Binaries:
         )
 
     def is_tied_to_torch(self, name: str) -> bool:
-        """Whether it uses more of torch than the C interface, which outlasts a release."""
+        """Whether it uses torch's C++ or Python interface, and so fits only one minor release."""
         binaries = self._with_dependencies([name])
         return any(any(map(is_torch_cxx_symbol, b.required)) for b in binaries)
 
     def is_dependency(self, name: str) -> bool:
+        """Whether another of these binaries links it."""
         return any(PurePosixPath(name).name in other.needed for other in self.objects.values())
 
     def init_functions(self, name: str) -> set[str]:
@@ -65,7 +67,11 @@ class Binaries:
         return is_stable(set().union(*each))
 
     def variant(self, names: Collection[str], torch: Torch, oldest: str | None = None) -> Variant:
-        """Describe them. `oldest` is the torch that they aim at, if they turn out to be stable."""
+        """Return what these binaries were built for.
+
+        `oldest` is the oldest torch that the build has aimed at. It counts only if they use nothing
+        but the stable interface.
+        """
         binaries = self._with_dependencies(names)
         archs = archs_of(binaries)
         links_cuda = any(any(map(CUDA_LIBRARY.match, binary.needed)) for binary in binaries)
@@ -75,6 +81,7 @@ class Binaries:
         return Variant(built_for, bool(archs) or links_cuda, archs, stable_abi)
 
     def _with_dependencies(self, names: Iterable[str]) -> list[SharedObject]:
+        """Return these binaries, and all of the same build that they link."""
         found = [self.objects[name] for name in names]
         for binary in found:  # grows as it goes
             needed = (other for other in self.objects.values() if other.path.name in binary.needed)
@@ -92,6 +99,7 @@ def archs_of(binaries: Iterable[SharedObject]) -> tuple[Arch, ...]:
 
 
 def module_name(name: str) -> str:
+    """Return the dotted name under which Python would import this path."""
     path = PurePosixPath(name)
     return ".".join([*path.parent.parts, path.name.partition(".")[0]]).removesuffix(".__init__")
 

@@ -65,6 +65,8 @@ def _reading() -> Iterator[None]:
 
 
 class SharedObject:
+    """A memory-mapped ELF file. Symbols, versions and sections are parsed on first use."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with _reading():
@@ -85,20 +87,21 @@ class SharedObject:
             self._text_left = 32 * min(self._strings_end, len(self._data))
             self.needed = self._texts(DT_NEEDED)
             self.soname = next(iter(self._texts(DT_SONAME)), None)
-            self.has_rpath = DT_RUNPATH not in self._values  # the old kind, which is inherited
+            self.has_rpath = DT_RUNPATH not in self._values  # DT_RPATH, which its libraries inherit
             paths = self._texts(DT_RPATH if self.has_rpath else DT_RUNPATH)
         self.runpath = [entry for text in paths for entry in text.split(":") if entry]
 
     def verify(self) -> None:
-        """Raise ElfError if any part that is read only on demand is damaged."""
+        """Parse the lazily read parts now, and raise ElfError if any is damaged."""
         _ = self._sections, self.required, self.needed_versions
 
     @cached_property
     def defined(self) -> frozenset[str]:
+        """The symbols that it exports."""
         with _reading():
             entries = self._symbol_entries()
             offsets = (name for name, info, home in entries if home and info >> 4 != _STB_LOCAL)
-            # Splitting the table at once is quicker. Only the tails of other names are left.
+            # Splitting the table at once is quicker. It misses names that are suffixes of others.
             table = self._data[self.strings_offset : self._strings_end]
             starts = accumulate((len(text) + 1 for text in table.split(b"\0")), initial=0)
             whole = dict(zip(starts, os.fsdecode(table).split("\0"), strict=False))
@@ -111,7 +114,7 @@ class SharedObject:
 
     @cached_property
     def needed_versions(self) -> Mapping[int, Version]:
-        """The versions that it needs of its libraries, by the index that symbols give."""
+        """The symbol versions that it needs from its libraries, by version index."""
         found = {}
         with _reading():
             visited = 0
@@ -152,7 +155,7 @@ class SharedObject:
         return [*libraries, *(entry[0] for entry in self._symbol_entries())]
 
     def may_name(self, symbol: str) -> bool:
-        """Whether the string table holds this name. It is much quicker than `defined`."""
+        """Whether the string table holds this name: a quick test to make before `defined`."""
         end = min(self._strings_end, len(self._data))
         return self._data.find(os.fsencode(symbol) + b"\0", self.strings_offset, end) >= 0
 
@@ -209,7 +212,7 @@ class SharedObject:
         raise ElfError(_DAMAGED)
 
     def _chain(self, start: int, layout: str) -> Iterator[tuple[int, tuple[int, ...]]]:
-        """Yield records whose last field is the distance to the next one."""
+        """Yield the offset and fields of each record in a list, linked by their last field."""
         for _ in range(_VERSION_INDEX if start else 0):
             yield start, (record := self._unpack(layout, start))
             if not record[-1]:
@@ -245,7 +248,10 @@ class SharedObject:
         return _SYMBOL.iter_unpack(self._data[start:end])
 
     def _symbol_count(self) -> int:
-        """The dynamic table does not give it. A section does, or else a hash table."""
+        """Return the number of dynamic symbols, from .dynsym or else from a hash table.
+
+        The dynamic table does not give it.
+        """
         with contextlib.suppress(ElfError):
             if (section := self._sections.get(b".dynsym")) and section.kind == _SHT_DYNSYM:
                 return section.size // _SYMBOL.size

@@ -1,4 +1,4 @@
-"""Changes a shared object's RUNPATH or the names of its libraries in place. Nothing moves."""
+"""Edits a shared object's RUNPATH or needed libraries in place, without moving any bytes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _PATH_TAGS = (DT_RPATH, DT_RUNPATH)
 
 
 def rewrite_runpath(binary: SharedObject, entries: Sequence[str]) -> bool:
-    """Replace the RUNPATH in the file, or return False if the new one is the longer."""
+    """Replace the RUNPATH in the file. Return False if there is no room for the new one."""
     text, names, edits = os.fsencode(":".join(entries)), binary.name_offsets(), {}
     for start in (value for tag, value in binary.tags if tag in _PATH_TAGS):
         end = start + len(binary.string_bytes(start)) + 1
@@ -30,14 +30,17 @@ def rewrite_runpath(binary: SharedObject, entries: Sequence[str]) -> bool:
 
 
 def rename_needed(binary: SharedObject, names: Mapping[str, str]) -> bool:
-    """Give needed libraries new names of the same length. Return False if another would change."""
+    """Rename needed libraries in the file, each to a name of the same length.
+
+    Return False, and change nothing, if another name shares the bytes that would change.
+    """
     offsets, edits = binary.name_offsets(), {}
     for start in (value for tag, value in binary.tags if tag == DT_NEEDED):
         old = binary.string_bytes(start)
         if (new := os.fsencode(names.get(os.fsdecode(old), old))) == old:
             continue
         changed = [start + index for index in range(len(old)) if old[index] != new[index]]
-        # Those that end where this one does, and so share bytes with it.
+        # Names that end where this one does share bytes with it.
         sharing = [
             other
             for other in offsets

@@ -48,6 +48,11 @@ def unpacked_code(wheel: Path) -> Iterator[Path]:
 def folder_binaries(
     root: Path, *, importable_only: bool = False, with_damaged: bool = False
 ) -> dict[str, Path]:
+    """Return the shared objects under a folder, by relative path.
+
+    `importable_only` skips build folders and venvs. `with_damaged` adds broken files that were
+    meant to be binaries.
+    """
     found = {}
     for folder, children, files in os.walk(root):
         if importable_only:
@@ -60,7 +65,10 @@ def folder_binaries(
 
 
 def installed_binaries(interpreter: Interpreter, *, with_damaged: bool = False) -> dict[str, Path]:
-    """Walks the search path, since eggs and editable installs list no binaries in a RECORD."""
+    """Return the shared objects in an environment, apart from torch's own.
+
+    It walks sys.path, because eggs and editable installs list no binaries in a RECORD.
+    """
     found: dict[Path, str] = {}
     for root in [*interpreter.sys_path, *_editable_folders(interpreter)]:
         files = folder_binaries(root, importable_only=True, with_damaged=with_damaged)
@@ -78,6 +86,7 @@ def _is_importable(parent: Path, name: str, root: Path) -> bool:
 
 
 def _editable_folders(interpreter: Interpreter) -> Iterator[Path]:
+    """Yield the source folders of editable installs that keep their binaries there."""
     for package in importlib.metadata.distributions(path=list(map(str, interpreter.sys_path))):
         with contextlib.suppress(ValueError, KeyError):
             origin = json.loads(package.read_text("direct_url.json") or "{}")
@@ -87,17 +96,17 @@ def _editable_folders(interpreter: Interpreter) -> Iterator[Path]:
 
 
 def is_binary(path: Path) -> bool:
-    """Whether it is an ELF file, or stands for some. Linker scripts are named .so too."""
+    """Whether it is an ELF file or a merged wheel's placeholder. A .so may be a linker script."""
     return _start_of(path).startswith(ELF_MAGIC) or manifest_of(path) is not None
 
 
 def is_foreign(path: Path) -> bool:
-    """Whether it is a binary for 32 bits or another system, as debuggers ship them."""
+    """Whether it is a 32-bit, big-endian, Windows or macOS binary. Debuggers ship such files."""
     return _start_of(path).startswith(_FOREIGN_MAGICS)
 
 
 def _is_damaged(path: Path) -> bool:
-    """Whether a file that is no binary was meant to be one that Python loads."""
+    """Whether a file that is not valid ELF was meant to be a binary for this system."""
     start = _start_of(path)
     is_module = re.search(r"\.(cpython-[^.]+-linux-[^.]+|abi3)\.so$", path.name)
     is_text = bool(start) and b"\0" not in start

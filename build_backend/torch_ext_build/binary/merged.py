@@ -29,12 +29,13 @@ class ManifestError(Exception):
 
 @dataclass(frozen=True)
 class Manifest:
-    path: Path  # in site-packages, from where its names start
+    path: Path  # in site-packages, to which its file names are relative
     # Each has its `stamp`, the `stamps` of its guards by folder, and its `files`' stored names.
     variants: list[dict[str, Any]]
 
     @classmethod
     def read(cls, path: Path) -> Manifest:
+        """Read and validate a manifest. Raises ManifestError."""
         try:
             found = json.loads(path.read_bytes())
             if found["format"] != MERGED_FORMAT:
@@ -58,14 +59,18 @@ class Manifest:
 
 
 def stored_name(name: str, number: int) -> str:
-    """Return the name of one build's copy. It is as long, so that it fits into a DT_NEEDED."""
+    """Return the file name of one build's copy of a binary, such as _C.01 for _C.so.
+
+    The length is unchanged, so that a DT_NEEDED can be edited in place.
+    """
     before, _, after = name.rpartition(".so")
     return f"{before}.{number:02}{after}"
 
 
 def placeholder(name: str, manifest: str) -> bytes:
-    way = posixpath.relpath(f"/{manifest}", posixpath.dirname(f"/{name}"))
-    return _MARK + f"{way}\n{_EXPLANATION}".encode()
+    """Return the content of the placeholder at `name`, with its relative path to the manifest."""
+    relative = posixpath.relpath(f"/{manifest}", posixpath.dirname(f"/{name}"))
+    return _MARK + f"{relative}\n{_EXPLANATION}".encode()
 
 
 def manifest_of(path: Path) -> Path | None:
@@ -74,14 +79,17 @@ def manifest_of(path: Path) -> Path | None:
         with path.open("rb") as file:
             if file.read(len(_MARK)) != _MARK:
                 return None
-            way = os.fsdecode(file.readline(4096).rstrip().replace(b"\0", b""))
+            relative = os.fsdecode(file.readline(4096).rstrip().replace(b"\0", b""))
     except OSError:
         return None
-    return Path(os.path.normpath(path.absolute().parent / way))
+    return Path(os.path.normpath(path.absolute().parent / relative))
 
 
 def with_builds_for(torch: Torch, files: Mapping[str, Path]) -> dict[str, Path]:
-    """Replace each placeholder with the build that fits `torch`. It stays if there is none."""
+    """Return `files` with each placeholder replaced by the build's copy that fits `torch`.
+
+    A placeholder stays if no build fits, and is dropped if the build that fits lacks that file.
+    """
     found, chosen = {}, {}
     for name, path in files.items():
         if (manifest := manifest_of(path)) and manifest not in chosen:

@@ -1,4 +1,4 @@
-"""C++ symbol names: which are torch's, which ABI they imply, and how people write them."""
+"""C++ symbols: which are torch's, which ABI they imply, and their demangled names."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def is_torch_symbol(symbol: str) -> bool:
 
 
 def torch_symbols(required: Collection[str], libraries: Collection[str]) -> set[str]:
-    """Return what a binary needs of torch. `torch_` alone is too common a prefix to go by."""
+    """Return the required symbols that torch should provide.
+
+    The prefix `torch_` is common, so it counts only in a binary that uses torch in some other way.
+    """
     found = set(filter(is_torch_symbol, required))
     is_user = found or any(map(TORCH_LIBRARY.fullmatch, libraries))
     return found | {symbol for symbol in required if is_user and symbol.startswith(_STABLE)}
@@ -42,7 +45,7 @@ def is_torch_cxx_symbol(symbol: str) -> bool:
 
 
 def cxx11_abi_of(required: Collection[str]) -> bool | None:
-    """The ABI in which a binary passes strings to torch. None if it shows no sign of either."""
+    """Return whether a binary passes strings to torch in the C++11 ABI, or None if unclear."""
     from_torch = [symbol for symbol in required if _TORCH_CXX.match(symbol)]
     if not from_torch:
         return None  # torch's C interface suits both

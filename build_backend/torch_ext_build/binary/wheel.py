@@ -1,4 +1,4 @@
-"""A wheel, unpacked as it would be installed, changed, and packed again with a right RECORD."""
+"""Reads, edits and writes wheels, with a correct RECORD."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ _BLOCK = 1 << 20
 
 @contextlib.contextmanager
 def reading_wheel(wheel: Path, cure: str = "Fetch it again.") -> Iterator[zipfile.ZipFile]:
+    """Open a wheel, and turn any error in reading it into a BuildError that ends with `cure`."""
     try:
         with zipfile.ZipFile(wheel) as archive:
             yield archive
@@ -47,7 +48,7 @@ def read_metadata(path: Path) -> Message:
 
 
 class UnpackedWheel:
-    """Files are named by their path under site-packages, which `root` stands for."""
+    """A wheel unpacked into `root`, as it would be installed into site-packages."""
 
     def __init__(self, wheel: Path, root: Path) -> None:
         self.root = root
@@ -105,7 +106,7 @@ class UnpackedWheel:
 
 
 class NewWheel:
-    """A wheel whose bytes follow from its files alone: they are sorted, and have one date."""
+    """A reproducible wheel: its files are sorted, and all have the same date."""
 
     def __init__(self, scratch: Path, prefix: str) -> None:
         self.prefix, self._scratch = prefix, scratch  # the prefix is NAME-VERSION

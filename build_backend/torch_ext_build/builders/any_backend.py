@@ -1,4 +1,4 @@
-"""What any project needs: the variables by which build systems find torch, CUDA and the jobs."""
+"""The environment variables by which any build system finds torch, CUDA and the job count."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from .._util.environ import prepend
-from ..config.habits import force_build_value, force_build_variable
+from ..config.project_files import force_build_value, force_build_variable
 from ..model.plan import Cuda, Plan
 from ..planning.flags import arch_flags
 from ..runtime.startup.options import STARTUP_VARIABLE, Options
@@ -20,7 +20,11 @@ _CUDA_ROOT_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDAToolkit_ROOT")
 def plan_variables(
     plan: Plan, root: Path, environ: Mapping[str, str], *, compiling: bool
 ) -> dict[str, str]:
-    """Return the variables to set. A mere guess is withheld, so that a project's default counts."""
+    """Return the variables that carry a plan to a project's build.
+
+    MAX_JOBS and TORCH_CUDA_ARCH_LIST are set only if the user chose their values. Otherwise they
+    are passed as fallbacks (`guesses`), so that a project's own default wins.
+    """
     python, cuda, jobs = plan.target.interpreter, plan.cuda, str(plan.jobs.value)
     # Tools such as ninja lie in venvs that need not be activated.
     scripts = [sysconfig.get_path("scripts"), str(python.executable.parent)]
@@ -75,6 +79,9 @@ def _cuda_variables(cuda: Cuda, environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def _absent_gpus(cuda: Cuda) -> list[tuple[int, int]]:
-    """Return the GPUs to report. The first is the oldest from 8.0, below which much code fails."""
+    """Return the GPUs to fake on a machine that has none.
+
+    The first is the oldest from 8.0 on, because much code refuses anything older.
+    """
     planned = {(arch.major, arch.minor) for arch in cuda.archs}
     return [] if cuda.has_gpu else sorted(planned, key=lambda gpu: (gpu < (8, 0), gpu))

@@ -1,4 +1,4 @@
-"""What a CMake project needs: the folder that find_package(TorchExt) finds, and its settings."""
+"""Writes the TorchExt package that a CMake project finds with find_package."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ def kept_build_folder(project: Project, config: ConfigSettings) -> str | None:
 
 
 def _variables(plan: Plan) -> dict[str, _Value | Sequence[_Value]]:
+    """Return the CMake variables for TorchExtPlan.cmake. Those with a leading _ are private."""
     torch, cuda = plan.torch, plan.cuda
     abi, *pybind11_macros = definition_words(torch)
     variables: dict[str, _Value | Sequence[_Value]] = {

@@ -1,4 +1,4 @@
-"""Keeps the CMake caches in a project's own build folders from outliving what they name."""
+"""Removes stale CMakeCache.txt files from a project's own build folders."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..config.habits import project_files
+from ..config.project_files import project_files
 
 _LAUNCHER = re.compile(rb"=(/\S*/launchers/[0-9a-f]{12})/")
 
 
 @contextlib.contextmanager
 def fresh_cmake_caches(root: Path, launcher: Path, temporary: Sequence[Path]) -> Iterator[None]:
-    """Remove caches made for another plan, and afterwards what they say of `temporary` folders.
+    """Remove caches of another plan before a build, and mentions of `temporary` folders after.
 
-    CMake would go on using the earlier torch, or look for ninja in a venv that is gone.
+    Otherwise CMake would go on using the earlier torch, or look for ninja in a venv that is gone.
     """
     for path in _caches(root):
         if set(_LAUNCHER.findall(path.read_bytes())) - {os.fsencode(launcher)}:
@@ -29,7 +29,7 @@ def fresh_cmake_caches(root: Path, launcher: Path, temporary: Sequence[Path]) ->
             lines = path.read_bytes().splitlines(keepends=True)
             kept = [n for n in lines if not any(os.fsencode(folder) in n for folder in temporary)]
             if kept != lines:
-                # One that names no launcher was the user's, and holds the user's options.
+                # A cache that names no launcher is the user's own, so its other lines are kept.
                 if _LAUNCHER.search(b"".join(lines)):
                     path.unlink()
                 else:

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..config.habits import imports_pkg_resources, project_files
+from ..config.project_files import imports_pkg_resources, project_files
 
 BACKEND = "setuptools.build_meta:__legacy__"  # lets setup.py import its neighbours, as many do
 OLDEST_SETUPTOOLS = "70.1"  # the first that makes wheels without the wheel package
@@ -23,10 +23,11 @@ def build_tools(root: Path) -> list[str]:
 
 @contextlib.contextmanager
 def build_folder(root: Path, build_key: str, scratch: Path) -> Iterator[dict[str, str]]:
-    """Clear setuptools' stale output, and yield the variables that make it copy and link anew.
+    """Remove setuptools' stale output, and yield the variables that force it to rebuild.
 
-    It trusts any file that is newer than its source. So it would package another torch's modules,
-    or a file that a killed build had half written. The folder cannot simply move: projects name it.
+    setuptools trusts any file that is newer than its source. So it would package another torch's
+    modules, or a file that a killed build had half written. The folder cannot simply be moved,
+    because projects refer to it by name.
     """
     build, mark = root / "build", f"plan-{build_key}"
     stale = [*build.glob("lib.linux-*"), *build.glob("bdist.linux-*")]
@@ -50,7 +51,11 @@ def build_folder(root: Path, build_key: str, scratch: Path) -> Iterator[dict[str
 
 
 def _is_current(mark: Path, root: Path) -> bool:
-    """Whether ninja can tell what has changed since the mark. `cp -p` and rsync keep old dates."""
+    """Whether objects from the build that left `mark` can be reused.
+
+    They cannot if a source has since been replaced by one with an older date, as `cp -p` and rsync
+    do, because ninja would miss that.
+    """
     if not mark.exists():
         return False
     built = mark.stat().st_mtime_ns

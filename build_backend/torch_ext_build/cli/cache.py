@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .._util.errors import BuildError
 from ..discover.cache import CACHE_FORMAT, cache_folder
-from ..pipeline.cache_upkeep import prune, size_of
+from ..pipeline.cache_prune import prune, size_of
 from ..pipeline.request import Request
 
 _DAYS = 30

@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from .._util.errors import BuildError
-from ..audit.findings import OF_TORCH, Verdict
+from ..audit.findings import FIXED_BY_REBUILD, Verdict
 from ..audit.inspector import Inspector
 from ..discover.gpus import visible_gpus
 from ..discover.torch import read_torch
@@ -62,7 +62,7 @@ def check(request: Request, paths: Sequence[Path], *, installed: bool, as_json: 
     fitting = len(verdicts) - failures
     count = f"{fitting} of {len(verdicts)} binaries fit" if verdicts else "no binary here uses"
     print(f"{count} torch {torch.version} ({target.interpreter.executable})")
-    if any(f.fatal and f.cause in OF_TORCH for v in of_environment for f in v.findings):
+    if any(f.fatal and f.cause in FIXED_BY_REBUILD for v in of_environment for f in v.findings):
         python = shlex.quote(f"torch.python={target.interpreter.executable}")
         print(f"To rebuild what does not fit, run: torch-ext-build repair -C {python}")
     return not failures

@@ -10,7 +10,7 @@ from .._util.errors import BuildError
 from .._util.log import log
 from ..config.packages import load_habits
 from ..config.pyproject import Project
-from ..config.uv_project import native_packages, pinned_sources
+from ..config.uv_project import pinned_sources, unisolated_packages
 from ..pipeline.request import Request
 from ..stack.installation import Installation
 from ..stack.outcome import FAILED, table
@@ -35,12 +35,12 @@ def run(arguments: argparse.Namespace) -> int:
     request = Request.from_command(arguments.config, Path.cwd())
     project = request.project
     request = replace(request, project=Project(project.root, {}))  # it is not what is built
-    names = {*load_habits(project), *pinned_sources(project), *native_packages(project)}
+    names = {*load_habits(project), *pinned_sources(project), *unisolated_packages(project)}
     wanted = read_sources(arguments, project, names)
     for folder in arguments.editable:
         wanted.add_editable(folder)
     if not (arguments.sources or arguments.requirement or arguments.editable):
-        wanted.sources = _projects_natives(project)
+        wanted.sources = _project_sources(project)
     with open_workspace(arguments, request, wanted) as workspace, using_indexes(workspace, wanted):
         resolution = Resolution(workspace, Pip(workspace), wanted)
         installation = Installation(workspace, resolution, arguments.dry_run)
@@ -58,14 +58,17 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _projects_natives(project: Project) -> list[Source]:
-    """Return the project's no-build-isolation-package, less what another of them includes."""
-    natives, habits = native_packages(project), load_habits(project)
-    if not natives:
+def _project_sources(project: Project) -> list[Source]:
+    """Return the project's no-build-isolation-package as sources.
+
+    A package that another one's repository includes is left out.
+    """
+    extensions, habits = unisolated_packages(project), load_habits(project)
+    if not extensions:
         raise BuildError(
             "nothing to install. Name sources or -r FILE, or run this in a project that lists "
             "no-build-isolation-package in [tool.uv]."
         )
-    from_repositories = natives.keys() & pinned_sources(project).keys() & habits.keys()
+    from_repositories = extensions.keys() & pinned_sources(project).keys() & habits.keys()
     included = {name for whole in from_repositories for name in habits[whole].includes}
-    return [parse_source(text) for name, text in natives.items() if name not in included]
+    return [parse_source(text) for name, text in extensions.items() if name not in included]

@@ -7,7 +7,7 @@ import importlib.metadata
 from collections.abc import Sequence
 
 from .._util.errors import BuildError, expected_failures
-from .._util.log import Silence, Sink, log, logging_to
+from .._util.log import NullSink, Sink, log, logging_to
 from . import cache, check, install, merge, plan, repair, run, toolkit, wheel
 
 EXIT_ERROR = 2
@@ -64,7 +64,7 @@ def _add_verbosity(parser: argparse.ArgumentParser, default: object) -> None:
 
 
 def _config(pairs: Sequence[tuple[str, str]]) -> dict[str, str | list[str]]:
-    """As pip does, turn a repeated key into a list."""
+    """Return the -C settings by key. A repeated key gives a list, as in pip."""
     values: dict[str, list[str]] = {}
     for key, value in pairs:
         values.setdefault(key, []).append(value)
@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     arguments.config = _config(arguments.config_settings)
     try:
-        with expected_failures(), logging_to(Silence() if arguments.verbosity < 0 else Sink()):
+        with expected_failures(), logging_to(NullSink() if arguments.verbosity < 0 else Sink()):
             return int(arguments.run(arguments))
     except BuildError as error:
         log(f"error: {error}")

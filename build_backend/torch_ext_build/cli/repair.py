@@ -84,6 +84,7 @@ def _listing(broken: Sequence[Broken], where: str) -> str:
 
 
 def _is_confirmed(count: int) -> bool:
+    """Ask whether to rebuild. Raises BuildError if standard input gives no answer."""
     print(f"Rebuild {count} package{'s' * (count > 1)}? [y/N] ", end="", flush=True)
     # A pipe that nobody writes to would never answer.
     has_answer = sys.stdin and (sys.stdin.isatty() or select.select([sys.stdin], [], [], 5)[0])

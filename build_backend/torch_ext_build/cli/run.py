@@ -1,4 +1,4 @@
-"""`torch-ext-build run`: becomes a command whose compiles, whenever they come, follow the plan."""
+"""`torch-ext-build run`: executes a command so that all of its compiles follow the plan."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from .._util.errors import BuildError
 from .._util.log import log
 from ..config import ConfigSettings
 from ..config.settings import given_settings
-from ..discover.cache import require_lasting_cache
+from ..discover.cache import require_persistent_cache
 from ..discover.interpreter import inspect_interpreter
 from ..model.facts import Sourced
 from ..model.plan import Plan
-from ..pipeline.command import command_environment
 from ..pipeline.request import Request
+from ..pipeline.run_environment import command_environment
 from ..planning.plan import fetch_command
 
 EXIT_CANNOT_RUN, EXIT_NOT_FOUND = 126, 127  # as a shell's
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not words or not words[0]:
         raise BuildError("there is no command. Run: torch-ext-build run -- python train.py")
     request = Request.from_command(arguments.config, Path.cwd())
-    cache = require_lasting_cache(request.settings, "the launcher")
+    cache = require_persistent_cache(request.settings, "the launcher")
     is_named = request.settings.python is not None
     if not is_named and (python := _python_with_torch(words[0])):
         chosen = Sourced(str(python), "the command's interpreter")
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     if plan.lacks_toolkit:
         until = "until a run-time compile needs one" if may_fetch else "and none will be fetched"
         log(f"there is no CUDA toolkit {until}. To fetch it now, run: {fetch_command(plan.target)}")
-    again = _again_with_toolkit(arguments.config, plan) if may_fetch else None
+    again = _fetching_command(arguments.config, plan) if may_fetch else None
     environ = command_environment(plan, cache, os.environ, again, python_first=is_named)
 
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited
@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _python_with_torch(program: str) -> Path | None:
-    """Return the interpreter that a program is or starts, as torchrun does, if it has torch."""
+    """Return the Python that `program` is, or that its #! line names, if that has torch."""
     if (found := shutil.which(program)) is None:
         return None
     python = Path(found).absolute()
@@ -89,8 +89,8 @@ def _python_with_torch(program: str) -> Path | None:
         return None
 
 
-def _again_with_toolkit(config: ConfigSettings, plan: Plan) -> list[str]:
-    """Return the start of a command like this one, which first fetches a toolkit."""
+def _fetching_command(config: ConfigSettings, plan: Plan) -> list[str]:
+    """Return a `torch-ext-build run ... --` with the same settings that also fetches a toolkit."""
     python = str(plan.target.interpreter.executable)
     settings = {**given_settings(config), "python": python, "fetch-toolkit": "on"}
     options = [f"-Ctorch.{key}={value}" for key, value in settings.items()]

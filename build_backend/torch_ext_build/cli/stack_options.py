@@ -1,4 +1,4 @@
-"""What `wheel`, `install` and `repair` share: their options, and the making of their workspace."""
+"""What `wheel`, `install` and `repair` share: their options and their workspace."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from .._util.environ import variables_set
+from .._util.environ import patched_environ
 from .._util.files import scratch_folder
 from ..config.packages import load_habits
 from ..config.pyproject import Project
@@ -54,7 +54,11 @@ def read_sources(arguments: argparse.Namespace, project: Project, names: Collect
 def open_workspace(
     arguments: argparse.Namespace, request: Request, wanted: Wanted, *, for_wheel: bool = False
 ) -> Iterator[Workspace]:
-    """Yield a workspace. Except `for_wheel`, the request's settings hold for every package."""
+    """Yield a command's workspace.
+
+    For `install` and `repair`, the request's settings hold for every package. With `for_wheel`,
+    each project's own settings do.
+    """
     config = dict(arguments.config)
     if not for_wheel:
         config |= {CONFIG_PREFIX + k: v for k, v in chosen_settings(request.settings).items()}
@@ -71,11 +75,12 @@ def open_workspace(
             progress,
             scratch,
             isolated,
-            natives={*habits},
+            extensions={*habits},
             installs=not for_wheel,
         )
 
 
 def using_indexes(workspace: Workspace, wanted: Wanted) -> contextlib.AbstractContextManager[None]:
+    """Set pip's index variables from uv's settings and the requirements files, within a block."""
     prefix = Path(workspace.python.executable).parents[1]
-    return variables_set(index_variables(wanted.projects[0], prefix, wanted.index_options))
+    return patched_environ(index_variables(wanted.projects[0], prefix, wanted.index_options))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._util.errors import BuildError
-from ..discover.cache import require_lasting_cache
+from ..discover.cache import require_persistent_cache
 from ..model.facts import Sourced
 from ..pipeline.request import Request
 from ..planning.plan import fetch_command
@@ -25,7 +25,7 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 
 def run(arguments: argparse.Namespace) -> int:
     request = Request.from_command(arguments.config, Path.cwd())
-    require_lasting_cache(request.settings, "the toolkit")
+    require_persistent_cache(request.settings, "the toolkit")
     # The toolkit does not depend on the architectures.
     settings = replace(request.settings, archs=Sourced("all", "the command"), min_arch=None)
     plan = replace(request, settings=settings).plan(fetch=arguments.fetch, exact=True)

@@ -17,8 +17,8 @@ from ..config.settings import load_settings
 from ..discover.frontend import this_process
 from ..pipeline.request import Request
 from ..stack import wheels
+from ..stack.get_wheel import build_uncached
 from ..stack.installation import Installation
-from ..stack.making import make_in_place
 from ..stack.outcome import BUILT, FAILED, Outcome, table
 from ..stack.package import Package
 from ..stack.pip import Pip
@@ -83,7 +83,7 @@ def _build_path(workspace: Workspace, source: Source, path: Path, output: Path) 
     outcome = Outcome(package.label, "", BUILT, source.typed)
     try:
         with workspace.progress.task(package.label, "building") as task:
-            outcome.wheel = make_in_place(workspace, package, output)
+            outcome.wheel = build_uncached(workspace, package, output)
             task.outcome = "built"
     except BuildError as error:
         return replace(outcome, result=FAILED, reason=str(error), log=task.log)

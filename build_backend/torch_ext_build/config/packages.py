@@ -1,4 +1,7 @@
-"""The table of packages' habits: ours in packages.toml, and the user's in pyproject.toml."""
+"""Habits: the variables and options that particular packages need in order to build.
+
+Ours are in packages.toml, and the user's in pyproject.toml.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,8 @@ from .settings import PACKAGES_KEY, TABLE
 
 @dataclass(frozen=True)
 class Habits:
+    """One package's entry. Each field is a key of the table, which docs/install.md explains."""
+
     variables: Mapping[str, str] = field(default_factory=dict)
     cuda_variables: Mapping[str, str] = field(default_factory=dict)
     build_options: Sequence[str] = ()
@@ -27,13 +32,13 @@ class Habits:
     requires: Sequence[str] = ()  # what it needs and does not declare
     imports: Sequence[str] = ()  # modules of its dependencies without which it cannot load
     includes: Sequence[str] = ()  # packages that a build from its repository makes needless
-    source: str = ""  # the right one, if its name on an index is someone else's
+    source: str = ""  # its repository, if its name on an index is someone else's
     block_download: bool = False
     exact_cuda: bool = False
     compiled: bool = True
 
     def variables_for(self, *, cuda: bool, archs: Sequence[Arch]) -> dict[str, str]:
-        """Return the variables to set. With no `archs`, those that name some are left out."""
+        """Return the variables to set. With no `archs`, those that need them are left out."""
         lists = {
             "{archs}": ";".join(map(str, archs)),
             "{arch-numbers}": ";".join(dict.fromkeys(str(arch.number) for arch in archs)),
@@ -50,7 +55,7 @@ _DEFAULTS = {each.name.replace("_", "-"): getattr(Habits(), each.name) for each 
 
 
 def load_habits(*projects: Project) -> dict[str, Habits]:
-    """Return habits by package. The user's keys replace ours, and their variables join ours."""
+    """Return habits by package. A project's keys override ours, and its variables are merged in."""
     table = dict(builtin_habits())
     for project in projects:
         _add_entries(table, project.table("tool", TABLE, PACKAGES_KEY))
@@ -74,6 +79,7 @@ def _add_entries(table: dict[str, Habits], entries: Mapping[str, Any]) -> None:
 
 
 def _extended(habits: Habits, entry: dict[str, Any], where: str) -> Habits:
+    """Return `habits` updated by one TOML entry. `where` names the entry in errors."""
     for typed, value in entry.items():
         key = typed.lower().replace("_", "-")
         if key not in _DEFAULTS:
@@ -92,6 +98,7 @@ def _extended(habits: Habits, entry: dict[str, Any], where: str) -> Habits:
 
 
 def _merged(old: object, new: object) -> Any:
+    """Return a field's new value. Raises ValueError if its type is not that of the old one."""
     if isinstance(old, dict):
         if not isinstance(new, dict) or not all(map(_is_variable, new.items())):
             raise ValueError('Write it as { NAME = "text" }')
@@ -106,9 +113,10 @@ def _merged(old: object, new: object) -> Any:
 
 
 def _is_variable(pair: tuple[str, object]) -> bool:
-    # Whether true stands for 1, TRUE or ON depends on the package.
+    # Booleans are refused: whether true means 1, TRUE or ON depends on the package.
     return pair[0].isidentifier() and type(pair[1]) in (str, int) and "\0" not in str(pair[1])
 
 
 def requirements_of(habits: Habits, version: str) -> list[str]:
+    """Return a package's undeclared requirements, with `{version}` filled in."""
     return [text.replace("{version}", version.partition("+")[0]) for text in habits.requires]

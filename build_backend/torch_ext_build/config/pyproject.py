@@ -28,6 +28,7 @@ class Project:
     pyproject: dict[str, Any]
 
     def table(self, *keys: str) -> dict[str, Any]:
+        """Return the table under these keys, which is empty if it is absent."""
         found = self.pyproject
         for depth, key in enumerate(keys, 1):
             found = found.get(key, {})
@@ -79,7 +80,7 @@ def torch_requirements_among(texts: Iterable[str]) -> list[Requirement]:
 
 
 def marker_holds(marker: str, extra: str = "") -> bool:
-    """Evaluate a marker here. One that is empty or cannot be evaluated excludes nothing."""
+    """Evaluate a marker for this interpreter. One that is empty or invalid counts as true."""
     try:
         return not marker or Marker(marker).evaluate({"extra": extra})
     except (ValueError, KeyError):
@@ -87,7 +88,7 @@ def marker_holds(marker: str, extra: str = "") -> bool:
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """Parse another tool's TOML, or return nothing: that tool reports its own bad files."""
+    """Parse another tool's TOML file. A bad one counts as empty, as that tool will report it."""
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError):
@@ -95,6 +96,7 @@ def parse_toml(text: str) -> dict[str, Any]:
 
 
 def load_project(root: Path) -> Project:
+    """Read a project's pyproject.toml, which may be absent. Raises BuildError if it is bad."""
     path = root / "pyproject.toml"
     try:
         data = path.read_bytes()

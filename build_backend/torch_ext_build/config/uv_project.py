@@ -1,4 +1,4 @@
-"""What a project says in [tool.uv] of where its dependencies come from."""
+"""Reads from a project's [tool.uv] where its dependencies come from."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .pyproject import Project, marker_holds, requirements_among
 
 
 def pinned_sources(project: Project) -> dict[str, str]:
-    """Return [tool.uv.sources] as pip's URLs, by package. An index or a workspace is no URL."""
+    """Return [tool.uv.sources] as pip URLs, by package. Index and workspace entries are skipped."""
     urls = {}
     for name, entry in _source_entries(project):
         ref = next((f"@{entry[key]}" for key in ("rev", "tag", "branch") if key in entry), "")
@@ -46,8 +46,11 @@ def _source_entries(project: Project) -> Iterator[tuple[str, dict[str, Any]]]:
             yield canonicalize_name(name), entry
 
 
-def native_packages(project: Project) -> dict[str, str]:
-    """Return no-build-isolation-package, each with the first requirement that names it."""
+def unisolated_packages(project: Project) -> dict[str, str]:
+    """Return the packages in no-build-isolation-package, each with the project's requirement on it.
+
+    That is the first requirement whose marker holds, or else the first, or else the bare name.
+    """
     names = project.table("tool", "uv").get("no-build-isolation-package", [])
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise BuildError('no-build-isolation-package in [tool.uv] must be a list, as in ["apex"].')

@@ -1,4 +1,4 @@
-"""The cache's folder, and the folder from which builds run their launchers and toolkit views."""
+"""Locates the cache, and a folder from which launchers and toolkit views can be run."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ def cache_folder(settings: Settings) -> Path:
 
 
 def can_hold_programs(folder: Path) -> bool:
-    """Whether compilers can be run from there. setuptools, torch and nvcc quote no such path."""
+    """Create a folder, and return whether it is writable, executable and safe to leave unquoted.
+
+    setuptools, torch and nvcc do not quote the paths of compilers.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         runs_programs = not os.statvfs(folder).f_flag & os.ST_NOEXEC
@@ -34,8 +37,8 @@ def can_hold_programs(folder: Path) -> bool:
     return bool(is_plain) and runs_programs and os.access(folder, os.W_OK)
 
 
-def require_lasting_cache(settings: Settings, what: str) -> Path:
-    """Return the cache, for programs that are needed after this process has ended."""
+def require_persistent_cache(settings: Settings, what: str) -> Path:
+    """Return the cache for programs that outlive this process, or raise if it cannot hold them."""
     if not can_hold_programs(cache := cache_folder(settings)):
         raise BuildError(
             f"{what} cannot be kept in {cache}. Name a folder that is writable, may hold "
@@ -46,7 +49,10 @@ def require_lasting_cache(settings: Settings, what: str) -> Path:
 
 @functools.cache
 def program_folder(cache: Path) -> Path:
-    """Return the cache, else a temporary folder: a read-only home must not stop a build."""
+    """Return the cache if it can hold programs, or else a temporary folder.
+
+    A read-only home folder must not stop a build.
+    """
     if can_hold_programs(cache):
         return cache.resolve()
     for parent in filter(can_hold_programs, map(Path, (tempfile.gettempdir(), "/tmp", "/var/tmp"))):

@@ -50,6 +50,7 @@ def _words(variable: str, environ: Mapping[str, str]) -> list[str]:
 
 
 def require_compiler(compilers: Compilers, cxx_standard: int) -> None:
+    """Raise BuildError unless the C++ compiler exists and supports this standard."""
     command = compilers.cxx
     cure = "Run: apt install g++  (or: dnf install gcc-c++), or set CXX to a compiler."
     if not shutil.which(command[0]):
@@ -64,7 +65,11 @@ def require_compiler(compilers: Compilers, cxx_standard: int) -> None:
 
 
 def host_compilers(compilers: Compilers, environ: Mapping[str, str]) -> list[str]:
-    """Return the compilers to offer nvcc: a named one alone, else CC first, as torch does."""
+    """Return the host compilers to try with nvcc, in order.
+
+    One that the user has named for nvcc is the only one. Otherwise CC comes first, as in torch,
+    then CXX, and then any g++.
+    """
     flags = " ".join(environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND"))
     named = [*_CCBIN.findall(flags)[::-1], environ.get("CUDAHOSTCXX"), environ.get("NVCC_CCBIN")]
     if first := next(filter(None, named), None):
@@ -82,7 +87,7 @@ def host_compilers(compilers: Compilers, environ: Mapping[str, str]) -> list[str
 
 
 def compilers_on_path(environ: Mapping[str, str]) -> list[str]:
-    """Return the names by which a Makefile or a script may call a compiler."""
+    """Return the names of the compilers on PATH, which a Makefile or a script may call."""
     folders = filter(os.path.isdir, environ.get("PATH", "").split(os.pathsep))
     names = {name for f in folders if os.access(f, os.R_OK) for name in os.listdir(f)}
     return sorted(filter(_COMPILER_NAME.fullmatch, names))

@@ -1,4 +1,4 @@
-"""The CUDA toolkits of this machine. Finding them needs no GPU and no driver."""
+"""Finds the CUDA toolkits on this machine. That needs no GPU and no driver."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ class ToolkitFinder:
         self.notices: list[str] = []
 
     def named(self, setting: Sourced[str]) -> Toolkit:
+        """Return the toolkit that the cuda-home setting names, or raise BuildError."""
         try:
             toolkit = self._inspect(Path(setting.value, "bin/nvcc"), setting.source)
             return replace(toolkit, is_named=True)
@@ -36,7 +37,8 @@ class ToolkitFinder:
     def search(self, torch_cuda: str | None, fetched: Iterable[Path]) -> list[Toolkit]:
         """Return the toolkits to try, the best first.
 
-        CUDA_HOME shuts out the machine's others, but not one that was fetched for want of it.
+        If CUDA_HOME or CUDA_PATH names one, the machine's others are ignored. Fetched toolkits
+        still count, as they were fetched because the named one did not fit.
         """
         ours = self._inspect_all((root / "bin/nvcc", "fetched earlier") for root in fetched)
         ours = [replace(toolkit, is_fetched=True) for toolkit in ours]
@@ -47,6 +49,7 @@ class ToolkitFinder:
         return named + sorted(found, key=lambda toolkit: _distance(toolkit.version, torch_cuda))
 
     def _installed(self) -> Iterator[tuple[Path, str]]:
+        """Yield the path of each nvcc on this machine, with how it was found."""
         if on_path := shutil.which("nvcc", path=self._environ.get("PATH", "")):
             yield Path(on_path), "nvcc on PATH"
         for nvcc in self._python.executable.parent.glob("nvcc"):
@@ -70,6 +73,7 @@ class ToolkitFinder:
         return list(found.values())
 
     def _inspect(self, nvcc: Path, reason: str) -> Toolkit:
+        """Return the toolkit of an nvcc, with its layout taken from `nvcc --dryrun`."""
         if not os.path.isfile(nvcc):
             raise BuildError(f"{nvcc} does not exist")
         # nvcc reads the profile beside the path that it was called by, and follows no link.
@@ -113,7 +117,10 @@ class ToolkitFinder:
 
 
 def _distance(version: str, torch_cuda: str | None) -> tuple[bool, bool, int]:
-    """Rank torch's own minor first, then older ones: torch's runtime lacks a newer one's calls."""
+    """Return a sort key: torch's own CUDA version first, then older minors, then newer ones.
+
+    Code from a newer toolkit may call functions that torch's CUDA runtime lacks.
+    """
     (major, minor), wanted = release_of(version), release_of(torch_cuda or version)
     if major != wanted[0]:
         return True, False, 0

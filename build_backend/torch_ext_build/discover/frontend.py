@@ -16,13 +16,15 @@ _PIP = re.compile(r"pip-?[\d.]*(\.pyz)?|__pip-runner__\.py")
 
 @dataclass(frozen=True)
 class Frontend:
+    """A process's command line, environment and working folder."""
+
     argv: tuple[str, ...]
     environ: Mapping[str, str]
     cwd: Path
 
     @property
     def launcher(self) -> tuple[str, ...]:
-        """The words that start the program, such as `python -I -m pip` or `uv`."""
+        """The leading words of argv that name the program, such as `python -I -m pip` or `uv`."""
         if self.argv and _PYTHON.fullmatch(Path(self.argv[0]).name):
             for index, word in enumerate(self.argv[1:], 1):
                 is_value = self.argv[index - 1] in ("-W", "-X")
@@ -85,7 +87,7 @@ class Frontend:
 
 
 def option_values(words: Sequence[str], *names: str) -> Iterator[str]:
-    """Values given as `--long X`, `--long=X`, `-s X` or `-sX`."""
+    """Yield the values of an option, given as `--long X`, `--long=X`, `-s X` or `-sX`."""
     for index, word in enumerate(words):
         if word in names:
             yield from words[index + 1 : index + 2]
@@ -96,10 +98,12 @@ def option_values(words: Sequence[str], *names: str) -> Iterator[str]:
 
 
 def this_process() -> Frontend:
+    """Return a front end with no command line, for when torch-ext-build itself is the command."""
     return Frontend((), dict(os.environ), Path.cwd())
 
 
 def parent_process() -> Frontend:
+    """Return the front end that has called this hook, or `this_process()` if /proc hides it."""
     folder = Path("/proc") / str(os.getppid())
     try:
         argv, variables = (

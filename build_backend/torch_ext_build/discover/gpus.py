@@ -12,6 +12,7 @@ from .interpreter import run_script
 
 
 def visible_gpus(environ: Mapping[str, str]) -> tuple[tuple[Arch, ...], list[str]]:
+    """Return the architectures of the visible GPUs, and a notice if the driver did not answer."""
     try:
         report = run_script(Path(sys.executable), "report_gpus.py", environ, seconds=60)
     except BuildError as error:

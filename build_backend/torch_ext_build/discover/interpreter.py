@@ -16,11 +16,11 @@ from ..model.facts import Interpreter
 def run_script(
     python: Path, script: str, environ: Mapping[str, str], seconds: float, *arguments: str | Path
 ) -> dict[str, Any]:
-    """Run one of our scripts, whose last line of output is JSON."""
-    answer = run([python, SCRIPTS / script, *arguments], env=environ, seconds=seconds)
-    if not answer.ok:
-        raise BuildError(answer.error_summary)
-    for line in reversed(answer.output.splitlines()):
+    """Run a script from `runtime` in `python`, and return the JSON report that it prints."""
+    result = run([python, SCRIPTS / script, *arguments], env=environ, seconds=seconds)
+    if not result.ok:
+        raise BuildError(result.error_summary)
+    for line in reversed(result.output.splitlines()):
         if line.startswith("torch-ext-build:"):
             report: dict[str, Any] = json.loads(line.partition(":")[2])
             return report

@@ -13,7 +13,7 @@ from .frontend import option_values, parent_process
 OWN_ENVIRONMENT_VARIABLE = "_TORCH_EXT_BUILD_ENV"
 
 # pip's, pdm's and uv's names, with the random part that tempfile gives them.
-_UNMISTAKABLE = re.compile(
+_PIP_PDM_OR_UV = re.compile(
     r"/(pip-build-env-\w{8}|pdm-build-env-\w{8}-(shared|overlay)|builds-v\d+/\.tmp\w+)(/|$)"
 )
 # build's and poetry's names, which a user's own venv may have too.
@@ -26,7 +26,7 @@ def is_build_environment(path: str | Path) -> bool:
     if not os.path.isabs(path):
         return False
     own = os.environ.get(OWN_ENVIRONMENT_VARIABLE)
-    if _UNMISTAKABLE.search(str(path)) or (own and _is_inside(path, own)):
+    if _PIP_PDM_OR_UV.search(str(path)) or (own and _is_inside(path, own)):
         return True
     if match := _BUILD.match(str(path)):
         return _is_private(match[1]) and not _runs_the_front_end(match[1])
@@ -43,6 +43,7 @@ def has_build_environment(search_path: str) -> bool:
 
 
 def _parent_made_this_venv() -> bool:
+    """Whether this venv is poetry's build environment, or that of `build --env-dir`."""
     parent = parent_process()
     if parent.program == "poetry":
         return _POETRY.fullmatch(sys.prefix) is not None
@@ -63,5 +64,6 @@ def _is_private(folder: str) -> bool:
 
 
 def _runs_the_front_end(folder: str) -> bool:
+    """Whether the front end runs from this folder, which is then the user's own venv."""
     python = parent_process().interpreter
     return python is not None and _is_inside(python.parent, folder)

@@ -20,6 +20,8 @@ from .torch import installed_version
 
 @dataclass(frozen=True)
 class InstalledTorch:
+    """An installed torch, as an installer would compare it with a requirement."""
+
     # torch.__version__, then the version that installers see, which may lack the local label.
     versions: tuple[Version, ...]
     url: str | None
@@ -39,7 +41,7 @@ class InstalledTorch:
 
 @dataclass(frozen=True)
 class Pin:
-    """One demand on torch: a range, one exact build, or whatever a URL holds."""
+    """One requirement on torch: a version range, one exact build, or a URL."""
 
     specifier: SpecifierSet = field(default_factory=SpecifierSet)
     version: Version | None = None  # unlike ==2.8.0, this does not match 2.8.0+cpu
@@ -72,7 +74,7 @@ class Pin:
 
 @dataclass(frozen=True)
 class Pins:
-    """All that a command says about torch."""
+    """All of a command's requirements on torch."""
 
     named: Sequence[Pin] = ()  # the command installs torch itself
     constraints: Sequence[Pin] = ()  # these count only if something needs torch
@@ -87,7 +89,7 @@ class Pins:
 
 
 def merge(pins: Iterable[Pin]) -> Pin:
-    """Return one pin that stands for all of these."""
+    """Return one pin that combines these. A URL or an exact version wins over any range."""
     specifier = SpecifierSet()
     for pin in pins:
         if pin.url or pin.version:
@@ -121,6 +123,6 @@ def wheel_version(url: str) -> Version | None:
 
 
 def _location(url: str) -> tuple[str | None, str]:
-    """Return a URL's host and path, less the credentials and revision that installers drop."""
+    """Return a URL's host and path, without the credentials and revision that installers drop."""
     parts = urlsplit(url)
     return parts.hostname, unquote(parts.path).partition("@")[0].rstrip("/")

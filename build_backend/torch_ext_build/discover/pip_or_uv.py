@@ -1,4 +1,4 @@
-"""The installer with which the backend itself gets packages, under the user's index settings."""
+"""Chooses pip or uv for the backend's own installs, with the user's index settings."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ _INDEX_OPTIONS = (
 def install_command(python: Path, frontend: Frontend, environ: Mapping[str, str]) -> list[str]:
     """Return `pip install` or `uv pip install` for that interpreter, with no package yet.
 
-    Variables and configuration files reach it by themselves. The front end's options are added.
+    It inherits the user's variables and configuration files. The front end's index options are
+    added.
     """
     options = []
     if frontend.is_pip or frontend.is_uv:

@@ -1,4 +1,7 @@
-"""Stops a build whose torch the same command is about to replace: installers build first."""
+"""Stops a build if the same install command is about to replace its torch.
+
+Installers build every wheel before they install any, so the wheel would be for the old torch.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ from .pins import InstalledTorch, Pin, merge
 
 @functools.cache
 def _dry_run(installer: Installer, requirements: tuple[str, ...], deps: bool) -> Version | None:
-    """Ask the installer once, though a build may check its torch twice."""
+    """Return the installer's dry run, cached because a build may check its torch twice."""
     return installer.dry_run(requirements, deps)
 
 
@@ -34,7 +37,7 @@ class ReplacementCheck:
     fetched: bool  # the installer chose this torch for the build
 
     def run(self, dependencies: Sequence[Requirement]) -> tuple[str, ...]:
-        """Raise if torch will be replaced, and otherwise return notices."""
+        """Raise BuildError if the command will replace this torch, and otherwise return notices."""
         installed = InstalledTorch.at(self.torch.root)
         notices = [
             f"torch {self.torch.version} does not satisfy {pin}"
@@ -43,7 +46,7 @@ class ReplacementCheck:
         ]
         if self.installer.pins.locked:
             if not any(pin.accepts(installed) for pin in self.installer.pins.locked):
-                self._stop(
+                self._raise(
                     f"the lock file has {self.installer.pins.locked[0]}",
                     self.installer.pins.locked[0],
                 )
@@ -58,29 +61,37 @@ class ReplacementCheck:
         return tuple(dict.fromkeys(notices))
 
     def _check(self, installed: InstalledTorch, dependencies: Sequence[Requirement]) -> None:
+        """Raise if the command's requirements or options make the installer choose another torch.
+
+        A direct requirement that this torch fails is enough. An unmet constraint, or an option such
+        as --upgrade, may change nothing, so those are settled by a dry run.
+        """
         limits = self.installer.pins.limits(dependencies)
         wanted = merge(limits)
         unmet = [pin for pin in limits if not pin.accepts(installed)]
         needed = bool(dependencies or self.installer.pins.named)
         if unmet and needed:
-            self._stop(f"this install needs {unmet[0]}", wanted)
-        reselects = None if self.fetched or wanted.url else self.installer.reselects
-        if not (unmet or reselects):
+            self._raise(f"this install needs {unmet[0]}", wanted)
+        reinstall_option = None if self.fetched or wanted.url else self.installer.reinstall_option
+        if not (unmet or reinstall_option):
             return
-        chosen = self._ask(installed, wanted if needed else None)
+        chosen = self._chosen_torch(installed, wanted if needed else None)
         if chosen is None or chosen in installed.versions:
             return
         if unmet:
-            self._stop(f"this install needs {unmet[0]}", wanted)
+            self._raise(f"this install needs {unmet[0]}", wanted)
         # An upgrade keeps a torch that is newer than the index's, such as a nightly.
-        if reselects != "--upgrade" or all(chosen > version for version in installed.versions[-1:]):
+        if reinstall_option != "--upgrade" or all(
+            chosen > version for version in installed.versions[-1:]
+        ):
             pin = Pin(version=chosen)
-            self._stop(f"with {reselects}, {self.installer.name} chooses {pin}", pin)
+            self._raise(f"with {reinstall_option}, {self.installer.name} chooses {pin}", pin)
 
-    def _ask(self, installed: InstalledTorch, wanted: Pin | None) -> Version | None:
+    def _chosen_torch(self, installed: InstalledTorch, wanted: Pin | None) -> Version | None:
         """Return the torch that the installer would install, if any.
 
-        Torch alone is the cheap question. The other packages may hold it back, or bring it in.
+        A dry run for torch alone is cheap, and comes first. The other requirements are added only
+        if they could change the result, by holding torch back or by bringing it in.
         """
         torch = [wanted.requirement] if wanted else []
         chosen = _dry_run(self.installer, tuple(torch), False) if torch else None
@@ -95,6 +106,7 @@ class ReplacementCheck:
             return chosen
 
     def _other_requirements(self) -> list[str]:
+        """Return the requirements, besides torch and the project, that need no build to resolve."""
         if not self.installer.with_dependencies:
             return []
         texts = [*self.installer.requirements.named, *self.project.dependencies]
@@ -106,7 +118,8 @@ class ReplacementCheck:
             and (not requirement.url or requirement.url.partition("#")[0].endswith(".whl"))
         ]
 
-    def _stop(self, cause: str, pin: Pin) -> NoReturn:
+    def _raise(self, cause: str, pin: Pin) -> NoReturn:
+        """Raise the error for a torch that will be replaced, with the command that avoids that."""
         if pin.url:  # never shown, as any part of it may be a credential
             cure = f"First install that torch by itself into {self.python}"
         else:

@@ -1,4 +1,4 @@
-"""Which interpreter will run the wheel, seen from inside a front end's build isolation."""
+"""Finds the target, the interpreter that will run the wheel, from inside build isolation."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def find_target(
 
 
 def own_interpreter() -> Interpreter:
-    """This interpreter as the build sees it, with the build requirements on its path."""
+    """Return this interpreter as the build sees it, with the build requirements on its path."""
     return inspect_interpreter(Path(sys.executable), dict(os.environ))
 
 
@@ -74,7 +74,7 @@ def _inspect(python: Path, environ: Mapping[str, str], any_python: bool) -> Inte
 
 
 def _users_environment(frontend: Frontend) -> dict[str, str]:
-    """Undo what isolation did to Python's search path."""
+    """Return the environment variables with the user's PYTHONPATH, from before isolation."""
     isolated = is_isolated()
     original = frontend.environ if isolated else os.environ
     environ = dict(os.environ)

@@ -1,4 +1,4 @@
-"""Which torch a build is for: the target's, or the one that the installer is about to bring."""
+"""Chooses the torch to build for: the target's, or the one that the installer is about to add."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ OLDEST_TORCH = (2, 4)
 
 @dataclass(frozen=True)
 class TorchLocator:
+    """Finds the target and its torch for one project."""
+
     project: Project
     settings: Settings
     frontend: Frontend
@@ -42,13 +44,16 @@ class TorchLocator:
 
     @property
     def _wanted(self) -> Sequence[Pin]:
-        """The torch that the command ends with. Several only if a lock file leaves a choice."""
+        """The torch that the command will leave installed. A lock file may allow several."""
         pins = self._installer.pins
         return pins.locked or [merge(pins.limits(self.project.torch_requirements))]
 
     @cached_property
     def _targets_torch(self) -> Path | None:
-        """The target's torch, unless a sync is replacing it and the build can have the new one."""
+        """The folder of the target's torch, or None if it has none or a sync is replacing it.
+
+        In both cases an isolated build gets the new torch as a build requirement.
+        """
         root = self.target.interpreter.torch_dir
         if not root or self.settings.python or not is_isolated():
             return root
@@ -61,7 +66,7 @@ class TorchLocator:
         return root if stays else None
 
     def missing_torch(self) -> list[str]:
-        """Return what the front end must install for the build: nothing, if torch stays."""
+        """Return the build requirement for torch, or nothing if the target's torch stays."""
         if self._targets_torch or self.settings.python:
             return []
         python = self.target.interpreter.executable
@@ -73,7 +78,10 @@ class TorchLocator:
         return [self._installer.build_requirement(self._wanted[0], python)]
 
     def locate_torch(self) -> tuple[Target, Path]:
-        """Return the target's torch, else the one that the front end installed for the build."""
+        """Return the target and the folder of its torch.
+
+        If the target has yet to get its torch, the build environment and its torch stand in.
+        """
         target, theirs = self.target, self._targets_torch
         builder = own_interpreter() if is_isolated() else None
         ours = builder.torch_dir if builder else None

@@ -1,4 +1,4 @@
-"""Tools that a build needs, each missing one reported with the command that installs it."""
+"""Checks for the tools that a build needs. Each error gives the command that installs the tool."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ def require_package(name: str, oldest: str) -> None:
 
 
 def is_satisfied(text: str) -> bool:
-    """Whether this environment has what a requirement asks for."""
-    from packaging.requirements import Requirement  # late, as this module reports its absence
+    """Whether this environment satisfies a requirement."""
+    from packaging.requirements import Requirement  # late: this module must load without it
 
     requirement = Requirement(text)
     found = importlib.metadata.distributions(name=requirement.name)
@@ -66,7 +66,7 @@ def require_python_headers() -> None:
 
 
 def pybind11_include_dir() -> Path | None:
-    """The headers of PyPI's pybind11, for modules that do not link torch."""
+    """Return the include folder of the pybind11 package, for modules that do not link torch."""
     package = importlib.util.find_spec("pybind11")
     if package is None or package.origin is None:
         return None

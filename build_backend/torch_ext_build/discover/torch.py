@@ -24,6 +24,7 @@ _PYBIND11_ID = re.compile(
 
 
 def probe_torch(interpreter: Interpreter, root: Path) -> Torch:
+    """Return the facts from importing torch or, if that fails, from its files."""
     try:
         return import_torch(interpreter, root)
     except BuildError as failure:
@@ -35,11 +36,13 @@ def probe_torch(interpreter: Interpreter, root: Path) -> Torch:
 
 
 def import_torch(interpreter: Interpreter, root: Path) -> Torch:
+    """Return the facts from importing torch in a child process."""
     python, environ = interpreter.executable, interpreter.environ
     return _facts(root, run_script(python, "report_torch.py", environ, _IMPORT_SECONDS), "imported")
 
 
 def read_torch(root: Path, origin: str = "read from its files") -> Torch:
+    """Return the facts from torch's files. This is quick, and runs none of its code."""
     values = _version_file(root)
     try:
         checks = [
@@ -92,21 +95,24 @@ def _facts(root: Path, report: dict[str, Any], origin: str) -> Torch:
 
 
 def _header_dir(root: Path) -> Path:
-    """Return the folder that really holds ATen. conda's is beside that of the libraries."""
+    """Return the folder that really holds ATen's headers. In conda it is outside the package."""
     if (root / "include/ATen").exists():
         return (root / "include/ATen").resolve().parent
     return (root / "lib/libc10.so").resolve().parents[1] / "include"
 
 
 def _needed_macros(reported: dict[str, str | None]) -> dict[str, str]:
-    """pybind11 3 needs none, and a torch built with it reports values that would break it."""
+    """Return the pybind11 ABI macros that an extension must define.
+
+    pybind11 3 needs none, and a torch that was built with it reports values that would break it.
+    """
     if not (reported.get("PYBIND11_BUILD_ABI") or "").startswith("_cxxabi"):
         return {}
     return {name: value for name, value in reported.items() if value}
 
 
 def _usual_standard(version: str) -> int:
-    """For repackaged torches that ship no CMake files."""
+    """Return a release's C++ standard, for repackaged torches that ship no CMake files."""
     return 20 if release_of(version) >= (2, 13) else 17
 
 

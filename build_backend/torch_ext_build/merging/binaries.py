@@ -20,6 +20,7 @@ from .builds import DATA, Build, with_file_of
 
 
 def binaries_of(build: Build) -> Binaries:
+    """Return a build's shared objects, or raise BuildError if one is damaged."""
     files = {name: path for name, path in build.files.items() if SHARED_OBJECT.fullmatch(name)}
     for name, path in files.items():
         try:
@@ -31,6 +32,7 @@ def binaries_of(build: Build) -> Binaries:
 
 
 def is_same_in(builds: Sequence[Build], name: str) -> bool:
+    """Whether every build has this file, with the same bytes."""
     paths = [build.files.get(name) for build in builds]
     return all(path and filecmp.cmp(paths[0] or path, path, shallow=False) for path in paths)
 
@@ -50,8 +52,12 @@ def varying_binaries(builds: Sequence[Build]) -> set[str]:
     return varying
 
 
-def refuse_unservable(build: Build, varying: set[str], *, by_path: bool) -> None:
-    """Refuse a binary that something other than Python or the dynamic linker would open."""
+def check_mergeable(build: Build, varying: set[str], *, by_path: bool) -> None:
+    """Raise BuildError for a varying binary whose loading the loader could not redirect.
+
+    It redirects only what Python opens, and what other binaries link. `by_path` says that some
+    Python file opens binaries by path.
+    """
     binaries = binaries_of(build)
     others = Binaries({n: path for n, path in build.files.items() if n not in binaries.objects})
     programs = {name: program.needed for name, program in others.objects.items()}
@@ -61,7 +67,7 @@ def refuse_unservable(build: Build, varying: set[str], *, by_path: bool) -> None
             other
             for other, binary in binaries.objects.items()
             if other != name and file not in map(posixpath.basename, binary.needed)
-            if file not in (posixpath.basename(other), binary.soname) and _names(binary, file)
+            if file not in (posixpath.basename(other), binary.soname) and _mentions(binary, file)
         )
         if name.startswith(DATA):
             why = "it is installed outside site-packages"
@@ -71,13 +77,14 @@ def refuse_unservable(build: Build, varying: set[str], *, by_path: bool) -> None
             why = f"the program {program} links it, and only Python's loading is redirected"
         elif opener := next(openers, None):
             why = f"{opener} may open it by name, and only Python's own loading is redirected"
-        elif not (by_path or binaries.is_module(name) or _users(binaries, name)):
+        elif not (by_path or binaries.is_module(name) or _dependents(binaries, name)):
             why = "it is no module, no binary finds it by a RUNPATH, and no Python file loads one"
         if why:
             raise BuildError(f"cannot serve {name} of {build.wheel}: {why}.")
 
 
-def refuse_renamed_modules(varying: set[str]) -> None:
+def check_module_names(varying: set[str]) -> None:
+    """Raise BuildError if the builds have different file names for one module."""
     modules = Counter(
         module_name(name) for name in varying if re.search(r"\.(cpython-|abi3)", name)
     )
@@ -87,11 +94,14 @@ def refuse_renamed_modules(varying: set[str]) -> None:
 
 
 def store(build: Build, varying: set[str], number: int, folder: Path) -> dict[str, Path]:
-    """Copy a build's own binaries, and make them link each other's copies. Return them by name."""
+    """Copy a build's varying binaries under their numbered names, and return the copies by name.
+
+    Their DT_NEEDED entries are changed to name each other's copies.
+    """
     binaries, copies = binaries_of(build), {}
     renames: dict[str, dict[str, str]] = {name: {} for name in sorted(varying & build.files.keys())}
     for library in renames:
-        for user, needed in _users(binaries, library):
+        for user, needed in _dependents(binaries, library):
             renames[user][needed] = with_file_of(needed, stored_name(library, number))
     for name, names in renames.items():
         (copy := folder / stored_name(name, number)).parent.mkdir(parents=True, exist_ok=True)
@@ -107,28 +117,30 @@ def store(build: Build, varying: set[str], number: int, folder: Path) -> dict[st
 def is_linked(build: Build, name: str) -> bool:
     """Whether a binary is there only for others to link."""
     binaries = binaries_of(build)
-    return bool(_users(binaries, name)) and not binaries.is_module(name)
+    return bool(_dependents(binaries, name)) and not binaries.is_module(name)
 
 
-def _names(binary: SharedObject, file: str) -> bool:
+def _mentions(binary: SharedObject, file: str) -> bool:
+    """Whether a binary holds this file name as a C string, and so may dlopen it."""
     return any(binary.holds(start + file.encode() + b"\0") for start in (b"\0", b"/"))
 
 
-def _users(binaries: Binaries, library: str) -> list[tuple[str, str]]:
-    """Return the binaries for which ld.so finds this very file, each with its name for it.
+def _dependents(binaries: Binaries, library: str) -> list[tuple[str, str]]:
+    """Return the binaries that link this very file, each with its DT_NEEDED entry for it.
 
-    One that counts on the library being loaded already keeps naming it by its SONAME.
+    A binary that relies on the library being loaded already is left out, and keeps its SONAME.
     """
     return [
         (user, needed)
         for user, binary in binaries.objects.items()
         for needed in binary.needed
         if posixpath.basename(needed) == posixpath.basename(library)
-        if library in _places(binaries, user, needed)
+        if library in _search_paths(binaries, user, needed)
     ]
 
 
-def _places(binaries: Binaries, user: str, needed: str) -> Iterator[str]:
+def _search_paths(binaries: Binaries, user: str, needed: str) -> Iterator[str]:
+    """Yield the paths in the wheel at which ld.so would look for a library that `user` needs."""
     own = binaries.objects[user]
     paths = [(user, needed if "/" in needed else f"{e}/{needed}") for e in own.runpath or [""]]
     loaders = [user] if own.has_rpath else []

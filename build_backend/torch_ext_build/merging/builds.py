@@ -1,4 +1,4 @@
-"""Reads the builds in a wheel: the one that it is, or those that were merged into it."""
+"""Reads the builds in a wheel: one in an ordinary wheel, and several in a merged one."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _NAMED_FOLDER = re.compile(r"^[^/]+(?=\.(dist-info|data)/)")
 
 @dataclass(frozen=True)
 class Build:
+    """The files and stamps of one build, for one torch."""
+
     wheel: Path
     files: dict[str, Path]  # by their installed names, without those that `merge` writes itself
     executables: set[str]
@@ -37,14 +39,14 @@ class Build:
     stamp: dict[str, Any]  # of the whole
     metadata: Message
     tags: list[str]
-    is_alone: bool = True  # in its wheel
+    is_alone: bool = True  # false if it comes from a merged wheel
 
     def __str__(self) -> str:
         return f"{self.wheel} for {label_of(self.stamp)}"
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """What the loader can tell builds apart by. It also puts them in order."""
+        """The facts by which the loader tells builds apart. It is also their sort key."""
         torch, oldest = self.stamp["torch"], self.stamp.get("stable_abi")
         commit = (torch["version"], commit_of(torch)) if is_development(torch) else ()
         tied = () if oldest else (torch["cxx11_abi"], commit)
@@ -63,14 +65,16 @@ def builds_in(wheel: Path, folder: Path) -> list[Build]:
     tags = read_metadata(files[f"{INFO}WHEEL"]).get_all("Tag", [])
     executables = {_NAMED_FOLDER.sub("", name) for name in unpacked.executables}
     try:
-        stamps = {f: json.loads(path.read_bytes()) for f, path in _take(files, STAMP_NAME).items()}
-        guards = set(_take(files, GUARD_NAME))
-        hooks = {f: _hooked_modules(path) for f, path in _take(files, HOOK_NAME).items()}
+        stamps = {
+            f: json.loads(path.read_bytes()) for f, path in _pop_files(files, STAMP_NAME).items()
+        }
+        guards = set(_pop_files(files, GUARD_NAME))
+        hooks = {f: _hooked_modules(path) for f, path in _pop_files(files, HOOK_NAME).items()}
         ours = [name for name in files if name.startswith((LOADER_PREFIX, f"{INFO}RECORD"))]
         own = {name: files.pop(name) for name in [*ours, f"{INFO}WHEEL"]}
         build = Build(wheel, files, executables, guards, hooks, stamps, {}, unpacked.metadata, tags)
         if manifests := [path for name, path in own.items() if name.endswith(".json")]:
-            return _taken_apart(build, Manifest.read(manifests[0]))
+            return _unmerge(build, Manifest.read(manifests[0]))
         return [replace(build, stamp=_whole_stamp(wheel, list(stamps.values())))]
     except (ManifestError, ElfError) as error:
         raise BuildError(f"{wheel} cannot be merged: {error}.") from None
@@ -78,19 +82,20 @@ def builds_in(wheel: Path, folder: Path) -> list[Build]:
         raise BuildError(f"{wheel} has a damaged stamp, guard or binary. Build it again.") from None
 
 
-def _take(files: dict[str, Path], file: str) -> dict[str, Path]:
+def _pop_files(files: dict[str, Path], file: str) -> dict[str, Path]:
     """Remove the files of one name, and return them by folder."""
     names = [name for name in files if posixpath.basename(name) == file]
     return {posixpath.dirname(name): files.pop(name) for name in names}
 
 
 def _hooked_modules(hook: Path) -> list[str]:
+    """Return the module names in the last line of a `_torch_hook.py`."""
     call = hook.read_bytes().splitlines()[-1].decode()
     return list(ast.literal_eval(call.removeprefix("_install")))
 
 
 def _whole_stamp(wheel: Path, stamps: list[dict[str, Any]]) -> dict[str, Any]:
-    """Return the stamp that a torch must fit for all of these to fit."""
+    """Combine a wheel's stamps into one, which fits a torch only if all of them do."""
     if not stamps:
         raise BuildError(
             f"{wheel} has no stamp, so its torch is not known. Build it with torch-ext-build wheel."
@@ -106,8 +111,8 @@ def _whole_stamp(wheel: Path, stamps: list[dict[str, Any]]) -> dict[str, Any]:
     return whole | ({"stable_abi": max(oldest, key=numbers)} if all(oldest) else {})
 
 
-def _taken_apart(merged: Build, manifest: Manifest) -> list[Build]:
-    """Return a merged wheel's builds as they were."""
+def _unmerge(merged: Build, manifest: Manifest) -> list[Build]:
+    """Split a merged wheel into its original builds."""
     varying = {
         name for each in manifest.variants for pair in each["files"].items() for name in pair
     }

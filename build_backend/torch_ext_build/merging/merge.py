@@ -25,19 +25,19 @@ from ..runtime import (
 from ..runtime.variant_loader import label_of
 from . import binaries
 from .builds import DATA, INFO, Build, builds_in
-from .python_files import PythonFiles, running_loader
+from .python_files import PythonFiles, with_loader_import
 from .release import Release, common_release
 
 
 def merge(wheels: Sequence[Path], output: Path) -> Path:
     """Join the wheels into one in the folder `output`, and return it."""
-    _refuse_too_many(len(wheels))
+    _check_count(len(wheels))
     with scratch_folder() as scratch:
         unpacked = (builds_in(wheel, scratch / f"in{n}") for n, wheel in enumerate(wheels))
         builds = sorted(itertools.chain(*unpacked), key=lambda build: build.key)
         release = common_release(builds)
-        _refuse_too_many(len(builds))
-        _refuse_twins(builds)
+        _check_count(len(builds))
+        _check_distinct(builds)
         result = output / release.wheel_name
         new = NewWheel(scratch / "out", f"{release.name}-{release.version}")
         _Merger(builds, release, new, scratch).fill()
@@ -51,12 +51,13 @@ def merge(wheels: Sequence[Path], output: Path) -> Path:
     return result
 
 
-def _refuse_too_many(count: int) -> None:
+def _check_count(count: int) -> None:
     if count > MOST_VARIANTS:
         raise BuildError(f"a wheel holds at most {MOST_VARIANTS} builds, and these are {count}.")
 
 
-def _refuse_twins(builds: Sequence[Build]) -> None:
+def _check_distinct(builds: Sequence[Build]) -> None:
+    """Raise BuildError if the loader could not tell two of the sorted builds apart."""
     for one, other in itertools.pairwise(builds):
         if one.key == other.key:
             archs = {tuple(build.stamp["cuda"]["archs"]) for build in (one, other)}
@@ -72,15 +73,16 @@ class _Merger:
         self._varying = binaries.varying_binaries(builds)
 
     def fill(self) -> None:
+        """Check that the builds can be merged, and add every file to the new wheel."""
         builds, python, varying = self._builds, self._python, self._varying
         having = {name: [build for build in builds if name in build.files] for name in varying}
         partial = {name for name in varying if len(having[name]) < len(builds)}
         linked = {name for name in varying if binaries.is_linked(having[name][0], name)}
-        binaries.refuse_renamed_modules(varying)
+        binaries.check_module_names(varying)
         for build in builds:
-            binaries.refuse_unservable(build, varying, by_path=bool(python.openers))
-        python.refuse_unservable(partial - linked)
-        # A build that lacks a library of the wheel's must be free to find the system's.
+            binaries.check_mergeable(build, varying, by_path=bool(python.openers))
+        python.check_mergeable(partial - linked)
+        # A linked library that some builds lack gets no placeholder: they must find the system's.
         self._add_loader(
             sorted(varying - (partial & linked)), linked, some_lack=bool(partial - linked)
         )
@@ -98,6 +100,7 @@ class _Merger:
         self._new.add(name, content, executable=executable)
 
     def _add_loader(self, names: list[str], linked: set[str], *, some_lack: bool) -> None:
+        """Add the placeholders, the loader and, if nothing else would import it in time, a .pth."""
         for name in names:
             self._add(name, placeholder(name, f"{self._loader}.json"))
         at_startup = any(self._python.needs_startup_hook(n) for n in names if n not in linked)
@@ -106,6 +109,7 @@ class _Merger:
         self._add(f"{self._loader}.py", loader_source(names, some_lack=some_lack))
 
     def _add_shared(self, entry_points: set[str]) -> None:
+        """Add the files that all builds share, or raise BuildError if one differs."""
         builds = [self._with_loader(build, entry_points) for build in self._builds]
         for name in sorted({name for build in builds for name in build.files} - self._varying):
             first = next(build for build in builds if name in build.files)
@@ -116,15 +120,17 @@ class _Merger:
             self._add(name, first.files[name], executable=name in first.executables)
 
     def _with_loader(self, build: Build, entry_points: set[str]) -> Build:
+        """Return a build whose entry points import the loader first."""
         changed = {}
         for name in entry_points & build.files.keys():
             changed[name] = self._scratch / f"entry{self._builds.index(build)}" / name
             changed[name].parent.mkdir(parents=True, exist_ok=True)
             source = build.files[name].read_bytes()
-            changed[name].write_bytes(running_loader(name, source, self._loader))
+            changed[name].write_bytes(with_loader_import(name, source, self._loader))
         return replace(build, files=build.files | changed)
 
     def _add_variants(self) -> None:
+        """Add each build's own binaries, and the manifest that lists them."""
         variants = []
         for number, build in enumerate(self._builds, 1):
             copies = binaries.store(build, self._varying, number, self._scratch / "stored")

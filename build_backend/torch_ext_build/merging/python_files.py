@@ -1,4 +1,4 @@
-"""What a merged wheel's Python files do with its binaries, and how they come to run the loader."""
+"""Finds how a wheel's Python files load its binaries, and makes them import the loader first."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import PurePosixPath
 
 from .._util.errors import BuildError
-from ..pipeline.guarding import ADDED, SHIM_START
+from ..pipeline.guards import ADDED, SHIM_START
 from ..pipeline.python_source import with_statement
 from ..runtime.guard import STAMP_NAME
 from .builds import DATA, Build
@@ -30,7 +30,7 @@ class PythonFiles:
 
     @cached_property
     def shims(self) -> set[str]:
-        """The packages that we have put before top-level modules. Their guards run the loader."""
+        """The shim packages that stand before top-level modules. Their guards import the loader."""
         return {
             name for name, text in self._sources.items() if text.startswith(SHIM_START.encode())
         }
@@ -40,8 +40,11 @@ class PythonFiles:
         """The files that open binaries by their paths."""
         return [name for name, text in self._sources.items() if any(w in text for w in _OPENERS)]
 
-    def refuse_unservable(self, partial: Iterable[str]) -> None:
-        """Refuse code that the placeholders would mislead. `partial` are in some builds only."""
+    def check_mergeable(self, partial: Iterable[str]) -> None:
+        """Raise BuildError for Python code that placeholders would break.
+
+        `partial` are the binaries that only some builds have.
+        """
         for name, text in self._sources.items():
             if STAMP_NAME.encode() in text and b"._stamp()" not in text:
                 raise BuildError(f"cannot serve {name}: it reads {STAMP_NAME}, which is not kept.")
@@ -56,7 +59,7 @@ class PythonFiles:
                 )
 
     def entry_points(self, binaries: Iterable[str]) -> set[str]:
-        """Return the files that must run the loader first, so that no binary is opened before."""
+        """Return the files that must import the loader, so that it runs before any binary opens."""
         packages = filter(None, map(self._outermost_package, binaries))
         return {*packages, *(self._outermost_package(name) or name for name in self.openers)}
 
@@ -66,7 +69,7 @@ class PythonFiles:
         if any(re.fullmatch(r"__init__\..*so", file) for file in files):
             return True  # Python prefers it to the __init__.py that would run the loader
         has_shim = f"{binary.partition('.')[0]}/__init__.py" in self.shims
-        # In a folder that is no package of ours, it is another distribution that opens it.
+        # A binary outside this wheel's packages is opened by some other distribution.
         return not (self._outermost_package(binary) or (has_shim and not posixpath.dirname(binary)))
 
     def _outermost_package(self, name: str) -> str | None:
@@ -74,7 +77,7 @@ class PythonFiles:
         return next((file for file in files if file in self._sources), None)
 
 
-def running_loader(name: str, source: bytes, loader: str) -> bytes:
+def with_loader_import(name: str, source: bytes, loader: str) -> bytes:
     """Return a Python file with the import of the loader as its first statement."""
     line = f"import {loader}".encode() + ADDED
     try:

@@ -13,7 +13,9 @@ from .._util.errors import BuildError
 from .builds import INFO, Build
 
 # What projects put into a local label, as in 2.1.2+pt28cu128 and 2.8.3+cu12torch2.8cxx11abiTRUE.
-_OF_TORCH = re.compile(r"(?i)(^|\.)(((torch|pt|cu|cuda|rocm)\d|cpu|cxx11abi(true|false))[.\d]*)+$")
+_TORCH_LABEL = re.compile(
+    r"(?i)(^|\.)(((torch|pt|cu|cuda|rocm)\d|cpu|cxx11abi(true|false))[.\d]*)+$"
+)
 _NEEDS_TORCH = r"torch(?![\w.-])[^;\n]*"  # up to its marker
 _OLD_MANYLINUX = {"1": 5, "2010": 12, "2014": 17}
 _PLATFORM = re.compile(r"(linux|manylinux(\d+)|(many|musl)linux_\d+_(\d+))_(\w+)")
@@ -34,14 +36,20 @@ class Release:
 
 
 def common_release(builds: Sequence[Build]) -> Release:
+    """Return the merged wheel's name, version, metadata and tags, or raise if the builds differ."""
+
     def field(name: str) -> Callable[[Build], object]:
         return lambda build: build.metadata.get(name, "")
 
-    _same(builds, "project", lambda build: canonicalize_name(build.metadata.get("Name", "")))
+    _require_same(
+        builds, "project", lambda build: canonicalize_name(build.metadata.get("Name", ""))
+    )
     versions = {str(build.metadata.get("Version", "")) for build in builds}
     if len(versions) > 1:
-        _same(builds, "version", lambda build: _without_label(build.metadata.get("Version", "")))
-    _same(builds, "Requires-Python", field("Requires-Python"))
+        _require_same(
+            builds, "version", lambda build: _without_label(build.metadata.get("Version", ""))
+        )
+    _require_same(builds, "Requires-Python", field("Requires-Python"))
     _require_same_requirements(builds)
     first = builds[0]
     name = canonicalize_name(first.metadata.get("Name", "")).replace("-", "_")
@@ -57,9 +65,10 @@ def common_release(builds: Sequence[Build]) -> Release:
     return Release(name, version, head + gap + body, _common_tags(builds))
 
 
-def _same(
+def _require_same(
     builds: Sequence[Build], what: str, value: Callable[[Build], object], cure: str = ""
 ) -> None:
+    """Raise BuildError unless `value` is the same for all builds."""
     for other in builds:
         if value(other) != value(builds[0]):
             raise BuildError(
@@ -69,8 +78,9 @@ def _same(
 
 
 def _without_label(version: str) -> str:
+    """Return a version without the part of its local label that names a torch or a CUDA."""
     public, plus, label = version.partition("+")
-    return f"{public}{plus}{_OF_TORCH.sub('', label)}".rstrip("+")
+    return f"{public}{plus}{_TORCH_LABEL.sub('', label)}".rstrip("+")
 
 
 def _requirements(build: Build) -> list[str]:
@@ -89,15 +99,15 @@ def _require_same_requirements(builds: Sequence[Build]) -> None:
 
 
 def _common_tags(builds: Sequence[Build]) -> list[str]:
-    """Return the tags of the build that asks the most of a system."""
+    """Return the tags of the build that needs the newest C library."""
     for build in builds:
         if not build.tags or not all(re.fullmatch(r"\w+-\w+-[\w.]+", t, re.A) for t in build.tags):
             raise BuildError(f"{build.wheel} has no valid tags. Build it again.")
     apart = "pip chooses among those itself, so merge the builds for each apart."
-    _same(
+    _require_same(
         builds, "Python", lambda b: " ".join(sorted({t.rpartition("-")[0] for t in b.tags})), apart
     )
-    _same(builds, "machine", lambda build: _platform(build)[0], apart)
+    _require_same(builds, "machine", lambda build: _platform(build)[0], apart)
     return sorted(max(builds, key=lambda build: (_platform(build)[1], sorted(build.tags))).tags)
 
 

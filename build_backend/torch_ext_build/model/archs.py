@@ -114,7 +114,10 @@ def generation(name: str) -> list[Arch]:
 
 
 def named_archs(text: str) -> list[Arch]:
-    """Return what a list names by itself. A plan says what is wrong with it, or what `all` is."""
+    """Return the architectures that a list names, up to any `all` or `native`.
+
+    Errors are ignored here. Planning reports them, and expands those words.
+    """
     found: list[Arch] = []
     with contextlib.suppress(ValueError, KeyError):
         for entry in parse_arch_list(text):
@@ -122,14 +125,14 @@ def named_archs(text: str) -> list[Arch]:
     return found
 
 
-def lacking_code(built: Sequence[Arch], gpus: Iterable[Arch]) -> list[Arch]:
-    """Return the GPUs that cannot run this device code. With none, a binary suits any GPU."""
+def unsupported_gpus(built: Sequence[Arch], gpus: Iterable[Arch]) -> list[Arch]:
+    """Return the GPUs that cannot run this device code. With no device code, there are none."""
     names = list(map(str, built))
     return [g for g in gpus if built and not any(runs_on(n, [g.major, g.minor]) for n in names)]
 
 
 def archs_in(text: str) -> tuple[Arch, ...]:
-    """The architectures in a tool's output, such as `sm_80 sm_90 compute_90`."""
+    """Return the architectures in a tool's output, such as `sm_80 sm_90 compute_90`."""
     words = re.findall(r"(?:sm|compute)_[0-9]+[af]?", _GENCODE_ARCH.sub(" ", text))
     return merge(map(parse_arch, words))
 

@@ -11,13 +11,13 @@ from .._util.versions import release_of
 from .archs import Arch
 
 T = TypeVar("T")
-# The compiler within a toolkit view. Its bin/nvcc is a script, which leads to a build's launcher.
+# The real nvcc within a toolkit view. The view's bin/nvcc is a script that calls the launcher.
 VIEWS_NVCC = "libexec/nvcc"
 
 
 @dataclass(frozen=True)
 class Sourced(Generic[T]):
-    """A value and where it came from, in the user's own spelling."""
+    """A value, and the setting or variable that it came from, as the user wrote it."""
 
     value: T
     source: str
@@ -32,11 +32,13 @@ class Interpreter:
     environ: Mapping[str, str] = field(repr=False, compare=False)
     install_dir: Path | None = None  # where wheels go
     variables: Mapping[str, str | None] = field(default_factory=dict)  # some of sysconfig's
-    loaded: tuple[Path, ...] = ()  # at its start: the program, then its libraries
+    loaded: tuple[Path, ...] = ()  # mapped at start-up: the executable, then its libraries
 
 
 @dataclass(frozen=True)
 class Target:
+    """The interpreter that will run the wheel, and why it was chosen."""
+
     interpreter: Interpreter
     reason: str
     notices: tuple[str, ...] = ()
@@ -79,6 +81,8 @@ class Torch:
 
 @dataclass(frozen=True)
 class Toolkit:
+    """A CUDA toolkit. `view`, `host_compiler` and `problem` are set when it is tested."""
+
     root: Path
     nvcc: Path
     version: str

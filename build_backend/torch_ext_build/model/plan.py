@@ -14,11 +14,11 @@ class Cuda:
     toolkit: Toolkit
     archs: tuple[Arch, ...]
     archs_reason: str
-    archs_given: bool  # false for a guess, to which a project's own default is preferred
+    archs_given: bool  # false if we chose them, in which case a project's own default wins
     archs_override_project: bool
     has_gpu: bool
     required: bool
-    # torch has loaded the runtime of its own major. Any other must be linked statically.
+    # Whether the toolkit has torch's CUDA major. If not, its runtime is linked statically.
     shares_runtime: bool
 
     @property
@@ -32,7 +32,7 @@ class Plan:
     torch: Torch
     cuda: Cuda | None
     why_no_cuda: str | None
-    lacks_toolkit: bool  # whether that is the only reason
+    lacks_toolkit: bool  # CUDA is off only for want of a toolkit that could be fetched
     jobs: Sourced[int]
     jobs_given: bool
     compilers: Compilers

@@ -1,4 +1,4 @@
-"""The stamp: a variant and the way to rebuild it, as JSON that lies beside the guard."""
+"""The stamp: the JSON file beside the guard, with a wheel's variant and how to rebuild it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _PIP_INSTALL = "pip install --no-cache-dir --force-reinstall --no-deps"
 
 @dataclass(frozen=True)
 class WheelCommand:
-    """The arguments of the `torch-ext-build wheel` that made a wheel, less the builder's paths."""
+    """The arguments of the `torch-ext-build wheel` that made a wheel, with no local paths."""
 
     source: str  # an sdist's file name, ".", name==version or a URL
     settings: Mapping[str, str]

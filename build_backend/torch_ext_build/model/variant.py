@@ -12,7 +12,7 @@ from .facts import Torch
 
 
 def identity(torch: Torch) -> dict[str, Any]:
-    """Return the facts that tell one build of torch from another, as the stamp spells them."""
+    """Return the facts that tell one build of torch from another, in the stamp's format."""
     names = ("version", "git_version", "cxx11_abi", "cuda", "hip")
     return {name: getattr(torch, name) for name in names}
 

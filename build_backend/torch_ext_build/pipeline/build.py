@@ -33,7 +33,10 @@ def build_wheel(
     writes_in_project: bool = True,
     scripts: Path | None = None,
 ) -> str:
-    """Put a finished wheel into `directory`, or nothing at all, and return its name."""
+    """Plan, run `backend`, finish its wheel, and return the wheel's name in `directory`.
+
+    A failed build leaves no wheel there. The keyword arguments are those of `open_session`.
+    """
 
     def build(plan: Plan) -> str:
         _announce_and_check(request, plan, metadata_directory)
@@ -60,6 +63,7 @@ def build_wheel(
 
 
 def _announce_and_check(request: Request, plan: Plan, metadata_directory: str | None) -> None:
+    """Print the plan, and fail early if torch or the compiler cannot be used."""
     log(f"building {request.project.name}\n{describe(plan)}")
     if not any((folder / "ATen/ATen.h").is_file() for folder in plan.torch.include_dirs):
         raise BuildError(f"the torch in {plan.torch.root} has no C++ headers. Reinstall torch.")

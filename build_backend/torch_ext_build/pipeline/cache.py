@@ -21,12 +21,18 @@ _INDEX = "entry.json"
 
 @dataclass(frozen=True)
 class Entry:
+    """One cached file, with the inputs that its build has read."""
+
     file: Path
     sha256: str
     inputs: Inputs
 
     def copy_to(self, folder: Path) -> Path | None:
-        """Return a copy, or remove the entry if it is damaged. It may be pruned at any moment."""
+        """Copy the file into `folder`, and return the copy.
+
+        Return None if the entry has just been pruned, or if it is damaged, in which case it is
+        removed.
+        """
         copy = folder / self.file.name
         try:
             source = self.file.open("rb")
@@ -49,7 +55,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Slot:
-    """The entries of one key. They differ in what their builds have read."""
+    """The entries under one cache key. They differ in the inputs that their builds have read."""
 
     folder: Path
 
@@ -69,7 +75,7 @@ class Slot:
             (new / _INDEX).write_text(json.dumps(index), encoding="utf-8")
 
         folder = self.folder / digest_of(index)
-        shutil.rmtree(folder, ignore_errors=True)  # it was there, so it was damaged
+        shutil.rmtree(folder, ignore_errors=True)  # an existing copy must be damaged
         try:
             make_folder_once(folder, fill)
         except (OSError, BuildError) as error:

@@ -1,4 +1,4 @@
-"""The work behind the hooks for CMake projects: plan, let scikit-build-core build, audit."""
+"""Implements the hooks for CMake projects, on top of scikit-build-core."""
 
 from __future__ import annotations
 

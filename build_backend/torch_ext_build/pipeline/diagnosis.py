@@ -1,4 +1,4 @@
-"""Turns a failed build's first error into one message, with the cure where it is known."""
+"""Turns a failed build's first error into one message, with the remedy if it is known."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .._util.errors import BuildError, MissingCudaError, pip_install
-from ..config.habits import empty_submodules, force_build_variable, has_cuda_sources
+from ..config.project_files import empty_submodules, force_build_variable, has_cuda_sources
 from ..model.plan import Plan
 
 _IS_ABSENT = r"\W+(No such file|file not found)"
@@ -22,35 +22,41 @@ _LONGEST_ERROR = 1000
 
 
 def diagnose(error: str, root: Path, plan: Plan | None, folders: Sequence[Path]) -> BuildError:
-    """Return the error to raise. `folders` are the others to which the build has written."""
+    """Return the exception for a failed build whose first error is `error`.
+
+    It is a MissingCudaError if a toolkit would probably have helped, so that the caller can fetch
+    one and retry. `folders` are checked for free space, besides the project's.
+    """
     if re.search("No space left on device|Disk quota exceeded", error):
         free = ", ".join(f"{shutil.disk_usage(f).free >> 20} MiB in {f}" for f in (root, *folders))
         cure = "Free some space, or use another TMPDIR or output folder."
         return BuildError(f"the build failed: {error}\n  A disk is full (free: {free}). {cure}")
     is_off = plan is not None and plan.cuda is None and not (plan.torch.hip or plan.torch.is_broken)
-    cures = list(_cures(error, root, plan))
+    remedies = list(_remedies(error, root, plan))
     # With no toolkit a setup.py can fail in any way, as with a NameError for nvcc's version.
-    is_unexplained = not (cures or re.match(_FROM_A_COMPILER, error))
+    is_unexplained = not (remedies or re.match(_FROM_A_COMPILER, error))
     needs_cuda = is_off and (
         _is_about_cuda(error, root) or (is_unexplained and has_cuda_sources(root))
     )
     if plan and needs_cuda and str(plan.why_no_cuda) not in error:
-        cures.append(f"CUDA is off: {plan.why_no_cuda}.")
+        remedies.append(f"CUDA is off: {plan.why_no_cuda}.")
     cause = re.sub(r"^[\w.]*CudaIsOffError: ", "", error)
     cause = cause if len(cause) < _LONGEST_ERROR else f"{cause[:_LONGEST_ERROR]} ..."
-    text = "\n  ".join([f"the build failed: {cause}", *cures])
+    text = "\n  ".join([f"the build failed: {cause}", *remedies])
     return MissingCudaError(text) if needs_cuda else BuildError(text)
 
 
 def _is_about_cuda(error: str, root: Path) -> bool:
+    """Whether an error points to a missing toolkit."""
     if re.search(f"{_CUDA_HEADER}|{_CUDA_LIBRARY}", error):
         return True
-    # A mistake in csrc/cuda/ops.cpp is not for want of a toolkit.
+    # Ignore paths: an error in csrc/cuda/ops.cpp does not mean that a toolkit is missing.
     words = re.sub(r"\S*/(?!nvcc)\S*", "", error.replace(str(root), ""))
     return not re.match(_FROM_A_COMPILER, error) and bool(re.search("(?i)cuda|nvcc", words))
 
 
-def _cures(error: str, root: Path, plan: Plan | None) -> Iterator[str]:
+def _remedies(error: str, root: Path, plan: Plan | None) -> Iterator[str]:
+    """Yield the known remedies for an error."""
     python = str(plan.target.interpreter.executable) if plan else "python"
     if plan and plan.torch.is_broken and re.search(r"import torch|from torch", error):
         yield f"{plan.torch.root} cannot be imported. Reinstall it with its dependencies."

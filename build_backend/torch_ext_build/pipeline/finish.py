@@ -19,15 +19,19 @@ from ..model.plan import Plan
 from ..model.stamp import stamp_text
 from ..runtime import GUARD_NAME, guard_source
 from ..runtime.guard import STAMP_NAME
-from .guarding import Guarding
+from .build_audit import BuildAudit
+from .guards import GuardWriter
 from .request import Request
 from .runpath import Relocator
 from .session import Session
-from .verdict import Judge
 
 
 def finish(wheel: Path, request: Request, plan: Plan, session: Session, *, editable: bool) -> None:
-    """Make a built wheel fit to install, in place, or raise."""
+    """Relocate, stamp, guard, audit and trial-load a built wheel, in place. Raises BuildError.
+
+    An editable build may leave its modules outside the wheel. Those are stamped and audited where
+    they are.
+    """
     unpacked = UnpackedWheel(wheel, session.scratch / "site-packages")
     requirements = unpacked.metadata.get_all("Requires-Dist", [])
     request.locator.check_version(plan.target, plan.torch, torch_requirements_among(requirements))
@@ -35,7 +39,9 @@ def finish(wheel: Path, request: Request, plan: Plan, session: Session, *, edita
     files = folder_binaries(unpacked.root)
     binaries = Binaries(files)
     root, in_place = _built_in_place(session) if editable and not files else (session.root, {})
-    judge = Judge(request, plan, requirements, compiled=bool(session.entries("compiled")))
+    build_audit = BuildAudit(
+        request, plan, requirements, compiled=bool(session.entries("compiled"))
+    )
 
     def stamp(among: Binaries, names: Sequence[str]) -> str:
         each = {PurePosixPath(name).name: among.variant([name], plan.torch) for name in names}
@@ -45,14 +51,16 @@ def finish(wheel: Path, request: Request, plan: Plan, session: Session, *, edita
     if in_place:
         binaries = Binaries(in_place)
         _stamp_in_place(root, binaries, partial(stamp, binaries))
-        judge.audit(root, in_place, binaries, lambda _: False)
+        build_audit.audit(root, in_place, binaries, lambda _: False)
     elif files:
         temporary = [session.scratch, session.root / "build", *request.temporary_folders]
         unpacked.is_changed = Relocator(binaries, plan, temporary).relocate()
-        guarding = Guarding(unpacked, binaries, session.entries("module"))
+        guards = GuardWriter(unpacked, binaries, session.entries("module"))
         activate = request.settings.guard.value and not editable
-        guarding.add(partial(stamp, binaries), activate=activate, also_stable=bool(plan.stable_abi))
-        judge.audit(unpacked.root, files, binaries, guarding.is_loaded_by_path, borrow_site=True)
+        guards.add(partial(stamp, binaries), activate=activate, also_stable=bool(plan.stable_abi))
+        build_audit.audit(
+            unpacked.root, files, binaries, guards.is_loaded_by_path, borrow_site=True
+        )
     if binaries.objects or not editable:
         _check_cuda(binaries, request, plan)
     if unpacked.is_changed:
@@ -62,7 +70,7 @@ def finish(wheel: Path, request: Request, plan: Plan, session: Session, *, edita
 
 
 def _oldest_torch(plan: Plan, session: Session) -> str:
-    """Return the release at whose stable interface the build has aimed."""
+    """Return the oldest torch release whose stable interface the build has targeted."""
     if plan.stable_abi:
         return plan.stable_abi.value
     # The project's own TORCH_TARGET_VERSION, as in 0x020a000000000000.
@@ -75,7 +83,7 @@ def _oldest_torch(plan: Plan, session: Session) -> str:
 
 
 def _built_in_place(session: Session) -> tuple[Path, dict[str, Path]]:
-    """Return where an editable build has left its modules, if not in the wheel, and those."""
+    """Return the folder in which an editable build has left its modules, and the modules."""
     for prefix in map(Path, session.entries("prefix")):
         if found := folder_binaries(prefix):
             return prefix, found
@@ -85,6 +93,7 @@ def _built_in_place(session: Session) -> tuple[Path, dict[str, Path]]:
 
 
 def _stamp_in_place(root: Path, binaries: Binaries, stamp: partial[str]) -> None:
+    """Write a guard and a stamp into each package folder that holds an editable's binaries."""
     for folder in {PurePosixPath(name).parent for name in binaries.objects}:
         # A top-level module gets none: every such project would claim the same file name.
         if any((root / folder / name).exists() for name in ("__init__.py", GUARD_NAME)):
@@ -94,7 +103,7 @@ def _stamp_in_place(root: Path, binaries: Binaries, stamp: partial[str]) -> None
 
 
 def _check_cuda(binaries: Binaries, request: Request, plan: Plan) -> None:
-    """Hold the CUDA code that was built against what was asked for."""
+    """Raise if CUDA was required and none was built, and log each binary's architectures."""
     built = binaries.variant(binaries.objects, plan.torch)
     if plan.cuda and plan.cuda.required and not built.uses_cuda:
         raise BuildError(

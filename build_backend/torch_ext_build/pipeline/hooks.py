@@ -10,6 +10,8 @@ from ..config import ConfigSettings
 
 
 class Build(Protocol):
+    """What a kind of project implements: CMakeBuild or SetupBuild."""
+
     def sdist_requirements(self) -> list[str]: ...
 
     def sdist(self, directory: str) -> str: ...

@@ -1,6 +1,7 @@
-"""What a build has read besides its project: variables, and files elsewhere.
+"""Tracks what a build reads besides its project: variables, and files elsewhere.
 
-They are known only afterwards. So they are stored with the result, and compared at each lookup.
+These are known only after the build, so they cannot be in the cache key. They are stored with the
+result, and compared at each lookup.
 """
 
 from __future__ import annotations
@@ -13,15 +14,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._util.redact import redact
-from .source_tree import climbing_includes, digest_of, files_under, fingerprint
+from .source_tree import digest_of, files_under, fingerprint, outside_includes
 
 # Compilers, CMake and setuptools read these for every project.
-_OF_TOOLS = re.compile(
+_TOOL_VARIABLES = re.compile(
     r"(C|CPP|CXX|CUDA|LD|AR|NVCC_(PRE|AP)PEND_)FLAGS|CC|CXX|CPP|AR|LD(CXX)?SHARED|CUDAHOSTCXX"
     r"|CUDAARCHS|C(_INCLUDE_|PLUS_INCLUDE_)?PATH|LIBRARY_PATH|LD_RUN_PATH|PKG_CONFIG_PATH|FORCE_CUDA"
     r"|SOURCE_DATE_EPOCH|DIST_EXTRA_CONFIG|PYTORCH_(NVCC|ROCM_ARCH)|(CMAKE|SKBUILD|SETUPTOOLS)_\w+"
 )
-# These decide where and how fast a wheel is built, or reach it only through the plan.
+# These affect only where and how fast a wheel is built, or are covered by the plan.
 _IRRELEVANT = re.compile(
     r"PATH|HOME|PWD|OLDPWD|USER|LOGNAME|SHELL|SHLVL|HOSTNAME|TERM|COLUMNS|LINES|LANG|LANGUAGE|CI"
     r"|TE?MP(DIR)?|(NO|FORCE)_COLOR|VERBOSE|MAKEFLAGS|VIRTUAL_ENV|LD_LIBRARY_PATH|(?i:\w+_proxy)"
@@ -39,7 +40,7 @@ _MOST_FILES = 20_000  # in one outside folder; a wheel that depends on more is n
 
 @dataclass
 class Reads:
-    """What the processes of a build have reported."""
+    """The variables, files and folders that a build's processes have reported reading."""
 
     variables: set[str] = field(default_factory=set)
     files: set[str] = field(default_factory=set)
@@ -47,12 +48,16 @@ class Reads:
 
 
 @dataclass(frozen=True)
-class Places:
-    """The folders against which a path is stored, so that it holds in another checkout or venv."""
+class PathRoots:
+    """The roots to which stored paths are relative, so that they match in another checkout or venv.
+
+    A stored name is `site:` and a path under site-packages, `beside:` and a path from the project,
+    or `path:` and an absolute path.
+    """
 
     project: Path
     sites: Sequence[Path]  # the stage first
-    has_neighbours: bool  # false for a fetched project, beside which lies nothing of its own
+    has_neighbours: bool  # false for a fetched project, which has no files beside it
 
     def name_of(self, path: Path) -> str:
         if site := next((site for site in self.sites if path.is_relative_to(site)), None):
@@ -66,6 +71,7 @@ class Places:
         return [Path(os.path.normpath(self.project / text))]
 
     def fingerprint(self, name: str) -> str:
+        """Return a digest of the file or folder that a stored name now refers to."""
         if name == f"path:{_CPU}":  # for -march=native
             return digest_of(re.findall(r"(?m)^(?:flags|Features).*", _CPU.read_text())[:1])
         marks = []
@@ -79,13 +85,15 @@ class Places:
 
 @dataclass(frozen=True)
 class Inputs:
+    """The state of the variables and outside files that a build has read."""
+
     names: Sequence[str]  # of variables, set or not
     values: Mapping[str, str]  # digests of those that were set
-    files: Mapping[str, str]  # fingerprints, by their names in `Places`
+    files: Mapping[str, str]  # fingerprints, by their names in `PathRoots`
 
     @classmethod
     def of(
-        cls, names: Collection[str], paths: Iterable[str], environ: Mapping[str, str], at: Places
+        cls, names: Collection[str], paths: Iterable[str], environ: Mapping[str, str], at: PathRoots
     ) -> Inputs:
         kept = sorted(name for name in names if not _IRRELEVANT.fullmatch(name))
         return cls(kept, _digests(kept, environ), {name: at.fingerprint(name) for name in paths})
@@ -96,11 +104,11 @@ class Inputs:
             name for name in {*now, *self.values} if now.get(name) != self.values.get(name)
         )
 
-    def changed_files(self, at: Places) -> list[str]:
+    def changed_files(self, at: PathRoots) -> list[str]:
         return [n.partition(":")[2] for n, mark in self.files.items() if at.fingerprint(n) != mark]
 
     def repeatable(self, environ: Mapping[str, str]) -> dict[str, str]:
-        """Return the variables that were set and may be written down, for a later rebuild."""
+        """Return the variables that were set and hold no secret, to store for a later rebuild."""
         values = {name: environ[name] for name in self.values if name in environ}
         return {n: v for n, v in values.items() if not is_secret(n, v)}
 
@@ -110,17 +118,22 @@ def is_secret(name: str, value: object) -> bool:
 
 
 def _digests(names: Collection[str], environ: Mapping[str, str]) -> dict[str, str]:
+    """Return digests of the variables that are set and matter. A name ending in _ is a prefix."""
     whole, prefixes = set(names), tuple(name for name in names if name.endswith("_"))
     return {
         name: digest_of(value)
         for name, value in environ.items()
-        if (name in whole or name.startswith(prefixes) or _OF_TOOLS.fullmatch(name))
+        if (name in whole or name.startswith(prefixes) or _TOOL_VARIABLES.fullmatch(name))
         and not _IRRELEVANT.fullmatch(name)
     }
 
 
-def outside_paths(reads: Reads, at: Places, known: Sequence[Path]) -> set[str]:
-    """Return the names of what was read outside the project and the `known` folders."""
+def outside_paths(reads: Reads, at: PathRoots, known: Sequence[Path]) -> set[str]:
+    """Return the stored names of what a build has read outside the project and `known` folders.
+
+    The `known` folders are covered by the cache key. Headers in an outside folder are searched for
+    includes that lead to further folders.
+    """
     names = set()
     pending = list({*filter(os.path.isfile, reads.files), *reads.folders})
     for text in pending:  # grows as it goes
@@ -141,9 +154,9 @@ def outside_paths(reads: Reads, at: Places, known: Sequence[Path]) -> set[str]:
         names.add(at.name_of(path))
         if path.is_dir():
             headers = itertools.islice(files_under(path, [at.project]), _MOST_FILES)
-            further = (f for f in climbing_includes(headers) if not f.is_relative_to(path))
+            further = (f for f in outside_includes(headers) if not f.is_relative_to(path))
             pending += set(map(str, further)).difference(pending)
         if at.has_neighbours and not is_in_site and path != _CPU:
-            # The build may have named it either way, so both must still hold the same.
+            # The build may have used an absolute or a relative path, so both are checked.
             names.add(f"beside:{os.path.relpath(path, at.project)}")
     return names

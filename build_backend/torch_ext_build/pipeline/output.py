@@ -1,4 +1,4 @@
-"""Follows a build's output: shows it without tracebacks, and keeps the errors that it holds."""
+"""Reads a build's output: shows it without tracebacks, and collects its errors."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .._util.errors import ERROR_PREFIX
 from .._util.log import log_output
-from ..config.habits import setup_py_line
+from ..config.project_files import setup_py_line
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _FRAME = re.compile(r'  File "(.+)", line (\d+)')
@@ -19,7 +19,7 @@ _TOOL_ERROR = re.compile(
     r"|.*(No space left on device|Disk quota exceeded)"
 )
 # These only repeat that some tool has failed.
-_ECHO = re.compile(
+_SECONDARY_ERROR = re.compile(
     r"CalledProcessError|Error compiling objects|CompileError|LinkError"
     r"|[Cc]ommand .* (failed|returned)"
 )
@@ -32,7 +32,7 @@ class BuildOutput:
         self._traceback: list[str] | None = None
         self._cmake_lines = 0
         self._tool_errors: list[str] = []
-        self._failed_job: list[str] | None = None  # the output of ninja's first
+        self._failed_job: list[str] | None = None  # the output of the first job that ninja saw fail
         self._is_in_failed_job = False
         self._exceptions: list[str] = []
         self._last_line = "no output"
@@ -43,8 +43,11 @@ class BuildOutput:
 
     @property
     def first_error(self) -> str:
-        """The error from which the others followed. A tool's probes may fail harmlessly first."""
-        if self._exceptions and not _ECHO.search(self._exceptions[-1]):
+        """The error that caused the failure.
+
+        It need not be the first one printed, because a tool's probes may fail harmlessly.
+        """
+        if self._exceptions and not _SECONDARY_ERROR.search(self._exceptions[-1]):
             return self._exceptions[-1]
         # ninja prints the failed command, and then its output.
         job = self._failed_job or []
@@ -61,17 +64,18 @@ class BuildOutput:
             self._traceback.append(plain)
             return []
         if self._traceback is not None:
-            place = "" if _ECHO.search(plain) else self._place(self._traceback)
+            place = "" if _SECONDARY_ERROR.search(plain) else self._project_frame(self._traceback)
             self._exceptions.append(plain + place)
             self._traceback = None
             return self._exceptions[-1:]
         if plain == "Traceback (most recent call last):":
             self._traceback = []
             return []
-        self._note(plain)
+        self._collect(plain)
         return [] if plain.startswith(_BETWEEN_TRACEBACKS) else [line]
 
-    def _note(self, line: str) -> None:
+    def _collect(self, line: str) -> None:
+        """Collect a line that is part of an error from a compiler, CMake, ninja or setuptools."""
         self._last_line = line.strip() or self._last_line
         if self._cmake_lines and line[:1] in ("", " "):
             self._cmake_lines -= 1
@@ -88,8 +92,8 @@ class BuildOutput:
         elif _TOOL_ERROR.match(line):
             self._tool_errors.append(line)
 
-    def _place(self, traceback: list[str]) -> str:
-        """Return the project's last line in a traceback, which is all of it that a user needs."""
+    def _project_frame(self, traceback: list[str]) -> str:
+        """Return a traceback's last frame in the project's own code, as text to append."""
         for index, line in reversed(list(enumerate(traceback))):
             if not (frame := _FRAME.match(line)):
                 continue

@@ -7,9 +7,10 @@ import codecs
 
 
 def with_statement(source: bytes, line: bytes, *, before_torch: bool = False) -> bytes:
-    """Insert a line as early as Python allows, or else just before torch's first import.
+    """Return `source` with `line` inserted after its docstring and __future__ imports.
 
-    Raises SyntaxError if the file, or the result, is not Python.
+    With `before_torch`, it goes just before the first import of torch, if there is one. Raises
+    SyntaxError if the file, or the result, is not valid Python.
     """
     module = ast.parse(source)
     body = module.body[1:] if ast.get_docstring(module) is not None else module.body

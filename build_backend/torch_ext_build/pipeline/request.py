@@ -1,4 +1,4 @@
-"""One request to build: gathers the facts, makes the plan, and fetches a toolkit where it may."""
+"""One build request: gathers the facts, makes the plan, and fetches a toolkit if allowed."""
 
 from __future__ import annotations
 
@@ -39,16 +39,18 @@ from ..toolkit.fetch import fetch_toolkit
 from .inputs import Reads
 
 T = TypeVar("T")
-COMMAND_VARIABLE = "_TORCH_EXT_BUILD_COMMAND"  # how `wheel` tells our own hooks of itself
+COMMAND_VARIABLE = "_TORCH_EXT_BUILD_COMMAND"  # passes a WheelCommand to our own hooks
 
 
 @dataclass(frozen=True)
 class Request:
+    """A project with its settings and the front end that has asked for it."""
+
     project: Project
     settings: Settings
     frontend: Frontend
     any_python: bool = False  # true where nothing is compiled by this interpreter
-    isolated: bool = False  # true where the user expects downloads
+    isolated: bool = False  # build isolation is on, so the user expects downloads
     command: WheelCommand | None = None
     temporary_folders: tuple[Path, ...] = ()  # the command's own: an unpacked sdist, a venv
     known_torch: Torch | None = None  # saves importing it again for each of several packages
@@ -98,7 +100,11 @@ class Request:
         return replace(facts, toolkit=toolkit, gpus=gpus, notices=tuple(notices))
 
     def plan(self, *, fetch: bool = False, exact: bool = False) -> Plan:
-        """Return the plan. With `fetch`, first get a toolkit if none fits, or none is `exact`."""
+        """Discover the facts, and return the plan.
+
+        With `fetch`, a toolkit is fetched first if none works with this torch. With `exact` too,
+        also if the one found is not of torch's exact CUDA version.
+        """
         facts = self._facts()
         is_inexact = exact and lacks_exact_toolkit(facts)
         if fetch and (is_inexact or lacks_toolkit(self.settings, facts)):
@@ -114,9 +120,10 @@ class Request:
         return make_plan(self.settings, facts)
 
     def with_plan(self, step: Callable[[Plan], T]) -> T:
-        """Run a step. If it fails for want of a toolkit, fetch one where allowed and run it again.
+        """Run `step` with the plan. If it fails for lack of CUDA, fetch a toolkit and retry once.
 
         Only the build can tell whether a project needs CUDA, or merely uses it when it is there.
+        The fetch-toolkit setting decides whether fetching is allowed.
         """
         mode = self.settings.fetch_toolkit.value
         may_fetch = mode == "on" or (mode == "auto" and self.isolated)

@@ -1,7 +1,7 @@
-"""Makes the RUNPATH of a wheel's binaries hold where the wheel is installed.
+"""Rewrites the RUNPATH of a wheel's binaries to be valid wherever the wheel is installed.
 
-This cannot be the launcher's work alone: only the wheel shows how deep a binary lies, and CMake
-writes a RUNPATH of its own when it installs, and stops if the linked one has been changed.
+The launcher cannot do this alone. Only the wheel shows how deep a binary lies. And CMake writes its
+own RUNPATH when it installs, and fails if the linked one has been changed.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from ..planning.flags import site_dirs
 from ..runtime.launcher.libraries import SITE_PLACEHOLDER
 
 _ANY_SITE = re.compile(r".*/(site|dist)-packages(?=/|$)")
-# What torch's CMake files make of an MKL that is not installed.
+# Entries that torch's CMake files add when MKL is not installed.
 _NO_SUCH_FOLDERS = ("/lib/intel64", "/lib/intel64_win", "/lib/win-x64")
 
 
@@ -47,6 +47,13 @@ class Relocator:
         return changed
 
     def _entries_for(self, name: str, entry: str) -> Iterator[str]:
+        """Yield the RUNPATH entries that replace `entry` in the binary `name`.
+
+        The toolkit view gives way to the folders that its links point to. A folder in site-packages
+        becomes relative to $ORIGIN. A temporary folder gives way to the wheel's own folders with
+        the needed libraries. Anything else stays, unless it is a useless entry from Python or
+        torch.
+        """
         if not entry.startswith("/"):
             yield entry
             return
@@ -54,23 +61,24 @@ class Relocator:
         needed = self._binaries.objects[name].needed
         held = [library for library in needed if (folder / library).exists()]
         if cuda and folder.is_relative_to(cuda.view):
-            # The view is the builder's own, and a stub must never be loaded.
+            # The view exists only on this machine, and a stub must never be loaded.
             links = (folder / library for library in held if folder.name != "stubs")
             for real in (link.readlink().parent for link in links if link.is_symlink()):
                 is_ours = cuda.toolkit.is_fetched and real.is_relative_to(cuda.toolkit.root)
                 yield from () if is_ours else self._entries_for(name, str(real))
         elif (inner := self._within_site(folder)) is not None:
             yield _from_origin(name, inner)
-            if self._is_beyond_reach(folder, held):
+            if self._needs_absolute_entry(folder, held):
                 yield entry
         elif self._is_temporary(folder):
             for other in self._binaries.objects:
                 if posixpath.basename(other) in needed:
                     yield _from_origin(name, posixpath.dirname(other))
-        elif held or not (entry in _NO_SUCH_FOLDERS or entry in self._pythons_own):
+        elif held or not (entry in _NO_SUCH_FOLDERS or entry in self._python_rpaths):
             yield entry
 
     def _within_site(self, folder: Path) -> str | None:
+        """Return a folder's path under site-packages, or None if it is not in one."""
         named = _ANY_SITE.match(str(folder))
         sites = [
             Path(SITE_PLACEHOLDER),
@@ -79,8 +87,11 @@ class Relocator:
         ]
         return next((str(folder.relative_to(s)) for s in sites if folder.is_relative_to(s)), None)
 
-    def _is_beyond_reach(self, folder: Path, held: Sequence[str]) -> bool:
-        """Whether a library lies outside the wheel's own site-packages, and torch won't load it."""
+    def _needs_absolute_entry(self, folder: Path, held: Sequence[str]) -> bool:
+        """Whether a folder in site-packages must also stay as an absolute path.
+
+        It must if the wheel goes to another site-packages, and torch does not load these libraries.
+        """
         home = self._plan.target.interpreter.install_dir
         if (
             not home
@@ -100,7 +111,7 @@ class Relocator:
         return is_gone or is_ours or is_build_environment(folder)
 
     @cached_property
-    def _pythons_own(self) -> set[str]:
+    def _python_rpaths(self) -> set[str]:
         """The rpaths with which Python itself was linked, and which setuptools repeats."""
         flags = self._plan.target.interpreter.variables.get("LDSHARED") or ""
         folders = re.findall(r"(?:-R|-rpath)[,=]?(/[^,\s]*)", flags)

@@ -1,4 +1,4 @@
-"""The conditions under which a project's own backend runs: a lock, the launcher, and the plan."""
+"""Runs a project's own backend in a child process, with a lock, the launcher and the plan."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ _FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "CUDAFLAGS", "LDFLAGS")
 
 @dataclass
 class Session:
+    """The environment, scratch folder and journal for running one project's backend."""
+
     root: Path
     scratch: Path
     plan: Plan | None = None
@@ -53,7 +55,7 @@ class Session:
         (self.scratch / "tmp").mkdir()
 
     def entries(self, kind: str) -> list[str]:
-        """Return what the launcher and setup.py have reported."""
+        """Return the journal's entries of one kind, from the launcher and from setup.py."""
         return journal.read(self.scratch / "journal", kind)
 
     def run(
@@ -94,6 +96,7 @@ class Session:
             raise diagnose(error, self.root, self.plan, [self.scratch.parent, *self.outputs])
 
     def call_hook(self, backend: str, hook: str, *arguments: object) -> Any:
+        """Call one hook of `backend` in a child process, and return its result."""
         result = self.scratch / "result.json"
         script = SCRIPTS / "call_hook.py"
         self.run([sys.executable, script, backend, hook, json.dumps(arguments), result])
@@ -111,9 +114,12 @@ def open_session(
     writes_in_project: bool = True,
     scripts: Path | None = None,
 ) -> Iterator[Session]:
-    """Yield a session. With no plan, as for an sdist without torch, the environment stays as it is.
+    """Lock the project, install the launcher, and yield a session that follows the plan.
 
-    `scripts` is the bin folder of a build environment that is not this process's own.
+    With no plan, as for an sdist without torch, the environment stays as it is. `compiling` is
+    false if only metadata or an sdist is made. `own_cmake` marks a project on our CMake backend.
+    `scripts` is the bin folder of a build environment other than this process's. On success, what
+    the build has read is added to `request.reads`.
     """
     root = request.project.root.resolve()
     with contextlib.ExitStack() as stack:
@@ -145,10 +151,10 @@ def open_session(
             ("folder", reads.folders),
         ):
             found.update(session.entries(kind))
-            for text in found:  # as a hook, for the command that has called it
+            for text in found:  # pass it on, if we are a hook that our own command has called
                 journal.record(kind, text)
 
 
 def _costs_name(project: str) -> str:
-    """Return a file's name for a project, without the version that its folder's name may have."""
+    """Return the name of a project's costs file, without any version in the project's name."""
     return re.sub(r"[\W_]+", "-", re.sub(r"-v?\d.*", "", project)).lower()[:60] + ".tsv"

@@ -1,4 +1,4 @@
-"""The work behind the hooks for setup.py projects: plan, let setuptools build, finish."""
+"""Implements the hooks for setup.py projects, on top of setuptools."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class SetupBuild:
         if settings.cuda.value == "on":  # an sdist compiles nothing
             settings = replace(settings, cuda=Sourced("auto", "the making of an sdist"))
         request = replace(self._request, settings=settings)
-        return str(_describe(request, "build_sdist", directory, self._config))
+        return str(_call_metadata_hook(request, "build_sdist", directory, self._config))
 
     def requirements(self, *, editable: bool) -> list[str]:
         missing_torch = self._request.locator.missing_torch()
@@ -40,11 +40,11 @@ class SetupBuild:
         if missing_torch or not is_satisfied(self._tools[0]):
             return [*self._tools, *missing_torch]
         hook = f"get_requires_for_build_{'editable' if editable else 'wheel'}"
-        return [*self._tools, *_describe(self._request, hook, self._config)]
+        return [*self._tools, *_call_metadata_hook(self._request, hook, self._config)]
 
     def metadata(self, directory: str, *, editable: bool) -> str:
         hook = f"prepare_metadata_for_build_{'editable' if editable else 'wheel'}"
-        return str(_describe(self._request, hook, directory, self._config))
+        return str(_call_metadata_hook(self._request, hook, directory, self._config))
 
     def wheel(self, directory: str, metadata_directory: str | None, *, editable: bool) -> str:
         require_package("setuptools", OLDEST_SETUPTOOLS)
@@ -62,8 +62,8 @@ class SetupBuild:
         )
 
 
-def _describe(request: Request, hook: str, *arguments: object) -> Any:
-    """Run setup.py for its metadata. That needs torch only if setup.py itself imports it."""
+def _call_metadata_hook(request: Request, hook: str, *arguments: object) -> Any:
+    """Call a hook that compiles nothing. With no torch, it works unless setup.py imports torch."""
     require_package("setuptools", OLDEST_SETUPTOOLS)
 
     def call(plan: Plan | None) -> Any:

@@ -1,4 +1,4 @@
-"""A digest of a project's files, and what its build scripts mention."""
+"""Hashes a project's source files, and finds the variables that its build scripts mention."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .._util.run import run
 
 _SKIPPED_FOLDERS = re.compile(r"\.git|__pycache__|CMakeFiles|\.eggs|.*\.egg-info|\.\w+_cache")
 _SETUPTOOLS_OUTPUT = re.compile(r"(lib|temp|bdist|scripts)([.-].*)?")
-_MARKS_OF_OUTPUT = {"pyvenv.cfg", "conda-meta", "CMakeCache.txt", "meson-private", "CACHEDIR.TAG"}
+_OUTPUT_MARKERS = {"pyvenv.cfg", "conda-meta", "CMakeCache.txt", "meson-private", "CACHEDIR.TAG"}
 _BUILD_SCRIPT = re.compile(
     r"setup\.(py|cfg)|pyproject\.toml|CMakeLists\.txt|(GNUm|M|m)akefile|meson\.build|configure"
     r"|.*\.(cmake|mk|sh)"
@@ -40,7 +40,10 @@ def file_digest(path: Path) -> str:
 
 
 def fingerprint(path: Path) -> str:
-    """Return text that changes with a file's content and its right to run."""
+    """Return text that changes with a file's content and its executable bit.
+
+    A very large file counts by its size and date.
+    """
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -53,11 +56,11 @@ def fingerprint(path: Path) -> str:
 
 
 def files_under(root: Path, skipped: Collection[Path] = ()) -> Iterator[Path]:
-    """Yield the files that may be sources, through links too. Venvs and build folders are not."""
+    """Yield the files that may be sources, following links and skipping venvs and build output."""
     seen = set(map(os.path.realpath, skipped))
     for folder, children, files in os.walk(root, followlinks=True):
         real = os.path.realpath(folder)
-        is_output = folder != str(root) and _MARKS_OF_OUTPUT.intersection([*files, *children])
+        is_output = folder != str(root) and _OUTPUT_MARKERS.intersection([*files, *children])
         # After `cmake .` the sources lie among the output.
         if (is_output and "CMakeLists.txt" not in files) or real in seen:
             children.clear()
@@ -71,16 +74,22 @@ def files_under(root: Path, skipped: Collection[Path] = ()) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class SourceTree:
+    """The fingerprints of a project's files at one moment, and its git revision."""
+
     root: Path
     files: Mapping[str, str]  # fingerprints, by path under the root
-    revision: str  # from which many projects make their version
+    revision: str  # from `git describe`, which many projects use for their version
     is_whole: bool = True
 
     @classmethod
     def read(
         cls, root: Path, skipped: Collection[Path] = (), *, may_give_up: bool = False
     ) -> SourceTree:
-        """With `may_give_up`, a folder that is full of data gets a digest that matches no other."""
+        """Hash the files under `root`.
+
+        With `may_give_up`, reading stops after a minute, and the tree's digest then matches no
+        other.
+        """
         files, deadline = {}, time.monotonic() + _SECONDS_TO_READ
         for path in files_under(root, skipped):
             files[str(path.relative_to(root))] = fingerprint(path)
@@ -90,9 +99,9 @@ class SourceTree:
         is_checkout = any((folder / ".git").exists() for folder in (root, *root.parents))
         return cls(root, files, run([*describe, "--abbrev=40"]).output if is_checkout else "")
 
-    def without(self, products: Mapping[str, str]) -> SourceTree:
-        """Leave out the files that an earlier build has made, unless they have since changed."""
-        kept = {name: mark for name, mark in self.files.items() if products.get(name) != mark}
+    def without(self, outputs: Mapping[str, str]) -> SourceTree:
+        """Return the tree without the outputs of earlier builds, unless they have since changed."""
+        kept = {name: mark for name, mark in self.files.items() if outputs.get(name) != mark}
         return replace(self, files=kept)
 
     @cached_property
@@ -114,9 +123,10 @@ class SourceTree:
         return has_kernels or any(re.search("CUDA|nvcc", text) for text in self._scripts.values())
 
     def mentioned_variables(self) -> set[str]:
-        """Return what may be variables' names. One that ends in _ stands for all that begin so.
+        """Return the variable names in the build scripts. One that ends in _ is a prefix.
 
-        CMake, make and the shell cannot be watched, and neither can a copy of os.environ.
+        Reads by CMake, make, the shell or a copy of os.environ cannot be tracked, so their text is
+        searched instead.
         """
         patterns = {
             ".py": r"""["']([A-Z][A-Z0-9]*_\w*|[A-Z]{2,})["'{]""",
@@ -131,7 +141,7 @@ class SourceTree:
         return found
 
 
-def climbing_includes(files: Iterable[Path]) -> set[Path]:
+def outside_includes(files: Iterable[Path]) -> set[Path]:
     """Return the folders of the headers that these files include by ../ or an absolute path."""
     headers = (
         Path(os.path.normpath(file.parent / included))

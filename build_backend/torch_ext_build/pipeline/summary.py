@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .._util.log import format_seconds, log, log_output
-from ..runtime.launcher.memory import gibibytes, held_by
+from ..runtime.launcher.memory import gibibytes, resident_bytes
 from .session import Session
 
 SUMMARY_START = "built in "
@@ -34,13 +34,13 @@ class _Job:
 
 @contextlib.contextmanager
 def summarised(session: Session, cache: str | None) -> Iterator[None]:
-    """Report on the work within, if it succeeds and has compiled anything."""
+    """Measure the block, and print the summary if it succeeds and has compiled anything."""
     began, cpu_before, peak, ended = time.monotonic(), _cpu_seconds(), 0, threading.Event()
 
     def sample() -> None:
         nonlocal peak
         while not ended.wait(_SAMPLE_SECONDS):
-            peak = max(peak, held_by(os.getpid()))
+            peak = max(peak, resident_bytes(os.getpid()))
 
     threading.Thread(target=sample, daemon=True).start()
     try:

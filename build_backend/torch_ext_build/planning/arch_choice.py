@@ -1,4 +1,4 @@
-"""Which GPU architectures to compile for. Pure: facts and settings in, a choice out."""
+"""Chooses the GPU architectures to compile for. Pure functions of the facts and the settings."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..model.archs import GENERATIONS, Arch, Group, format_archs, generation, me
 from ..model.facts import Sourced, Toolkit
 
 # Tells a real but old architecture, which min-arch may drop, from a typing error.
-_EVER_MADE = {arch.plain for name in GENERATIONS for arch in generation(name)} | {Arch(6, 2)}
+_KNOWN_ARCHS = {arch.plain for name in GENERATIONS for arch in generation(name)} | {Arch(6, 2)}
 
 
 @dataclass(frozen=True)
@@ -24,26 +24,31 @@ class ArchChoice:
 def choose_archs(
     settings: Settings, toolkit: Toolkit, gpus: Sequence[Arch], torch_archs: Sequence[Arch]
 ) -> ArchChoice:
+    """Return the architectures asked for, or else the visible GPUs', or else torch's own.
+
+    A default list is trimmed to what nvcc supports. A list that the user gave is an error instead.
+    """
     if settings.archs is not None:
-        return _as_asked(settings.archs, settings.min_arch, toolkit, gpus)
+        return _requested_archs(settings.archs, settings.min_arch, toolkit, gpus)
     if gpus:
         reason, wanted = "the visible GPUs", _for_gpus(gpus, toolkit)
     else:
         reason, wanted = "torch's own list, as no GPU is visible", list(torch_archs)
     kept, notices = _apply_minimum(wanted, settings.min_arch)
     usable = [arch for arch in kept if toolkit.supports(arch)]
-    if beyond := [arch for arch in kept if arch not in usable]:
+    if unsupported := [arch for arch in kept if arch not in usable]:
         notices.append(
-            f"left out {format_archs(beyond)}: nvcc {toolkit.version} cannot compile for it"
+            f"left out {format_archs(unsupported)}: nvcc {toolkit.version} cannot compile for it"
         )
-    if usable and any(arch.ptx for arch in beyond):
+    if usable and any(arch.ptx for arch in unsupported):
         usable.append(replace(max(usable), ptx=True))
     return ArchChoice(merge(usable), reason, tuple(notices))
 
 
-def _as_asked(
+def _requested_archs(
     asked: Sourced[str], minimum: Sourced[Arch] | None, toolkit: Toolkit, gpus: Sequence[Arch]
 ) -> ArchChoice:
+    """Return the architectures in the user's list, or raise if any cannot be compiled."""
     valid = f"nvcc {toolkit.version} compiles for: {format_archs(toolkit.all_archs)}"
     try:
         entries = parse_arch_list(asked.value)
@@ -53,7 +58,7 @@ def _as_asked(
         ) from None
     wanted = merge(arch for entry in entries for arch in _expand(entry, asked, toolkit, gpus))
     for arch in wanted:
-        if arch.plain not in _EVER_MADE and arch.plain not in toolkit.archs:
+        if arch.plain not in _KNOWN_ARCHS and arch.plain not in toolkit.archs:
             raise BuildError(f"unknown GPU architecture {arch} in {asked.source}. {valid}")
     kept, notices = _apply_minimum(wanted, minimum)
     if minimum and not kept:
@@ -61,10 +66,10 @@ def _as_asked(
             f"{asked.source} asks only for {format_archs(wanted)}, but this project needs "
             f"{minimum.value} or newer ({minimum.source}). Add such an architecture to the list."
         )
-    if beyond := [arch for arch in kept if not toolkit.supports(arch)]:
+    if unsupported := [arch for arch in kept if not toolkit.supports(arch)]:
         raise BuildError(
-            f"{asked.source} asks for {format_archs(beyond)}, which this nvcc cannot compile for. "
-            f"Remove it from the list or use another toolkit. {valid}"
+            f"{asked.source} asks for {format_archs(unsupported)}, which this nvcc cannot compile "
+            f"for. Remove it from the list or use another toolkit. {valid}"
         )
     families = {arch.plain for arch in kept if arch.suffix == "f"}
     if both := [arch.plain for arch in kept if not arch.suffix and arch.plain in families]:
@@ -78,6 +83,7 @@ def _as_asked(
 def _expand(
     entry: Arch | Group, asked: Sourced[str], toolkit: Toolkit, gpus: Sequence[Arch]
 ) -> list[Arch]:
+    """Return the architectures for one entry, which may be a generation, `native` or `all`."""
     if isinstance(entry, Arch):
         return [entry]
     ptx = entry.ptx
@@ -100,7 +106,7 @@ def _expand(
 
 
 def _for_gpus(gpus: Sequence[Arch], toolkit: Toolkit) -> list[Arch]:
-    """A GPU that nvcc does not know yet runs the PTX of the newest architecture below it."""
+    """Return an architecture for each GPU. One too new for nvcc gets the newest older PTX."""
     chosen = []
     for gpu in gpus:
         older = [arch for arch in toolkit.archs if arch < gpu]
@@ -111,6 +117,7 @@ def _for_gpus(gpus: Sequence[Arch], toolkit: Toolkit) -> list[Arch]:
 def _apply_minimum(
     archs: Sequence[Arch], minimum: Sourced[Arch] | None
 ) -> tuple[list[Arch], list[str]]:
+    """Return the architectures that min-arch allows, and a notice of any that it drops."""
     low = [arch for arch in archs if minimum and arch.plain < minimum.value.plain]
     if not (minimum and low):
         return list(archs), []

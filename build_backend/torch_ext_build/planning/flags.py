@@ -1,4 +1,4 @@
-"""The one way from a plan to flags: the launcher's rules, which CMake's targets also draw on."""
+"""Turns a plan into flags: the launcher's rules, which CMake's imported targets also use."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def definition_words(torch: Torch) -> list[str]:
 
 
 def target_version(plan: Plan) -> dict[str, str]:
-    """Return the macro with which torch's headers offer only the stable interface of a release."""
+    """Return the macro that limits torch's headers to one release's stable interface, if asked."""
     if not plan.stable_abi:
         return {}
     major, minor = release_of(plan.stable_abi.value)
@@ -40,7 +40,7 @@ def arch_flags(cuda: Cuda) -> list[str]:
 
 
 def site_dirs(plan: Plan) -> list[Path]:
-    """Return the folders that hold the target's wheels, as against its source folders."""
+    """Return the target's site-packages folders, without the source folders on its path."""
     folders = plan.target.interpreter.sys_path
     usual = [folder for folder in folders if folder.name in ("site-packages", "dist-packages")]
     return list(dict.fromkeys([*usual, plan.torch.root.parent]))
@@ -49,6 +49,7 @@ def site_dirs(plan: Plan) -> list[Path]:
 def launcher_rules(
     plan: Plan, home: Path, *, editable: bool, maps_every_source: bool, repeatable: bool
 ) -> Rules:
+    """Return the launcher's rules for a plan. `home` is the folder that holds the launchers."""
     torch, cuda = plan.torch, plan.cuda
     pybind11 = [torch.shared_pybind11] if torch.shared_pybind11 else []
     return {
@@ -57,7 +58,7 @@ def launcher_rules(
         "definitions": definitions(torch) | target_version(plan),
         "standard": torch.cxx_standard,
         "include_dirs": list(map(str, pybind11 + (cuda_include_dirs(cuda) if cuda else []))),
-        # Only those that matter: a temporary one would make every build start afresh.
+        # Only those with NVIDIA's wheels: a temporary folder would change the rules every build.
         "site_dirs": [str(site) for site in site_dirs(plan) if (site / "nvidia").is_dir()],
         "python_flags": (plan.target.interpreter.variables.get("CFLAGS") or "").split(),
         "debug_info": plan.debug_info,

@@ -1,4 +1,4 @@
-"""Every decision of a build, each with its reason. Pure: facts and settings in, a plan out."""
+"""Makes the plan: each decision of a build, with its reason. Pure functions."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _FETCH = ". -C torch.fetch-toolkit=on fetches a toolkit that fits"
 
 
 class _NoCudaError(Exception):
-    """Why CUDA cannot be used, and the cure."""
+    """CUDA cannot be used. The message gives the reason and the remedy."""
 
 
 def may_use_cuda(settings: Settings, torch: Torch) -> bool:
@@ -38,7 +38,10 @@ def lacks_toolkit(settings: Settings, facts: Facts) -> bool:
 
 
 def lacks_exact_toolkit(facts: Facts) -> bool:
-    """Whether a fetched toolkit would be preferred to the one found, for being torch's minor."""
+    """Whether fetching would give torch's exact CUDA version, which the toolkit found lacks.
+
+    A toolkit that the user has named, or that was fetched already, is never replaced.
+    """
     toolkit, torch = facts.toolkit, facts.torch
     if toolkit is None or toolkit.is_named or toolkit.is_fetched:
         return False
@@ -51,6 +54,7 @@ def fetch_command(target: Target) -> str:
 
 
 def make_plan(settings: Settings, facts: Facts) -> Plan:
+    """Return the plan, or raise BuildError if the settings demand what is not possible."""
     notices = [*facts.target.notices, *facts.notices]
     cuda, why_no_cuda, can_fetch = None, None, lacks_toolkit(settings, facts)
     try:
@@ -82,6 +86,7 @@ def make_plan(settings: Settings, facts: Facts) -> Plan:
 
 
 def _plan_cuda(settings: Settings, facts: Facts, notices: list[str]) -> Cuda:
+    """Return the CUDA part of the plan and add to `notices`, or raise _NoCudaError."""
     torch, toolkit = facts.torch, facts.toolkit
     if settings.cuda.value == "off":
         raise _NoCudaError(f"it was turned off by {settings.cuda.source}")
@@ -127,7 +132,10 @@ def _plan_cuda(settings: Settings, facts: Facts, notices: list[str]) -> Cuda:
 
 
 def _jobs_that_fit(resources: Resources, torch: Torch) -> Sourced[int]:
-    """Return an upper bound. The launcher starts each job only when its memory is free."""
+    """Return the default limit on parallel jobs.
+
+    It is only an upper bound: the launcher starts each job when there is memory for it.
+    """
     gib_per_job = 2 if torch.hip else 1  # hipcc does not pass through the launcher
     jobs = max(1, min(resources.cores, resources.memory // (gib_per_job * GIB)))
     return Sourced(jobs, f"{resources.cores} cores and {resources.memory / GIB:.1f} GiB")

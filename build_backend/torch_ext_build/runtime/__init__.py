@@ -1,4 +1,4 @@
-"""Code that is copied out or run as a script. It needs only the standard library."""
+"""Code that is copied into wheels and the cache, or run as a script. Standard library only."""
 
 import os
 
@@ -8,26 +8,28 @@ LOADER_PREFIX = "_torch_variants_"  # of a merged wheel's loader and manifest
 
 
 def guard_source() -> bytes:
-    """Return the guard as wheels hold it: ending in the call that runs the check."""
-    return _ending_in("guard.py", "_check_torch()")
+    """Return the source of `_torch_guard.py`, which ends with the call that runs the check."""
+    return _standalone("guard.py", "_check_torch()")
 
 
 def merged_guard_source(loader: str, folder: str) -> bytes:
-    """Return the guard of a merged wheel, which gets its stamp from the loader."""
+    """Return the source of a merged wheel's guard, which gets its stamp from the loader."""
     stamp = f"_stamp = functools.partial(importlib.import_module({loader!a})._stamp_of, {folder!a})"
-    return _ending_in("guard.py", f"{stamp}\n_check_torch()")
+    return _standalone("guard.py", f"{stamp}\n_check_torch()")
 
 
 def hook_source(modules: list[str]) -> bytes:
-    return _ending_in("import_hook.py", f"_install({modules!a})")
+    """Return the source of `_torch_hook.py`, which runs the guard before these modules load."""
+    return _standalone("import_hook.py", f"_install({modules!a})")
 
 
 def loader_source(names: list[str], *, some_lack: bool) -> bytes:
-    return _ending_in("variant_loader.py", f"_install({names!a}, {some_lack=})")
+    """Return the source of a merged wheel's loader, for the placeholders in `names`."""
+    return _standalone("variant_loader.py", f"_install({names!a}, {some_lack=})")
 
 
-def _ending_in(name: str, call: str) -> bytes:
-    """Return a file with the rules in place of their import, and with a last statement."""
+def _standalone(name: str, call: str) -> bytes:
+    """Return a runtime file as a standalone module: fit.py inlined, and `call` appended."""
     head, line, rest = _read(name).partition(b"from .fit import ")
     if line:
         rules = _read("fit.py").partition(b"from __future__ import annotations\n")[2]

@@ -1,6 +1,6 @@
 """Reads which GPU code nvcc has embedded in an object or a library.
 
-NVIDIA does not document the container. The tests hold this reader against nvcc's own flags.
+NVIDIA does not document the fatbin format. The tests check this reader against nvcc's own flags.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Installs nvcc from conda-forge with py-rattler, which the caller has put into a folder."""
+"""Installs nvcc from conda-forge with py-rattler, whose folder is the first argument."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ SECONDS_PER_REQUEST = 900
 
 
 def conda_settings() -> dict[str, Any]:
-    """Read the settings of conda and mamba. As there, a later file wins, and a variable wins."""
+    """Return conda's and mamba's settings. Later files override earlier ones, and variables all."""
     folders = ["/etc/conda", "~/.config/conda", "~/.conda", "~", os.getenv("CONDA_PREFIX", "~")]
     names = (".condarc", "condarc", ".mambarc")
     files = [*(f"{folder}/{name}" for folder in folders for name in names), os.getenv("CONDARC")]
@@ -34,7 +34,7 @@ def conda_settings() -> dict[str, Any]:
 
 
 def channel_in(settings: dict[str, Any]) -> str:
-    """Return the user's mirror of conda-forge, or else its name."""
+    """Return the URL of the user's mirror of conda-forge, or else the channel's name."""
     if mirrors := (settings.get("mirrored_channels") or {}).get(CHANNEL):
         return str(mirrors[0])
     if base := (settings.get("custom_channels") or {}).get(CHANNEL):
@@ -46,6 +46,7 @@ def channel_in(settings: dict[str, Any]) -> str:
 
 
 async def fetch(version: str, folder: str, final_folder: str, scratch: str) -> None:
+    """Install nvcc `version` into `folder`, which the caller then renames to `final_folder`."""
     rattler, settings = importlib.import_module("rattler"), conda_settings()
     if str(settings.get("offline")).lower() in ("true", "yes", "1"):
         raise RuntimeError("conda's settings say offline")
@@ -56,7 +57,7 @@ async def fetch(version: str, folder: str, final_folder: str, scratch: str) -> N
     major = version.partition(".")[0]
     records = await rattler.solve(
         [channel_in(settings)],
-        # An older minor serves where the channel lacks torch's own.
+        # Accept an older minor version if the channel lacks torch's own.
         [f"cuda-version >={major},<={version}", *PACKAGES],
         gateway=rattler.Gateway(cache_dir=Path(scratch, "index"), client=client),
         virtual_packages=rattler.VirtualPackage.detect(),

@@ -1,6 +1,6 @@
-"""The rules by which a stamp fits a torch and device code fits a GPU.
+"""Compatibility rules: of a stamp with a torch, and of device code with a GPU.
 
-They are copied into the guard and into a merged wheel's loader, so they import nothing.
+This file is inlined into the guard and into a merged wheel's loader, so it imports nothing.
 """
 
 from __future__ import annotations
@@ -11,11 +11,12 @@ if TYPE_CHECKING:
 
 
 def numbers(version: str | None) -> list[int]:
+    """Return the integers in a version string."""
     return list(map(int, "".join(c if c.isdecimal() else " " for c in version or "").split()))
 
 
 def describe_torch(torch: Any) -> dict[str, Any]:
-    """Return the identity of an imported torch, as a stamp spells it."""
+    """Return the identity of an imported torch, in the stamp's format."""
     return {
         "version": str(torch.__version__),
         "git_version": getattr(torch.version, "git_version", None),
@@ -26,11 +27,15 @@ def describe_torch(torch: Any) -> dict[str, Any]:
 
 
 def is_development(torch: dict[str, Any]) -> bool:
+    """Whether this torch is a nightly, a pre-release or a build from source."""
     return bool(torch["version"].partition("+")[0].partition(".post")[0].strip("0123456789."))
 
 
 def commit_of(torch: dict[str, Any]) -> str:
-    """Return a torch's commit. One that was built without git has it only in its local label."""
+    """Return a torch's git commit, or else its local version label.
+
+    A torch that was built without git has its commit only in that label.
+    """
     words = torch["version"].partition("+")[2].replace("git", "").split(".")
     hashes = (word for word in words if len(word) >= 7 and not word.strip("0123456789abcdef"))
     is_known = torch["git_version"] not in (None, "", "Unknown")
@@ -61,6 +66,7 @@ def incompatibility(stamp: dict[str, Any], torch: dict[str, Any]) -> tuple[str, 
 
 
 def runs_on(arch: str, gpu: list[int]) -> bool:
+    """Whether code built for `arch`, such as "9.0a" or "8.0+PTX", runs on GPU [major, minor]."""
     built = numbers(arch)
     suffix = arch.removesuffix("+PTX")[-1]
     if suffix == "a":

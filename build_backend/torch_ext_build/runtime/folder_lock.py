@@ -1,4 +1,4 @@
-"""A lock on a folder that no killed process can leave behind."""
+"""A lock on a folder that the kernel releases when its holders die."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import sys
 import time
 from collections.abc import Iterator
 
-_PATIENCE_SECONDS = 24 * 3600  # as for a build
+_TIMEOUT_SECONDS = 24 * 3600  # as for a build
 _QUIET_SECONDS = 30
 
 
 @contextlib.contextmanager
 def locked(folder: str, *, quietly: bool = False) -> Iterator[int | None]:
-    """Yield the lock's descriptor, or None on a file system without locks.
+    """Lock a folder, and yield the lock's descriptor, or None on a file system without locks.
 
     A child that inherits it keeps the lock only if this process is killed.
     """
@@ -31,8 +31,9 @@ def locked(folder: str, *, quietly: bool = False) -> Iterator[int | None]:
 
 
 def _acquire(descriptor: int, folder: str, is_announced: bool) -> bool:
+    """Wait for the lock. Return False if the file system has no locks."""
     began = time.monotonic()
-    while (waited := time.monotonic() - began) < _PATIENCE_SECONDS:
+    while (waited := time.monotonic() - began) < _TIMEOUT_SECONDS:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True

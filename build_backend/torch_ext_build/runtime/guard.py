@@ -36,7 +36,7 @@ def _stamp() -> Any:
 
 
 def _installed_source() -> list[str] | None:
-    """The installer's arguments for the source that this package came from, if it is known."""
+    """Return pip's arguments for the source that this package was installed from, if known."""
     # Imported late: they are slow, and needed only for an error message.
     from importlib import metadata
     from urllib.parse import unquote, urlsplit
@@ -109,9 +109,10 @@ def check_device(device: object = None) -> None:
 
 
 def _require_code(name: str, archs: list[str], device: object) -> None:
+    """Raise RuntimeError unless one of `archs` runs on the device."""
     torch = sys.modules["torch"]
     major, minor = torch.cuda.get_device_capability(device)
-    # What only calls CUDA's libraries has no code of its own, and runs on any GPU.
+    # A binary that only calls CUDA's libraries has no device code, and runs on any GPU.
     if archs and not any(runs_on(arch, [major, minor]) for arch in archs):
         raise _device_error(
             f"{name} was built for GPU architectures {' '.join(archs)}, but "
@@ -121,7 +122,10 @@ def _require_code(name: str, archs: list[str], device: object) -> None:
 
 
 def _warn_about_gpus() -> None:
-    """Warn only if nothing in the package fits: some load a module for each generation."""
+    """Warn of each visible GPU for which no binary of the package has code.
+
+    One binary that fits is enough, as some packages load a different module for each generation.
+    """
     for index in range(sys.modules["torch"].cuda.device_count()):
         try:
             _require_code(_stamp()["project"], _stamp()["cuda"]["archs"], index)
@@ -130,9 +134,10 @@ def _warn_about_gpus() -> None:
 
 
 def _load_extension(name: str, path: str) -> dict[str, Any]:
-    """Replace the package `name`, which exists to run the check, with the module that it hides.
+    """Load the extension module at `path` in place of the shim package `name`.
 
-    Return the module's attributes, for whoever has made the package by hand and still holds it.
+    The shim exists only to run the check first. The module's attributes are returned, for a caller
+    that has imported the shim by hand and still holds it.
     """
     if getattr(sys.modules.get(name), "__file__", None) != path:
         loader = importlib.machinery.ExtensionFileLoader(name, path)
@@ -145,6 +150,7 @@ def _load_extension(name: str, path: str) -> dict[str, Any]:
 
 
 def _check_torch() -> None:
+    """Raise ImportError if the running torch does not fit the stamp."""
     torch, stamp = importlib.import_module("torch"), _stamp()
     running = describe_torch(torch)
     if found := incompatibility(stamp, running):
@@ -156,6 +162,6 @@ def _check_torch() -> None:
             f"{running['version']} is installed: {found[1]}. "
             + ("Upgrade torch." if is_too_old else cure + _rebuild_advice())
         )
-    # Starting CUDA at import would break fork, so the GPUs are looked at when torch starts it.
+    # Starting CUDA at import would break fork, so the GPUs are checked when torch starts it.
     if stamp["cuda"]["enabled"] and (when_cuda_starts := getattr(torch.cuda, "_lazy_call", None)):
         when_cuda_starts(_warn_about_gpus)

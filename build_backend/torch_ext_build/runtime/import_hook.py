@@ -1,7 +1,7 @@
 """Runs the guard just before one of this package's compiled modules is loaded.
 
 torch-ext-build copies this file into wheels as `_torch_hook.py`, and ends the copy with a call of
-`_install`. Until then it does not import torch, for which the package may yet have to prepare.
+`_install`. torch is not imported until a module loads, as the package may have to set it up first.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The journal: how the processes of a build report to the backend that started it.
+"""The journal: a file through which a build's processes report to the backend that started it.
 
 They cannot use standard error, which CMake and meson parse when they probe a compiler.
 """
@@ -12,20 +12,20 @@ JOURNAL_VARIABLE = "_TORCH_EXT_BUILD_JOURNAL"
 
 
 def record(kind: str, text: str) -> None:
-    """Append one line. Does nothing in a rebuild that runs without the backend."""
+    """Append one entry. Does nothing in a rebuild that runs without the backend."""
     if path := os.environ.get(JOURNAL_VARIABLE):
         with open(path, "ab", buffering=0) as file:
             file.write(os.fsencode(f"{kind} {text}".replace("\n", " ") + "\n"))
 
 
 def look_up(kind: str) -> str | None:
-    """Return what another process of this build has recorded, if any has."""
+    """Return the first entry of this kind that any process of this build has recorded."""
     path = os.environ.get(JOURNAL_VARIABLE)
     return next(iter(read(path, kind)), None) if path else None
 
 
-def one_at_a_time(topic: str) -> contextlib.AbstractContextManager[object]:
-    """Return a lock among this build's processes, so that only one works out what all need."""
+def build_lock(topic: str) -> contextlib.AbstractContextManager[object]:
+    """Return a lock among this build's processes, so that a shared result is computed once."""
     from .folder_lock import locked
 
     path = os.environ.get(JOURNAL_VARIABLE)

@@ -1,4 +1,4 @@
-"""Asks the driver for the visible GPUs, in a process of its own because a sick driver hangs."""
+"""Prints the visible GPUs' capabilities. It has its own process, as a broken driver can hang."""
 
 import ctypes
 import json

@@ -1,4 +1,4 @@
-"""Runs in a candidate interpreter, which may be old and has none of our packages."""
+"""Prints facts about the interpreter that runs it, which may be old and lacks our packages."""
 
 import importlib.util
 import json

@@ -19,6 +19,7 @@ _BESIDES = "Besides, importing"
 
 
 def load_alone(path: str, module: str | None) -> None:
+    """Load a binary as the extension module `module`, or as a plain library if that is None."""
     if module is None:
         ctypes.CDLL(path, os.RTLD_NOW)
         return
@@ -29,13 +30,15 @@ def load_alone(path: str, module: str | None) -> None:
 
 
 def load_with_package(path: str, module: str | None, packages: list[str]) -> None:
-    """Load a binary after the Python code that may prepare for it, as by loading libraries."""
+    """Import the wheel's packages, which may preload libraries, and then load the binary."""
     errors = []
     for package in packages:
         try:
             importlib.import_module(package)
         except Exception as error:
-            if os.path.basename(path) not in str(error):  # which would say nothing new
+            if os.path.basename(path) not in str(
+                error
+            ):  # else it only repeats the binary's own error
                 errors.append(f"{_BESIDES} {package} fails with {type(error).__name__}: {error}")
     try:
         if module not in sys.modules:
@@ -45,7 +48,7 @@ def load_with_package(path: str, module: str | None, packages: list[str]) -> Non
 
 
 def failure_of(load: Callable[[], None], seconds: int) -> str | None:
-    """Return why a load fails, if it does. A crash or a hang is a failure too."""
+    """Run `load` in a fork, and return why it failed, if it did. A crash or a hang counts."""
     with tempfile.TemporaryFile("w+", errors="backslashreplace") as report:
         if not (child := os.fork()):
             signal.alarm(seconds)
@@ -67,6 +70,7 @@ def failure_of(load: Callable[[], None], seconds: int) -> str | None:
 
 
 def try_all(job: dict[str, Any]) -> dict[str, Any]:
+    """Load each binary alone and, if that fails, after its packages. Return the report."""
     try:
         importlib.import_module("torch")
     except Exception as error:

@@ -1,8 +1,8 @@
-"""Loads, of the builds in a merged wheel, the one that fits the running torch.
+"""Loads the build in a merged wheel that fits the running torch.
 
-`torch-ext-build merge` copies this file into the wheel, with a call of `_install` at its end.
-Each binary's own path holds a placeholder, so that imports, `find_spec` and globs find it. Python's
-two ways to open a binary are wrapped, and open the chosen build in place of a placeholder.
+`torch-ext-build merge` copies this file into the wheel, with a call of `_install` at its end. Each
+binary's own path holds a placeholder file, so that imports, `find_spec` and globs find it. The
+import system and ctypes are patched to open the chosen build in place of a placeholder.
 """
 
 from __future__ import annotations
@@ -32,21 +32,23 @@ def label_of(stamp: dict[str, Any]) -> str:
 def best_fit(variants: list[dict[str, Any]], torch: dict[str, Any]) -> dict[str, Any] | None:
     """Return the variant to load: one with GPU code first, then the one nearest to this torch."""
 
-    def merit(variant: dict[str, Any]) -> list[Any]:
+    def rank(variant: dict[str, Any]) -> list[Any]:
         stamp = variant["stamp"]
         gpu = [stamp["cuda"]["enabled"], bool(stamp["torch"].get("hip")) == bool(torch["hip"])]
         return [*gpu, numbers(stamp.get("stable_abi") or torch["version"])]
 
     fitting = [each for each in variants if not incompatibility(each["stamp"], torch)]
-    return max(fitting, key=merit, default=None)
+    return max(fitting, key=rank, default=None)
 
 
 def rejections(variants: list[dict[str, Any]], torch: dict[str, Any]) -> list[str]:
+    """Return a line for each variant that does not fit this torch, with the reason."""
     found = ((each["stamp"], incompatibility(each["stamp"], torch)) for each in variants)
     return [f"{label_of(stamp)}: {reason[1]}" for stamp, reason in found if reason]
 
 
 def _variant() -> dict[str, Any]:
+    """Return the variant for the running torch, which is chosen on first use."""
     if not _chosen:
         torch, path = describe_torch(import_module("torch")), f"{_ROOT}/{__name__}.json"
         try:
@@ -76,7 +78,11 @@ def _stamp_of(folder: str) -> dict[str, Any]:
 
 
 def _redirected(path: Any) -> str | None:
-    """Return what to open for a path: a build's file, the path, or None if the build lacks it."""
+    """Return the file to open for `path`.
+
+    For a placeholder that is the chosen build's copy, or None if the build has none. Any other path
+    is returned unchanged.
+    """
     folder, file = os.path.split(os.fsdecode(path))
     for name in _placeholders.get(file.partition(".")[0], ()):
         own = os.path.basename(name)
@@ -88,7 +94,7 @@ def _redirected(path: Any) -> str | None:
     return os.fsdecode(path)
 
 
-def _lacking(path: Any) -> str:
+def _missing_message(path: Any) -> str:
     return f"{os.fsdecode(path)} is not part of the build for {label_of(_variant()['stamp'])}"
 
 
@@ -99,7 +105,7 @@ def _wrap_modules() -> None:
         if (path := spec.origin and _redirected(spec.origin)) == spec.origin:
             return create(self, spec)
         if path is None:
-            raise ModuleNotFoundError(_lacking(spec.origin), name=spec.name)
+            raise ModuleNotFoundError(_missing_message(spec.origin), name=spec.name)
         module = create(self, machinery.ModuleSpec(spec.name, spec.loader, origin=path))
         module.__file__ = spec.origin
         return module
@@ -113,7 +119,7 @@ def _wrap_libraries() -> None:
 
     def initialize(self: Any, name: Any, *arguments: Any, **options: Any) -> None:
         if name and (path := _redirected(name)) is None:
-            raise OSError(_lacking(name))
+            raise OSError(_missing_message(name))
         open_library(
             self, path if name and path != os.fsdecode(name) else name, *arguments, **options
         )
@@ -121,7 +127,8 @@ def _wrap_libraries() -> None:
     library.__init__ = initialize
 
 
-def _hide_lacking() -> None:
+def _hide_missing_modules() -> None:
+    """Patch the import system not to find a module that the chosen build lacks."""
     find = machinery.FileFinder.find_spec
 
     def find_spec(self: Any, *arguments: Any, **options: Any) -> Any:
@@ -138,4 +145,4 @@ def _install(names: list[str], *, some_lack: bool) -> None:
     _wrap_modules()
     _wrap_libraries()
     if some_lack:
-        _hide_lacking()
+        _hide_missing_modules()

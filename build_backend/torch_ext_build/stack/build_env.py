@@ -25,7 +25,7 @@ _INSTALL_SECONDS = 3600
 
 
 class BuildEnvironment:
-    """A venv of the target's Python. It never gets a torch of its own."""
+    """A venv of the target's Python, for build requirements. It uses the target's torch."""
 
     def __init__(
         self, folder: Path, target: Interpreter, torch_root: Path, provided: Collection[str]
@@ -38,26 +38,29 @@ class BuildEnvironment:
         self._path_file = self._site / "target.pth"
 
     def install(self, requirements: set[str]) -> None:
-        wanted = [text for text in sorted(requirements - self._installed) if self._is_new(text)]
+        """Install the new requirements, apart from torch and the packages that we build."""
+        wanted = [
+            text for text in sorted(requirements - self._installed) if self._should_install(text)
+        ]
         self._installed.update(requirements)
         if wanted:
             self._install(wanted)
-        self._see_target()
+        self._expose_target()
 
     def _install(self, wanted: list[str]) -> None:
         self._unlink_nvidia_wheels()
         log(f"installing for the build: {', '.join(map(_without_url, wanted))}")
         self._path_file.unlink(missing_ok=True)  # or the target's copies would satisfy them
-        record = pretend_torch(self._site, self._torch)
+        record = write_fake_torch(self._site, self._torch)
         environ = {**os.environ, "PYTHONPATH": "", "PIP_USER": "0", "TMPDIR": str(self.folder)}
         self._run([*install_command(self.python, this_process(), environ), *wanted], environ)
         shutil.rmtree(record, ignore_errors=True)
 
-    def _see_target(self) -> None:
-        """Show the target to a Python that is started with -I or no environment.
+    def _expose_target(self) -> None:
+        """Put the target's packages on the path of a Python started with -I or no variables.
 
-        The others see it through sitecustomize. NVIDIA's wheels are linked in for projects that
-        look for cuDNN and NCCL in the running Python's own site-packages.
+        Other Pythons get them through sitecustomize. NVIDIA's wheels are also linked in, for
+        projects that look for cuDNN and NCCL in the running Python's own site-packages.
         """
         folders = list(map(str, self._target.sys_path))
         has_ours = (
@@ -72,12 +75,12 @@ class BuildEnvironment:
                 (own / part.name).symlink_to(part)
 
     def _unlink_nvidia_wheels(self) -> None:
-        """Keep the installer from writing into the target through a link."""
+        """Remove the links to NVIDIA's wheels, or the installer could write into the target."""
         for part in filter(Path.is_symlink, self._site.glob("nvidia/*")):
             part.unlink()
 
-    def _is_new(self, text: str) -> bool:
-        """Whether to install a requirement. What is built for torch comes from the target."""
+    def _should_install(self, text: str) -> bool:
+        """Whether to install a requirement: not torch, nor a package that we build for it."""
         requirement = parse_requirement(text)
         name = canonicalize_name(requirement.name)
         applies = requirement.marker is None or requirement.marker.evaluate()
@@ -102,8 +105,8 @@ def make_venv(python: Interpreter, folder: Path) -> Path:
     return next(folder.glob("lib/*/site-packages"))
 
 
-def pretend_torch(site: Path, version: str) -> Path:
-    """Write metadata that satisfies a requirement on torch, so that no installer brings one."""
+def write_fake_torch(site: Path, version: str) -> Path:
+    """Write a dist-info for torch with no files, so that no installer fetches one. Return it."""
     record = site / f"torch-{version}.dist-info"
     record.mkdir()
     metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n"
@@ -122,5 +125,5 @@ def parse_requirement(text: str) -> Requirement:
 
 
 def _without_url(text: str) -> str:
-    """A URL may hold a password."""
+    """Return a requirement without its URL, which may hold a password."""
     return text.partition("@")[0].strip()

@@ -1,4 +1,4 @@
-"""Makes one package's metadata and wheel, with its habits, or takes them from the cache."""
+"""The steps of one package's build: its habits, its plan, its cache entries and its receipt."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .._util.environ import variables_set
+from .._util.environ import patched_environ
 from .._util.files import scratch_folder
 from .._util.log import log
 from .._util.run import run
 from ..binary.files import folder_binaries
 from ..config import ConfigSettings
-from ..config.habits import force_build_value, force_build_variable
 from ..config.packages import Habits
+from ..config.project_files import force_build_value, force_build_variable
 from ..config.settings import CONFIG_PREFIX, Settings, backend_settings, given_settings
 from ..discover.target import STAGE_VARIABLE
 from ..model.archs import format_archs
@@ -26,18 +26,18 @@ from ..model.plan import Plan
 from ..model.stamp import WheelCommand
 from ..model.variant import identity
 from ..pipeline.cache import Entry, Slot
-from ..pipeline.inputs import Inputs, Places, is_secret, outside_paths
+from ..pipeline.inputs import Inputs, PathRoots, is_secret, outside_paths
 from ..pipeline.request import Request
-from ..pipeline.source_tree import SourceTree, climbing_includes, digest_of
+from ..pipeline.source_tree import SourceTree, digest_of, outside_includes
 from ..planning.flags import site_dirs
 from ..runtime.startup.downloads import NO_WHEELS_VARIABLE
-from .front_end import FrontEnd
+from .backend_caller import BackendCaller
 from .installed import Receipt, Recipe
 from .package import Package
 from .workspace import Workspace
 
-# The settings that decide a wheel. Others name the builder's folders or its size.
-DECISIVE_SETTINGS = (
+# The settings that affect a wheel. The others only describe the build machine.
+WHEEL_SETTINGS = (
     "cuda",
     "archs",
     "min-arch",
@@ -53,7 +53,7 @@ _BUILD_OPTION = "--build-option"
 
 @dataclass
 class Builder:
-    """Valid within `builder_for`, which sets the package's variables."""
+    """One package's build. It is valid only inside `builder_for`, which sets its variables."""
 
     workspace: Workspace
     package: Package
@@ -62,7 +62,7 @@ class Builder:
     scratch: Path
     # The packages that it needs and that we build, each with the digest of its source.
     neighbours: Mapping[str, str]
-    provided: Collection[str]
+    provided: Collection[str]  # build requirements that must not come from an index
     plan: Plan | None = None
     _asked: Recipe = field(init=False)  # the user's request, before any habit changes it
 
@@ -86,10 +86,13 @@ class Builder:
             settings = replace(self.request.settings, cuda=Sourced("auto", "the default"))
             self.request = replace(self.request, settings=settings)
 
-    def follow_habits(self, *, cuda: bool, force_build: bool) -> None:
-        """Set the variables and options that the package needs, unless the user has."""
+    def apply_habits(self, *, cuda: bool, force_build: bool) -> None:
+        """Set the variables and options that the package needs, except those that the user has set.
+
+        `force_build` also sets any NAME_FORCE_BUILD variable that its setup.py mentions.
+        """
         planned = self.plan.cuda if self.plan else None
-        # A mere guess is withheld, so that the project's own default counts.
+        # With no GPU and no list from the user, the project's own default architectures win.
         archs = planned.archs if planned and (planned.archs_given or planned.has_gpu) else ()
         variables = self.habits.variables_for(cuda=cuda, archs=archs)
         if force_build and (name := force_build_variable(self.package.root)):
@@ -106,18 +109,22 @@ class Builder:
         self.plan = self.request.plan(fetch=may_fetch, exact=self.habits.exact_cuda)
         return self.plan
 
-    def front_end(self) -> FrontEnd:
+    def backend_caller(self) -> BackendCaller:
         editable = self.package.editable
-        return FrontEnd.open(
+        return BackendCaller.open(
             self.request, self.config, self.scratch, provided=self.provided, editable=editable
         )
 
     @property
-    def _places(self) -> Places:
+    def _places(self) -> PathRoots:
         return self.package.places(self.workspace.sites)
 
     def slot(self, kind: str) -> Slot:
-        """Return the place in the cache for its "wheels" or its "metadata"."""
+        """Return the package's cache slot. `kind` is "wheels" or "metadata".
+
+        The key holds all that is known before a build. What the build reads is checked by
+        `look_up`.
+        """
         key = [
             _own_code(),
             self.package.digest,
@@ -128,12 +135,12 @@ class Builder:
             self.habits,
         ]
         if kind == "wheels" and self.plan:
-            key += [_toolchain(self.plan), self.package.spelling]
+            key += [_toolchain(self.plan), self.package.stamp_source]
             key += [sorted({**self.workspace.protected, **self.neighbours}.items())]
         return Slot(self.workspace.cache / kind / digest_of(key))
 
     def look_up(self, slot: Slot) -> tuple[Entry | None, str]:
-        """Return the entry whose build has read what this one would, or else why there is none."""
+        """Return the entry whose inputs are unchanged, or else None and the reason for the miss."""
         differences = []
         for entry in slot.entries():
             changed = entry.inputs.changed_variables(os.environ)
@@ -146,10 +153,13 @@ class Builder:
         return None, "no wheel for this torch is published or cached"
 
     def store(self, slot: Slot, file: Path) -> Inputs:
-        """Add what has just been made to the cache, and return what its making has read."""
+        """Cache a file that has just been built, and return the inputs that its build has read.
+
+        Nothing is cached for an editable install, or if the source changed during the build.
+        """
         package, reads, workspace = self.package, self.request.reads, self.workspace
         reads.folders.update(
-            map(str, climbing_includes(map(package.tree.root.joinpath, package.tree.files)))
+            map(str, outside_includes(map(package.tree.root.joinpath, package.tree.files)))
         )
         plan = self.plan
         known = [
@@ -174,11 +184,12 @@ class Builder:
         return inputs
 
     def receipt(self, inputs: Inputs) -> Receipt:
+        """Return the record of this build to install with the wheel. It holds no secrets."""
         workspace, settings, root = self.workspace, self.request.settings, self.package.root
         variables = inputs.repeatable(self._asked.variables)
         if settings.archs and not settings.archs_override_project:
             variables[settings.archs.source] = settings.archs.value
-        kept = {k: v for k, v in self._asked.settings.items() if k in DECISIVE_SETTINGS}
+        kept = {k: v for k, v in self._asked.settings.items() if k in WHEEL_SETTINGS}
         return Receipt(
             "" if self.package.has_changed() else self.package.digest,
             identity(workspace.torch),
@@ -197,8 +208,8 @@ class Builder:
         entry, _ = self.look_up(slot)
         if not (file := entry and entry.copy_to(self.scratch)):
             self.request = replace(self.request, known_torch=self.workspace.imported_torch)
-            with self.package.noting_products():
-                file = self.front_end().make_metadata(self.scratch / "metadata")
+            with self.package.tracking_outputs():
+                file = self.backend_caller().make_metadata(self.scratch / "metadata")
             self.store(slot, file)
         self.package.note_metadata(file.read_text(encoding="utf-8", errors="replace"))
         return self.package.metadata
@@ -213,6 +224,12 @@ def builder_for(
     provided: Collection[str] = (),
     shares_torch: bool = False,
 ) -> Iterator[Builder]:
+    """Yield a package's Builder, with its variables set in this process.
+
+    The settings and variables of the installed build are repeated, unless the user now gives
+    others. `provided` are build requirements not to install from an index. `shares_torch` reuses
+    the workspace's import of torch.
+    """
     recipe = workspace.recipe_of(package.name)
     config = {
         **{CONFIG_PREFIX + key: value for key, value in recipe.settings.items()},
@@ -223,10 +240,10 @@ def builder_for(
     if "TORCH_CUDA_ARCH_LIST" in os.environ and "torch.archs" not in workspace.config:
         config.pop("torch.archs", None)
     variables = {**recipe.variables, **os.environ, STAGE_VARIABLE: str(workspace.stage)}
-    with variables_set(variables), scratch_folder(workspace.scratch) as scratch:
+    with patched_environ(variables), scratch_folder(workspace.scratch) as scratch:
         given = given_settings(config)
         command = WheelCommand(
-            package.spelling,
+            package.stamp_source,
             {key: given[key] for key in _IN_STAMP if key in given},
             [] if workspace.isolated else ["--no-isolation"],
         )
@@ -242,7 +259,7 @@ def builder_for(
 
 def wheel_settings(settings: Settings) -> dict[str, str]:
     """Return the settings that shape a wheel as text, by key. Defaults are included."""
-    found = {key: getattr(settings, key.replace("-", "_")) for key in DECISIVE_SETTINGS}
+    found = {key: getattr(settings, key.replace("-", "_")) for key in WHEEL_SETTINGS}
     return {key: str(setting.value) for key, setting in found.items() if setting}
 
 
@@ -252,10 +269,12 @@ def _without_secrets(settings: ConfigSettings) -> dict[str, str | list[str]]:
 
 @functools.cache
 def _own_code() -> str:
+    """Return a digest of torch-ext-build's own files."""
     return SourceTree.read(Path(__file__).parents[1]).files_digest
 
 
 def _toolchain(plan: Plan) -> list[object]:
+    """Return the compilers' versions and the architectures, for a cache key."""
     programs = [plan.compilers.cc, plan.compilers.cxx]
     parts: list[object] = [[words[1:] for words in programs]]
     if cuda := plan.cuda:

@@ -20,6 +20,8 @@ from .sources import Source
 
 @dataclass(frozen=True)
 class Candidate:
+    """One entry of pip's installation report. Its name and URL identify it."""
+
     name: str
     url: str  # as pip spells it, with no credentials
     version: str = field(compare=False)
@@ -31,6 +33,7 @@ class Candidate:
 
     @classmethod
     def from_report(cls, item: Mapping[str, Any]) -> Candidate:
+        """Make a candidate from one item of `pip install --report`."""
         metadata, found = item["metadata"], item["download_info"]
         needed = requirements_among(metadata.get("requires_dist", []))
         origin = {**found, "url": without_credentials(found["url"])}
@@ -72,8 +75,8 @@ class Candidate:
         return str(self.origin.get("archive_info", {}).get("hashes", {}).get("sha256", ""))
 
     @property
-    def spelling(self) -> str:
-        """The source as the stamp names it, with no path of this machine."""
+    def stamp_source(self) -> str:
+        """The source as the stamp records it, with no local path."""
         if not self.is_direct:
             return f"{self.name}=={self.version}"
         if self.url.startswith("file:"):

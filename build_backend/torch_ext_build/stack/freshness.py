@@ -1,4 +1,4 @@
-"""Whether a distribution may stay or be taken as it is, and if not, why."""
+"""Decides whether an installed distribution or a published wheel can be used as it is."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ from pathlib import Path
 from .._util.run import run
 from .._util.versions import release_of
 from ..audit.findings import Verdict
-from ..audit.policy import FOR_ONE_TORCH, kind_of
+from ..audit.policy import FOR_ONE_TORCH, generic_name
 from ..binary.contents import Binaries
 from ..binary.elf import ElfError, SharedObject
 from ..binary.merged import manifest_of, with_builds_for
 from ..binary.symbols import TORCH_LIBRARY
 from ..config.packages import Habits, builtin_habits
 from ..config.settings import Settings, backend_settings, chosen_settings
-from ..model.archs import format_archs, lacking_code, named_archs
+from ..model.archs import format_archs, named_archs, unsupported_gpus
 from ..model.variant import Variant
 from ..pipeline.source_tree import file_digest
-from .builder import DECISIVE_SETTINGS, wheel_settings
+from .builder import WHEEL_SETTINGS, wheel_settings
 from .installed import Installed, Receipt
 from .package import Package
-from .sources import Source, place_of, split_git_url
+from .sources import Source, bare_url, split_git_url
 from .workspace import Workspace
 
 # As in 2.8.3+cu12torch2.8 and 2.1.2+pt28cu128.
@@ -32,6 +32,7 @@ _LABEL = re.compile(r"\+.*?(?:torch(\d)\.?(\d+)|pt(\d)(\d+))")
 
 
 def first_failure(verdicts: Iterable[Verdict]) -> str | None:
+    """Return the first fatal finding as one line without its remedy, if there is any."""
     for verdict in verdicts:
         for finding in (finding for finding in verdict.findings if finding.fatal):
             return f"{verdict.name}: {finding.message.partition('. Rebuild')[0].rstrip('.')}"
@@ -39,16 +40,16 @@ def first_failure(verdicts: Iterable[Verdict]) -> str | None:
 
 
 def without_alternatives(workspace: Workspace, files: Mapping[str, Path]) -> dict[str, Path]:
-    """Leave out binaries of which there is one for each torch, if one of them fits this torch."""
+    """Return `files` without each set of per-torch builds of which one fits this torch."""
     files = with_builds_for(workspace.torch, files)
-    kinds = {name: kind_of(name) for name in files if FOR_ONE_TORCH.search(name)}
+    kinds = {name: generic_name(name) for name in files if FOR_ONE_TORCH.search(name)}
     verdicts = workspace.auditor.audit({name: files[name] for name in kinds}, files.values())
     served = [kinds[verdict.name] for verdict in verdicts if verdict.fits]
     several = {kind for kind in served if list(kinds.values()).count(kind) > 1}
     return {name: path for name, path in files.items() if kinds.get(name) not in several}
 
 
-def misfit(
+def incompatibility(
     workspace: Workspace, files: Mapping[str, Path], version: str, receipt: Receipt | None = None
 ) -> str | None:
     """Return why these binaries cannot run on the target's torch, if they cannot."""
@@ -57,7 +58,7 @@ def misfit(
     verdicts = workspace.auditor.audit(files)
     if failure := first_failure(verdicts):
         return failure
-    # Symbols can resolve though layouts have changed, so a binary's own word counts too.
+    # Symbols can resolve though layouts have changed, so the receipt and version count too.
     binaries = Binaries(files if verdicts else {})
     if not any(map(binaries.is_tied_to_torch, binaries.objects)):
         return None
@@ -70,20 +71,21 @@ def misfit(
     return None
 
 
-def installed_misfit(workspace: Workspace, installed: Installed) -> str | None:
+def installed_incompatibility(workspace: Workspace, installed: Installed) -> str | None:
+    """Return why an installed distribution cannot run on the target's torch, if it cannot."""
     receipt = installed.receipt
-    if (receipt or installed.name in workspace.natives) and (lost := installed.lost_binary):
+    if (receipt or installed.name in workspace.extensions) and (lost := installed.lost_binary):
         return f"{lost} is gone"
     # An editable's folder may since have been built for another environment.
     if receipt and receipt.torch_build == workspace.torch_build and not installed.is_editable:
         return None
-    return misfit(workspace, installed.binaries, installed.version, receipt)
+    return incompatibility(workspace, installed.binaries, installed.version, receipt)
 
 
-def lacking_gpus(
+def missing_gpu_code(
     workspace: Workspace, files: Mapping[str, Path], receipt: Receipt | None = None
 ) -> str | None:
-    """Return which of the wanted GPUs the binaries have no code for, if they have any code."""
+    """Return a reason if the binaries have GPU code, but none for a GPU that is wanted."""
     settings = workspace.request.settings
     # An image exports TORCH_CUDA_ARCH_LIST for every build, and few packages support all of it.
     asked = settings.archs if receipt or settings.archs_override_project else None
@@ -96,14 +98,14 @@ def lacking_gpus(
     if not any(map(binaries.uses_torch, binaries.objects)):
         return None
     built = binaries.variant(binaries.objects, workspace.torch).archs
-    lacking = lacking_code(built, wanted)
+    lacking = unsupported_gpus(built, wanted)
     return f"it has no code for GPU {format_archs(lacking)}" if lacking else None
 
 
 def outdated(workspace: Workspace, installed: Installed) -> str | None:
-    """Return why `install` must replace a distribution, whatever its source.
+    """Return why `install` must replace a distribution even if its source is unchanged.
 
-    Only what is asked for now counts. A setting that is left out asks for no change.
+    Only what the user asks for now is compared: a setting that is left out asks for no change.
     """
     receipt, habits = installed.receipt, workspace.habits.get(installed.name)
     uses_torch = any(needed.name.lower() == "torch" for needed in installed.requirements)
@@ -112,7 +114,9 @@ def outdated(workspace: Workspace, installed: Installed) -> str | None:
     ):
         return None
     files = installed.binaries
-    if reason := installed_misfit(workspace, installed) or lacking_gpus(workspace, files, receipt):
+    if reason := installed_incompatibility(workspace, installed) or missing_gpu_code(
+        workspace, files, receipt
+    ):
         return f"the installed one does not fit ({reason})"
     if habits and habits.source and habits.compiled and not (files or receipt):
         return "the installed one has no compiled module"
@@ -120,7 +124,7 @@ def outdated(workspace: Workspace, installed: Installed) -> str | None:
 
 
 def _is_extension(installed: Installed) -> bool:
-    """Whether it may use torch without saying so. Reading every binary's symbols is slow."""
+    """Whether it links torch. Only library names are read, as reading all symbols is slow."""
     for path in installed.binaries.values():
         with contextlib.suppress(ElfError):
             if manifest_of(path) or any(map(TORCH_LIBRARY.fullmatch, SharedObject(path).needed)):
@@ -131,11 +135,12 @@ def _is_extension(installed: Installed) -> bool:
 def _changed_request(
     workspace: Workspace, installed: Installed, receipt: Receipt, habits: Habits
 ) -> str | None:
+    """Return a reason if a setting or variable now given differs from the installed build's."""
     settings, before = chosen_settings(workspace.request.settings), receipt.recipe
     built_with = {**wheel_settings(Settings()), **receipt.settings}
     changed = [
         key
-        for key in DECISIVE_SETTINGS
+        for key in WHEEL_SETTINGS
         if key in settings and key not in ("archs", "audit") and installed.binaries
         if settings[key] != built_with.get(key)
     ]
@@ -149,16 +154,16 @@ def _changed_request(
 
 
 def is_from(installed: Installed, source: Source) -> bool:
-    """Whether a distribution was installed from that place, whatever it now holds."""
+    """Whether a distribution was installed from this source's location, at any revision."""
     origin = installed.origin
     if source.path and source.path.is_dir() and "dir_info" in origin:
         return installed.folder == source.path
-    is_same = place_of(origin.get("url", "")) == place_of(source.url)
+    is_same = bare_url(origin.get("url", "")) == bare_url(source.url)
     return is_same and origin.get("subdirectory", "") == source.subdirectory
 
 
 def is_current(workspace: Workspace, installed: Installed, source: Source) -> bool:
-    """Whether a distribution is known to hold what its place now holds, with nothing fetched."""
+    """Whether a distribution is known to match this source as it is now. Nothing is downloaded."""
     origin, receipt = installed.origin, installed.receipt
     if not is_from(installed, source):
         return False
@@ -181,18 +186,16 @@ def is_current(workspace: Workspace, installed: Installed, source: Source) -> bo
 
 
 def is_built_from(workspace: Workspace, receipt: Receipt, package: Package) -> bool:
+    """Whether a package's files, and the outside files that it read, match a receipt."""
     places = package.places(workspace.sites)
     return receipt.source == package.digest and not receipt.inputs.changed_files(places)
 
 
 def _commit_of(repository: str, ref: str) -> str | None:
+    """Return the commit that a remote branch or tag points to, from `git ls-remote`."""
     environ = {**os.environ, "GIT_TERMINAL_PROMPT": "0"}
     listed = run(["git", "ls-remote", "--", repository, ref, f"{ref}^{{}}"], env=environ).output
     commits = {name: commit for commit, name in map(str.split, listed.splitlines())}
-    names = (
-        f"refs/heads/{ref}",
-        f"refs/tags/{ref}^{{}}",
-        f"refs/tags/{ref}",
-        ref,
-    )  # as pip's order
+    # In pip's order.
+    names = (f"refs/heads/{ref}", f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", ref)
     return next((commits[name] for name in names if name in commits), None)

@@ -1,4 +1,4 @@
-"""Checks hashes where pip will not: beside folders and repositories, as `uv export` has them."""
+"""Checks requirement hashes when some sources have none, as in the output of `uv export`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,11 @@ _HASH = re.compile(r"--hash[= ]+\w+:(\w+)")
 def resolve_with_hashes(
     resolve: Callable[..., list[Candidate]], sources: Sequence[Source], options: Sequence[str]
 ) -> list[Candidate]:
+    """Resolve, and check the hashes of those sources that have any.
+
+    Given one hash, pip demands them for everything, which folders and repositories cannot have. So
+    pip first checks the hashed sources alone, and the full resolution is then compared with them.
+    """
     hashed = [source for source in sources if _HASH.search(source.options)]
     has_others = any(source.url and source not in hashed for source in sources)
     if not (hashed and has_others) or "--require-hashes" in options:

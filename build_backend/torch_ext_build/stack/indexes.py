@@ -52,7 +52,7 @@ def index_variables(project: Project, prefix: Path, of_files: Sequence[Option]) 
 
 
 def _uv_options(project: Project, environ: Mapping[str, str]) -> Iterator[Option]:
-    """Yield uv's settings as pip's options, the one that wins last."""
+    """Yield uv's index settings as pip's options. Later ones override earlier ones."""
     for table, folder in _uv_tables(project, environ):
         for part in (table, table.get("pip", {})):
             for key in ("index-url", "extra-index-url", "find-links"):
@@ -77,6 +77,7 @@ def _uv_options(project: Project, environ: Mapping[str, str]) -> Iterator[Option
 
 
 def _uv_tables(project: Project, environ: Mapping[str, str]) -> Iterator[tuple[Any, Path]]:
+    """Yield uv's configuration tables, each with the folder that its paths are relative to."""
     if named := environ.get("UV_CONFIG_FILE"):
         paths = [Path(named)]
     elif environ.get("UV_NO_CONFIG"):
@@ -90,6 +91,7 @@ def _uv_tables(project: Project, environ: Mapping[str, str]) -> Iterator[tuple[A
 
 
 def _with_login(url: str, index: str, environ: Mapping[str, str]) -> str:
+    """Return an index's URL with the login from its UV_INDEX_NAME_* variables, if any."""
     prefix = f"UV_INDEX_{re.sub('[^A-Z0-9]', '_', index.upper())}_"
     user, password = (quote(environ.get(prefix + key, ""), "") for key in ("USERNAME", "PASSWORD"))
     return url.replace("://", f"://{user}:{password}@", 1) if user or password else url

@@ -1,4 +1,4 @@
-"""Gets a wheel that fits for everything that is missing, and only then installs them."""
+"""Gets a fitting wheel for every missing package, and only then installs them."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from ..config.pyproject import marker_holds
 from . import wheels
 from .candidate import Candidate, dependency_closure
 from .freshness import is_built_from
+from .get_wheel import get_wheel
 from .installed import Receipt
-from .making import make
 from .metadata import with_undeclared
 from .outcome import BUILT, FAILED, KEPT, Outcome
 from .package import Package
-from .published import Published
+from .published import PublishedWheels
 from .resolution import Resolution
 from .workspace import Workspace
 
@@ -30,13 +30,18 @@ _MOST_ROUNDS = 50
 class Installation:
     def __init__(self, workspace: Workspace, resolution: Resolution, dry_run: bool = False) -> None:
         self._workspace, self._resolution, self._dry_run = workspace, resolution, dry_run
-        self._published = Published(workspace, resolution, dry_run)
+        self._published = PublishedWheels(workspace, resolution, dry_run)
         self._candidates: dict[str, Candidate] = {}  # by name, each after what it needs
         self._outcomes: dict[Candidate, Outcome] = {}
         self._receipts: dict[Candidate, Receipt | None] = {}
 
     def prepare(self) -> list[Outcome]:
-        """Resolve, fetch and build. Each of those can teach something that needs another round."""
+        """Resolve, fetch and build until every package has an outcome, and return the outcomes.
+
+        Resolution is repeated if a published wheel is rejected, or a built wheel has new
+        requirements. A source whose setup.py could not import a module is retried once more has
+        been built.
+        """
         resolution = self._resolution
         resolution.prepare()
         for _ in range(_MOST_ROUNDS):
@@ -60,24 +65,30 @@ class Installation:
         raise BuildError("the packages' requirements change with each build. Pin their versions.")
 
     def _require_writable_target(self) -> None:
-        """Let pip refuse now, and not after hours of compiling, as it does for Debian's Python."""
+        """Fail now, and not after hours of compiling, if pip would refuse to install here.
+
+        It does so for Debian's own Python.
+        """
         with self._workspace.progress.task("pip", "checking the target", is_brief=True):
             self._resolution.pip.install(self._workspace.scratch, {}, dry_run=True)
 
-    def _builds_with(self, candidate: Candidate) -> list[str]:
+    def _build_requirements(self, candidate: Candidate) -> list[str]:
         return (
             [] if candidate.is_wheel else self._resolution.package_of(candidate).build_requirements
         )
 
     def _in_order(self, candidates: Sequence[Candidate]) -> dict[str, Candidate]:
-        """Put each after what it needs. In a cycle, only what it needs for its build counts."""
+        """Return the candidates by name, each after its dependencies.
+
+        In a cycle, build requirements go first and other dependencies give way.
+        """
         unvisited, ordered = {each.name: each for each in candidates}, {}
 
         def visit(name: str, waiting: set[str]) -> None:
             each = unvisited.get(name)
-            if each and waiting.isdisjoint(self._builds_with(each)):
+            if each and waiting.isdisjoint(self._build_requirements(each)):
                 del unvisited[name]
-                for needed in (*self._builds_with(each), *each.dependencies):
+                for needed in (*self._build_requirements(each), *each.dependencies):
                     visit(needed, {*waiting, name})
                 ordered[name] = each
 
@@ -86,31 +97,32 @@ class Installation:
         return ordered
 
     def _get_wheels(self) -> bool:
-        """Fetch, build and load in order. Return False as soon as pip must be asked again."""
+        """Fetch, build and load in order. Return False as soon as resolution must be repeated."""
         resolution, candidates = self._resolution, self._candidates.values()
-        lessons = resolution.lessons
+        revision = resolution.revision
         new = [each for each in candidates if each.is_wheel and each not in self._outcomes]
         self._outcomes |= self._published.fetch(new)
         for each in candidates:
-            if resolution.lessons != lessons:
+            if resolution.revision != revision:
                 break
             if each in self._published.unloaded:
                 self._published.load(each, self._outcomes[each])
             elif each not in self._outcomes:
                 self._outcomes[each] = self._make(each, resolution.package_of(each))
-        return resolution.lessons == lessons
+        return resolution.revision == revision
 
     def _has_failed(self, name: str) -> bool:
         candidate = self._candidates.get(name)
         return candidate in self._outcomes and self._outcomes[candidate].result == FAILED
 
     def _make(self, candidate: Candidate, package: Package) -> Outcome:
+        """Get a source's wheel from the cache or by a build, stage it, and return the outcome."""
         workspace, resolution, dry_run = self._workspace, self._resolution, self._dry_run
         if self._is_installed(candidate, package):
             return candidate.outcome(KEPT, "already installed")
         if failed := next(filter(self._has_failed, package.build_requirements), None):
             return candidate.outcome(FAILED, f"its build needs {failed}, which has failed.")
-        package.spelling = candidate.spelling
+        package.stamp_source = candidate.stamp_source
         provided = [each.name for each in self._receipts]
         fetch = workspace.installs or workspace.isolated
         title = f"{candidate.name} {candidate.version}"
@@ -118,8 +130,10 @@ class Installation:
             with workspace.progress.task(
                 title, "looking" if dry_run else "building", is_brief=dry_run
             ) as task:
-                neighbours = self._neighbours(candidate)
-                made = make(workspace, package, neighbours, provided, dry_run=dry_run, fetch=fetch)
+                neighbours = self._built_dependencies(candidate)
+                made = get_wheel(
+                    workspace, package, neighbours, provided, dry_run=dry_run, fetch=fetch
+                )
                 task.outcome = "built" if made.result == BUILT else "from the cache"
         except BuildError as error:
             return replace(candidate.outcome(FAILED, str(error)), log=task.log)
@@ -131,7 +145,7 @@ class Installation:
         return replace(candidate.outcome(made.result, why or made.reason), wheel=made.wheel)
 
     def _is_installed(self, candidate: Candidate, package: Package) -> bool:
-        """Whether a source that had to be fetched has turned out to be the installed one."""
+        """Whether a fetched source has turned out to be the same as the installed build's."""
         old, resolution = self._workspace.installed.get(candidate.name), self._resolution
         if not (old and old.receipt and self._workspace.installs):
             return False
@@ -143,10 +157,13 @@ class Installation:
         )
         return is_same and is_built_from(self._workspace, old.receipt, package)
 
-    def _neighbours(self, candidate: Candidate) -> dict[str, str]:
-        """Return the sources of the packages that it needs and that we build, now or earlier."""
+    def _built_dependencies(self, candidate: Candidate) -> dict[str, str]:
+        """Return the source digests of its dependencies that we build, now or earlier, by name."""
         found = {}
-        for name in (*self._builds_with(candidate), *(each.name for each in candidate.needs())):
+        for name in (
+            *self._build_requirements(candidate),
+            *(each.name for each in candidate.needs()),
+        ):
             new, old = self._candidates.get(name), self._workspace.installed.get(name)
             if new and not new.is_wheel:
                 found[name] = self._resolution.package_of(new).digest
@@ -155,15 +172,15 @@ class Installation:
         return found
 
     def _note_requirements(self, package: Package, wheel: Path) -> None:
-        """Tell the resolution if a wheel needs more than its source had said."""
+        """Tell the resolution if a wheel has requirements that its source's metadata lacked."""
         expected = package.requirements
         package.note_metadata(with_undeclared(self._workspace, package, wheels.metadata_of(wheel)))
         if self._workspace.installs and not package.requirements <= expected:
-            self._resolution.true_metadata[package.digest] = package.metadata
+            self._resolution.wheel_metadata[package.digest] = package.metadata
 
     def install(self) -> int:
         """Install what has a wheel and needs nothing that has failed. Return how many."""
-        folder, versions, ready = self._workspace.scratch / "install", {}, self._ready()
+        folder, versions, ready = self._workspace.scratch / "install", {}, self._installable()
         folder.mkdir()
         for each in (each for each in self._candidates.values() if each.name in ready):
             if wheel := self._outcomes[each].wheel:
@@ -171,7 +188,7 @@ class Installation:
                 origin = each.origin if each.is_direct else None
                 if not each.is_wheel and self._resolution.package_of(each).editable:
                     origin = {**each.origin, "dir_info": {"editable": True}}
-                wheels.label(wheel, origin, self._receipts.get(each))
+                wheels.add_records(wheel, origin, self._receipts.get(each))
                 versions[each.name] = str(parse_wheel_filename(wheel.name)[1])
         if versions:
             with (
@@ -182,8 +199,11 @@ class Installation:
             self._warn_of_broken_requirements(versions)
         return len(versions)
 
-    def _ready(self) -> set[str]:
-        """Return the requested packages of which nothing has failed, and what they need."""
+    def _installable(self) -> set[str]:
+        """Return the names to install: requested packages with no failed dependency, and those.
+
+        A requested package whose dependency has failed is marked as failed too.
+        """
         candidates, ready = self._candidates, set()
         if not any(map(self._has_failed, candidates)):
             return set(candidates)

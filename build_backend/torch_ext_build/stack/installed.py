@@ -30,7 +30,7 @@ RECEIPT_FORMAT = 1
 
 @dataclass(frozen=True)
 class Recipe:
-    """What a user has asked of a build."""
+    """The settings and variables that the user gave for a build, which a rebuild repeats."""
 
     settings: Mapping[str, str] = field(default_factory=dict)
     backend_settings: Mapping[str, str | list[str]] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Receipt:
-    """How a distribution was built. It lies in its dist-info folder."""
+    """The record of how `install` built a distribution, kept in its dist-info folder."""
 
     source: str  # a digest of its files
     torch: Mapping[str, Any]  # its identity
@@ -47,7 +47,7 @@ class Receipt:
     archs: str  # as they were asked for, or of the GPUs that were visible
     recipe: Recipe
     inputs: Inputs
-    neighbours: Mapping[str, str]  # the sources of its dependencies that we have built
+    neighbours: Mapping[str, str]  # the source digests of its dependencies that we have built
     modules: Sequence[str]  # that an editable install has in its folder
     settings: Mapping[str, str]  # in effect, whether from the user, the project or a default
 
@@ -57,6 +57,8 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Installed:
+    """One installed distribution."""
+
     info: Path  # its dist-info or egg-info
 
     @cached_property
@@ -112,7 +114,7 @@ class Installed:
 
     @cached_property
     def wheel_command(self) -> dict[str, Any]:
-        """What its stamp says of the `torch-ext-build wheel` that made it, if one did."""
+        """The `torch-ext-build wheel` arguments in its stamp, if that command made it."""
         for name in (name for name in self.file_names if os.path.basename(name) == STAMP_NAME):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 return dict(json.loads((self.info.parent / name).read_bytes())["wheel_command"])
@@ -136,7 +138,7 @@ class Installed:
 
     @property
     def lost_binary(self) -> str | None:
-        """One that is gone, as after `git clean` in an editable's folder."""
+        """The name of a binary that is missing, as after `git clean` in an editable's folder."""
         folder, names = self.info.parent, [name for name in self.file_names if name.endswith(".so")]
         if self.receipt and self.receipt.modules and self.folder:
             folder, names = self.folder, list(self.receipt.modules)
@@ -152,7 +154,7 @@ class Installed:
 
 
 def origin_url(origin: Mapping[str, Any]) -> str:
-    """Return what a direct_url.json describes as pip spells it, a repository at its commit."""
+    """Return a direct_url.json as a pip URL, with a repository pinned to its commit."""
     url = str(origin.get("url", ""))
     if vcs := origin.get("vcs_info"):
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
@@ -170,7 +172,7 @@ def installed_in(python: Interpreter) -> dict[str, Installed]:
 
 
 def dependencies_among(installed: Mapping[str, Installed], sources: Iterable[Source]) -> list[str]:
-    """Return the installed distributions that the named sources are or need."""
+    """Return the installed distributions that the sources name or need, apart from torch."""
     pending = [(s.name, extra) for s in sources for extra in ("", *s.extras.strip("[]").split(","))]
     seen: dict[tuple[str, str], None] = {}
     for name, extra in pending:  # grows as it goes

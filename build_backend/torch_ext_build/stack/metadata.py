@@ -13,7 +13,7 @@ from .package import Package
 from .workspace import Workspace
 
 
-def describe(workspace: Workspace, package: Package, *, needs_dependencies: bool) -> str:
+def source_metadata(workspace: Workspace, package: Package, *, needs_dependencies: bool) -> str:
     """Return a package's METADATA, with the requirements that its habits add."""
     static = package.root / "PKG-INFO"
     is_sdist = package.top is not None and static.is_file()
@@ -38,14 +38,15 @@ def _has_fixed_requirements(path: Path) -> bool:
 
 
 def _prepared_metadata(workspace: Workspace, package: Package) -> str:
-    for _ in range(2):  # again if its name was misjudged, and so its habits
+    """Return the METADATA from the project's backend."""
+    for _ in range(2):  # again if the guessed name was wrong, and so were its habits
         assumed = workspace.habits.get(package.name), workspace.recipe_of(package.name)
         with builder_for(
             workspace, package, provided=workspace.extensions_among(package.build_requirements)
         ) as builder:
             builder.relax_cuda_setting()
             has_cuda = bool(workspace.torch.cuda) and builder.request.settings.cuda.value != "off"
-            builder.follow_habits(cuda=has_cuda, force_build=True)
+            builder.apply_habits(cuda=has_cuda, force_build=True)
             text = builder.metadata()
         if assumed == (workspace.habits.get(package.name), workspace.recipe_of(package.name)):
             break
@@ -53,6 +54,7 @@ def _prepared_metadata(workspace: Workspace, package: Package) -> str:
 
 
 def with_undeclared(workspace: Workspace, package: Package, metadata: str) -> str:
+    """Return the METADATA's headers, with the requirements that the package's habits add."""
     headers = metadata.partition("\n\n")[0].rstrip("\n").split("\n")
     package.note_metadata(metadata)
     habits = workspace.habits.get(package.name)

@@ -1,4 +1,4 @@
-"""What has become of each package, and the table that says so."""
+"""The outcome for each package, and the table that reports them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ class Outcome:
 
 
 def table(outcomes: Iterable[Outcome], *, dry_run: bool) -> str:
-    """Return a row for each package, and then each failure. Only a dry run lists the minor ones."""
+    """Return a row for each package, and then each failure's error.
+
+    Ordinary dependencies get rows only in a dry run, and otherwise share one line.
+    """
     outcomes, words = list(outcomes), _INTENTIONS if dry_run else _RESULTS
     rows = [
         (each.name, each.version, words[each.result], each.source, _first_line(each))

@@ -19,7 +19,7 @@ from .._util.files import read_text
 from ..binary.wheel import read_metadata
 from ..config import ConfigSettings
 from ..config.pyproject import Project, folder_name, load_project, requirements_among
-from ..pipeline.inputs import Places
+from ..pipeline.inputs import PathRoots
 from ..pipeline.source_tree import SourceTree, digest_of
 
 BARE_URL_FOLDER = "pip-req-build-"  # starts the name of pip's folder for a URL with no name
@@ -29,10 +29,12 @@ _NAME_BEFORE_VERSION = re.compile(r"""\bname\s*=\s*["']([\w.-]+)["'],\s*version\
 
 @dataclass
 class Package:
+    """A project's source folder, and what is known of it so far."""
+
     root: Path
-    top: Path | None  # of a fetched source, of which `root` may be a subdirectory
+    top: Path | None  # a fetched source's top folder, or None for the user's own folder
     cache: Path
-    spelling: str = "."  # how the stamp names it
+    stamp_source: str = "."  # how the stamp names it
     backend_settings: ConfigSettings = field(default_factory=dict)
     editable: bool = False
     metadata: str = ""
@@ -73,11 +75,13 @@ class Package:
 
     @property
     def label(self) -> str:
+        """A name for messages: from its files, or else its folder's."""
         is_random = self.root.name.startswith(BARE_URL_FOLDER)
         return self._static_name or ("" if is_random else folder_name(self.root))
 
     @cached_property
     def _static_name(self) -> str:
+        """The name in PKG-INFO, pyproject.toml or the text of setup.py, if there is one."""
         if (self.root / "PKG-INFO").is_file():
             return read_metadata(self.root / "PKG-INFO").get("Name", "")
         script = read_text(self.root / "setup.py")
@@ -92,32 +96,32 @@ class Package:
 
     @cached_property
     def tree(self) -> SourceTree:
-        """The source as it was before any build."""
-        return self._read().without(self._products())
+        """The source files as first read, without the outputs of earlier builds."""
+        return self._read().without(self._outputs())
 
     @property
     def digest(self) -> str:
         return digest_of(self.tree.digest, str(self.root.relative_to(self.top or self.root)))
 
-    def places(self, sites: Sequence[Path]) -> Places:
-        return Places(self.top or self.root, sites, not self.top)
+    def places(self, sites: Sequence[Path]) -> PathRoots:
+        return PathRoots(self.top or self.root, sites, not self.top)
 
     def _read(self) -> SourceTree:
         return SourceTree.read(self.top or self.root, [self.cache.parent], may_give_up=not self.top)
 
     @property
-    def _products_file(self) -> Path:
+    def _outputs_file(self) -> Path:
         return self.cache / "folders" / f"{digest_of(str(self.root))}.json"
 
-    def _products(self) -> dict[str, str]:
-        """Return the files that earlier builds have left in the user's folder."""
+    def _outputs(self) -> dict[str, str]:
+        """Return the fingerprints of the files that earlier builds left in the user's folder."""
         with contextlib.suppress(OSError, ValueError, TypeError):
-            return {} if self.top else dict(json.loads(self._products_file.read_bytes()))
+            return {} if self.top else dict(json.loads(self._outputs_file.read_bytes()))
         return {}
 
     @contextlib.contextmanager
-    def noting_products(self) -> Iterator[None]:
-        """Keep what a build writes into the user's folder from counting as a change of source."""
+    def tracking_outputs(self) -> Iterator[None]:
+        """Record the files that a build in this block adds, so that they do not count as source."""
         sources = self.tree.files
         try:
             yield
@@ -127,9 +131,9 @@ class Package:
                 new = {name: mark for name, mark in after.files.items() if name not in sources}
                 self._was_edited = after.without(new).digest != self.tree.digest
                 with contextlib.suppress(OSError):
-                    self._products_file.parent.mkdir(parents=True, exist_ok=True)
-                    self._products_file.write_text(json.dumps(new), encoding="utf-8")
+                    self._outputs_file.parent.mkdir(parents=True, exist_ok=True)
+                    self._outputs_file.write_text(json.dumps(new), encoding="utf-8")
 
     def has_changed(self) -> bool:
-        """Whether a file of the user's differs from `tree`, so that a wheel matches neither."""
+        """Whether the user's files changed during a build, or were too many to read."""
         return self._was_edited or not self.tree.is_whole

@@ -1,4 +1,4 @@
-"""pip, which resolves, fetches and installs. We tell it each source's metadata."""
+"""Runs pip to resolve, download and install. We supply each source's metadata."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from .._util.process import follow
 from .._util.run import SCRIPTS
 from ..discover.frontend import this_process
 from ..discover.installers.pip_config import pip_defaults
-from ..runtime.describe_backend import ANSWER, QUESTION
-from .build_env import make_venv, pretend_torch
+from ..runtime.describe_backend import REPLY_FILE, REQUEST_FILE
+from .build_env import make_venv, write_fake_torch
 from .candidate import Candidate
 from .package import BARE_URL_FOLDER
 from .pip_errors import PipOutput
@@ -50,7 +50,10 @@ Describe = Callable[[Path, Path | None, dict[str, Any], Source | None], str]
 
 
 class Pip:
-    """Resolves in an empty venv, in which only the metadata of what may stay is linked."""
+    """pip, run for an empty venv that has only the metadata of the packages that may stay.
+
+    A .pth file there replaces every build backend with `runtime/describe_backend.py`.
+    """
 
     def __init__(self, workspace: Workspace) -> None:
         if importlib.util.find_spec("pip") is None:
@@ -62,12 +65,12 @@ class Pip:
         shutil.copyfile(SCRIPTS / "describe_backend.py", self._site / f"{_BACKEND}.py")
         (self._site / "describe.pth").write_text(_REDIRECT, encoding="ascii")
         (self._venv / "pip.conf").symlink_to(workspace.python.executable.parents[1] / "pip.conf")
-        pretend_torch(self._site, workspace.protected["torch"])
+        write_fake_torch(self._site, workspace.protected["torch"])
         self._defaults = pip_defaults(this_process(), "install", self._venv, isolated=False)
         self._share_downloads()
 
     def _share_downloads(self) -> None:
-        """Use the downloads in pip's cache, but not the wheels that it has built for some torch."""
+        """Share pip's HTTP cache, but not its built wheels, which may be for another torch."""
         (self._venv / "cache").mkdir()
         defaults = self._defaults
         cache = Path(
@@ -87,9 +90,10 @@ class Pip:
         visible: Collection[str],
         describe: Describe,
     ) -> list[Candidate]:
-        """Return what is missing, if the `visible` distributions stay. Raises ResolveError.
+        """Return what pip would install, given the `visible` distributions. Raises ResolveError.
 
-        `limits` are more constraints, each with what an error is to say of it.
+        `limits` maps further constraints to their explanations in an error. `describe` is called
+        for the metadata of each source that pip fetches, while pip waits.
         """
         for link in filter(Path.is_symlink, self._site.iterdir()):
             link.unlink()
@@ -97,18 +101,18 @@ class Pip:
             (self._site / info.name).symlink_to(info)
         report, output = self._venv / "report.json", PipOutput(sources, limits)
 
-        def answer() -> None:
-            if not (question := self._venv / QUESTION).exists():
+        def reply() -> None:
+            if not (request := self._venv / REQUEST_FILE).exists():
                 return
-            asked = json.loads(question.read_bytes())
-            question.unlink()
+            asked = json.loads(request.read_bytes())
+            request.unlink()
             folder = Path(asked["folder"])
             metadata = ""
             with output.describing():
                 metadata = describe(folder, self._top_of(folder), asked["config"], output.current)
                 output.note_described(metadata)
-            (self._venv / f"{ANSWER}.new").write_text(metadata, encoding="utf-8")
-            (self._venv / f"{ANSWER}.new").replace(self._venv / ANSWER)
+            (self._venv / f"{REPLY_FILE}.new").write_text(metadata, encoding="utf-8")
+            (self._venv / f"{REPLY_FILE}.new").replace(self._venv / REPLY_FILE)
 
         arguments = [
             *("install", "--dry-run", "--no-clean", "--no-build-isolation", "--use-pep517"),
@@ -116,7 +120,7 @@ class Pip:
             *("-r", self._file("requirements.txt", (source.line for source in sources))),
             *("-c", self._file("constraints.txt", [*constraints, *limits])),
         ]
-        if self._run_in_venv(arguments, output, answer):
+        if self._run_in_venv(arguments, output, reply):
             raise output.error()
         return list(map(Candidate.from_report, json.loads(report.read_bytes())["install"]))
 
@@ -129,7 +133,7 @@ class Pip:
         return list(Path(folder).glob("*.whl"))
 
     def install(self, folder: Path, versions: Mapping[str, str], *, dry_run: bool = False) -> None:
-        """Install wheels from a folder. By name, so that pip records no origin of its own."""
+        """Install wheels from a folder, by name, so that pip keeps our direct_url.json."""
         python, output = self._workspace.python, PipOutput([], {})
         for option in self._defaults.keys() & {"--target", "--prefix", "--root"}:
             raise BuildError(

@@ -1,4 +1,4 @@
-"""Reads pip's output, to say why it has failed and which source is to blame."""
+"""Reads pip's output, to explain a failure and to find the source that caused it."""
 
 from __future__ import annotations
 
@@ -25,11 +25,13 @@ _VERSIONS_SHOWN = 5
 
 
 class ResolveError(BuildError):
+    """pip could not resolve or fetch something."""
+
     def __init__(
         self, text: str, source: Source | None, *, missing: str = "", is_conflict: bool = False
     ) -> None:
         super().__init__(text)
-        self.source = source  # without which the others may be resolved
+        self.source = source  # the one to blame: the others may resolve without it
         self.missing = missing  # a package of which no index has a fitting version
         self.is_conflict = is_conflict
 
@@ -46,6 +48,7 @@ class PipOutput:
         self._own_error: BuildError | None = None
 
     def follow(self, lines: Sequence[str]) -> None:
+        """Keep pip's lines, and track which of the user's sources each step is for."""
         self._lines += lines
         for step, text in (found.groups() for found in filter(None, map(_STEP.match, lines))):
             path = text.partition(" (from ")[0]
@@ -65,22 +68,25 @@ class PipOutput:
             self._note(word)
 
     def _note(self, name: str) -> None:
+        """Attribute a package to the current source, unless another has needed it first."""
         if self.current:
             self._needed_by.setdefault(canonicalize_name(name), self.current)
 
     def note_described(self, metadata: str) -> None:
+        """Attribute a project and its requirements to the current source."""
         for name in re.findall(rf"(?m)^(?:Name|Requires-Dist): *{_NAME}", metadata):
             self._note(name)
 
     @contextlib.contextmanager
     def describing(self) -> Iterator[None]:
-        """Keep our own error, which says more than what pip makes of it."""
+        """Catch a BuildError from making metadata, to report it in place of pip's vaguer error."""
         try:
             yield
         except BuildError as error:
             self._own_error = error
 
     def error(self) -> ResolveError:
+        """Return the error for a failed run of pip."""
         if self._own_error:
             return ResolveError(str(self._own_error), self.current)
         if "The conflict is caused by:" in self._lines:
@@ -89,7 +95,7 @@ class PipOutput:
             )
         if found := next(filter(None, map(_NOT_FOUND.search, self._lines)), None):
             return self._not_found(*found.groups())
-        # git says more than pip does of it.
+        # git's own errors come first, as they say more than pip's.
         patterns = (
             r" *fatal: (.*)",
             r" *error: (pathspec.*)",
@@ -117,12 +123,15 @@ class PipOutput:
                 gone = canonicalize_name(name)
                 return ResolveError(f"it needs {gone}, which has failed.", source, missing=gone)
             if canonicalize_name(name) in self._limits:
-                return self._held(asked, canonicalize_name(name), source)
+                return self._torch_conflict(asked, canonicalize_name(name), source)
             limits.append(f"a constraint is {name}{specifier}")
         text = f"the requirements conflict: {'; '.join([*asked[:5], *limits])}. Loosen one."
         return ResolveError(text, source, is_conflict=True)
 
-    def _held(self, asked: Sequence[str], name: str, source: Source | None) -> ResolveError:
+    def _torch_conflict(
+        self, asked: Sequence[str], name: str, source: Source | None
+    ) -> ResolveError:
+        """Return the error for a requirement that conflicts with torch or with what torch needs."""
         text = (
             f"{' and '.join(asked[:3])}, but {' and '.join(self._limits[name])}, and torch is "
             "never changed here. Ask for a version that accepts that, or change torch first."
@@ -134,7 +143,7 @@ class PipOutput:
         source = self._needed_by.get(canonicalize_name(parent or name))
         if name in self._limits:
             asking = f"{parent} depends on" if parent else "you ask for"
-            return self._held([f"{asking} {wanted}"], name, source)
+            return self._torch_conflict([f"{asking} {wanted}"], name, source)
         needed = f", which {parent} needs" if parent else ""
         text = f"no index has {wanted}{needed}"
         if trouble := next(filter(None, map(_NETWORK.match, reversed(self._lines))), None):

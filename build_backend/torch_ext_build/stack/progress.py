@@ -52,7 +52,10 @@ class Progress(Sink):
 
     @contextlib.contextmanager
     def task(self, name: str, doing: str, *, is_brief: bool = False) -> Iterator[Task]:
-        """Follow one step. A brief one leaves no line on a terminal, and no log if it works."""
+        """Show one step, and log its output.
+
+        A brief step leaves no line on a terminal, and no log if it succeeds.
+        """
         task = Task(self, redact(name), doing)
         try:
             with logging_to(task):
@@ -67,6 +70,8 @@ class Progress(Sink):
 
 
 class Task(Sink):
+    """One step's log sink: it writes the log file, counts compiled files, and shows progress."""
+
     def __init__(self, progress: Progress, name: str, doing: str) -> None:
         self._progress, self._name, self._doing = progress, name, doing
         self.outcome, self.keeps_log = "done", False
@@ -95,7 +100,7 @@ class Task(Sink):
             rows.update(self._row, state=self._state(self._doing))
         elif now - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = now
-            self._say(self._doing)
+            self._print_state(self._doing)
 
     def note(self, error: BaseException) -> None:
         if self.log and str(error):
@@ -106,9 +111,9 @@ class Task(Sink):
         if rows and self._row is not None:
             rows.update(self._row, state=self._state(outcome), completed=1, visible=not is_brief)
         elif not is_brief:
-            self._say(outcome)
+            self._print_state(outcome)
 
-    def _say(self, word: str) -> None:
+    def _print_state(self, word: str) -> None:
         elapsed = format_seconds(time.monotonic() - self._start)
         self._progress.message(f"{self._name}: {self._state(word)}, {elapsed}", important=False)
 
@@ -119,6 +124,7 @@ class Task(Sink):
         return f"{word}, {done} file{'s' * (done > 1)}" if done else word
 
     def _count(self, line: str) -> None:
+        """Update the count of compiled files from a line of ninja, make or setuptools."""
         if found := _NINJA.match(line):
             if int(found[1]) <= self._done:  # another run of ninja, for the next module
                 self._earlier += self._done
@@ -127,7 +133,7 @@ class Task(Sink):
             self._earlier += 1
 
     def _pass_on_own_message(self, line: str) -> None:
-        """Show what our own backend says as the project's, in a child."""
+        """Show the messages of our own backend, when it runs as the project's in a child."""
         is_first = line.startswith(PREFIX)
         self._is_in_message = is_first or (self._is_in_message and line[:1] == " ")
         is_wanted = self._progress.shows_plans or line.startswith(PREFIX + SUMMARY_START)

@@ -1,4 +1,4 @@
-"""Fetches published wheels, and turns down those that do not fit this torch."""
+"""Downloads published wheels, and rejects those that do not fit this torch."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.utils import parse_wheel_filename
 
-from .._util.environ import variables_set
+from .._util.environ import patched_environ
 from .._util.log import log
 from ..config.settings import Settings
 from ..discover.target import STAGE_VARIABLE
@@ -23,13 +23,16 @@ _NEEDS_LIBRARY = re.compile(r" lib(?!cu|torch|c10)\S+: cannot open shared object
 
 
 @dataclass
-class Published:
-    """What it turns down goes into the resolution's `rejected`, so that an sdist is sought."""
+class PublishedWheels:
+    """The published wheels of one command.
+
+    A rejected one is added to the resolution's `rejected`, so that pip looks for an sdist.
+    """
 
     workspace: Workspace
     resolution: Resolution
     dry_run: bool
-    unloaded: set[Candidate] = field(default_factory=set)  # these wait for their dependencies
+    unloaded: set[Candidate] = field(default_factory=set)  # to load after their dependencies
 
     def fetch(self, candidates: Sequence[Candidate]) -> dict[Candidate, Outcome]:
         """Download and audit wheels. A dry run fetches only those that may use torch."""
@@ -49,10 +52,10 @@ class Published:
 
     def _may_use_torch(self, candidate: Candidate) -> bool:
         is_likely = candidate.is_requested or "torch" in candidate.dependencies
-        return candidate.name in self.workspace.natives or (is_likely and not candidate.is_pure)
+        return candidate.name in self.workspace.extensions or (is_likely and not candidate.is_pure)
 
     def _lines(self, candidates: Sequence[Candidate]) -> list[str]:
-        """Return requirements for the very files that pip has chosen."""
+        """Return requirement lines for exactly the files that pip has chosen."""
         lines = []
         has_hashes = all(each.sha256 for each in candidates)  # pip wants all or none
         for each in candidates:
@@ -63,6 +66,7 @@ class Published:
         return lines
 
     def _audit(self, candidate: Candidate, outcome: Outcome, wheel: Path) -> None:
+        """Audit a downloaded wheel, and then reject it, stage it, or queue it for a trial load."""
         workspace, habits = self.workspace, self.workspace.habits.get(candidate.name)
         uses_torch, problem = wheels.inspect_published(workspace, wheel, candidate.version)
         if habits and habits.source and not uses_torch and not candidate.is_direct:
@@ -80,7 +84,7 @@ class Published:
             wheels.stage(workspace, wheel)
 
     def load(self, candidate: Candidate, outcome: Outcome) -> None:
-        """Give a wheel its trial load, and stage it."""
+        """Trial-load a wheel, and then stage it or reject it."""
         workspace = self.workspace
         assert outcome.wheel is not None
         self.unloaded.remove(candidate)
@@ -90,7 +94,7 @@ class Published:
         )
         with (
             workspace.progress.task(candidate.name, "loading", is_brief=True),
-            variables_set({STAGE_VARIABLE: str(workspace.stage)}),
+            patched_environ({STAGE_VARIABLE: str(workspace.stage)}),
         ):
             failure = wheels.load_failure(workspace, outcome.wheel, request, request.plan())
         if failure and _NEEDS_LIBRARY.search(failure):  # such as FFmpeg, which no rebuild brings

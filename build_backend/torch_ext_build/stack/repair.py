@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ..binary.files import installed_binaries
-from .freshness import installed_misfit, misfit
+from .freshness import incompatibility, installed_incompatibility
 from .installed import Installed, Recipe, origin_url
 from .sources import Source, parse_source
 from .workspace import Workspace
@@ -15,6 +15,8 @@ _NAME_IT = "Name its source: torch-ext-build install SOURCE"
 
 @dataclass(frozen=True)
 class Broken:
+    """An installed distribution, or a stray binary, that does not fit the target's torch."""
+
     name: str
     version: str
     reason: str
@@ -29,21 +31,21 @@ def find_broken(workspace: Workspace) -> list[Broken]:
     for each in workspace.installed.values():
         if each.name in workspace.protected:
             continue
-        if reason := installed_misfit(workspace, each):
+        if reason := installed_incompatibility(workspace, each):
             source = _source_of(workspace, each)
             if isinstance(source, Source):
                 found.append(Broken(each.name, each.version, reason, source, "", each.recipe))
             else:
                 found.append(Broken(each.name, each.version, reason, None, source))
     for name, path in installed_binaries(workspace.python).items():
-        if path not in owned and (reason := misfit(workspace, {name: path}, "")):
+        if path not in owned and (reason := incompatibility(workspace, {name: path}, "")):
             obstacle = f"no installed distribution lists {path}. Remove it, or build it again."
             found.append(Broken(name, "", reason, None, obstacle))
     return found
 
 
 def _source_of(workspace: Workspace, installed: Installed) -> Source | str:
-    """Return its source, or else why it has none."""
+    """Return the source to rebuild a distribution from, or else the reason why there is none."""
     name, origin = installed.name, installed.origin
     habits = workspace.habits.get(name)
     if installed.text("INSTALLER").strip() in ("conda", "debian", "rpm"):
@@ -56,7 +58,7 @@ def _source_of(workspace: Workspace, installed: Installed) -> Source | str:
     made_from = str(installed.wheel_command.get("source", ""))
     if "==" in made_from or "://" in made_from:
         return replace(parse_source(made_from), name=name)
-    # On an index its name may be someone else's, and a folder or an sdist may have held anything.
+    # Never fall back on an index here: the package of that name may be someone else's.
     if made_from:
         what = "some folder" if made_from == "." else made_from
         return f"its wheel was built from {what}, whose place is not known. {_NAME_IT}"

@@ -1,4 +1,4 @@
-"""Reads the files given with -r, and refuses by line what it cannot use."""
+"""Reads the requirements files given with -r. Errors name the file and the line."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ _FOR_RESOLVING = (
     "--only-final",
     "--all-releases",
 )
-_NEEDLESS = ("--use-feature", "--no-build-isolation")
+_IGNORED = ("--use-feature", "--no-build-isolation")
 
 
 @dataclass
 class Wanted:
-    """What a command has asked for."""
+    """The sources, constraints and index options that a command was given."""
 
     sources: list[Source] = field(default_factory=list)
     constraints: list[str] = field(default_factory=list)
@@ -67,7 +67,7 @@ class Wanted:
         self._open_files.pop()
 
     def add_editable(self, text: str) -> None:
-        """Add a folder. A repository, as `pip freeze` writes a clone, is built like any other."""
+        """Add an -e source. Only a folder is editable: a repository is built like any other."""
         source = parse_source(text, names=())
         self.sources.append(replace(source, editable=bool(source.path and source.path.is_dir())))
 
@@ -76,13 +76,14 @@ class Wanted:
             raise BuildError(f"the variable {unset[1]} is not set. Set it, or change the line.")
         text, *options = re.split(r"(?:^|\s)(?=-)", line, maxsplit=1)
         if not text:
-            self._follow(line, folder)
+            self._read_options(line, folder)
         elif constraints:
             self.constraints.append(replace(parse_source(text), options="".join(options)).line)
         else:
             self.sources.append(replace(parse_source(text), options="".join(options)))
 
-    def _follow(self, line: str, folder: Path) -> None:
+    def _read_options(self, line: str, folder: Path) -> None:
+        """Apply a line of options, such as `-r FILE` or `--index-url URL`."""
         if editable := re.fullmatch(r"(?:-e\s*|--editable[\s=]+)(.+)", line):
             self.add_editable(re.sub(r"""^(["'])(.*)\1$""", r"\2", editable[1]))
             return
@@ -99,6 +100,6 @@ class Wanted:
                 self.index_options.append((option, as_url(value or "", base)))
             elif option in _FOR_INDEXES:
                 self.index_options.append((option, "1" if value is None else value))
-            elif option not in (*_FOR_RESOLVING, *_NEEDLESS):
+            elif option not in (*_FOR_RESOLVING, *_IGNORED):
                 raise BuildError(f"{option} is no option of a requirements file. Remove it.")
         self.resolver_options += arguments.only(_FOR_RESOLVING)

@@ -13,7 +13,7 @@ from .._util.files import DISK_FULL
 
 
 def unpack_sdist(sdist: Path, folder: Path) -> Path:
-    """Return the project's root within `folder`."""
+    """Unpack an sdist into `folder`, and return the project's root there."""
     if not sdist.exists():
         raise BuildError(f"{sdist} does not exist. Name a project's folder or its sdist file.")
     try:

@@ -1,4 +1,4 @@
-"""Sources as pip spells them: a path, a requirement or a URL."""
+"""Parses sources in pip's syntax: a path, a requirement or a URL."""
 
 from __future__ import annotations
 
@@ -69,13 +69,14 @@ class Source:
 
 
 def parse_source(text: str, *, names: Collection[str] | None = None) -> Source:
-    """Parse one source. A bare word is a path unless it is among `names`, or those are None.
+    """Parse one source.
 
-    That keeps a mistyped folder from fetching a stranger's package.
+    With `names`, a bare word is a path unless it is among them, so that a mistyped folder never
+    fetches a stranger's package. Without `names`, as in a requirements file, it is a package.
     """
     typed = text = text.strip()
     if os.path.exists(text) and (names is not None or _looks_like_path(text)):
-        return _located(typed, text)
+        return _parse_location(typed, text)
     is_url = bool(_URL.match(text) or _NAMED_URL.fullmatch(text))
     text, *markers = re.split(r"\s;|;\s" if is_url else ";", text, maxsplit=1)
     text, marker = text.strip(), "".join(markers).strip()
@@ -87,7 +88,7 @@ def parse_source(text: str, *, names: Collection[str] | None = None) -> Source:
     if re.match(r"git@[^/:]+:", text):
         raise BuildError(f"write {text} as pip does: git+ssh://{text.replace(':', '/', 1)}")
     if not _URL.match(text) and (named := _NAMED_URL.fullmatch(text)) and "/" in named[3]:
-        source = _located(typed, named[3])
+        source = _parse_location(typed, named[3])
         return replace(
             source, name=canonicalize_name(named[1]), extras=named[2] or "", marker=marker
         )
@@ -95,7 +96,7 @@ def parse_source(text: str, *, names: Collection[str] | None = None) -> Source:
     is_word = names is not None and re.fullmatch(r"[\w.-]*", bare)
     is_name = is_word and canonicalize_name(bare) in (names or ()) and not os.path.exists(bare)
     if _URL.match(text) or _looks_like_path(text) or (is_word and not is_name):
-        return replace(_located(typed, text), marker=marker)
+        return replace(_parse_location(typed, text), marker=marker)
     try:
         wanted = Requirement(text)
     except InvalidRequirement as error:
@@ -115,7 +116,8 @@ def _split_extras(text: str) -> tuple[str, str]:
     return (found[1], found[2] or "") if found and not os.path.exists(text) else (text, "")
 
 
-def _located(typed: str, text: str) -> Source:
+def _parse_location(typed: str, text: str) -> Source:
+    """Return the source for a path or a URL."""
     location, extras = _split_extras(text)
     if not _URL.match(location):
         path = Path(os.path.expanduser(location)) if location[:1] == "~" else Path(location)
@@ -153,7 +155,7 @@ def split_git_url(url: str) -> tuple[str, str]:
     return parts._replace(path=path).geturl(), unquote(ref)
 
 
-def place_of(url: str) -> str:
+def bare_url(url: str) -> str:
     """Return a URL as direct_url.json has it: with no credentials, ref or fragment."""
     url = split_git_url(url)[0] if url.startswith("git+") else url.partition("#")[0]
     return unquote(without_credentials(url)).rstrip("/")

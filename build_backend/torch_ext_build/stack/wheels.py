@@ -15,10 +15,10 @@ from ..binary.contents import Binaries
 from ..binary.files import SHARED_OBJECT, folder_binaries, unpacked_code
 from ..binary.wheel import UnpackedWheel, reading_wheel
 from ..model.plan import Plan
-from ..pipeline.guarding import Guarding
+from ..pipeline.build_audit import BuildAudit
+from ..pipeline.guards import GuardWriter
 from ..pipeline.request import Request
-from ..pipeline.verdict import Judge
-from .freshness import first_failure, lacking_gpus, misfit, without_alternatives
+from .freshness import first_failure, incompatibility, missing_gpu_code, without_alternatives
 from .installed import RECEIPT_NAME, Receipt
 from .workspace import Workspace
 
@@ -43,28 +43,32 @@ def has_binaries(wheel: Path) -> bool:
 
 
 def inspect_published(workspace: Workspace, wheel: Path, version: str) -> tuple[bool, str | None]:
-    """Return whether a wheel uses torch, and why it does not fit. None of its code runs."""
+    """Return whether a wheel uses torch, and why it does not fit, if so. No code of it runs."""
     with unpacked_code(wheel) as root:
         files = folder_binaries(root)
         if not workspace.auditor.audit(files):
             return False, None
-        return True, misfit(workspace, files, version) or lacking_gpus(workspace, files)
+        return True, incompatibility(workspace, files, version) or missing_gpu_code(
+            workspace, files
+        )
 
 
 def load_failure(workspace: Workspace, wheel: Path, request: Request, plan: Plan) -> str | None:
-    """Return why the binaries of a wheel that was not built just now fail to load, if they do."""
+    """Audit and trial-load a cached or published wheel, and return why it fails, if it does."""
     with scratch_folder() as scratch:
         unpacked = UnpackedWheel(wheel, scratch / "site-packages")
         files = without_alternatives(workspace, folder_binaries(unpacked.root))
         binaries = Binaries(files)
-        judge = Judge(request, plan, unpacked.metadata.get_all("Requires-Dist", []), compiled=True)
-        by_path = Guarding(unpacked, binaries, ()).is_loaded_by_path
-        verdicts = judge.verdicts(unpacked.root, files, binaries, by_path, borrow_site=True)
+        audit = BuildAudit(
+            request, plan, unpacked.metadata.get_all("Requires-Dist", []), compiled=True
+        )
+        by_path = GuardWriter(unpacked, binaries, ()).is_loaded_by_path
+        verdicts = audit.verdicts(unpacked.root, files, binaries, by_path, borrow_site=True)
         return first_failure(verdicts)
 
 
 def refuse_overwriting(workspace: Workspace, wheel: Path) -> None:
-    """Refuse a wheel with a file of what must not change, as cuDNN for another CUDA has."""
+    """Raise if a wheel would overwrite a protected library, as cuDNN for another CUDA does."""
     names = set(filter(SHARED_OBJECT.fullmatch, names_in(wheel)))
     if not any(name.startswith(("nvidia/", "torch/", "triton/")) for name in names):
         return
@@ -83,8 +87,8 @@ def stage(workspace: Workspace, wheel: Path) -> None:
         (workspace.stage / name).chmod(0o755)
 
 
-def label(wheel: Path, origin: Mapping[str, Any] | None, receipt: Receipt | None) -> None:
-    """Add the true origin and the receipt to a copy of ours. pip lists them in RECORD itself."""
+def add_records(wheel: Path, origin: Mapping[str, Any] | None, receipt: Receipt | None) -> None:
+    """Add direct_url.json and the receipt to our copy of a wheel. pip adds them to RECORD."""
     with zipfile.ZipFile(wheel, "a") as archive:
         folder = _dist_info(archive)
         if origin:
@@ -94,7 +98,7 @@ def label(wheel: Path, origin: Mapping[str, Any] | None, receipt: Receipt | None
 
 
 def deliver(wheel: Path, folder: Path) -> None:
-    """Copy a wheel into a folder, where it gets its name only when it is whole."""
+    """Copy a wheel into a folder atomically."""
     with scratch_folder(folder) as staging:
         shutil.copyfile(wheel, staging / wheel.name)
         (staging / wheel.name).replace(folder / wheel.name)

@@ -30,21 +30,22 @@ _CUDA_WHEEL = re.compile(r"nvidia-.*-cu\d+")
 
 @dataclass
 class Workspace:
-    request: Request  # for no project's build
-    config: ConfigSettings  # for each project's
+    request: Request  # the command's own, with no project
+    config: ConfigSettings  # passed to every project's build
     habits: Mapping[str, Habits]
     progress: Progress
     scratch: Path
     isolated: bool
-    natives: set[str]  # the packages that are known to be built for torch
+    extensions: set[str]  # the packages that are known to be built for torch
     installs: bool  # false for `wheel`, to which neither dependencies nor earlier builds matter
 
     def recipe_of(self, name: str) -> Recipe:
+        """Return the recipe of the installed build, which a rebuild by `install` repeats."""
         return self.installed[name].recipe if self.installs and name in self.installed else Recipe()
 
     def extensions_among(self, names: Iterable[str]) -> list[str]:
         """Return the names of known torch extensions, which pip could not build for this torch."""
-        return [name for name in names if name in self.natives]
+        return [name for name in names if name in self.extensions]
 
     @cached_property
     def _location(self) -> tuple[Interpreter, Path]:
@@ -102,7 +103,7 @@ class Workspace:
 
     @property
     def stage(self) -> Path:
-        """Holds what is to be installed. Builds and trial loads see it before the target."""
+        """The staging folder. Builds and trial loads see its packages ahead of the target's."""
         return self.scratch / "stage/site-packages"
 
     @property

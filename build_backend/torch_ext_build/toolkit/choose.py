@@ -1,4 +1,4 @@
-"""Chooses the toolkit of a build: the best one that is found and then proves to work."""
+"""Chooses a build's CUDA toolkit: the best one found that passes a test compile."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ from ..discover.compiler import host_compilers
 from ..discover.cuda import ToolkitFinder
 from ..model.facts import Facts, Toolkit
 from .fetch import fetched_toolkits
-from .proof import prove
+from .verify import verify_toolkit
 from .view import make_view
 
 
 def choose_toolkit(settings: Settings, facts: Facts) -> tuple[Toolkit | None, list[str]]:
-    """Return a toolkit that works, else the one that best explains why none does, and notices."""
+    """Return the best working toolkit, and notices about those that were passed over.
+
+    If none works, the one whose problem is the most useful to report is returned, if there is any.
+    """
     python, torch, cache = facts.target.interpreter, facts.torch, cache_folder(settings)
     hosts = host_compilers(facts.compilers, os.environ)
     finder = ToolkitFinder(python, os.environ, hosts[0])
@@ -29,14 +32,14 @@ def choose_toolkit(settings: Settings, facts: Facts) -> tuple[Toolkit | None, li
         if shares_runtime or settings.allow_cuda_mismatch.value:
             parent = program_folder(cache) / "views"
             view = make_view(toolkit, python if shares_runtime else None, parent)
-            proved = prove(toolkit, view, hosts, torch.cxx_standard)
-            if proved.problem is None:
+            tested = verify_toolkit(toolkit, view, hosts, torch.cxx_standard)
+            if tested.problem is None:
                 passed_over = [f"passed over {other.reason}: {other.problem}" for other in broken]
-                if found[0].major != proved.major:
+                if found[0].major != tested.major:
                     passed_over.append(
                         f"passed over {found[0].reason}: it is CUDA {found[0].version}"
                     )
-                return proved, [*finder.notices, *passed_over]
-            broken.append(proved)
+                return tested, [*finder.notices, *passed_over]
+            broken.append(tested)
     fetched = [toolkit for toolkit in broken if toolkit.is_fetched]
     return next(iter(fetched + broken + found), None), finder.notices

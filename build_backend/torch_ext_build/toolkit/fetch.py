@@ -1,4 +1,4 @@
-"""Fetches an nvcc of torch's CUDA version into the cache, with no root."""
+"""Fetches an nvcc of torch's CUDA version into the cache. It needs no root access."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ def _toolkits_folder(cache: Path) -> Path:
 
 
 def fetch_toolkit(cache: Path, cuda: str, python: Interpreter, frontend: Frontend) -> Path:
-    """Fetch from PyPI, or from conda-forge for CUDA 12, whose wheels hold no nvcc."""
+    """Fetch a toolkit into the cache unless it is there, and return its folder.
+
+    CUDA 13 and later come from PyPI. CUDA 12 comes from conda-forge, as its wheels hold no nvcc.
+    """
     major, minor = release_of(cuda)
     folder = _toolkits_folder(cache) / f"{major}.{minor}"
     environ = {**python.environ, "PIP_USER": "0", "PIP_REQUIRE_VIRTUALENV": "0"}

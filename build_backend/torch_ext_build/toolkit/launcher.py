@@ -1,4 +1,4 @@
-"""Installs the launcher for a plan, with the shims and variables that lead every compiler to it."""
+"""Installs the launcher for a plan, with the shims and variables that route compilers to it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ sys.path.append(__file__.rpartition("/")[0] + "/python")
 from {package}.launcher.main import main
 main({rules!a})
 """
-# CMake puts this before a compiler. One that the project names by its path is no shim.
+# CMake's compiler launcher. It catches a compiler that the project names by path, with no shim.
 _BEFORE_COMPILER = """#!/bin/sh
 case $1 in {home}/launchers/* | {home}/views/* | {home}/compilers/*) exec "$@";; esac
 exec "${{{variable}:-{folder}}}/launch" 1 "$@"
@@ -40,7 +40,9 @@ _CMAKE_LAUNCHERS = [
 
 @dataclass(frozen=True)
 class Launcher:
-    folder: Path  # its name is a digest of all that it does
+    """An installed copy of the launcher, with one plan's rules."""
+
+    folder: Path  # named by a digest of its code, rules and shims
     shims: Mapping[str, Path]  # by the variable that names each
 
     def build_key(self, plan: Plan, inputs: object) -> str:
@@ -53,12 +55,13 @@ class Launcher:
         return f"torch-{'.'.join(map(str, plan.torch.release))}-{digest}"
 
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """Return the variables that route a build's compilers through this launcher."""
         variables = {name: str(path) for name, path in self.shims.items()}
         for name in _CMAKE_LAUNCHERS:
             if Path(environ.get(name, "")).name in ("", *COMPILER_CACHES):
                 variables[name] = str(self.folder / "before-compiler")
-        # The launcher calls the compiler cache. One that a project puts before it must at
-        # least know that the same command gives another object under another plan.
+        # A project may run a compiler cache ahead of the launcher. That cache must hash the
+        # rules, since one command gives different objects under different plans.
         for name in CACHE_KEY_VARIABLES:
             variables[name] = prepend(self.folder / "main.py", environ.get(name))
         return {
@@ -71,7 +74,10 @@ class Launcher:
 
 
 def install_launcher(plan: Plan, home: Path, *, editable: bool, own_cmake: bool) -> Launcher:
-    """Copy the launcher out, as an editable install compiles again when the backend is gone."""
+    """Copy the launcher, its rules and its shims into `home`, unless they are there.
+
+    It is a copy because an editable install may compile again after the backend is gone.
+    """
     rules = launcher_rules(
         plan,
         home,

@@ -1,7 +1,7 @@
 """The toolkit view: one folder of links in the classic layout, which is every build's CUDA_HOME.
 
-It lies over a toolkit and the target's nvidia wheels, so nothing else needs to know how NVIDIA,
-conda, Debian and pip lay their files out.
+It merges a toolkit with the target's nvidia wheels, so that no other code needs to know how NVIDIA,
+conda, Debian and pip lay out their files.
 """
 
 from __future__ import annotations
@@ -21,16 +21,23 @@ _TOOLS = re.compile(
     r"ptxas|nvlink|fatbinary|cudafe\+\+|bin2c|crt|cuobjdump|nvdisasm|nvprune|cu\+\+filt|tileiras"
     r"|__nvcc_device_query|compute-sanitizer"
 )
-# CUDA's files, in a folder that holds the whole system's or a conda environment's.
-_AMONG_OTHERS = re.compile(
+# Matches CUDA's files in a folder that it shares, such as /usr/include or a conda environment's.
+_CUDA_FILE = re.compile(
     r"(lib)?(cu(da|blas|dnn|fft|file|fil|libos|pti|rand|solver|sparse|tensor|Complex)|nccl|npp|nv(?!me))"
     r".*|(cub|cccl|thrust|crt|stubs)|(cooperative_groups|sm_\d+_|device_|driver_|surface_|texture_).*"
     r"|(vector_(types|functions)|(builtin|library)_types|math_(constants|functions)|mma"
     r"|host_(config|defines)|channel_descriptor|common_functions|fatbinary_section)\.h(pp)?"
 )
-_SIGNS_OF_OTHERS = ("stdio.h", "zlib.h", "libc.so.6", "libz.so.1", "libgcc_s.so.1", "os-release")
+_SHARED_FOLDER_MARKERS = (
+    "stdio.h",
+    "zlib.h",
+    "libc.so.6",
+    "libz.so.1",
+    "libgcc_s.so.1",
+    "os-release",
+)
 # Since CUDA 13 the toolkit's wheels share nvidia/cu13. These have kept their own folders.
-_APART_FROM_TOOLKIT = ("cudnn", "nccl", "nvshmem", "cusparselt")
+_SEPARATE_WHEELS = ("cudnn", "nccl", "nvshmem", "cusparselt")
 _PROFILE = """TOP = $(_HERE_)/..
 CICC_PATH = $(TOP)/nvvm/bin
 NVVMIR_LIBRARY_DIR = $(TOP)/nvvm/libdevice
@@ -70,13 +77,14 @@ def _targets_prefixes(python: Interpreter, major: int) -> Iterator[Path]:
         for part in sorted(folder.glob("nvidia/*/")):
             is_newer_layout = re.fullmatch(r"cu\d+", part.name)
             fits = part.name == f"cu{major}" if is_newer_layout else major < 13
-            if fits or part.name in _APART_FROM_TOOLKIT:
+            if fits or part.name in _SEPARATE_WHEELS:
                 yield part
     if ((conda := python.executable.parent.parent) / "conda-meta").is_dir():
         yield from (*sorted(conda.glob("targets/*")), conda)
 
 
 def _links(toolkit: Toolkit, prefixes: list[Path]) -> dict[str, str]:
+    """Return the view's symlinks: each one's target, by its path in the view."""
     links = {VIEWS_NVCC: toolkit.nvcc, "lib": Path("lib64")}
 
     def add(folder: str, paths: Iterable[Path]) -> None:
@@ -120,11 +128,11 @@ def _entries(folders: Iterable[Path]) -> list[Path]:
     """Return CUDA's files in these folders."""
     entries = []
     for folder in filter(os.path.isdir, folders):
-        is_shared = any((folder / name).exists() for name in _SIGNS_OF_OTHERS)
+        is_shared = any((folder / name).exists() for name in _SHARED_FOLDER_MARKERS)
         names = (
             name
             for name in sorted(os.listdir(folder))
             if not name.startswith(("__init__", "__pyc"))
         )
-        entries += [folder / n for n in names if not is_shared or _AMONG_OTHERS.fullmatch(n)]
+        entries += [folder / n for n in names if not is_shared or _CUDA_FILE.fullmatch(n)]
     return [path for path in entries if path.exists()]

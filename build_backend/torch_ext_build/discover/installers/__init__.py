@@ -1,4 +1,4 @@
-"""What each installer's command means: where it installs, and which torch it ends with."""
+"""Interprets each installer's command: where it installs, and which torch it leaves there."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .uv_pip import UvPip
 
 
 def installer_for(frontend: Frontend) -> Installer:
-    """Return the reader of this front end's command."""
+    """Return the `Installer` that interprets this front end's command."""
     if frontend.is_uv:
         uv = Uv(frontend)
         return UvPip(frontend) if uv.command == "pip" else uv

@@ -23,7 +23,7 @@ class Arguments:
         return next(reversed(self.values(name)), None)
 
     def only(self, names: Iterable[str]) -> list[str]:
-        """Return these options as words for another command."""
+        """Return the options with these names, as words for another command."""
         wanted = set(names)
         return [n if v is None else f"{n}={v}" for n, v in self.options if n in wanted]
 
@@ -34,7 +34,7 @@ class Arguments:
 class Grammar:
     """A program's options, written as `--name,--alias,-n`, with `=` after one that takes a value.
 
-    An option that is not listed is taken for a flag.
+    An option that is not listed is treated as a flag.
     """
 
     def __init__(self, options: str, *, abbreviations: bool = False, last_command: str = ""):

@@ -1,4 +1,4 @@
-"""The interface of an installer, with the answers for a front end that only builds."""
+"""The interface of an installer. Its defaults describe a front end that only builds."""
 
 from __future__ import annotations
 
@@ -23,20 +23,22 @@ DRY_RUN_SECONDS = 1800  # an older pip downloads each wheel to read its metadata
 
 @dataclass(frozen=True)
 class Candidate:
+    """An interpreter that may be the target."""
+
     python: Path
     reason: str
-    # The wheel goes here for sure, so another environment's torch would be the wrong one.
+    # The wheel is sure to go here, so no other candidate is tried even if this one has no torch.
     certain: bool = False
 
 
 class DryRunError(Exception):
-    """The installer did not say what it would install."""
+    """The installer's dry run failed, or its output could not be read."""
 
 
 class Installer:
-    """One command of a front end."""
+    """One running command of a front end. A subclass overrides what its installer does."""
 
-    name = ""
+    name = ""  # empty for a front end that only builds
     grammar = Grammar("")
 
     def __init__(self, frontend: Frontend) -> None:
@@ -58,6 +60,7 @@ class Installer:
                 yield Candidate(python, reason, certain=bool(self.name))
 
     def activated(self, *, certain: bool) -> Iterator[Candidate]:
+        """Yield the interpreters of the activated venv and conda environment."""
         environ = self.frontend.environ
         for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
             folder = environ.get(variable)
@@ -74,11 +77,12 @@ class Installer:
 
     @property
     def with_dependencies(self) -> bool:
+        """Whether the command also installs dependencies."""
         return False
 
     @property
     def syncs(self) -> bool:
-        """Whether the command's requirements are the final word on the whole environment."""
+        """Whether the command makes the whole environment match its requirements."""
         return False
 
     @cached_property
@@ -88,16 +92,16 @@ class Installer:
 
     @cached_property
     def requirements(self) -> Requirements:
-        """All that the command asks for."""
+        """The requirements on the command line and in its files."""
         return Requirements(self.frontend)
 
     @property
-    def reselects(self) -> str | None:
-        """The option, if any, that has torch chosen anew though the installed one fits."""
+    def reinstall_option(self) -> str | None:
+        """The option, such as --upgrade, that may replace even a torch that fits, if any."""
         return None
 
     def dry_run(self, requirements: Sequence[str], with_dependencies: bool) -> Version | None:
-        """Return the torch, if any, that the command's options install for these requirements."""
+        """Return the torch that the command would install for these requirements, if any."""
         raise DryRunError
 
     def build_requirement(self, pin: Pin, python: Path) -> str:
@@ -105,6 +109,7 @@ class Installer:
         return pin.requirement
 
     def install_command(self, python: Path, *arguments: str) -> str:
+        """Return the command to suggest for installing packages into `python`."""
         return pip_install(*arguments, python=python)
 
 
@@ -124,6 +129,7 @@ def is_true(value: object) -> bool:
 
 
 def _creator_of(prefix: Path) -> Path | None:
+    """Return the interpreter that made the venv at `prefix`, from its pyvenv.cfg."""
     try:
         config = os.fsdecode((prefix / "pyvenv.cfg").read_bytes())
     except OSError:

@@ -1,4 +1,4 @@
-"""Finds torch in lock files: what their formats share, and the standard pylock.toml."""
+"""Finds torch in lock files: helpers for all formats, and the reader of pylock.toml."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def best_wheel(wheels: Iterable[Entry], folder: Path) -> str | None:
 
 
 def pylock_pins(lock: Path) -> list[Pin]:
-    """Return a pylock.toml's torches, with URLs: its installer may have no index for them."""
+    """Return a pylock.toml's pins of torch. They have URLs, as there may be no index for them."""
     pins = []
     for entry in torch_entries(lock, "packages"):
         if marker_holds(entry.get("marker", "")):

@@ -1,4 +1,4 @@
-"""pdm: it builds with the project's interpreter, while other threads install the rest."""
+"""pdm. It builds with the project's interpreter, while other threads install other packages."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ class Pdm(Installer):
         return Pins(locked=list(dict.fromkeys(pins)))
 
     def _selects(self, entry: Entry) -> bool:
+        """Whether the command's groups and this machine's markers select a lock entry."""
         groups = set(entry.get("groups", ["default"])) - self._groups("--without")
         asked = self._groups("--group")
         if self.arguments.has("--prod") and ":all" not in asked:

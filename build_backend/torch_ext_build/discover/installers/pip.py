@@ -1,4 +1,4 @@
-"""pip: it installs into the interpreter that runs it."""
+"""pip. It installs into the interpreter that runs it."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class Pip(Installer):
         return Pins(torch_pins(found.named), torch_pins(found.constraints), locked=locked)
 
     @property
-    def reselects(self) -> str | None:
+    def reinstall_option(self) -> str | None:
         if any(map(self._values, ("--target", "--prefix", "--root"))):
             return None  # the new torch goes elsewhere
         for option in ("--force-reinstall", "--ignore-installed"):

@@ -27,7 +27,7 @@ def pip_defaults(frontend: Frontend, command: str, prefix: Path, isolated: bool)
 
 
 def _files(environ: Mapping[str, str], prefix: Path, isolated: bool) -> Iterator[Path]:
-    """Yield the files that pip reads, the one that wins last."""
+    """Yield the configuration files that pip reads. Later ones override earlier ones."""
     named = environ.get("PIP_CONFIG_FILE")
     if named == os.devnull:
         return

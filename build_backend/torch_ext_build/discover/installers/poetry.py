@@ -1,4 +1,4 @@
-"""poetry: it builds in a venv of its own, while other threads install the rest."""
+"""poetry. It builds in a venv of its own, while other threads install other packages."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ class Poetry(Installer):
         return self.command in ("install", "sync", "update")
 
     def candidates(self, prefix: Path) -> Iterator[Candidate]:
-        """Ask poetry, as its choice depends on settings and on state in its cache."""
+        """Yield the environment that `poetry env info` names, then poetry's base interpreter.
+
+        poetry is asked because its choice depends on its settings and on state in its cache.
+        """
         output = self.frontend.run(
             "env", "info", "--executable", *self.arguments.only(["--project"])
         )
@@ -48,7 +51,10 @@ class Poetry(Installer):
         return Pins(torch_pins(project.get("dependencies", [])))
 
     def build_requirement(self, pin: Pin, python: Path) -> str:
-        """Ask for a torch from an explicit source by URL: poetry's builds do not search those."""
+        """Return the requirement for torch, with a URL if it is from an explicit source.
+
+        poetry does not search explicit sources for build requirements.
+        """
         sources = self._settings.get("source", [])
         explicit = [each.get("name") for each in sources if each.get("priority") == "explicit"]
         for entry in self._entries:
@@ -78,12 +84,16 @@ class Poetry(Installer):
 
     @cached_property
     def _entries(self) -> list[Entry]:
-        """The locked torches that the command installs. Others write the lock only at the end."""
+        """The lock file's torches that `install` or `sync` selects.
+
+        Other commands write the lock file only when they end, so it may be out of date.
+        """
         if self.command not in ("install", "sync"):
             return []
         return list(filter(self._selects, torch_entries(self._root / "poetry.lock")))
 
     def _selects(self, entry: Entry) -> bool:
+        """Whether the command's groups and extras, and the markers, select a lock entry."""
         extras = self._names("--extras")
         if self.arguments.has("--all-extras"):
             extras = list(read_toml(self._root / "poetry.lock", "extras"))

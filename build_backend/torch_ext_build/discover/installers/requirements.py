@@ -40,7 +40,7 @@ class Requirements:
     _seen: set[tuple[str, bool]] = field(default_factory=set)
 
     def add(self, text: str, *, constraint: bool = False) -> None:
-        """Add a requirement. A bare path or URL gets a name if it is torch's."""
+        """Add a requirement. A bare path or URL of torch becomes `torch @ URL`."""
         location, semicolon, marker = text.partition(";")
         is_torch = wheel_version(location.strip()) or re.search(r"[#&]egg=torch(&|$)", location)
         if direct := re.match(r"torch\s*(\[.*?\])?\s*@\s*", location, re.IGNORECASE):
@@ -66,7 +66,7 @@ class Requirements:
                 if text:
                     self.add(text, constraint=constraint)
                 elif options:
-                    self._follow(options[0], path.parent)
+                    self._read_options(options[0], path.parent)
 
     def read_group(self, option: str) -> None:
         """Add a dependency group, given as `[FILE:]NAME`."""
@@ -82,14 +82,15 @@ class Requirements:
 
     @contextlib.contextmanager
     def replaced_by(self, requirements: Sequence[str]) -> Iterator[list[str | Path]]:
-        """Yield options that ask for these instead, with the same indexes and constraints."""
+        """Yield -r and -c options for other requirements, with the same indexes and constraints."""
         with tempfile.TemporaryDirectory(prefix="torch-ext-build-") as folder:
             named, constraints = Path(folder, "requirements.txt"), Path(folder, "constraints.txt")
             named.write_text("\n".join([*self.index_lines, *requirements]), "utf-8", "replace")
             constraints.write_text("\n".join(self.constraints), "utf-8", "replace")
             yield ["-r", named, "-c", constraints]
 
-    def _follow(self, line: str, folder: Path) -> None:
+    def _read_options(self, line: str, folder: Path) -> None:
+        """Apply a line of options, such as `-r FILE` or `--index-url URL`."""
         try:
             arguments = LINE_GRAMMAR.parse(shlex.split(line))
         except ValueError:
@@ -108,7 +109,7 @@ class Requirements:
 
 
 def logical_lines(text: str, environ: Mapping[str, str]) -> Iterator[tuple[int, str]]:
-    """Yield a file's lines with their numbers: joined, without comments, and with ${NAME} set."""
+    """Yield a file's numbered lines: joined, without comments, and with ${NAME} expanded."""
     start, joined = 0, ""
     for number, line in enumerate([*text.splitlines(), ""], 1):
         # A backslash does not continue a line that is all comment.

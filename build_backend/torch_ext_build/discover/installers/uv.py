@@ -52,6 +52,7 @@ class Uv(Installer):
             yield from self._discovered(certain=self.command != "build")
 
     def _discovered(self, *, certain: bool) -> Iterator[Candidate]:
+        """Yield the interpreters that `uv pip` would consider, in its order."""
         cwd, environ = self.frontend.cwd, self.frontend.environ
         if request := self.arguments.value("--python") or environ.get("UV_PYTHON"):
             python = cwd / request if os.path.isdir(cwd / request) else self.frontend.which(request)

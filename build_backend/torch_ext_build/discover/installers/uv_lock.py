@@ -21,6 +21,7 @@ _SELECTION = """
 
 
 def uv_lock_pins(lock: Path, uv: Frontend, arguments: Arguments) -> list[Pin]:
+    """Return the locked torches that the command's extras, groups and markers select."""
     entries = torch_entries(lock)
     if not entries:
         return []
@@ -39,7 +40,7 @@ def uv_lock_pins(lock: Path, uv: Frontend, arguments: Arguments) -> list[Pin]:
 
 
 def _selected_versions(uv: Frontend, arguments: Arguments) -> list[Version | None] | None:
-    """Ask uv which torch the command's extras and groups select. None if it does not say."""
+    """Return the torch versions that `uv export` lists for the command, or None if it fails."""
     options = arguments.only(_SELECTION.split())
     if arguments.words[0] == "add":  # it also syncs what it adds to
         options += [f"--extra={extra}" for extra in arguments.values("--optional")]
@@ -51,7 +52,10 @@ def _selected_versions(uv: Frontend, arguments: Arguments) -> list[Version | Non
 
 
 def _pin(entry: Entry, root: Path, has_source: bool) -> Pin:
-    """Pin by URL where needed: a build environment does not see the project's explicit index."""
+    """Return the pin for a lock entry, with a URL if the default index would not have it.
+
+    A build environment does not see the project's explicit indexes.
+    """
     source, pin = entry.get("source", {}), locked_pin(entry)
     if "registry" not in source:
         return locked_pin(entry, url_of(source, root))

@@ -67,7 +67,7 @@ class UvPip(Uv):
         return Pins(torch_pins(found.named), constraints, overrides, locked)
 
     @property
-    def reselects(self) -> str | None:
+    def reinstall_option(self) -> str | None:
         if self.arguments.has("--target", "--prefix"):
             return None  # the new torch goes elsewhere
         for name in ("reinstall", "upgrade"):
@@ -93,7 +93,7 @@ class UvPip(Uv):
 
     @cached_property
     def _config(self) -> dict[str, Any]:
-        """The project's uv settings, with those under `pip` on top."""
+        """The project's uv settings, with those under `pip` overriding the rest."""
         environ = self.frontend.environ
         config = {}
         if not (self.arguments.has("--no-config") or is_true(environ.get("UV_NO_CONFIG"))):

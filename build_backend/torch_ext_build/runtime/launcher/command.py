@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-# Every spelling of the options that take a value, and the name by which the rules know each.
+# Every spelling of the options that take a value, and the canonical name of each.
 _NAMES = {
     **{name: name for name in ("-I", "-L", "-l", "-D", "-U", "-o", "-x", "-isystem", "-std")},
     **{name: name for name in ("-gencode", "-arch", "-code", "-ccbin", "-Xcompiler", "-Xlinker")},
@@ -27,7 +27,7 @@ _NAMES = {
     **dict.fromkeys(("-t", "--threads"), "--threads"),
     "-iquote": "-iquote",
     "-idirafter": "-idirafter",
-    # These values could pass for options or input files.
+    # Listed only so that their values are not mistaken for options or input files.
     **dict.fromkeys(("-Xptxas", "--ptxas-options", "-Xnvlink", "--nvlink-options"), "other"),
     **dict.fromkeys(("-Xcudafe", "-Xfatbin", "-Xclang", "-Xassembler", "-Xpreprocessor"), "other"),
 }
@@ -40,18 +40,21 @@ _DEVICE_MODES = ("-ptx", "--ptx", "-cubin", "--cubin", "-optix-ir", "--optix-ir"
 
 
 class Argument:
-    """One option with its value, one switch, or one input file, whose name is "input"."""
+    """One option with its value, one switch (named "switch"), or one input file (named "input")."""
 
     def __init__(self, name: str, value: str, words: list[str]) -> None:
         self.name, self.value, self.words = name, value, words
 
     def set_value(self, value: str) -> None:
+        """Change the value, and keep the option's spelling."""
         last = self.words[-1]
         self.words = [*self.words[:-1], last[: len(last) - len(self.value)] + value]
         self.value = value
 
 
 class Command:
+    """A compiler's arguments, and the notices about the changes that the rules have made."""
+
     def __init__(self, words: list[str], *, is_nvcc: bool) -> None:
         self.is_nvcc = is_nvcc
         self.arguments = self.parse(words)
@@ -87,6 +90,7 @@ class Command:
         return Command(self.words, is_nvcc=self.is_nvcc)
 
     def has(self, *switches: str) -> bool:
+        """Whether any of these switches is present."""
         return any(switch in switches for switch in self.values("switch"))
 
     def append(self, *words: str) -> None:
@@ -127,7 +131,7 @@ class Command:
 
     @property
     def takes_one_arch(self) -> bool:
-        """Whether the output is text or one GPU's code, for which nvcc refuses a list."""
+        """Whether the output is text or one GPU's code, for which nvcc takes one architecture."""
         return self.has(*_TEXT_MODES, *_DEVICE_MODES)
 
     @property

@@ -1,4 +1,4 @@
-"""Runs a compile or a link, with whatever makes it cheaper: a cache, a precompiled header."""
+"""Runs a compile or a link, through a compiler cache and a precompiled header where possible."""
 
 from __future__ import annotations
 
@@ -7,18 +7,19 @@ import os
 from .. import journal
 from . import depfile, process
 from .invocation import Invocation
-from .job import Job, runs_here
+from .job import Job, is_local
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .prelude import Choice
+    from .prelude import HeaderChoice
     from .rules import Rules
 
 
 def run(call: Invocation, rules: Rules) -> int:
+    """Run a compile or a link, and return its exit status."""
     command, cache = call.command, rules["compiler_cache"]
     if command.links:
-        return here(call, None, rules, how="linked")
+        return run_compiler(call, None, rules, how="linked")
     is_plain = (
         len(command.sources) == 1
         and not command.output.startswith("/dev/")
@@ -33,16 +34,21 @@ def run(call: Invocation, rules: Rules) -> int:
 
         choice = choose(call, rules)
     if not cache:
-        return here(call, choice, rules)
+        return run_compiler(call, choice, rules)
     from . import ccache
 
     return ccache.compile_through(cache, call, choice, rules)
 
 
-def here(call: Invocation, choice: Choice | None, rules: Rules, how: str = "compiled") -> int:
-    """Run the compiler itself, and return its status."""
+def run_compiler(
+    call: Invocation, choice: HeaderChoice | None, rules: Rules, how: str = "compiled"
+) -> int:
+    """Run the compiler with no cache, and return its exit status.
+
+    `how` is the word for this job in the build's summary.
+    """
     job, outcome = Job(call, _kind(call, rules)), None
-    if choice and runs_here(call):
+    if choice and is_local(call):
         from .precompiled import compile_with_header
 
         outcome = compile_with_header(call, choice, rules)
@@ -53,16 +59,21 @@ def here(call: Invocation, choice: Choice | None, rules: Rules, how: str = "comp
 
 
 def without_cache(
-    cache: str, failure: process.Outcome, call: Invocation, choice: Choice | None, rules: Rules
+    cache: str,
+    failure: process.Outcome,
+    call: Invocation,
+    choice: HeaderChoice | None,
+    rules: Rules,
 ) -> int:
-    """Compile after a failure of the cache program, and say so if the compiler itself works."""
-    if not (status := here(call, choice, rules)):
-        said = os.fsdecode(failure.messages).strip().partition("\n")[0] or "no message"
-        journal.record("notice", f"warning: compiling without {cache}, which failed: {said}")
+    """Compile again after the cache program has failed, and warn if the compiler itself works."""
+    if not (status := run_compiler(call, choice, rules)):
+        cause = os.fsdecode(failure.messages).strip().partition("\n")[0] or "no message"
+        journal.record("notice", f"warning: compiling without {cache}, which failed: {cause}")
     return status
 
 
 def _through_any_cache(cache: str, call: Invocation, rules: Rules) -> int:
+    """Compile with the cache program as a plain prefix: for sccache, or an unusual command."""
     if cache.endswith("sccache") and "TMPDIR" in os.environ:
         # Its server would outlive the build's own temporary folder.
         os.environ["TMPDIR"] = os.environ["TMPDIR"].partition("/torch-ext-build-")[0]
@@ -76,6 +87,7 @@ def _through_any_cache(cache: str, call: Invocation, rules: Rules) -> int:
 
 
 def _kind(call: Invocation, rules: Rules) -> str:
+    """Return the class of a compile, for estimating its cost: "cuda", "torch" or "other"."""
     command = call.command
     if command.compiles_cuda:
         return "cuda"

@@ -1,4 +1,4 @@
-"""What each of a project's files has cost to compile, and what to expect of one not yet seen."""
+"""Records the memory and time that each source has taken to compile, and estimates new ones."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _HEADING = "costs 1\tname\tkind\tbytes for each thread\tseconds"
 _GUESSES = {
     "cuda": (3 * GIB, 100),
     "torch": (2 * GIB, 40),
-    "header": (5 * GIB // 2, 100_000),  # other files wait for it
+    "header": (5 * GIB // 2, 100_000),  # first in the queue, as other files wait for it
     "other": (GIB // 2, 5),
 }
 _ENOUGH_SIBLINGS = 3
@@ -24,7 +24,7 @@ _MOST_ROWS = 5000
 
 
 def name_of(path: str) -> str:
-    """Return a name for a file that is the same in each copy of its project."""
+    """Return a file's path within its project, which is the same in every copy of the project."""
     path, root = os.path.abspath(path), os.environ.get(SOURCE_VARIABLE)
     name = os.path.relpath(path, root) if root and is_inside(path, root) else os.path.basename(path)
     return " ".join(name.split())
@@ -44,14 +44,15 @@ class Costs:
         return self._known.get((name, kind))
 
     def expected(self, name: str, kind: str) -> tuple[int, int]:
-        """Return the bytes for each thread, and the seconds."""
+        """Return the expected peak bytes per thread and seconds: as measured, or else estimated."""
         if cost := self.measured(name, kind):
             return cost
         siblings = [cost for (_, other), cost in self._known.items() if other == kind]
         peak, seconds = _GUESSES[kind]
         return max(siblings)[0] if len(siblings) >= _ENOUGH_SIBLINGS else peak, seconds
 
-    def learn(self, name: str, kind: str, peak: int, seconds: float) -> None:
+    def store(self, name: str, kind: str, peak: int, seconds: float) -> None:
+        """Store what a compile has cost."""
         with contextlib.suppress(OSError):
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
         with table.edited(self._path, _HEADING) as rows:

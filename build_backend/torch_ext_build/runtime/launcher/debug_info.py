@@ -10,9 +10,9 @@ if TYPE_CHECKING:
 
 
 def follow_setting(command: Command, rules: Rules) -> None:
-    """Drop the -g among Python's own flags, or add one if the user wants debug information."""
+    """Apply the debug-info setting: add -g if it is on, or else drop Python's own -g."""
     if rules["debug_info"]:
-        levels = [s for s in command.values("switch") if s == "-g0" or _asks_for_it(s)]
+        levels = [s for s in command.values("switch") if s == "-g0" or _is_debug_flag(s)]
         if levels[-1:] in ([], ["-g0"]):
             command.append("-g")
         return
@@ -22,9 +22,9 @@ def follow_setting(command: Command, rules: Rules) -> None:
     for start in range(len(given) if pythons else 0):
         if given[start : start + len(pythons)] == pythons:
             among = command.arguments[start : start + len(pythons)]
-            command.remove([a for a in among if a.name == "switch" and _asks_for_it(a.value)])
+            command.remove([a for a in among if a.name == "switch" and _is_debug_flag(a.value)])
             return
 
 
-def _asks_for_it(switch: str) -> bool:
+def _is_debug_flag(switch: str) -> bool:
     return switch.rstrip("123") in ("-g", "-ggdb") or switch.startswith("-gdwarf")

@@ -1,4 +1,4 @@
-"""The file in which a compiler lists the headers that it has read, in make's syntax."""
+"""Dependency files (-MD), in which a compiler lists the headers that it has read."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 
 from .command import Command
 
-ASKING = (
+DEPFILE_FLAGS = (
     *("-MD", "--generate-dependencies-with-compile"),
     *("-MMD", "--generate-nonsystem-dependencies-with-compile"),
 )
@@ -15,10 +15,10 @@ ASKING = (
 def named_by(command: Command) -> str | None:
     """Return a compile's dependency file: "" if it asks for none, and None if that is unclear."""
     for switch in command.values("switch", "-Xcompiler", "other"):
-        if (switch.startswith("-M") or ",-M" in switch) and switch not in (*ASKING, "-MP"):
+        if (switch.startswith("-M") or ",-M" in switch) and switch not in (*DEPFILE_FLAGS, "-MP"):
             return None
     paths = command.values("-MF")
-    if len(paths) > 1 or bool(paths) != command.has(*ASKING) or "-" in paths:
+    if len(paths) > 1 or bool(paths) != command.has(*DEPFILE_FLAGS) or "-" in paths:
         return None
     return None if "DEPENDENCIES_OUTPUT" in os.environ else "".join(paths)
 

@@ -1,4 +1,4 @@
-"""Rules for nvcc's architecture flags. A project's own are filtered, and never respelled."""
+"""Rules for nvcc's architecture flags. A project's own flags are kept or dropped, never edited."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _LTO = ("-dlto", "--dlink-time-opt")
 
 
 class Entry:
-    """One -gencode, or one -arch with its -code, and what nvcc makes of it."""
+    """One -gencode, or one -arch with its -code, and the device code that nvcc emits for it."""
 
     def __init__(self, arguments: list[Argument], virtual: str, targets: str) -> None:
         self.arguments, self.virtual = arguments, virtual
@@ -47,14 +47,20 @@ def _entries(command: Command) -> list[Entry]:
     return entries
 
 
-def _is_for(code: Code, number: int, suffix: str) -> bool:
-    """Whether this code counts for a listed GPU: 9.0a for 9.0, and 10.0f for 10.3."""
+def _covers(code: Code, number: int, suffix: str) -> bool:
+    """Whether this code covers a requested architecture, as 9.0a does 9.0 and 10.0f does 10.3."""
     if code[2] == "f" and suffix != "a":
         return code[1] // 10 == number // 10 and code[1] <= number
     return code[1] == number and bool(code[2] or not suffix)
 
 
 def choose_for_compile(command: Command, cuda: CudaRules) -> None:
+    """Set a compile's architecture flags from the project's own and the plan's.
+
+    Flags that this nvcc cannot compile are dropped. With the `archs` setting, so are those for GPUs
+    that it does not list, and the missing ones are added. Without it, the plan's are added only if
+    none of the project's is left. Nothing is added for a project that names only `a` or `f` code.
+    """
     entries = _entries(command)
     kept = [entry for entry in entries if _can_compile(entry, cuda)]
     own = [code for entry in kept for code in entry.codes]
@@ -64,22 +70,22 @@ def choose_for_compile(command: Command, cuda: CudaRules) -> None:
         listed = [
             entry
             for entry in kept
-            if any(_is_for(code, n, s) for code in entry.codes for n, s, _ in cuda["archs"])
+            if any(_covers(code, n, s) for code in entry.codes for n, s, _ in cuda["archs"])
         ]
         if is_specific and not listed:
             command.notices.append(f"kept {_format(own)}: the project names no other architecture")
         else:
             kept = listed
-    elif own and kept == entries and set(own) != set(_lacking([], cuda["archs"])):
+    elif own and kept == entries and set(own) != set(_missing_codes([], cuda["archs"])):
         command.notices.append(
             f"kept its own architectures, {_format(own)}; -C torch.archs overrides"
         )
     is_settled = is_specific or (kept and not cuda["overrides_project"])
-    added = [] if is_settled else _lacking(kept, cuda["archs"])
+    added = [] if is_settled else _missing_codes(kept, cuda["archs"])
     if added and command.compiles_cuda and command.has(*_LTO):
         # nvcc refuses -gencode beside -dlto, and has code=lto_80 for the purpose.
         command.remove([a for a in command.find("switch") if a.value in _LTO])
-        kept, added = [], _as_lto(_lacking([], cuda["archs"]))
+        kept, added = [], _as_lto(_missing_codes([], cuda["archs"]))
     elif any(kind == "lto" for kind, _, _ in own):
         added = _as_lto(added)
     _replace(command, entries, kept, added)
@@ -93,7 +99,10 @@ def choose_for_compile(command: Command, cuda: CudaRules) -> None:
 
 
 def choose_for_device_link(command: Command, objects: set[Code]) -> None:
-    """Give a device link the architectures of its objects: it drops all others in silence."""
+    """Give a device link the architectures of its objects.
+
+    nvcc silently drops the code of any architecture that the link does not name.
+    """
     wanted = sorted({(number, suffix) for kind, number, suffix in objects if kind != "compute"})
     entries = _entries(command)
     kept = [e for e in entries if e.codes and all(code[1:] in wanted for code in e.codes)]
@@ -113,16 +122,17 @@ def _can_compile(entry: Entry, cuda: CudaRules) -> bool:
     return all(code[1] in cuda["supported"] for code in entry.codes + _codes(entry.virtual))
 
 
-def _lacking(kept: list[Entry], archs: list[tuple[int, str, bool]]) -> list[Code]:
+def _missing_codes(kept: list[Entry], archs: list[tuple[int, str, bool]]) -> list[Code]:
+    """Return the machine code and PTX that `archs` asks for and `kept` does not provide."""
     have = [code for entry in kept for code in entry.codes]
-    lacking = []
+    missing = []
     for number, suffix, ptx in archs:
-        kinds = {code[0] for code in have if _is_for(code, number, suffix)}
+        kinds = {code[0] for code in have if _covers(code, number, suffix)}
         if not kinds - {"compute"}:
-            lacking.append(("sm", number, suffix))
+            missing.append(("sm", number, suffix))
         if ptx and not any(code == ("compute", number, suffix) for code in have):
-            lacking.append(("compute", number, suffix))
-    return lacking
+            missing.append(("compute", number, suffix))
+    return missing
 
 
 def _as_lto(codes: list[Code]) -> list[Code]:
@@ -135,7 +145,7 @@ def _replace(command: Command, entries: list[Entry], kept: list[Entry], added: l
 
 
 def flags_for(archs: list[tuple[int, str, bool]]) -> list[str]:
-    return _flags(_lacking([], archs))
+    return _flags(_missing_codes([], archs))
 
 
 def _flags(codes: list[Code]) -> list[str]:

@@ -1,4 +1,4 @@
-"""A precompiled header in the cache: its making, its freshness, and the proof that it is safe."""
+"""Builds a precompiled header in the cache, keeps it up to date, and checks that it is safe."""
 
 from __future__ import annotations
 
@@ -28,39 +28,41 @@ _VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH")
 
 
 class PrecompiledHeader:
+    """The precompiled form of some library headers, for one compiler and one set of flags."""
+
     def __init__(self, root: str, compiler: Invocation, names: list[str]) -> None:
         self._root, self._compiler = root, compiler
         self.text = "".join(f"#include <{name}>\n" for name in names)
         programs = [os.path.realpath(shutil.which(word) or word) for word in compiler.program]
         variables = [os.environ.get(name) for name in _VARIABLES]
         key = _digest(
-            [_marks(programs), compiler.program, compiler.command.words, variables, names]
+            [_file_stats(programs), compiler.program, compiler.command.words, variables, names]
         )
         self.folder = f"{root}/{_FORMAT}-{key}"
         self.path = f"{self.folder}/torch.h"  # gcc and clang look for torch.h.gch beside it
 
-    def keeps_meaning(self, flags: Command, prelude: str) -> bool:
-        """Whether a prelude gives the same code and macros after this header as it does alone.
+    def is_safe_for(self, flags: Command, prelude: str) -> bool:
+        """Whether a prelude preprocesses to the same code and macros with this header as without.
 
-        The preprocessor answers that. So a macro that configures torch is noticed, and so is a
-        header of the project's that hides one of a library. The answer holds for one build.
+        This catches a macro that configures torch, and a project's header that shadows a library's.
+        The answer is kept in the journal for the rest of the build.
         """
         try:
-            question = _digest([self.folder, prelude, flags.words, os.getcwd()])
+            key = _digest([self.folder, prelude, flags.words, os.getcwd()])
             os.makedirs(self.folder, exist_ok=True)
             os.utime(self.folder)
-            with journal.one_at_a_time(question):
-                if not (answer := journal.look_up(f"proof-{question}")):
-                    alone = _meaning(Invocation(self._compiler.program, flags), prelude)
-                    after = alone and _meaning(self._compiler, self.text + prelude)
+            with journal.build_lock(key):
+                if not (answer := journal.look_up(f"proof-{key}")):
+                    alone = _preprocessed_digest(Invocation(self._compiler.program, flags), prelude)
+                    after = alone and _preprocessed_digest(self._compiler, self.text + prelude)
                     answer = "same" if alone and alone == after else "differs"
-                    journal.record(f"proof-{question}", answer)
+                    journal.record(f"proof-{key}", answer)
         except (OSError, subprocess.TimeoutExpired):
             return False
         return answer == "same"
 
     def make(self) -> list[str] | None:
-        """Precompile it unless it is fresh. Return the files that it holds, or None on failure."""
+        """Precompile the header if it is out of date. Return its files, or None on failure."""
         try:
             with locked(self.folder, quietly=True) as lock:
                 if lock is None or _is_recent(f"{self.folder}/failed"):
@@ -72,14 +74,18 @@ class PrecompiledHeader:
             return None
 
     def _fresh_files(self) -> list[str] | None:
+        """Return the files in the precompiled header, or None if it is missing or out of date."""
         with contextlib.suppress(OSError):
             files = Depfile(f"{self.folder}/torch.d").files
-            if read_text(f"{self.folder}/marks") == _digest(_marks([*files, f"{self.path}.gch"])):
+            if read_text(f"{self.folder}/marks") == _digest(
+                _file_stats([*files, f"{self.path}.gch"])
+            ):
                 return files
         return None
 
     def _precompile(self) -> bool:
-        self._make_room()
+        """Build the .gch file, and return whether that worked. A failure is not retried for an hour."""
+        self._evict()
         if shutil.disk_usage(self.folder).free < _LEAST_DISK or Memory().total < _LEAST_MEMORY:
             journal.record("notice", "too little disk or memory to precompile torch's headers")
             return False
@@ -99,19 +105,20 @@ class PrecompiledHeader:
             return False
         job.report("header", outcome)
         os.replace(partial, f"{self.path}.gch")
-        marks = _marks([*Depfile(listing).files, f"{self.path}.gch"])
+        marks = _file_stats([*Depfile(listing).files, f"{self.path}.gch"])
         write_atomically(f"{self.folder}/marks", _digest(marks))
         return True
 
-    def _make_room(self) -> None:
+    def _evict(self) -> None:
+        """Remove the least recently used headers, except those used in the last hour."""
         folders = [entry.path for entry in os.scandir(self._root)]
         for folder in sorted(folders, key=os.path.getmtime)[:-_MOST_KEPT]:
             if not _is_recent(folder):
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def _meaning(compiler: Invocation, text: str) -> str | None:
-    """Return a digest of the lines and the macros that a text leaves, in whatever order."""
+def _preprocessed_digest(compiler: Invocation, text: str) -> str | None:
+    """Return a digest of the preprocessed lines and final macros of `text`, in any order."""
     command = compiler.command.copy()
     command.append("-E", "-P", "-dD", "-w", "-x", "c++", "-")
     done = subprocess.run(
@@ -131,7 +138,8 @@ def _meaning(compiler: Invocation, text: str) -> str | None:
     return None if done.returncode else _digest(sorted(filter(None, [*lines, *macros.values()])))
 
 
-def _marks(paths: list[str]) -> list[tuple[str, int, int]]:
+def _file_stats(paths: list[str]) -> list[tuple[str, int, int]]:
+    """Return the size and modification time of each file that exists."""
     found = ((path, os.stat(path)) for path in paths if os.path.exists(path))
     return [(path, status.st_size, status.st_mtime_ns) for path, status in found]
 

@@ -20,8 +20,8 @@ def torch_includes(command: Command, rules: Rules, files: Files) -> list[Argumen
     return [folder for folder in folders if is_inside(files.resolve(folder.value), headers)]
 
 
-def follow_torch(command: Command, rules: Rules, files: Files) -> None:
-    """Make a compile agree with the way in which torch was compiled."""
+def match_torch(command: Command, rules: Rules, files: Files) -> None:
+    """Make a compile's macros, C++ standard and include folders match torch's own build."""
     for argument in command.find("-D", "-std", "-Xcompiler", "switch"):
         before = " ".join(argument.words)
         argument.set_value(_corrected(argument, rules))
@@ -36,7 +36,7 @@ def follow_torch(command: Command, rules: Rules, files: Files) -> None:
             command.append(f"-D{name}={value}")
     if command.compiles_cxx and not command.find("-std"):
         command.append(f"-std={'c' if command.is_nvcc else 'gnu'}++{rules['standard']}")
-    _unhide_pybind11(command, rules, files)
+    _prefer_torch_pybind11(command, rules, files)
     named = set(command.values("-I", "-isystem"))
     for folder in rules["include_dirs"]:
         if folder not in named:
@@ -44,6 +44,7 @@ def follow_torch(command: Command, rules: Rules, files: Files) -> None:
 
 
 def _corrected(argument: Argument, rules: Rules) -> str:
+    """Return an argument's value with torch's macros and at least torch's C++ standard."""
     value = argument.value
     if argument.name == "-D":
         return _definition(value, rules)
@@ -58,7 +59,7 @@ def _corrected(argument: Argument, rules: Rules) -> str:
 
 
 def _forwarded(text: str, rules: Rules) -> str:
-    """Correct one flag that nvcc or the driver hands on, and keep any quotes around it."""
+    """Correct one flag inside -Xcompiler or -Wp, and keep any quotes around it."""
     flag = text.strip("'\"")
     if flag.startswith(f"-D{_ABI}"):
         return text.replace(flag, "-D" + _definition(flag[2:], rules))
@@ -80,8 +81,8 @@ def _standard(text: str, lowest: int) -> str:
     return f"{dialect}++{lowest}" if plus and _YEARS.get(year, lowest) < lowest else text
 
 
-def _unhide_pybind11(command: Command, rules: Rules, files: Files) -> None:
-    """Put torch's headers before any other pybind11, with which torch's types cannot cross."""
+def _prefer_torch_pybind11(command: Command, rules: Rules, files: Files) -> None:
+    """Put torch's headers before any other pybind11, which could not convert torch's types."""
     searched = [*command.find("-I"), *command.find("-isystem")]
     having = [folder for folder in searched if files.exists(f"{folder.value}/pybind11/pybind11.h")]
     own = [folder for folder in torch_includes(command, rules, files) if folder in having]

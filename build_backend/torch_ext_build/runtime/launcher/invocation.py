@@ -1,4 +1,4 @@
-"""A compiler with its command, and the response files that may stand for part of it."""
+"""A compiler with its arguments, and the reading and writing of response files."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ _LONGEST_COMMAND = 100_000  # bytes; Linux always allows 128 KiB
 
 
 class Invocation:
-    """A compiler and its command. `given` is the project's spelling of an unchanged command."""
+    """A compiler and its command.
+
+    `given` holds the original words, response files included, if the rules have changed nothing.
+    """
 
     def __init__(
         self, program: list[str], command: Command, given: list[str] | None = None
@@ -19,6 +22,7 @@ class Invocation:
         self.program, self.command, self.given = program, command, given
 
     def argv(self) -> list[str]:
+        """Return the words to execute. A command that is too long goes into a response file."""
         words = self.command.words
         if not self.given and sum(len(word) + 1 for word in words) > _LONGEST_COMMAND:
             words = _as_response_file(words, is_nvcc=self.command.is_nvcc)
@@ -64,7 +68,7 @@ def _as_response_file(words: list[str], *, is_nvcc: bool) -> list[str]:
     return ["--options-file", path] if is_nvcc else [f"@{path}"]
 
 
-def become(argv: list[str], environ: dict[str, str] | None = None) -> None:
+def exec_compiler(argv: list[str], environ: dict[str, str] | None = None) -> None:
     """Replace this process with a compiler."""
     try:
         os.execvpe(argv[0], argv, os.environ if environ is None else environ)

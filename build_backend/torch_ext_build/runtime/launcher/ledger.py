@@ -1,4 +1,8 @@
-"""Admits jobs by memory. One user's builds under the same limits share one ledger."""
+"""Admission control: starts a job only when there is memory for it.
+
+The ledger is a table in /dev/shm of the jobs that wait and run. All of one user's builds under the
+same memory limits share it.
+"""
 
 from __future__ import annotations
 
@@ -9,28 +13,29 @@ import zlib
 from collections.abc import Callable, Iterator
 
 from . import table
-from .memory import GIB, Memory, birth_of, held_by
+from .memory import GIB, Memory, resident_bytes, start_time_of
 
 _HEADING = "ledger 1\tpid\tbirth\tneed\tseconds\talone\truns"
 _POLL_SECONDS = 0.2
-_FASTEST_GROWTH = 2 * GIB  # in a second
-_PATIENCE_SECONDS = 3600  # with no other job ending; then a waiting one takes its chance
+_FASTEST_GROWTH = 2 * GIB  # per second, for one compiler
+_STALL_SECONDS = 3600  # if no job starts or ends for this long, a waiting one starts anyway
 
 
 class Ticket:
-    """A job's place in the ledger."""
+    """One job's row in the ledger: its process, its expected bytes and seconds, and its state."""
 
     def __init__(
-        self, pid: int, birth: str, need: int, seconds: int, alone: bool, runs: bool = False
+        self, pid: int, start_time: str, need: int, seconds: int, alone: bool, runs: bool = False
     ) -> None:
-        self.pid, self.birth, self.need, self.seconds = pid, birth, need, seconds
+        self.pid, self.start_time, self.need, self.seconds = pid, start_time, need, seconds
         self.alone, self.runs = alone, runs
 
 
 def may_start(own: Ticket, tickets: list[Ticket], room: int, held: Callable[[int], int]) -> bool:
-    """Whether `room`, the memory that is free now, is enough for a job and those before it.
+    """Whether a waiting job may start, with `room` bytes free.
 
-    Jobs that must run alone come first, then the longest. No small job overtakes a large one.
+    Jobs that must run alone come first, then the longest. No job starts unless there is also room
+    for those ahead of it. `held` returns the bytes that a running job has taken so far.
     """
     running = [ticket for ticket in tickets if ticket.runs]
     queue = sorted((t for t in tickets if not t.runs), key=lambda t: (not t.alone, -t.seconds))
@@ -60,21 +65,21 @@ class Ledger:
         """Wait until a job fits, and keep its memory reserved while it runs."""
         pid = os.getpid()
         try:
-            self._wait(Ticket(pid, birth_of(pid) or "", need, seconds, alone))
+            self._wait(Ticket(pid, start_time_of(pid) or "", need, seconds, alone))
             yield
         finally:
             with self._tickets() as tickets:
                 tickets[:] = [ticket for ticket in tickets if ticket.pid != pid]
 
     def seconds_of_room(self) -> float:
-        """Return how long the free memory would last if a compiler grew on every core."""
+        """Return how long free memory would last with a compiler growing fast on every core."""
         spare = self._memory.available() - self._memory.margin
         return spare / (_FASTEST_GROWTH * len(os.sched_getaffinity(0)))
 
-    def must_give_way(self) -> bool:
-        """Whether memory is about to run out, and this job is the youngest of several.
+    def must_yield(self) -> bool:
+        """Whether to preempt this job: memory is nearly gone, and it started last of several.
 
-        Kubernetes and Slurm end all of a group's processes when the kernel has to kill one.
+        Waiting for the OOM killer will not do: Kubernetes and Slurm then kill the whole cgroup.
         """
         if self._memory.available() > self._memory.margin:
             return False
@@ -89,9 +94,9 @@ class Ledger:
                 tickets[:] = [own if ticket.pid == own.pid else ticket for ticket in tickets]
                 tickets += [] if own in tickets else [own]
                 if (running := [ticket.pid for ticket in tickets if ticket.runs]) != seen:
-                    seen, deadline = running, time.monotonic() + _PATIENCE_SECONDS
+                    seen, deadline = running, time.monotonic() + _STALL_SECONDS
                 room = self._memory.available() - self._memory.margin
-                if may_start(own, tickets, room, held_by) or time.monotonic() > deadline:
+                if may_start(own, tickets, room, resident_bytes) or time.monotonic() > deadline:
                     tickets.append(tickets.pop(tickets.index(own)))
                     own.runs = True
                     return
@@ -102,9 +107,11 @@ class Ledger:
         """Yield the tickets of live processes, the running ones in the order of their start."""
         with table.edited(self._path, _HEADING) as rows:
             tickets = [
-                Ticket(int(pid), birth, int(need), int(seconds), alone == "True", runs == "True")
-                for pid, birth, need, seconds, alone, runs in rows
-                if (pid + need + seconds).isdecimal() and birth_of(int(pid)) == birth
+                Ticket(
+                    int(pid), start_time, int(need), int(seconds), alone == "True", runs == "True"
+                )
+                for pid, start_time, need, seconds, alone, runs in rows
+                if (pid + need + seconds).isdecimal() and start_time_of(int(pid)) == start_time
             ]
             yield tickets
             rows[:] = [list(map(str, vars(ticket).values())) for ticket in tickets]

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .rules import CudaRules, Files, Rules
 
 # Stands for site-packages in a RUNPATH. Only the finished wheel shows how deep a module lies, so
-# the step after the build replaces it, in place: its length is the room for that.
+# pipeline/runpath.py overwrites this in place. It is long to leave room for the real path.
 SITE_PLACEHOLDER = "/torch-ext-build/makes/this/relative/to/the/site-packages"
 _USUAL_TOOLKITS = ("/usr/local/cuda/", "/usr/local/cuda-", "/opt/cuda/", "/usr/lib/cuda/")
 
@@ -41,7 +41,10 @@ def put_view_first(command: Command, cuda: CudaRules, files: Files) -> None:
 
 
 def find_cuda_libraries(command: Command, cuda: CudaRules, files: Files) -> None:
-    """Let the linker find what only the view has, such as cuDNN and the driver's stub."""
+    """Add -L for the view's libraries, such as cuDNN and the driver's stub, if they are linked.
+
+    Also link the CUDA runtime statically if torch has another major version of it.
+    """
     if cuda["static_runtime"]:
         for library in command.find("-l"):
             if library.value == "cudart":  # two shared runtimes would share their symbols
@@ -58,7 +61,7 @@ def links_torch(command: Command) -> bool:
 
 
 def add_runpath(command: Command, rules: Rules, files: Files) -> None:
-    """Let a module find torch and NVIDIA's wheels, whatever has been imported before it."""
+    """Add RUNPATH entries for torch and NVIDIA's wheels, so that import order does not matter."""
     folders = {"torch/lib": rules["torch_root"] + "/lib"} if links_torch(command) else {}
     if cuda := rules["cuda"]:
         lib64 = f"{cuda['view']}/lib64"

@@ -1,4 +1,4 @@
-"""Runs one compiler command under the rules."""
+"""The launcher's entry point: rewrites one compiler command and runs it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import sys
 from .. import fatbin, journal
 from .command import Command, is_inside
 from .headers import TARGET_VERSION_MACRO
-from .invocation import Invocation, become, expand_response_files
+from .invocation import Invocation, exec_compiler, expand_response_files
 from .libraries import links_torch
 from .rewrite import rewrite
 
@@ -26,6 +26,8 @@ _CMAKE_PROBE_FOLDERS = ("/CompilerIdC", "/CMakeFiles/CMakeScratch", "/CMakeFiles
 
 
 class Disk:
+    """The real file system, as the `Files` that the rules query."""
+
     source_root = os.environ.get(SOURCE_VARIABLE)
 
     def exists(self, path: str) -> bool:
@@ -45,8 +47,8 @@ class Disk:
         return fatbin.codes_in(data, 0, len(data))
 
 
-def _leave_the_launcher(rules: Rules) -> None:
-    """Change the environment so that what the compiler starts is not rewritten again."""
+def _unset_launcher(rules: Rules) -> None:
+    """Take the launcher out of the environment, so that the compiler's children bypass it."""
     os.environ[_NESTED_VARIABLE] = "1"
     os.environ.pop(LAUNCHER_VARIABLE, None)
     for name in ("PATH", *CACHE_KEY_VARIABLES):
@@ -66,6 +68,7 @@ def _for_probe(rules: Rules) -> Rules:
 
 
 def _report(command: Command) -> None:
+    """Record a command's notices, outputs and inputs in the journal."""
     for notice in command.notices:
         journal.record("notice", notice)
     if command.makes_object or command.links:
@@ -80,7 +83,7 @@ def _report(command: Command) -> None:
 
 
 def _report_inputs(command: Command, root: str) -> None:
-    """Report the headers' folders and the libraries outside the project, for the wheel cache."""
+    """Record the include folders and libraries outside the project, for the wheel cache."""
     folders = [*command.values("-I", "-isystem"), *map(os.path.dirname, command.sources)]
     files = [
         os.path.join(folder, f"lib{name}{suffix}")
@@ -97,10 +100,12 @@ def _report_inputs(command: Command, root: str) -> None:
 
 
 def _is_probe() -> bool:
+    """Whether CMake is testing the compiler, as against building the project."""
     return any(name in os.getcwd() for name in _CMAKE_PROBE_FOLDERS)
 
 
-def _planned(rules: Rules, program: list[str], given: list[str]) -> Invocation:
+def _rewritten(rules: Rules, program: list[str], given: list[str]) -> Invocation:
+    """Return a command as the rules rewrite it, and record it in the journal."""
     is_nvcc = os.path.basename(program[0]) == "nvcc"
     if is_nvcc and rules["cuda"]:
         program = [rules["cuda"]["nvcc"]]
@@ -112,29 +117,32 @@ def _planned(rules: Rules, program: list[str], given: list[str]) -> Invocation:
 
 
 def _is_job(command: Command) -> bool:
-    """Whether a command does a build's real work, and could be run twice."""
+    """Whether a command is a real compile or link that can safely be run again."""
     compiles = command.makes_object and bool(command.sources)
     reads_files = not command.has("-") and all(map(os.path.isfile, command.sources))
     return (compiles or (command.links and bool(command.output))) and reads_files
 
 
 def main(rules: Rules) -> None:
-    """Run the compiler. Arguments: how many words name it, those words, and its own."""
+    """Rewrite and run one command. This never returns.
+
+    The arguments are a count, that many words that name the compiler, and the compiler's arguments.
+    """
     count, *words = sys.argv[1:]
     if MISS_VARIABLE in os.environ:
         from . import ccache, process
 
-        process.end_like(ccache.on_miss(rules))
+        process.exit_like(ccache.on_miss(rules))
     is_nested = _NESTED_VARIABLE in os.environ
-    _leave_the_launcher(rules)
+    _unset_launcher(rules)
     if is_nested:
-        become(words)
-    call = _planned(rules, words[: int(count)], words[int(count) :])
+        exec_compiler(words)
+    call = _rewritten(rules, words[: int(count)], words[int(count) :])
     if _is_probe() or not _is_job(call.command):
-        become(call.argv())
+        exec_compiler(call.argv())
     from . import compiling, process
 
     if os.isatty(2) and not call.command.is_nvcc and os.environ.get("TERM") != "dumb":
         # The compiler's messages pass through a file, where it would not colour them.
         call.command.insert_before(call.command.arguments[0], "-fdiagnostics-color=always")
-    process.end_like(compiling.run(call, rules))
+    process.exit_like(compiling.run(call, rules))

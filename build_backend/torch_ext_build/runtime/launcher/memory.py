@@ -1,4 +1,4 @@
-"""How much memory is left under the machine's and the cgroups' limits, and who holds it."""
+"""Measures free memory, under the machine's and the cgroups' limits, and what processes use."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from .files import read_text
 GIB = 1 << 30
 _LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 _USAGES = ("memory.current", "memory.usage_in_bytes")
-# The kernel takes these back before it kills. Version 1 counts a group's children under total_.
+# The kernel reclaims these before it kills. cgroup v1 counts a group's children under total_.
 _RECLAIMABLE_V1 = ("total_active_file", "total_inactive_file")
 _RECLAIMABLE_V2 = ("active_file", "inactive_file", "slab_reclaimable")
 
@@ -25,7 +25,7 @@ class Memory:
         }
         self.limits = {group: limit for group, limit in limits.items() if limit < machine}
         self.total = min([machine, *self.limits.values()])
-        # Room for the growth of the running jobs between two looks.
+        # Room for the growth of the running jobs between two polls.
         self.margin = min(max(self.total // 20, GIB // 8), 4 * GIB)
 
     def available(self) -> int:
@@ -39,7 +39,10 @@ class Memory:
 
 
 def cgroups(root: str) -> list[str]:
-    """Return our groups, of version 1 or 2, and their ancestors: the limits of all apply."""
+    """Return the folders of this process's cgroups (v1 or v2) and of their ancestors.
+
+    The limits of all of them apply.
+    """
     groups = []
     for line in read_text(os.path.join(root, "proc/self/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
@@ -52,7 +55,7 @@ def numbers(path: str) -> list[int]:
     return [int(word) for word in read_text(path).split() if word.isdecimal()]
 
 
-def family(pid: int) -> list[int]:
+def process_tree(pid: int) -> list[int]:
     """Return a process and all its descendants."""
     found = [pid]
     for member in found:  # grows as it goes
@@ -65,20 +68,20 @@ def family(pid: int) -> list[int]:
     return found
 
 
-def held_by(pid: int) -> int:
-    """Return the bytes that a process and its descendants hold, apart from mapped files."""
-    pages = (numbers(f"/proc/{member}/statm") for member in family(pid))
+def resident_bytes(pid: int) -> int:
+    """Return the resident bytes of a process and its descendants, without mapped files."""
+    pages = (numbers(f"/proc/{member}/statm") for member in process_tree(pid))
     return sum(each[1] - each[2] for each in pages if each) * os.sysconf("SC_PAGE_SIZE")
 
 
-def birth_of(pid: int) -> str | None:
-    """Return what tells a process from a later one of its number; None if it is dead or stopped."""
+def start_time_of(pid: int) -> str | None:
+    """Return a process's start time, or None if it is dead or stopped. It detects a reused PID."""
     fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
     return fields[19] if fields and fields[0] not in "ZT" else None
 
 
-def kills_so_far() -> int:
-    """Return how many processes the kernel has killed for memory."""
+def oom_kill_count() -> int:
+    """Return how many processes the kernel's OOM killer has killed since boot."""
     return _fields("/proc/vmstat").get("oom_kill", 0)
 
 

@@ -1,4 +1,4 @@
-"""Finds the sources that a build compiles with the same flags as a given one."""
+"""Finds a source's peers: the sources that the build compiles with the same flags."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ _CMAKE_SOURCE = re.compile(r'^ +"([^"]+)" "[^"]+\.o"', re.M)
 
 
 def peers_of(command: Command) -> list[str]:
-    """Return the sources, its own among them, or none if the build system does not tell."""
+    """Return a command's source and its peers, or nothing if the build system lists none."""
     source = os.path.abspath(command.sources[0])
-    for lister in (_from_setuptools, _from_ninja, _from_cmakes_makefiles):
+    for lister in (_from_setuptools, _from_ninja, _from_makefiles):
         for group in lister(command):
             if source in (paths := list(map(os.path.abspath, group))):
                 return paths
@@ -42,6 +42,6 @@ def _from_ninja(_: Command) -> list[list[str]]:
     return list(groups.values())
 
 
-def _from_cmakes_makefiles(command: Command) -> list[list[str]]:
+def _from_makefiles(command: Command) -> list[list[str]]:
     target = command.output.partition(".dir/")[0]
     return [_CMAKE_SOURCE.findall(read_text(f"{target}.dir/DependInfo.cmake"))]

@@ -14,26 +14,30 @@ from .header_cache import PrecompiledHeader
 from .invocation import Invocation
 from .job import Job
 from .peers import MODULE_MACRO, peers_of
-from .prelude import Choice, Prelude, is_library
+from .prelude import HeaderChoice, Prelude, is_library
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .rules import Rules
 
-# The headers that are worth it, each before those that it includes.
-_LARGE = (
+# The headers that are worth precompiling, each before those that it includes.
+_UMBRELLA_HEADERS = (
     *("torch/extension.h", "torch/python.h", "torch/torch.h", "torch/all.h", "torch/script.h"),
     "ATen/ATen.h",
 )
-_FEWEST_SOURCES = 4  # making it costs what it saves in three
+_FEWEST_SOURCES = 4  # precompiling costs as much as it saves on three sources
 _MOST_PEERS_READ = 100
 _SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C")
 # With these, each file has flags or side files of its own.
 _UNSUITABLE = ("-fmodule", "-fprofile", "--coverage", "-save-temps", "-frandom-seed", "-Xclang")
 
 
-def choose(call: Invocation, rules: Rules) -> Choice | None:
-    """Return the library headers with which a source and all its like begin, if that pays."""
+def choose(call: Invocation, rules: Rules) -> HeaderChoice | None:
+    """Return the headers to precompile for a source, or None if that would not save time.
+
+    They are the library headers that start this source and all its peers that use the same large
+    torch header. There must be enough such peers to repay the precompiling.
+    """
     command, roots = call.command, _library_roots(rules)
     is_unsuitable = any(word.startswith(_UNSUITABLE) for word in command.words)
     if command.is_nvcc or command.find("-include", "-x") or is_unsuitable:
@@ -51,13 +55,19 @@ def choose(call: Invocation, rules: Rules) -> Choice | None:
     return (common, own.up_to(common)) if own.headers.keys() >= set(common) else None
 
 
-def compile_with_header(call: Invocation, choice: Choice, rules: Rules) -> process.Outcome | None:
-    """Return the outcome, or None if the source must be compiled without the header."""
+def compile_with_header(
+    call: Invocation, choice: HeaderChoice, rules: Rules
+) -> process.Outcome | None:
+    """Compile with the precompiled header. Return None if the source must be compiled without it.
+
+    That is so if the header is unsafe for this source, cannot be built, or may have caused an
+    error.
+    """
     names, prelude = choice
     flags = _flags_of(call.command)
-    shared = Invocation(call.program, _less_the_project(flags, rules))
+    shared = Invocation(call.program, _shared_flags(flags, rules))
     header = PrecompiledHeader(str(rules["precompiled_root"]), shared, names)
-    if not (header.keeps_meaning(flags, prelude) and (headers := header.make())):
+    if not (header.is_safe_for(flags, prelude) and (headers := header.make())):
         return None
     command = call.command.copy()
     command.append("-include", header.path, f"-ffile-prefix-map={header.folder}=precompiled")
@@ -77,7 +87,8 @@ def compile_with_header(call: Invocation, choice: Choice, rules: Rules) -> proce
 
 
 def _largest(prelude: Prelude) -> str | None:
-    return next((name for name in _LARGE if name in prelude.headers), None)
+    """Return the largest of torch's umbrella headers that a prelude includes."""
+    return next((name for name in _UMBRELLA_HEADERS if name in prelude.headers), None)
 
 
 def _library_roots(rules: Rules) -> list[str]:
@@ -88,14 +99,14 @@ def _library_roots(rules: Rules) -> list[str]:
 
 def _flags_of(command: Command) -> Command:
     """Return a compile's flags, without those that name its source and its outputs."""
-    flags, switches = command.copy(), ("-c", "-MP", *depfile.ASKING)
+    flags, switches = command.copy(), ("-c", "-MP", *depfile.DEPFILE_FLAGS)
     flags.remove(flags.find("input", "-o", "-MF", "-MT"))
     flags.remove([a for a in flags.find("switch") if a.value in switches or "-color" in a.value])
     return flags
 
 
-def _less_the_project(flags: Command, rules: Rules) -> Command:
-    """Return the flags that another module, or another copy of the project, would have too."""
+def _shared_flags(flags: Command, rules: Rules) -> Command:
+    """Return the flags without the project's own, so that modules and copies share one header."""
     shared, roots = flags.copy(), _library_roots(rules)
     shared.remove([a for a in shared.find("-D") if MODULE_MACRO.match(a.value)])
     for folder in shared.find("-I", "-isystem", "-iquote"):

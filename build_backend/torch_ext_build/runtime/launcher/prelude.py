@@ -1,6 +1,6 @@
-"""Reads a source's prelude: the directives before its first line of code.
+"""Reads a source's prelude: the preprocessor directives before its first line of code.
 
-A header can be included ahead of a source only if no code of the project comes before it.
+A precompiled header can stand in for an #include only if none of the project's code precedes it.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import zlib
 from .command import Command, is_inside
 
 # The headers to precompile, and the prelude up to the last of them.
-Choice = tuple[list[str], str]
+HeaderChoice = tuple[list[str], str]
 
 _COMMENT = r"/\*.*?\*/|//(?:\\\r?\n|[^\n])*"
 _SPACE = re.compile(rf"(?:[\s\ufeff]+|{_COMMENT})*", re.S)
@@ -23,27 +23,31 @@ _MOST_LINES = 2000
 
 
 class Prelude:
-    """The project's own headers are written out in it, so it names only libraries."""
+    """A source's leading directives, with the project's own headers expanded in place.
+
+    So each #include that is left names a library's header.
+    """
 
     def __init__(self, source: str, command: Command, library_roots: list[str]) -> None:
         self._folders = [*command.values("-I"), *command.values("-isystem")]
         self._quoted_folders = command.values("-iquote")
         self._library_roots = library_roots
         self._lines: list[str] = []
-        self._open: list[bool] = []  # for each open #if, whether it is a real condition
+        self._open: list[bool] = []  # for each open #if: True unless it is an include guard
         self._files: list[str] = []
-        # For each header that is always included: how many lines, and how many open #if.
+        # For each unconditional #include: the number of lines through it, and of open #ifs.
         self.headers: dict[str, tuple[int, int]] = {}
         self._read(source)
 
     def up_to(self, headers: list[str]) -> str:
+        """Return the prelude's text through the last of these headers, with open #ifs closed."""
         count, depth = max(self.headers[name] for name in headers)
         return "\n".join([*self._lines[:count], *["#endif"] * depth, ""])
 
     def _read(self, path: str) -> bool:
-        """Take in a file's directives, and return whether that is all that it holds."""
+        """Append a file's directives. Return False at its first code or unknown directive."""
         if (real := os.path.realpath(path)) in self._files:
-            return True  # its guard holds, or it will not compile anyway
+            return True  # a cycle: its include guard stops it, or it will not compile anyway
         try:
             with open(path, "rb") as file:
                 text = os.fsdecode(file.read())
@@ -60,7 +64,7 @@ class Prelude:
                 self._lines += [f"#ifndef {name}", f"#define {name}"]
                 self._open.append(False)
                 guards += 1
-            elif not self._take(found, path, is_guard=is_first and found[1] == "ifndef"):
+            elif not self._add_directive(found, path, is_guard=is_first and found[1] == "ifndef"):
                 return False
             position, is_first = found.end(), is_first and found[1] == "pragma"
         self._lines += ["#endif"] * guards
@@ -68,7 +72,8 @@ class Prelude:
         self._files.pop()
         return True
 
-    def _take(self, directive: re.Match[str], path: str, *, is_guard: bool) -> bool:
+    def _add_directive(self, directive: re.Match[str], path: str, *, is_guard: bool) -> bool:
+        """Append one directive. Return False if the prelude must end here."""
         name = directive[1]
         if name == "include":
             header = _HEADER.match(directive[2])

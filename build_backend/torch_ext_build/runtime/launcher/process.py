@@ -1,4 +1,4 @@
-"""Runs one program as a child: measures it, keeps its messages, and passes signals on."""
+"""Runs one program as a child: measures it, captures its stderr, and forwards signals to it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import os
 import signal
 import sys
 
-from .invocation import become
-from .memory import family, held_by, kills_so_far
+from .invocation import exec_compiler
+from .memory import oom_kill_count, process_tree, resident_bytes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,13 +26,15 @@ _OUT_OF_MEMORY = (
 
 
 class Outcome:
+    """How a child has ended, and what it has cost."""
+
     def __init__(self) -> None:
         self.status = 0  # below zero for a signal
         self.messages = b""
         self.cpu_seconds = 0.0
         self.peak = 0  # bytes
-        self.was_killed = False  # by all signs, for memory
-        self.gave_way = False
+        self.was_killed = False  # apparently for lack of memory
+        self.was_preempted = False
 
     def show(self) -> int:
         """Print the program's messages, and return its status."""
@@ -46,8 +48,12 @@ def run(
     environ: dict[str, str] | None = None,
     ledger: Ledger | None = None,
 ) -> Outcome:
-    """Run a program to its end, or until the ledger needs its memory. The build has a deadline."""
-    outcome, kills = Outcome(), kills_so_far()
+    """Run a program to its end, and return the outcome.
+
+    With a ledger, its memory is polled, and it is preempted if memory is about to run out. There is
+    no timeout here, because the whole build has one.
+    """
+    outcome, kills = Outcome(), oom_kill_count()
     awaited = {signal.SIGCHLD, *(s for s in _STOPPING if signal.getsignal(s) != signal.SIG_IGN)}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
@@ -56,25 +62,25 @@ def run(
             os.dup2(messages.fileno(), 2)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             if ledger:
-                _volunteer_for_the_kill()
-            become(argv, environ)
+                _raise_oom_score()
+            exec_compiler(argv, environ)
         stop, tick = None, _QUICKEST_TICK if ledger else _SLOWEST_TICK
         while not (ended := os.wait4(pid, os.WNOHANG))[0]:
             caught = signal.sigtimedwait(awaited, tick)
             if caught and caught.si_signo != signal.SIGCHLD:
-                _send(pid, stop := caught.si_signo)
-            elif ledger and not outcome.gave_way:
-                outcome.peak = max(outcome.peak, held_by(pid))
-                # Looking costs CPU, so it is done less often while much memory is free.
+                _signal_tree(pid, stop := caught.si_signo)
+            elif ledger and not outcome.was_preempted:
+                outcome.peak = max(outcome.peak, resident_bytes(pid))
+                # Polling costs CPU, so it is done less often while much memory is free.
                 tick = min(max(_QUICKEST_TICK, ledger.seconds_of_room()), _SLOWEST_TICK)
-                if outcome.peak > _SMALL and tick == _QUICKEST_TICK and ledger.must_give_way():
-                    outcome.gave_way = True
-                    _send(pid, signal.SIGTERM)
+                if outcome.peak > _SMALL and tick == _QUICKEST_TICK and ledger.must_yield():
+                    outcome.was_preempted = True
+                    _signal_tree(pid, signal.SIGTERM)
         messages.seek(0)
         outcome.messages = messages.read()
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if stop:
-        end_like(-stop)
+        exit_like(-stop)
     _, status, usage = ended
     outcome.status = os.waitstatus_to_exitcode(status)
     outcome.cpu_seconds = usage.ru_utime + usage.ru_stime
@@ -82,26 +88,26 @@ def run(
     outcome.was_killed = outcome.status != 0 and (
         outcome.status in (-signal.SIGKILL, 128 + signal.SIGKILL)
         or any(sign in b"\n" + outcome.messages for sign in _OUT_OF_MEMORY)
-        or kills_so_far() > kills  # gcc may have said it in another language
+        or oom_kill_count() > kills  # gcc may have said it in another language
     )
     return outcome
 
 
-def end_like(status: int) -> None:
-    """End this process as a child has ended."""
+def exit_like(status: int) -> None:
+    """Exit with a child's status, or die by the same signal."""
     if -status in _STOPPING:
         signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     sys.exit(status if status >= 0 else 128 - status)
 
 
-def _volunteer_for_the_kill() -> None:
-    """Make the kernel kill the compiler, which can be run again, before the build itself."""
+def _raise_oom_score() -> None:
+    """Make the OOM killer pick the compiler, which can be retried, before the build itself."""
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb") as file:
         file.write(b"1000")
 
 
-def _send(pid: int, number: int) -> None:
-    for member in family(pid):
+def _signal_tree(pid: int, number: int) -> None:
+    for member in process_tree(pid):
         with contextlib.suppress(OSError):
             os.kill(member, number)

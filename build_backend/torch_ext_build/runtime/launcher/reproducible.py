@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from .rules import Files, Rules
 
 
-def hide_builders_paths(command: Command, rules: Rules, source_root: str, files: Files) -> None:
-    """Keep the builder's folders out of __FILE__ and debug information, so that builds repeat."""
+def add_prefix_maps(command: Command, rules: Rules, source_root: str, files: Files) -> None:
+    """Add prefix maps that keep the build's folders out of __FILE__ and debug information."""
     cwd = files.resolve(".")
     is_build_folder = files.exists(f"{cwd}/CMakeFiles") or files.exists(f"{cwd}/meson-info")
     generated = [f"{cwd}=build"] if is_build_folder and not is_inside(source_root, cwd) else []
@@ -24,7 +24,7 @@ def hide_builders_paths(command: Command, rules: Rules, source_root: str, files:
             command.append(flag)
 
 
-def make_nvcc_repeatable(command: Command, source: str, cuda_major: int, cache: str) -> None:
+def make_nvcc_reproducible(command: Command, source: str, cuda_major: int, cache: str) -> None:
     """Name a source's anonymous namespaces after `source`, its path within the project.
 
     nvcc would hash the full path into them, and has no documented way to stop that. So only

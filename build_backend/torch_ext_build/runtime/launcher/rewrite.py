@@ -13,8 +13,7 @@ if TYPE_CHECKING:
 def rewrite(rules: Rules, words: list[str], files: Files, *, is_nvcc: bool) -> Command:
     """Return the command that follows the plan, with a notice for each correction.
 
-    `words` are the compiler's arguments. Those of a command that needs no change come out as
-    they went in.
+    `words` are the compiler's arguments. If no rule applies, they come out unchanged.
     """
     command = Command(words, is_nvcc=is_nvcc)
     cuda = rules["cuda"]
@@ -40,7 +39,8 @@ def _name_host_compiler(command: Command, shim_root: str, cuda: CudaRules) -> No
     for argument in command.find("-ccbin"):
         folder, _, name = argument.value.rpartition("/")
         if is_inside(folder, shim_root):
-            # torch passes on CC, and CMake CUDAHOSTCXX. One from PATH is the project's choice.
+            # Unwrap the shim. One for CC or CUDAHOSTCXX stands for the planned compiler.
+            # One that was found on PATH is the project's own choice.
             argument.set_value(name if folder.endswith("/bin") else cuda["host_compiler"])
     if command.find("input") and not command.find("-ccbin"):
         command.append("-ccbin", cuda["host_compiler"])
@@ -49,20 +49,21 @@ def _name_host_compiler(command: Command, shim_root: str, cuda: CudaRules) -> No
 def _rewrite_compile(command: Command, rules: Rules, files: Files) -> None:
     uses_torch = bool(headers.torch_includes(command, rules, files))
     if uses_torch:
-        headers.follow_torch(command, rules, files)
+        headers.match_torch(command, rules, files)
     debug_info.follow_setting(command, rules)
     root, cuda = files.source_root, rules["cuda"]
-    # A program that the build runs may find its data by __FILE__. That is seldom compiled as PIC.
+    # A tool that the build runs may find its data by __FILE__, and is seldom compiled with -fPIC.
     is_for_wheel = not rules["editable"] and any("-fPIC" in word for word in command.words)
     if root and (uses_torch or is_for_wheel or rules["maps_every_source"]):
-        reproducible.hide_builders_paths(command, rules, root, files)
+        reproducible.add_prefix_maps(command, rules, root, files)
         source = files.resolve(command.sources[0])
         if cuda and rules["repeatable"] and command.compiles_cuda and is_inside(source, root):
             cache = rules["compiler_cache"] or ""
-            reproducible.make_nvcc_repeatable(command, source[len(root) :], cuda["major"], cache)
+            reproducible.make_nvcc_reproducible(command, source[len(root) :], cuda["major"], cache)
 
 
 def _choose_archs(command: Command, cuda: CudaRules, files: Files) -> None:
+    """Set nvcc's architectures: from the plan for a compile, and from the objects for a link."""
     if command.compiles_cuda:
         gencode.choose_for_compile(command, cuda)
     elif command.links:

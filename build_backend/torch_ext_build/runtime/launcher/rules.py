@@ -1,4 +1,4 @@
-"""The launcher's inputs, for the type checker. The launcher itself never imports this module."""
+"""Types of the launcher's inputs. The launcher imports this module only for type checking."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class CudaRules(TypedDict):
 
 
 class Rules(TypedDict):
-    """A plan, reduced to what decides a command."""
+    """The parts of a plan that affect a compiler command."""
 
     torch_version: str
     torch_root: str
@@ -40,7 +40,7 @@ class Rules(TypedDict):
 
 
 class Files(Protocol):
-    """All that the rules may ask about the machine."""
+    """The file system queries that the rules may make. Tests pass a fake."""
 
     source_root: str | None
 

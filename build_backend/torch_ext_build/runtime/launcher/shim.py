@@ -19,7 +19,11 @@ def compiler_words(text: str) -> list[str]:
 
 
 def shim_text(launcher: str, words: list[str]) -> str:
-    """Return a shim. It prefers the running build's launcher, as CMake remembers old shims."""
+    """Return the script of a shim for the compiler in `words`.
+
+    It prefers the running build's launcher to `launcher`, because CMake caches the paths of old
+    shims.
+    """
     folder = f'"${{{LAUNCHER_VARIABLE}:-{launcher}}}"'
     return f'#!/bin/sh\nexec {folder}/launch {len(words)} {shlex.join(words)} "$@"\n'
 
@@ -36,7 +40,7 @@ def write_shim(parent: str, launcher: str, words: list[str]) -> str:
 
 
 def shim_name(words: list[str]) -> str:
-    """Name a shim after its compiler, since build systems tell gcc from clang by the name."""
+    """Return a shim's file name: its compiler's, as build systems tell gcc from clang by name."""
     names = [os.path.basename(word) for word in reversed(words) if word[:1] != "-"]
     name = next((n for n in names if any(part in n for part in ("cc", "++", "clang"))), "cc")
     return "".join(letter for letter in name if letter.isalnum() or letter in "+-._")

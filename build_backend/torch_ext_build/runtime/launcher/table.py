@@ -13,10 +13,11 @@ _LOCK_SECONDS = 5
 
 @contextlib.contextmanager
 def edited(path: str, heading: str) -> Iterator[list[list[str]]]:
-    """Yield the rows, and store them afterwards. An empty table leaves no file.
+    """Lock the table, yield its rows as a list to change, and write them back.
 
-    `heading` names the format and the columns, and a file with another one counts as empty. So
-    does one that cannot be used: these tables only help a build, and must not fail it.
+    `heading` names the format and the columns. A file with another heading counts as empty, and so
+    does one that cannot be opened: these tables only speed a build up, and must not fail it. An
+    empty table leaves no file.
     """
     try:
         descriptor = _open_locked(path)
@@ -42,6 +43,7 @@ def edited(path: str, heading: str) -> Iterator[list[list[str]]]:
 
 
 def _open_locked(path: str) -> int | None:
+    """Return a locked descriptor, or None after a timeout or if another user owns the file."""
     deadline = time.monotonic() + _LOCK_SECONDS
     while time.monotonic() < deadline:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -51,7 +53,7 @@ def _open_locked(path: str) -> int | None:
                 status = os.fstat(descriptor)
                 if status.st_uid != os.geteuid():
                     return None
-                if status.st_nlink:  # or its last holder has removed it
+                if status.st_nlink:  # 0 if the last holder has removed the file
                     return os.dup(descriptor)
         finally:
             os.close(descriptor)

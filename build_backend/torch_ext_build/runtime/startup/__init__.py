@@ -1,4 +1,4 @@
-"""What every Python of a build does as it starts, so that a setup.py sees the plan's world."""
+"""Start-up code for every Python process of a build, which makes a setup.py follow the plan."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from .options import STARTUP_VARIABLE, Options
 
 
 def start() -> None:
+    """Install the patches, if this process is part of a build and has the target's Python ABI."""
     # A build inside a build reaches here twice, and the inner one's options count.
     if STARTUP_VARIABLE not in os.environ or any(map(imports.is_ours, sys.meta_path)):
         return
@@ -20,7 +21,7 @@ def start() -> None:
         return  # some tool's own Python
     imports.after_import("setuptools.command.build_ext", setuptools_patches.list_peers)
     if "run" in options:
-        # Such a process may be training, so it is told nothing untrue of GPUs or variables.
+        # Such a process may be training, so its GPUs and variables are not faked.
         imports.after_import(
             "torch.utils.cpp_extension", lambda module: _under_run(module, options)
         )
@@ -29,15 +30,15 @@ def start() -> None:
     reads.watch_files()
     if downloads.NO_WHEELS_VARIABLE in os.environ:
         imports.after_import("urllib.request", downloads.refuse_wheels)
-    imports.see_target(options["sys_path"], options["torch_parent"])
+    imports.expose_target(options["sys_path"], options["torch_parent"])
     if not options["is_rocm"]:
-        imports.after_import("torch", lambda torch: torch_patches.answer_for_gpu(torch, options))
+        imports.after_import("torch", lambda torch: torch_patches.fake_planned_gpus(torch, options))
     imports.after_import(
         "torch.utils.cpp_extension", lambda helpers: torch_patches.follow_plan(helpers, options)
     )
 
 
 def _under_run(helpers: object, options: Options) -> None:
-    from .jit import follow_plan_at_run_time  # late, since every Python starts here
+    from .jit import follow_plan_at_run_time  # late: this runs at every Python start
 
     follow_plan_at_run_time(helpers, options)

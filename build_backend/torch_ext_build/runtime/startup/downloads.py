@@ -1,4 +1,4 @@
-"""Answers a setup.py that fetches a wheel by a guessed name as if there were none."""
+"""Makes a setup.py's download of a prebuilt wheel fail with 404, so that it compiles."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ NO_WHEELS_VARIABLE = "_TORCH_EXT_BUILD_NO_WHEELS"
 
 
 def refuse_wheels(request: Any) -> None:
-    """Patch urllib.request."""
+    """Patch `urllib.request.urlretrieve` to answer 404 for any wheel."""
     original = request.urlretrieve
 
     def urlretrieve(url: str, *args: Any, **named: Any) -> Any:

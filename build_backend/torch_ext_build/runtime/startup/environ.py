@@ -1,4 +1,4 @@
-"""An os.environ that leaves room for a project's own defaults and compilers."""
+"""Patches os.environ to track reads, supply fallback values, and wrap CC and CXX."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from .reads import note_listed, note_variable
 
 
 def install(guesses: dict[str, str]) -> None:
+    """Patch os.environ. `guesses` are fallback values for variables that the user has not set."""
     base: Any = type(os.environ)
 
     class Environ(base):  # type: ignore[misc]
         def __getitem__(self, name: str) -> Any:
-            """Give a guess only to a setup.py that has no default of its own."""
+            """Return the value, or else our guess. `get` has no guess, so its default wins."""
             return guesses[name] if name in guesses and name not in self else self._real(name)
 
         def _real(self, name: str) -> Any:
@@ -50,7 +51,7 @@ def install(guesses: dict[str, str]) -> None:
 
 
 def _through_launcher(compiler: str) -> str:
-    """Return a shim for a compiler that setup.py names by its path, which PATH cannot catch."""
+    """Return a shim for a compiler that setup.py names by path, which bypasses those on PATH."""
     launcher = os.environ.get(LAUNCHER_VARIABLE, "")
     home = os.path.dirname(os.path.dirname(launcher))
     if not launcher or "/" not in compiler or os.path.dirname(launcher) in compiler:

@@ -31,6 +31,8 @@ class _TorchFinder:
 
 
 class _AfterImport:
+    """A finder that patches one module right after it has been executed."""
+
     def __init__(self, name: str, patch: Callable[[Any], None]) -> None:
         self._name, self._patch = name, patch
 
@@ -55,14 +57,15 @@ def is_ours(finder: object) -> bool:
 
 
 def after_import(name: str, patch: Callable[[Any], None]) -> None:
+    """Call `patch` with a module once it is imported, or now if it already is."""
     if name in sys.modules:
         patch(sys.modules[name])
     else:
         sys.meta_path.insert(0, _AfterImport(name, patch))
 
 
-def see_target(folders: Sequence[str], torch_parent: str) -> None:
-    """Take torch from the target, and anything else only if the build environment lacks it."""
+def expose_target(folders: Sequence[str], torch_parent: str) -> None:
+    """Make the target's packages importable: torch first, and the rest after the build's own."""
     sys.meta_path.insert(0, _TorchFinder(torch_parent))
     borrowed = [folder for folder in folders if folder not in sys.path]
     sys.path += borrowed
@@ -71,7 +74,7 @@ def see_target(folders: Sequence[str], torch_parent: str) -> None:
 
 
 def _hide_plug_ins(metadata: Any, folders: Sequence[str]) -> None:
-    """Keep the target's setuptools plug-ins, made for its own setuptools, out of the build."""
+    """Hide the target's setuptools plug-ins from the build, whose setuptools may not suit them."""
     original = metadata.Distribution.entry_points.fget
 
     def entry_points(distribution: Any) -> Any:

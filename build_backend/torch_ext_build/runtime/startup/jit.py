@@ -1,4 +1,4 @@
-"""Makes torch's run-time compiles safe under `run`: for several ranks, kills and other torches."""
+"""Makes torch's JIT builds under `run` safe against concurrent ranks, kills and other torches."""
 
 from __future__ import annotations
 
@@ -41,6 +41,8 @@ def follow_plan_at_run_time(helpers: Any, options: Options) -> None:
 
 
 class _Loader:
+    """Wraps torch's `load` and `load_inline` with a build folder per plan, and a lock on it."""
+
     def __init__(self, helpers: Any, options: Options) -> None:
         self._helpers, self._options = helpers, options
         self._held = threading.local()
@@ -58,19 +60,19 @@ class _Loader:
             if not given.get("build_directory"):
                 name = os.path.join(self._run["key"], given["name"])
                 given["build_directory"] = self._helpers._get_build_directory(name, False)
-            with self._alone_in(Path(given["build_directory"])):
+            with self._locked_folder(Path(given["build_directory"])):
                 return load(**given)
 
         return load_safely
 
     def run_holding_lock(self, *args: Any, **named: Any) -> Any:
-        """Run ninja with the lock: if we are killed, it goes on writing to the folder."""
+        """Run ninja with the lock's descriptor, as it goes on writing if we are killed."""
         lock = getattr(self._held, "lock", None)
         return subprocess.run(*args, **{"pass_fds": [lock], **named} if lock else named)
 
     @contextlib.contextmanager
-    def _alone_in(self, folder: Path) -> Iterator[None]:
-        """Lock a build folder, and make ninja start afresh after a kill or another plan."""
+    def _locked_folder(self, folder: Path) -> Iterator[None]:
+        """Lock a build folder. Force a full rebuild after a kill or a change of plan."""
         key, marker = self._run["key"], folder / _KEY_FILE
         with locked(str(folder)) as lock:
             if not (marker.is_file() and marker.read_text(encoding="ascii") == key):
@@ -88,7 +90,7 @@ class _Loader:
     def _require_toolkit(self, name: str) -> None:
         if not self._options["view"] and self._run["fetch_command"]:
             with locked(self._run["cache"]):  # one rank fetches, and the others find it
-                self._options = _plan_again(self._run)
+                self._options = _replan_with_toolkit(self._run)
             follow_plan(self._helpers, self._options)
         if not self._options["view"]:
             raise CudaIsOffError(f"{name} needs CUDA, but {self._options['why_no_cuda']}.")
@@ -102,8 +104,11 @@ def _needs_cuda(given: dict[str, Any]) -> bool:
     return bool(given.get("cuda_sources")) or any(str(f).endswith((".cu", ".cuh")) for f in files)
 
 
-def _plan_again(run: RunOptions) -> Options:
-    """Fetch a toolkit, and give this process the environment of a command started after that."""
+def _replan_with_toolkit(run: RunOptions) -> Options:
+    """Fetch a toolkit, update os.environ for the new plan, and return its options.
+
+    It runs `env` under a second `torch-ext-build run`, and reads the variables from its output.
+    """
     before = {**os.environ, **run["replaced"]}
     done = subprocess.run(
         [*(run["fetch_command"] or ()), "env", "-0"],

@@ -1,4 +1,4 @@
-"""What the backend tells the Pythons of a build, as JSON in one variable."""
+"""The options that the backend passes to a build's Python processes, as JSON in one variable."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class RunOptions(TypedDict):
     cache: str
     fetch_command: list[str] | None  # runs the words after it under a plan with a fetched toolkit
     folder: str  # where `run` was started
-    replaced: dict[str, str | None]  # what the variables that it has set were before
+    replaced: dict[str, str | None]  # the earlier values of the variables that `run` has set
 
 
 class _OnlyUnderRun(TypedDict, total=False):
@@ -31,4 +31,4 @@ class Options(_OnlyUnderRun):
     arch_flags: list[str]
     absent_gpus: list[tuple[int, int]]  # the planned GPUs, if none is visible
     claims_gpu: bool  # whether torch.cuda.is_available() answers for them too
-    guesses: dict[str, str]  # for the variables that the user has left unset
+    guesses: dict[str, str]  # fallback values for variables that the user has not set

@@ -11,22 +11,27 @@ from .. import journal
 from ..launcher.main import SOURCE_VARIABLE
 
 _reported: set[tuple[str, str]] = set()
-# os.environ.copy() reads every variable, by the very objects that it got from iterating.
+# os.environ.copy() reads every variable, with the same string objects that iteration gave it.
 _listed: dict[str, str] = {}
 
 
 def note_listed(name: str) -> str:
+    """Remember a name that iteration has yielded, so that copying os.environ is not a read."""
     _listed[name] = name
     return name
 
 
 def note_variable(name: str) -> None:
-    if _listed.get(name) is not name and _is_the_projects(sys._getframe(1)):
+    """Report that a variable was read, if the project's own code has read it."""
+    if _listed.get(name) is not name and _is_project_code(sys._getframe(1)):
         _report("variable", name)
 
 
-def _is_the_projects(frame: FrameType | None) -> bool:
-    """Whether the caller is the project or its backend. Importing torch reads hundreds."""
+def _is_project_code(frame: FrameType | None) -> bool:
+    """Whether the caller is the project or its backend.
+
+    torch and the standard library do not count: importing torch reads hundreds of variables.
+    """
     while frame:
         module = str(frame.f_globals.get("__name__"))
         package = module.partition(".")[0]
@@ -44,7 +49,7 @@ def _is_the_projects(frame: FrameType | None) -> bool:
 
 
 def watch_files() -> None:
-    """Report what is opened beside the project, such as ../VERSION or a shared module."""
+    """Report the files that are read outside the project, such as ../VERSION or a shared module."""
     root = os.environ.get(SOURCE_VARIABLE)
     if not root or journal.JOURNAL_VARIABLE not in os.environ:
         return

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def list_peers(module: Any) -> None:
-    """Patch setuptools.command.build_ext."""
+    """Patch setuptools' build_ext to publish its sources, grouped by their flags."""
     original = module.build_ext.build_extensions
 
     def build_extensions(self: Any) -> Any:

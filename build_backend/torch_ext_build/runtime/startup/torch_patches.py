@@ -1,4 +1,4 @@
-"""Makes torch's build helpers give the plan's answers. The launcher, not this, sets the flags."""
+"""Patches torch's build helpers to follow the plan. Compiler flags are left to the launcher."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _ARCH_OPTIONS = ("-arch", "-gencode", "--gpu-architecture", "--generate-code")
 
 
 class CudaIsOffError(OSError):
-    """An OSError, as torch's is: some projects catch it and go on without CUDA."""
+    """CUDA is needed and is off. It is an OSError like torch's own, which some projects catch."""
 
 
 def follow_plan(helpers: Any, options: Options) -> None:
@@ -29,15 +29,18 @@ def follow_plan(helpers: Any, options: Options) -> None:
         return
     helpers.CUDA_HOME = options["view"]
     if options["view"]:
-        # The plan has compared the versions, and has proved a host compiler.
+        # The plan has compared the versions, and has tested a host compiler.
         helpers._check_cuda_version = lambda *_: None
-        helpers._get_cuda_arch_flags = _projects_archs(helpers._get_cuda_arch_flags, options)
+        helpers._get_cuda_arch_flags = _patched_arch_flags(helpers._get_cuda_arch_flags, options)
     else:
         _refuse_cuda(helpers, options)
 
 
 def _longest_first(write: Callable[..., None]) -> Callable[..., None]:
-    """Order the compiles, which ninja starts as they are listed. The link keeps its own order."""
+    """Wrap torch's ninja writer to list the slowest sources first, as ninja starts them in order.
+
+    The link keeps its own order.
+    """
 
     def write_in_order(sources: list[str], objects: list[str], *args: Any, **named: Any) -> None:
         from ..launcher.costs import Costs, name_of
@@ -59,26 +62,29 @@ def _longest_first(write: Callable[..., None]) -> Callable[..., None]:
     return write_in_order
 
 
-def _projects_archs(original: Callable[[], list[str]], options: Options) -> Callable[..., Any]:
-    """Give torch's flags for a list that the project has set, and leave the rest to the launcher.
+def _patched_arch_flags(original: Callable[[], list[str]], options: Options) -> Callable[..., Any]:
+    """Return a `_get_cuda_arch_flags` that leaves the architectures to the launcher.
 
-    torch itself fails with no GPU and no list, and refuses suffixes that are newer than it is.
+    torch's own is still used for a TORCH_CUDA_ARCH_LIST that the project has set. Otherwise it
+    would fail with no GPU and no list, and refuse suffixes that are newer than it is.
     """
 
     def arch_flags(cflags: list[str] | None = None) -> list[str]:
         has_flags = any(flag.startswith(_ARCH_OPTIONS) for flag in cflags or ())
         listed = os.environ.get("TORCH_CUDA_ARCH_LIST")
-        is_projects = listed and listed not in (options["arch_list"], "native")
-        if has_flags or is_projects:
+        set_by_project = listed and listed not in (options["arch_list"], "native")
+        if has_flags or set_by_project:
             return [] if has_flags else original()
         # Another nvcc may not lead to the launcher.
-        is_views = os.environ.get("PYTORCH_NVCC") == f"{options['view']}/bin/nvcc"
-        return [] if is_views else options["arch_flags"]
+        uses_view = os.environ.get("PYTORCH_NVCC") == f"{options['view']}/bin/nvcc"
+        return [] if uses_view else options["arch_flags"]
 
     return arch_flags
 
 
 def _refuse_cuda(helpers: Any, options: Options) -> None:
+    """Make torch's CUDA helpers raise an error that says why CUDA is off."""
+
     def refuse(what: str) -> NoReturn:
         raise CudaIsOffError(f"{what} needs CUDA, but {options['why_no_cuda']}.")
 
@@ -94,7 +100,7 @@ def _refuse_cuda(helpers: Any, options: Options) -> None:
     helpers._check_cuda_version = lambda *_: refuse("a .cu file")
 
 
-def answer_for_gpu(torch: Any, options: Options) -> None:
+def fake_planned_gpus(torch: Any, options: Options) -> None:
     """Patch torch.cuda, so that a setup.py on a machine with no GPU sees the planned ones."""
     gpus = [tuple(gpu) for gpu in options["absent_gpus"]]
 
@@ -115,11 +121,15 @@ def answer_for_gpu(torch: Any, options: Options) -> None:
     if options["claims_gpu"]:
         answers |= {"is_available": lambda: True, "device_count": lambda: len(gpus)}
     for name, answer in answers.items() if gpus else ():
-        setattr(torch.cuda, name, _for_the_project(name, getattr(torch.cuda, name, None), answer))
+        setattr(torch.cuda, name, _fake_for_project(name, getattr(torch.cuda, name, None), answer))
 
 
-def _for_the_project(name: str, original: Any, answer: Callable[..., object]) -> Callable[..., Any]:
-    def ask(*args: Any, **named: Any) -> object:
+def _fake_for_project(
+    name: str, original: Any, answer: Callable[..., object]
+) -> Callable[..., Any]:
+    """Return a function that gives `answer` to the project, and `original` to torch itself."""
+
+    def fake(*args: Any, **named: Any) -> object:
         if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "torch":
             return original(*args, **named)  # torch would go on to use the GPU
         result = answer(*args, **named)
@@ -127,4 +137,4 @@ def _for_the_project(name: str, original: Any, answer: Callable[..., object]) ->
         journal.record("notice", f"{asked}: answered {result}, from the planned architectures")
         return result
 
-    return ask
+    return fake

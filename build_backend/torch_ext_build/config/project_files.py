@@ -1,4 +1,4 @@
-"""Habits that a project's files give away before it is built."""
+"""Reads a project's files for what its build will need or do, without running any of them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def force_build_variable(root: Path) -> str | None:
 
 
 def force_build_value(root: Path) -> str:
-    """Return what turns that variable on. Most compare it with "TRUE", and some parse a number."""
+    """Return the value that turns that variable on: "TRUE", or "1" if setup.py parses a number."""
     return "1" if re.search(r"int\(.*_FORCE_BUILD", read_text(root / "setup.py")) else "TRUE"
 
 

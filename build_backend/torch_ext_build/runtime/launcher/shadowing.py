@@ -1,7 +1,8 @@
-"""Notices a new header that would be found before one that a cached compile has read.
+"""Detects a new header that shadows one that a cached compile has read.
 
-ccache checks the files that were read, and not those that were looked for. So a compile's messages,
-which ccache stores, end with a digest of the files that have the name of one of its headers.
+ccache checks the files that were read, and not those that were searched for. So a record is added
+to the compiler's messages, which ccache stores: a digest of every file on the include path that has
+the name of one of the headers. A hit whose record differs from today's is stale.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import os
 import re
 from hashlib import sha256
 
-from .aliases import SEARCHED, Aliases
+from .aliases import INCLUDE_OPTIONS, Aliases
 from .command import Command
 
 _RECORD = re.compile(rb"\[namesakes \w+\]\n")
@@ -23,16 +24,19 @@ _SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
 def record(
     command: Command, headers: list[str], own: list[str], aliases: Aliases, named: list[str]
 ) -> bytes:
-    """Return the line for the disk as it is now.
+    """Return the record for the files that exist now.
 
-    `own` are the headers of no known library, and `named` the folders whose paths the object holds.
+    `own` are the headers that belong to no known library. `named` are the folders whose paths the
+    object contains.
     """
     listed = [
         f for name in _SEARCH_VARIABLES if name in os.environ for f in os.environ[name].split(":")
     ]
-    searched = [*command.values(*SEARCHED, "-idirafter"), *listed]
+    searched = [*command.values(*INCLUDE_OPTIONS, "-idirafter"), *listed]
     folders = dict.fromkeys([*searched, *map(os.path.dirname, own)])
-    names: dict[str, set[str]] = {}  # by their first part
+    names: dict[
+        str, set[str]
+    ] = {}  # every trailing part of each header's path, by its first folder
     for parts in (header.split("/") for header in headers):
         for start in range(max(0, len(parts) - 6), len(parts)):
             names.setdefault(parts[start], set()).add("/".join(parts[start:]))
@@ -45,7 +49,7 @@ def record(
         with contextlib.suppress(OSError):
             for first in names.keys() & {"..", *os.listdir(folder or ".")}:
                 paths = (os.path.join(folder, name) for name in names[first])
-                found.update(map(aliases.hide, filter(os.path.isfile, paths)))
+                found.update(map(aliases.to_alias, filter(os.path.isfile, paths)))
     return f"[namesakes {sha256(ascii(sorted(found)).encode()).hexdigest()[:16]}]\n".encode()
 
 

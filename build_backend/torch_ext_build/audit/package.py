@@ -1,4 +1,4 @@
-"""What lies around a binary: the libraries that Python code may load before it."""
+"""The package around a binary, and the libraries that its Python code may load first."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Libraries:
         self._files = [(os.path.basename(name), path) for name, path in files]
 
     def named(self, name: str) -> Path | None:
-        """A file's name may be longer or shorter than the SONAME by which it is needed."""
+        """Return the library with this file name or SONAME, which may differ in version suffix."""
         stem = name.partition(".so")[0]
         for file, path in self._files:
             with contextlib.suppress(ElfError):
@@ -77,7 +77,7 @@ class Package:
 
     @property
     def loads_libraries(self) -> bool:
-        """Whether its Python code opens libraries, as packages do in place of a RUNPATH."""
+        """Whether its Python code opens libraries itself, as some do in place of a RUNPATH."""
         return bool(_LOADS_LIBRARIES.search(self._code))
 
     def loads(self, library: str) -> bool:

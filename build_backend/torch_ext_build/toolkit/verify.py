@@ -1,4 +1,4 @@
-"""Proves a toolkit by compiling a kernel, and names what it lacks."""
+"""Tests a toolkit by compiling a kernel, and names any part that it lacks."""
 
 from __future__ import annotations
 
@@ -28,8 +28,10 @@ _PARTS = (
 _STUB_ERROR = 34  # CUDA_ERROR_STUB_LIBRARY
 
 
-def prove(toolkit: Toolkit, view: Path, hosts: Sequence[str], cxx_standard: int) -> Toolkit:
-    """Return the toolkit with the first host compiler that works, or else with its problem."""
+def verify_toolkit(
+    toolkit: Toolkit, view: Path, hosts: Sequence[str], cxx_standard: int
+) -> Toolkit:
+    """Return the toolkit with the first host compiler that works, or else with `problem` set."""
     toolkit = replace(toolkit, view=view)
     errors = []
     for host in hosts:
@@ -54,11 +56,11 @@ def prove(toolkit: Toolkit, view: Path, hosts: Sequence[str], cxx_standard: int)
 
 
 def _compile_kernel(view: Path, host: str, cxx_standard: int) -> str | None:
-    """Return nvcc's error, if any. A success is remembered until either compiler changes."""
+    """Return nvcc's error, if any. A success is cached until either compiler changes."""
     dates = [os.path.getmtime(path) for path in (host, view / VIEWS_NVCC) if os.path.exists(path)]
     key = ascii([host, dates, cxx_standard, [os.environ.get(name) for name in _FLAG_VARIABLES]])
-    proved = view / "proved" / hashlib.sha256(key.encode()).hexdigest()[:16]
-    if proved.exists():
+    marker = view / "proved" / hashlib.sha256(key.encode()).hexdigest()[:16]
+    if marker.exists():
         return None
     with scratch_folder(view) as scratch:
         (scratch / "kernel.cu").write_text(_KERNEL, encoding="utf-8")
@@ -67,13 +69,13 @@ def _compile_kernel(view: Path, host: str, cxx_standard: int) -> str | None:
         result = run([view / VIEWS_NVCC, *flags, scratch / "kernel.cu"], env=env, seconds=_SECONDS)
     if not result.ok:
         return result.error_summary
-    proved.parent.mkdir(exist_ok=True)
-    proved.touch()
+    marker.parent.mkdir(exist_ok=True)
+    marker.touch()
     return None
 
 
 def _add_driver_stub(view: Path, compiler: str) -> None:
-    """Give a toolkit that has none, as pip's, a libcuda.so with every function in its headers."""
+    """Build a stub libcuda.so from CUDA's headers, for a toolkit that has none, such as pip's."""
     stub = view / "lib64/stubs/libcuda.so"
     if stub.exists() or not (view / "include/cuda.h").exists():
         return

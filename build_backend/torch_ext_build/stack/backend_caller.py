@@ -1,4 +1,4 @@
-"""The front end: calls an unmodified project's own backend, under the plan."""
+"""Calls an unmodified project's own build backend under the plan, as a PEP 517 front end."""
 
 from __future__ import annotations
 
@@ -37,11 +37,11 @@ else:
     _MISSING = None
 
 _OWN_BACKENDS = ("torch_ext_build", "torch_ext_build.setuptools")
-_OWN_NEEDS = ("packaging>=23.2", "tomli; python_version < '3.11'")
+_OWN_REQUIREMENTS = ("packaging>=23.2", "tomli; python_version < '3.11'")
 
 
 @dataclass(frozen=True)
-class FrontEnd:
+class BackendCaller:
     request: Request
     config: ConfigSettings
     venv: BuildEnvironment | None
@@ -57,7 +57,7 @@ class FrontEnd:
         *,
         provided: Collection[str],
         editable: bool,
-    ) -> FrontEnd:
+    ) -> BackendCaller:
         """Make the build's venv in `scratch`. `provided` are requirements not to install in it."""
         if _MISSING:
             raise BuildError(f"{_MISSING} is not installed. Run: {pip_install('build')}")
@@ -77,7 +77,7 @@ class FrontEnd:
         return "editable" if self.editable else "wheel"
 
     def make_metadata(self, output: Path) -> Path:
-        """Return the project's METADATA file."""
+        """Return the project's METADATA file. A wheel is built if there is no other way."""
         is_own = self._backend in _OWN_BACKENDS
         config = self.config if is_own else backend_settings(self.config)
 
@@ -93,6 +93,7 @@ class FrontEnd:
         return UnpackedWheel(output / self.make_wheel(output), output / "files").metadata_file
 
     def make_wheel(self, output: Path) -> str:
+        """Build a finished wheel into `output`, and return its file name."""
         is_own = self._backend in _OWN_BACKENDS
         if self.venv:
             self._install_requirements(self.venv, is_own=is_own)
@@ -113,6 +114,8 @@ class FrontEnd:
             return Path(builder.build(self._kind, staging, backend_settings(self.config))).name
 
     def _install_requirements(self, venv: BuildEnvironment, *, is_own: bool) -> None:
+        """Install the declared build requirements, and then those that the backend asks for."""
+
         def ask_backend(plan: Plan | None) -> set[str]:
             config = self.config if is_own else backend_settings(self.config)
             with self._session(plan) as session, self._builder(session) as builder:
@@ -120,21 +123,23 @@ class FrontEnd:
 
         with self._session(None) as session, self._builder(session) as builder:
             declared = builder.build_system_requires
-        venv.install({*declared, *self._tools_beside(declared)})
+        venv.install({*declared, *self._extra_tools(declared)})
         venv.install(ask_backend(None) if is_own else self.request.with_plan(ask_backend))
 
-    def _tools_beside(self, declared: set[str]) -> list[str]:
-        """Return what the build needs and the project does not declare. Its own versions win."""
+    def _extra_tools(self, declared: set[str]) -> list[str]:
+        """Return the build tools to install besides the declared ones, whose versions win."""
         specifiers = {
             canonicalize_name(r.name): r.specifier for r in map(parse_requirement, declared)
         }
         tools = []
         if self._backend in _OWN_BACKENDS or "torch-ext-build" in specifiers:
-            tools += [*_OWN_NEEDS, "scikit-build-core>=1.1"]
+            tools += [*_OWN_REQUIREMENTS, "scikit-build-core>=1.1"]
         if "setuptools" in self._backend or (self.request.project.root / "setup.py").is_file():
             setuptools, *others = build_tools(self.request.project.root)
             own = specifiers.get(canonicalize_name("setuptools"))
-            is_open = own is None or own.contains("81")  # which any request of ours allows
+            is_open = own is None or own.contains(
+                "81"
+            )  # a version that our own range always allows
             tools += [*others, "wheel", *([setuptools] if is_open else [])]
         return tools
 
@@ -144,7 +149,10 @@ class FrontEnd:
 
     @contextlib.contextmanager
     def _builder(self, session: Session) -> Iterator[build.ProjectBuilder]:
-        """Yield the project's backend. It can import ours, which then gets the settings."""
+        """Yield a `build.ProjectBuilder` that runs in the session, and turn its errors into ours.
+
+        The project's backend can import torch_ext_build, which gets the settings through variables.
+        """
         (session.scratch / "backend").mkdir()
         (session.scratch / "backend/torch_ext_build").symlink_to(Path(__file__).parents[1])
         environ = session.environ

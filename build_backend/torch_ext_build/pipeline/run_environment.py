@@ -1,4 +1,4 @@
-"""The environment of a command that `run` starts. It outlives us, and may be a training job."""
+"""Makes the environment for the command that `run` starts, which may be a long training job."""
 
 from __future__ import annotations
 
@@ -23,11 +23,12 @@ def command_environment(
     *,
     python_first: bool,
 ) -> dict[str, str]:
-    """Return `environ` with the plan, the view and the launcher.
+    """Return `environ` with the plan, the toolkit view and the launcher added.
 
-    With `python_first`, the target's programs come before any others of their names.
+    `fetch_command` lets a run-time compile fetch a toolkit later. With `python_first`, the target's
+    bin folder goes to the front of PATH.
     """
-    # As for an editable install: what is compiled is loaded where it lies.
+    # As in an editable install, modules are loaded from where they are built.
     launcher = install_launcher(plan, cache, editable=True, own_cmake=False)
     result = dict(environ)
     if python_first:

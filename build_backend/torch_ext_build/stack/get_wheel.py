@@ -1,4 +1,4 @@
-"""One package from its source to a wheel: from the cache if that has it, else by a build."""
+"""Gets one package's wheel from its source: from the cache, or else by a build."""
 
 from __future__ import annotations
 
@@ -25,14 +25,16 @@ _IMPORT_SECONDS = 300
 
 
 @dataclass(frozen=True)
-class Made:
+class WheelResult:
+    """A package's wheel, and whether it was built or cached."""
+
     result: str
     reason: str
     wheel: Path | None = None  # none in a dry run
     receipt: Receipt | None = None
 
 
-def make(
+def get_wheel(
     workspace: Workspace,
     package: Package,
     neighbours: Mapping[str, str],
@@ -40,8 +42,12 @@ def make(
     *,
     dry_run: bool = False,
     fetch: bool = True,
-) -> Made:
-    """Return a wheel that has loaded. With `fetch`, a toolkit is fetched before it is missed."""
+) -> WheelResult:
+    """Return a wheel that has passed its trial load, from the cache or by a build.
+
+    A dry run only looks in the cache. With `fetch`, a missing toolkit is fetched before the build,
+    and not after its first failure. `neighbours` and `provided` are as in `Builder`.
+    """
     provided = {*provided, *workspace.extensions_among(package.build_requirements)}
     folder = Path(tempfile.mkdtemp(dir=workspace.scratch))
     with builder_for(
@@ -49,47 +55,51 @@ def make(
     ) as builder:
         builder.relax_cuda_setting()
         plan = builder.make_plan(fetch=fetch and not dry_run and builder.may_use_cuda)
-        builder.follow_habits(cuda=bool(plan.cuda or plan.lacks_toolkit), force_build=True)
+        builder.apply_habits(cuda=bool(plan.cuda or plan.lacks_toolkit), force_build=True)
         slot = builder.slot("wheels")
         if dry_run:
             entry, reason = builder.look_up(slot)
-            return Made(CACHED, "it is in the cache") if entry else Made(BUILT, reason)
+            return (
+                WheelResult(CACHED, "it is in the cache") if entry else WheelResult(BUILT, reason)
+            )
         with slot.locked(BUILD_SECONDS):
             entry, reason = builder.look_up(slot)
             if entry and (wheel := entry.copy_to(folder)):
                 if not (failure := load_failure(workspace, wheel, builder.request, plan)):
-                    return Made(CACHED, "from the cache", wheel, builder.receipt(entry.inputs))
+                    return WheelResult(
+                        CACHED, "from the cache", wheel, builder.receipt(entry.inputs)
+                    )
                 reason = f"the cached wheel fails here ({failure})"
             if workspace.installs:
                 _require_imports(builder, plan)
-            with package.noting_products():
-                wheel = folder / builder.front_end().make_wheel(folder)
-            if (problem := lack_of_modules(builder, wheel)) and not _only_warns(builder):
+            with package.tracking_outputs():
+                wheel = folder / builder.backend_caller().make_wheel(folder)
+            if (problem := _missing_modules_error(builder, wheel)) and not _only_warns(builder):
                 raise BuildError(problem)
             if plan.lacks_toolkit and builder.make_plan(fetch=False).cuda:  # fetched meanwhile
                 slot = builder.slot("wheels")
             inputs = builder.store(slot, wheel)
-            return Made(
+            return WheelResult(
                 BUILT, reason or "the cached wheel was damaged", wheel, builder.receipt(inputs)
             )
 
 
-def make_in_place(workspace: Workspace, package: Package, output: Path) -> Path:
-    """Build a folder or an sdist as pip would: always, and with its own settings."""
+def build_uncached(workspace: Workspace, package: Package, output: Path) -> Path:
+    """Build one folder or sdist into `output` as pip would: with no cache, and return the wheel."""
     with builder_for(workspace, package) as builder:
         if package.name in workspace.habits:
             plan = builder.make_plan(
                 fetch=builder.request.settings.cuda.value == "on" and workspace.isolated
             )
-            builder.follow_habits(cuda=bool(plan.cuda or plan.lacks_toolkit), force_build=False)
-        wheel = output / builder.front_end().make_wheel(output)
-        if problem := lack_of_modules(builder, wheel):
+            builder.apply_habits(cuda=bool(plan.cuda or plan.lacks_toolkit), force_build=False)
+        wheel = output / builder.backend_caller().make_wheel(output)
+        if problem := _missing_modules_error(builder, wheel):
             log(f"warning: {problem}")
         return wheel
 
 
 def _require_imports(builder: Builder, plan: Plan) -> None:
-    """Refuse before hours of compiling what could not be loaded afterwards."""
+    """Raise before a long build if a dependency named in the habits' `imports` cannot load."""
     python = plan.target.interpreter
     code = "import importlib, sys, torch; importlib.import_module(sys.argv[1])"
     for module in () if _only_warns(builder) else builder.habits.imports:
@@ -97,7 +107,8 @@ def _require_imports(builder: Builder, plan: Plan) -> None:
             [python.executable, "-c", code, module], env=python.environ, seconds=_IMPORT_SECONDS
         )
         cause = result.errors.strip().splitlines()[-1].replace(f"{builder.workspace.stage}/", "")
-        # Without a driver nothing can be told, and its own installed module may be the old one.
+        # Only missing C symbols count. Other errors may come from a missing driver, or from
+        # the old installed build of this very package.
         if not result.ok and re.search(r"undefined symbol: (?!_Z)|version `", cause):
             raise BuildError(
                 f"{module}, which it needs, cannot be loaded beside this torch's libraries "
@@ -109,8 +120,8 @@ def _only_warns(builder: Builder) -> bool:
     return builder.request.settings.audit.value == "warn"
 
 
-def lack_of_modules(builder: Builder, wheel: Path) -> str | None:
-    """Return a message if a known package has built nothing, as several do with status 0."""
+def _missing_modules_error(builder: Builder, wheel: Path) -> str | None:
+    """Return an error if a known package has compiled nothing, as several do with status 0."""
     package = builder.package
     is_expected = package.name in builder.workspace.habits and builder.habits.compiled
     if not is_expected or package.editable or has_binaries(wheel):

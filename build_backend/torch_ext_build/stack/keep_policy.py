@@ -16,18 +16,19 @@ from .workspace import Workspace
 
 
 @dataclass
-class Review:
+class KeepPolicy:
+    """Sorts installed packages into those to keep and those to replace."""
+
     workspace: Workspace
     sources: Sequence[Source]
     pins: dict[str, Source]  # where projects say that packages come from
     replaced: dict[str, str]  # the installed packages that must go, and why
-    fetched: set[str] = field(
-        default_factory=set
-    )  # the names that bare URLs have turned out to have
+    fetched: set[str] = field(default_factory=set)  # the names of the packages at bare URLs
     _seen: set[str] = field(default_factory=set)
     _current: dict[Source, Installed] = field(default_factory=dict)  # these need no fetching
 
     def start(self) -> None:
+        """Check the installed packages that the sources name or need."""
         installed = self.workspace.installed
         named = {source: self.with_name(source) for source in self.sources}
         self.extend(named.values(), {})
@@ -36,7 +37,11 @@ class Review:
                 self._note_if_current(source, installed[found.name])
 
     def extend(self, needed: Iterable[Source], new_sources: Mapping[str, str]) -> None:
-        """Look at what is needed and installed. `new_sources` has digests of what will be built."""
+        """Check more installed packages, and add those that must be rebuilt to `replaced`.
+
+        `new_sources` has the digests of the sources about to be built. A package that was built
+        against another source of one of them is replaced too.
+        """
         workspace, installed = self.workspace, self.workspace.installed
         for name in set(dependencies_among(installed, needed)) - self._seen:
             self._seen.add(name)
@@ -56,26 +61,31 @@ class Review:
             self._current[source] = installed
 
     def with_name(self, source: Source) -> Source:
+        """Return a source with a name: its own, or that of the distribution installed from it."""
         owners = (e for e in self.workspace.installed.values() if e.origin and is_from(e, source))
         owner = None if source.name else next(owners, None)
         return replace(source, name=owner.name) if owner else source
 
     def for_pip(self, source: Source) -> Source:
-        """Return a requirement that the installed package satisfies, if that is from the source."""
+        """Return the source to give pip: `name==version` if it is installed and current."""
         old = self._current.get(source)
         if old and old.name not in self.replaced:
             return source.as_installed(old.name, old.version)
         return source
 
     def hidden(self) -> set[str]:
-        """Return what pip must not see. It would keep a package of the version that a URL has."""
+        """Return the installed packages to hide from pip, so that it replaces them.
+
+        That includes any with a URL to fetch, as pip would keep an installed one of the same
+        version.
+        """
         direct = [source for source in (*self.sources, *self.places()) if self.for_pip(source).url]
         return {*self.replaced, *self.fetched, *(self.with_name(s).name for s in direct)}
 
     def places(self) -> list[Source]:
-        """Return where the packages that may have to be fetched must come from."""
+        """Return URL constraints: the projects' pins, and the origins of packages to rebuild."""
         places = {name: pin for name, pin in self.pins.items() if self.for_pip(pin) is pin}
-        # A fork that must be rebuilt is not to give way to the release of its name.
+        # Rebuild a fork from its own origin, and not from the index's package of that name.
         named = {s.name for s in map(self.with_name, self.sources) if s.url or s.specifier}
         for name in self.replaced.keys() - self.pins.keys() - named:
             old = self.workspace.installed[name]
@@ -99,8 +109,8 @@ class Review:
                 constraints.append(f"{name}=={version}")
         return constraints
 
-    def limits_of_torch(self) -> dict[str, str]:
-        """Return the constraints that keep torch whole and working, each with its meaning."""
+    def torch_constraints(self) -> dict[str, str]:
+        """Return the constraints that keep torch and its dependencies intact, with explanations."""
         workspace, installed = self.workspace, self.workspace.installed
         limits = {
             f"{name}=={version}": f"the target has {name} {version}"

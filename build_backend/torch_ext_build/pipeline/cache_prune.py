@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _DAY = 24 * 3600
-# What may be removed, by its time of last use. Editable installs need toolkits and views.
+# Removed by time of last use. Toolkits and views stay, because editable installs need them.
 _ENTRIES = ("wheels/*/[!.]*", "metadata/*/[!.]*", "folders/*", "logs/*", "costs/*", "headers/*")
-# A running build uses these, and takes a day at most.
+# A running build may be using these, so they are kept for at least a day, its time limit.
 _IN_USE = ("*/*/.torch-ext-build-*", "launchers/*")
 
 
 def size_of(path: Path) -> int:
-    """Return the bytes under a path, less those of files that vanish meanwhile."""
+    """Return the bytes under a path. Files that vanish meanwhile are skipped."""
     total = 0
     for file in [path, *_files(path)]:
         with contextlib.suppress(OSError):
@@ -26,7 +26,7 @@ def size_of(path: Path) -> int:
 
 
 def prune(cache: Path, days: float) -> tuple[int, int]:
-    """Remove what has been unused for that long, and return how many entries and bytes it was."""
+    """Remove the entries unused for `days`, and return their number and their bytes."""
     unused = [path for pattern in _ENTRIES for path in cache.glob(pattern) if _is_older(path, days)]
     for path in (path for pattern in _IN_USE for path in cache.glob(pattern)):
         if _is_older(path, max(days, 1)) and not _outlives_its_build(path):

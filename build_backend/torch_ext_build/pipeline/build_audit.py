@@ -1,4 +1,4 @@
-"""Audits and loads the binaries of a build, and stops it if they would not work."""
+"""Audits and trial-loads a build's binaries, and fails the build if they would not work."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from ..audit.load import load_findings
 from ..audit.policy import for_build
 from ..binary.contents import Binaries, module_name
 from ..binary.elf import SharedObject
-from ..config.habits import force_build_variable, has_cuda_sources
+from ..config.project_files import force_build_variable, has_cuda_sources
 from ..model.plan import Plan
 from ..planning.flags import site_dirs
 from .request import Request
 
 
 @dataclass(frozen=True)
-class Judge:
+class BuildAudit:
     request: Request
     plan: Plan
     requirements: Sequence[str]  # of the project
@@ -39,7 +39,10 @@ class Judge:
         *,
         borrow_site: bool = False,
     ) -> None:
-        """Judge the files under `root`. `borrow_site` lets them find the target's wheels there."""
+        """Log the verdicts for the files under `root`, and raise BuildError if any is fatal.
+
+        `borrow_site` links the target's packages into `root`, for RUNPATHs that lead to them.
+        """
         verdicts = self.verdicts(root, files, binaries, is_loaded_by_path, borrow_site=borrow_site)
         text = "\n".join(verdict.describe() for verdict in verdicts)
         if not all(verdict.fits for verdict in verdicts):
@@ -65,7 +68,7 @@ class Judge:
             found[name] += unstable_findings(binary)
         if all(verdict.fits for verdict in self._verdicts(found)):
             if borrow_site:
-                self._link_neighbours(root, binaries)
+                self._link_site_packages(root, binaries)
             for name, finding in self._load(root, binaries, is_loaded_by_path).items():
                 found[name].append(finding)
         return self._verdicts(found)
@@ -76,8 +79,8 @@ class Judge:
             for_build(verdict, self.request.settings) for verdict in verdicts if verdict.findings
         ]
 
-    def _link_neighbours(self, root: Path, binaries: Binaries) -> None:
-        """Link in the installed packages that a RUNPATH reaches through $ORIGIN."""
+    def _link_site_packages(self, root: Path, binaries: Binaries) -> None:
+        """Symlink into `root` the installed packages that a RUNPATH reaches through $ORIGIN."""
         for name, binary in binaries.objects.items():
             for entry in (entry for entry in binary.runpath if entry.startswith("$ORIGIN/")):
                 path = posixpath.normpath(f"{posixpath.dirname(name) or '.'}{entry[7:]}")
@@ -91,12 +94,13 @@ class Judge:
     def _load(
         self, root: Path, binaries: Binaries, is_loaded_by_path: Callable[[str], bool]
     ) -> dict[str, Finding]:
+        """Trial-load each module, and each library that uses torch and that nothing links."""
         machine = SharedObject(Path(sys.executable)).machine
         entries: dict[str, str | None] = {}
         for name, binary in binaries.objects.items():
             if binary.machine != machine or binaries.is_dependency(name):
                 continue
-            # With another module's init function, and Python's suffix, it is meant to be imported.
+            # A module's suffix with the wrong PyInit_ function: import it, to show the error.
             misnamed = binaries.init_functions(name) and re.search(r"\.(cpython-|abi3)", name)
             if binaries.is_module(name) or (misnamed and not is_loaded_by_path(name)):
                 entries[name] = module_name(name)
@@ -110,6 +114,7 @@ class Judge:
         return load_findings(root, entries, sorted(packages), self.requirements, self.plan)
 
     def _error(self, verdicts: Sequence[Verdict], text: str) -> BuildError:
+        """Return the exception for a failed audit: a MissingCudaError if a toolkit would help."""
         fatal = [finding for verdict in verdicts for finding in verdict.findings if finding.fatal]
         lines = [
             f"the wheel does not fit torch {self.plan.torch.version}, so none was written.",

@@ -1,4 +1,4 @@
-"""Adds stamps and guards to a wheel, and runs the guard for a project that does not ask for it."""
+"""Adds stamps and guards to a wheel, and makes the guard run if the project does not import it."""
 
 from __future__ import annotations
 
@@ -33,11 +33,13 @@ globals().update(_torch_guard._load_extension(__name__, _path))
 )
 
 
-class Guarding:
+class GuardWriter:
+    """Decides where an unpacked wheel needs guards, and writes them."""
+
     def __init__(self, wheel: UnpackedWheel, binaries: Binaries, linked: Collection[str]) -> None:
-        """`linked` names the files that were linked with torch, whether or not they then use it."""
+        """`linked` names the files that were linked with torch, even if they use none of it."""
         self._wheel, self._binaries, self._linked = wheel, binaries, linked
-        self._served: dict[PurePosixPath, list[str]] = defaultdict(list)  # by a guard's folder
+        self._covered: dict[PurePosixPath, list[str]] = defaultdict(list)  # by a guard's folder
         self._hooked: dict[PurePosixPath, list[str]] = defaultdict(list)
 
     @cached_property
@@ -63,30 +65,38 @@ class Guarding:
     def add(
         self, stamp: Callable[[Sequence[str]], str], *, activate: bool, also_stable: bool
     ) -> None:
-        """Write the files. `stamp` gives the stamp's text for the binaries that a guard serves.
+        """Write a guard and a stamp into each folder that needs them.
 
-        Binaries on the stable interface are guarded only if their oldest torch is known for sure.
+        `stamp` returns the stamp's text for the binaries that one guard covers. With `activate`,
+        imports are added that run the guard, unless the project imports it itself. Binaries on the
+        stable interface are included only with `also_stable`, when their oldest torch is known for
+        sure.
         """
-        asking = self._mentioning("_torch_guard")
+        importers = self._mentioning("_torch_guard")
         for name in self._binaries.objects:
             folder = PurePosixPath(name).parent
             uses_torch = self._binaries.uses_torch(name) or PurePosixPath(name).name in self._linked
             is_expected = folder / GUARD_NAME in self._wheel or any(
-                source.parent == folder for source in asking
+                source.parent == folder for source in importers
             )
             # A folder without __init__.py may be shared with other projects.
-            in_package = folder / "__init__.py" in self._wheel or (asking and folder.parts)
+            in_package = folder / "__init__.py" in self._wheel or (importers and folder.parts)
             if is_expected or (uses_torch and in_package):
-                self._served[folder].append(name)
+                self._covered[folder].append(name)
             is_stable = also_stable and self._binaries.is_stable([name])
             needs_guard = is_stable or self._binaries.is_tied_to_torch(name)
-            if activate and not asking and needs_guard and not self._binaries.is_dependency(name):
+            if (
+                activate
+                and not importers
+                and needs_guard
+                and not self._binaries.is_dependency(name)
+            ):
                 self._activate(name)
         for folder, names in self._hooked.items():
             modules = [PurePosixPath(name).name.partition(".")[0] for name in names]
             self._wheel.write(folder / HOOK_NAME, hook_source(modules), like=names[0])
             self._add_import(folder / "__init__.py", _IMPORT_HOOK, before_torch=False)
-        for folder, names in self._served.items():
+        for folder, names in self._covered.items():
             # Kernels may lie in a neighbour that knows nothing of torch.
             names += [
                 name for name in self._binaries.objects if PurePosixPath(name).parent == folder
@@ -96,13 +106,18 @@ class Guarding:
                 folder / STAMP_NAME, stamp(sorted(set(names))).encode(), like=names[0]
             )
         users = set(filter(self._binaries.uses_torch, self._binaries.objects))
-        if users.difference(*self._served.values()):  # `merge` must still learn their torch
+        if users.difference(*self._covered.values()):  # `merge` must still learn their torch
             record = f"{self._wheel.dist_info}/RECORD"
             text = stamp(sorted(self._binaries.objects)).encode()
             self._wheel.write(PurePosixPath(record).with_name(STAMP_NAME), text, like=record)
 
     def _activate(self, name: str) -> None:
-        """Run the check as late as possible, so that a package's set-up and fallbacks work."""
+        """Make the guard run just before a binary loads, and no earlier.
+
+        A package's own set-up and fallbacks then still work. A module in a package gets an import
+        hook, and a module outside any gets a shim package of its name. A library that is loaded by
+        path gets an import of the guard in the files that load it.
+        """
         path = PurePosixPath(name)
         shim = path.with_name(path.name.partition(".")[0])
         if shim.name == "__init__":
@@ -113,7 +128,7 @@ class Guarding:
         if is_module and path.parent / "__init__.py" in self._wheel:
             self._hooked[path.parent].append(name)
         elif is_module and is_free and not self.is_loaded_by_path(name):
-            self._served[shim].append(name)
+            self._covered[shim].append(name)
             self._wheel.write(
                 shim / "__init__.py", _SHIM.format(file=path.name).encode(), like=name
             )
@@ -125,11 +140,12 @@ class Guarding:
         loaders = [loader for loader in loaders if loader.parent / "__init__.py" in self._wheel]
         for loader in loaders:
             self._add_import(loader, _IMPORT_GUARD, before_torch=True)
-            self._served[loader.parent].append(name)
+            self._covered[loader.parent].append(name)
         if not (loaders or name in self._hooked.get(path.parent, ())):
             log(f"{name} gets no guard: no package of the wheel imports or loads it")
 
     def _add_import(self, file: PurePosixPath, line: bytes, *, before_torch: bool) -> None:
+        """Insert an import line into one of the wheel's Python files, unless it is there."""
         source = (self._wheel.root / file).read_bytes()
         try:
             if line not in source:
