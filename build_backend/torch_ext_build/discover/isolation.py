@@ -13,7 +13,7 @@ from .frontend import option_values, parent_process
 OWN_ENVIRONMENT_VARIABLE = "_TORCH_EXT_BUILD_ENV"
 
 # pip's, pdm's and uv's names, with the random part that tempfile gives them.
-_PIP_PDM_OR_UV = re.compile(
+_BUILD_FOLDERS = re.compile(
     r"/(pip-build-env-\w{8}|pdm-build-env-\w{8}-(shared|overlay)|builds-v\d+/\.tmp\w+)(/|$)"
 )
 # build's and poetry's names, which a user's own venv may have too.
@@ -26,7 +26,7 @@ def is_build_environment(path: str | Path) -> bool:
     if not os.path.isabs(path):
         return False
     own = os.environ.get(OWN_ENVIRONMENT_VARIABLE)
-    if _PIP_PDM_OR_UV.search(str(path)) or (own and _is_inside(path, own)):
+    if _BUILD_FOLDERS.search(str(path)) or (own and _is_inside(path, own)):
         return True
     if match := _BUILD.match(str(path)):
         return _is_private(match[1]) and not _runs_the_front_end(match[1])

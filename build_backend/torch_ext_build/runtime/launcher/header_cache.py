@@ -84,7 +84,7 @@ class PrecompiledHeader:
         return None
 
     def _precompile(self) -> bool:
-        """Build the .gch file, and return whether that worked. A failure is not retried for an hour."""
+        """Build the .gch file, and return whether that worked. `make` retries after an hour."""
         self._evict()
         if shutil.disk_usage(self.folder).free < _LEAST_DISK or Memory().total < _LEAST_MEMORY:
             journal.record("notice", "too little disk or memory to precompile torch's headers")
