@@ -136,7 +136,7 @@ def test_pins_come_from_variables_and_configuration(read, line, files, environ, 
     ],
 )
 def test_the_options_that_choose_torch_anew(read, line, environ, option):
-    assert read(line, **environ).reselects == option
+    assert read(line, **environ).reinstall_option == option
 
 
 PDM_LOCK = '[[package]]\nname = "torch"\nversion = "2.8.0"\ngroups = ["dev"]'

@@ -36,9 +36,8 @@ def load_with_package(path: str, module: str | None, packages: list[str]) -> Non
         try:
             importlib.import_module(package)
         except Exception as error:
-            if os.path.basename(path) not in str(
-                error
-            ):  # else it only repeats the binary's own error
+            # An error that names the binary only repeats its own failure.
+            if os.path.basename(path) not in str(error):
                 errors.append(f"{_BESIDES} {package} fails with {type(error).__name__}: {error}")
     try:
         if module not in sys.modules:

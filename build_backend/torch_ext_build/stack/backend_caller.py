@@ -137,9 +137,8 @@ class BackendCaller:
         if "setuptools" in self._backend or (self.request.project.root / "setup.py").is_file():
             setuptools, *others = build_tools(self.request.project.root)
             own = specifiers.get(canonicalize_name("setuptools"))
-            is_open = own is None or own.contains(
-                "81"
-            )  # a version that our own range always allows
+            # 81 is within every range that `build_tools` asks for.
+            is_open = own is None or own.contains("81")
             tools += [*others, "wheel", *([setuptools] if is_open else [])]
         return tools
 

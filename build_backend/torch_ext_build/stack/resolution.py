@@ -141,8 +141,8 @@ class Resolution:
         barred = [self._name_of(source) for source in self.failures if source.url]
         barred += [name for name in self.rejected if name in unrelated]
         constraints += [*versions, *(f"{name}<0" for name in barred if name)]
-        limits = self._policy.torch_constraints() if self.workspace.installs else {}
-        if not self.workspace.installs:
+        limits = self._policy.torch_constraints() if workspace.installs else {}
+        if not workspace.installs:
             options += ["--no-deps", "--ignore-installed"]
         visible = workspace.installed.keys() - self._policy.hidden()
         ask = partial(
@@ -154,7 +154,7 @@ class Resolution:
         )
         candidates = resolve_with_hashes(ask, sources, options)
         for each in (each for each in candidates if each.name in workspace.protected):
-            if self.workspace.installs:
+            if workspace.installs:
                 raise ResolveError(
                     f"{each.url} would replace the target's {each.name} "
                     f"{workspace.protected[each.name]}, which is never changed here. Leave it out.",
@@ -168,7 +168,7 @@ class Resolution:
 
     def _name_of(self, source: Source) -> str:
         """Return the name of a source's package, or "" if nothing has shown it yet."""
-        return self._names.get(source.url) or self._policy.with_name(source).name
+        return source.name or self._names.get(source.url) or self._policy.with_name(source).name
 
     def _substitution_error(self, name: str) -> str | None:
         """Return an error if a dependency on an index may be a stranger's copy of a failed source.

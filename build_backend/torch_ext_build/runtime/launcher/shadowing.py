@@ -34,9 +34,8 @@ def record(
     ]
     searched = [*command.values(*INCLUDE_OPTIONS, "-idirafter"), *listed]
     folders = dict.fromkeys([*searched, *map(os.path.dirname, own)])
-    names: dict[
-        str, set[str]
-    ] = {}  # every trailing part of each header's path, by its first folder
+    # Each name by which a header may have been included, by that name's first component.
+    names: dict[str, set[str]] = {}
     for parts in (header.split("/") for header in headers):
         for start in range(max(0, len(parts) - 6), len(parts)):
             names.setdefault(parts[start], set()).add("/".join(parts[start:]))
