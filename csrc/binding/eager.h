@@ -31,7 +31,7 @@ inline c10::TensorImpl* view_eagerly(py::handle object, EagerTensor& eager) {
       tensor->storage().data() == nullptr) {
     return nullptr;
   }
-  eager.dtype = static_cast<std::uint8_t>(tensor->dtype().toScalarType());
+  eager.dtype = static_cast<std::uint8_t>(c10::typeMetaToScalarType(tensor->dtype()));
   eager.item_bytes = static_cast<std::uint8_t>(item_bytes);
   eager.dim_count = static_cast<std::uint32_t>(sizes.size());
   eager.dims = sizes.data();
