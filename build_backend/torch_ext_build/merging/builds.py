@@ -101,6 +101,7 @@ def _whole_stamp(wheel: Path, stamps: list[dict[str, Any]]) -> dict[str, Any]:
             f"{wheel} has no stamp, so its torch is not known. Build it with torch-ext-build wheel."
         )
     for stamp in stamps:
+        stamp.setdefault("binaries", {})  # Release 0.1.0 did not list them.
         if incompatibility(stamp, stamps[0]["torch"]) or not isinstance(stamp["binaries"], dict):
             raise BuildError(f"{wheel} has binaries for more than one torch. Build it again.")
     whole: dict[str, Any] = max(stamps, key=lambda stamp: stamp["cuda"]["enabled"]) | {
