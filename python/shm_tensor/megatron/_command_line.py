@@ -20,11 +20,11 @@ def parse(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     parser = _parser()
     parsed = parser.parse_args(arguments)
     command = parsed.command[1:] if parsed.command[:1] == ["--"] else parsed.command
-    if not command:
-        parser.error("name the script to run")
+    if not command or not os.path.isfile(command[0]):
+        problem = f"there is no script {command[0]!r}" if command else "name the script to run"
+        # The status has been 1 since the first release, where `parser.error` gives 2.
+        parser.exit(1, f"{parser.format_usage()}{parser.prog}: error: {problem}\n")
     script, *rest = command
-    if not os.path.isfile(script):
-        parser.error(f"there is no script {script!r}")
     variables = {
         f"SHM_TENSOR_{name.upper()}": str(value)
         for name in (*_OPTIONS, "verify")
