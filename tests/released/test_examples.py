@@ -74,9 +74,10 @@ def test_pip_installs_the_manuals_project(release, real_torch, tmp_path):
     project = release.extract(tmp_path / "project", "examples/cmake_extension/csrc")
     (project / "my_ops").mkdir()
     files = {"toml": "pyproject.toml", "cmake": "CMakeLists.txt", "python": "my_ops/__init__.py"}
+    url = f"file://localhost{repository}"  # An older pip refuses a requirement with no host.
     for language, name in files.items():
         text = release.blocks("docs/backend.md", language)[0]
-        (project / name).write_text(text.replace("<repository>", repository.as_uri()))
+        (project / name).write_text(text.replace("<repository>", url))
     real_torch.pip("install", "--no-deps", project, env=CPU)
     use = "import my_ops, torch; x = torch.ones(1); print(torch.ops.scaled_add.scaled_add(2, x, x))"
     assert real_torch.execute(use).stdout == "tensor([3.])\n"

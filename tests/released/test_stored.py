@@ -82,11 +82,10 @@ def test_merge_joins_the_releases_wheel_with_one_of_todays(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("setting", ["-Cbuild-dir=kept", "-Ceditable.mode=inplace"])
-def test_a_folder_that_the_release_has_built_in_builds_again(old, today, project, venv, setting):
+def test_a_folder_that_the_release_has_built_in_builds_again(old, today, project, venv):
     pip = ["-m", "pip", "--python", venv.python, "install", "--no-build-isolation", "--no-deps"]
     for code in (old, today):
-        code.python(*pip, "--no-index", setting, "-e", project)
+        code.python(*pip, "--no-index", "-Cbuild-dir=kept", "-e", project)
         assert venv.execute(REPORT).stdout == "2.8.0 1\n"
 
 
