@@ -149,11 +149,11 @@ EDITS = [
     Edit(
         "kit/launch_job.py",
         r"from shm_tensor\.launch import .*",
-        "from shm_tensor import init_distributed\n"
-        "check_every_init = lambda: setattr(dist, 'init_process_group', init_distributed)",
+        "from shm_tensor import init_distributed",
         PRIVATE,
         "the module launch",
     ),
+    Edit("kit/launch_job.py", r"way = sys.*", "way = 'checked'", PRIVATE, "check_every_init"),
     Edit(
         "kit/test_launch_checks.py",
         r"from shm_tensor\.launch .*\n|.*= launch_problems\(.*\n.*\n",
@@ -175,6 +175,14 @@ EDITS = [
         "",
         CORRECTED,
         "a launch was refused whose folder another rank may still make, as torch allows",
+    ),
+    Edit(
+        "kit/test_launch_ranks.py",
+        '"timeout": 3600',
+        '"timeout": 5',
+        CORRECTED,
+        "a world size unlike the launcher's can work, so it now gets a warning and fails only at "
+        "the timeout. Such cases in test_launch_checks.py pass by their Timeout",
     ),
     Edit("test_command.py", r", shm_tensor\._C\)", ",)", PRIVATE, "_C"),
     Edit(
