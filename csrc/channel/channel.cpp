@@ -182,6 +182,12 @@ bool Channel::is_committed(const std::shared_ptr<Send>& send) {
 
 void Channel::drop_finished() { const Call call(*this); }
 
+void Channel::lift_backlog_limit() {
+  const Call call(*this);
+  receiver_.lift_backlog_limit();
+  delegate_progress();
+}
+
 Buffer Channel::allocate(std::size_t size) {
   const Call call(*this);
   if (shared_.is_closing) throw closed_error();

@@ -64,6 +64,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   bool is_committed(const std::shared_ptr<Send>& send);
   // Destroys what finished operations still hold. Every other call does that too.
   void drop_finished();
+  // Buffers whatever the peer still sends. For a peer that is closing, and has little left to send.
+  void lift_backlog_limit();
 
   // Allocates pool memory, which can be sent without a copy. Returns null if the pool is full.
   Buffer allocate(std::size_t size);

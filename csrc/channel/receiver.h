@@ -51,6 +51,8 @@ class Receiver {
   void close(const Error& cause);
 
   void return_view(Extent block);
+  // Takes in every message from now on, whether or not a receive has asked for it.
+  void lift_backlog_limit();
 
   // Whether a receive is pending, so that any frame may bring work.
   bool expecting() const { return unfinished_ > 0 || (arriving_ && arriving_->receive); }
@@ -87,6 +89,7 @@ class Receiver {
   std::size_t advance(const MessagePtr& message);
   bool find_room(const MessagePtr& message);
   void leave_backlog(Message& message);
+  void resume_throttled();
   void complete(Message& message);
   void release(Extent part);
   void return_credit();
@@ -105,6 +108,7 @@ class Receiver {
   std::uint64_t credits_owed_ = 0;
   std::uint64_t viewed_bytes_ = 0;
   std::uint64_t backlog_ = 0;
+  std::uint64_t backlog_limit_;
   std::optional<Error> ended_;
   bool closed_ = false;
   bool sender_is_gone_ = false;

@@ -109,7 +109,7 @@ bool Receiver::find_room(const MessagePtr& pointer) {
   }
 
   const bool unasked = message.is(State::kQueued) && message.tag >= 0;
-  if (!unasked || backlog_ + message.backlog_cost() <= shared_.options.backlog_bytes) {
+  if (!unasked || backlog_ + message.backlog_cost() <= backlog_limit_) {
     message.buffer = allocate_heap(message.size);
   }
   if (message.buffer) {
@@ -145,11 +145,20 @@ void Receiver::leave_backlog(Message& message) {
     message.memory = Memory::kHeap;
     backlog_ -= message.backlog_cost();
   }
+  resume_throttled();
+}
+
+void Receiver::lift_backlog_limit() {
+  backlog_limit_ = UINT64_MAX;
+  resume_throttled();
+}
+
+void Receiver::resume_throttled() {
   for (std::uint64_t promised = backlog_; !throttled_.empty(); throttled_.pop_front()) {
     const MessagePtr& next = throttled_.front();
     if (!next->is(State::kThrottled)) continue;
     promised += next->backlog_cost();
-    if (promised > shared_.options.backlog_bytes) break;
+    if (promised > backlog_limit_) break;
     next->become(State::kQueued);
     schedule(next);
   }

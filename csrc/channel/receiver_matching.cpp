@@ -7,7 +7,9 @@
 namespace shm_tensor {
 
 Receiver::Receiver(SharedState& shared, MakeView make_view)
-    : shared_(shared), make_view_(std::move(make_view)) {}
+    : shared_(shared),
+      make_view_(std::move(make_view)),
+      backlog_limit_(shared.options.backlog_bytes) {}
 
 void Receiver::start(const std::shared_ptr<Receive>& receive) {
   ++unfinished_;

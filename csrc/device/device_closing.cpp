@@ -50,6 +50,8 @@ void DeviceLink::handle_control() {
     while (const auto notice = poll_record<CloseNotice>(*channel_, kDeviceCloseTag)) {
       peer_is_leaving_ = true;
       if (notice->step == CloseNotice::Step::kLeaving) {
+        // A receive may now wait for a resent tensor, which is queued behind unasked messages.
+        channel_->lift_backlog_limit();
         answer_offer();
         send_record(*channel_, kDeviceCloseAckTag, *notice);
       } else {

@@ -38,6 +38,7 @@ struct GpuSetup {
   bool verify = false;
   std::string why_no_ipc;
   bool has_one_queue = false;
+  std::uint64_t backlog_bytes = 64 * kMiB;
 };
 
 struct GpuTensor {
@@ -170,7 +171,7 @@ inline GpuTensor tensor_in(const Buffer& block, std::size_t size) {
 class GpuPair {
  public:
   explicit GpuPair(const GpuSetup& setup = {})
-      : ends_(connect({2 * kMiB, 64 * kMiB, setup.verify}, socket_of_a_)),
+      : ends_(connect({2 * kMiB, setup.backlog_bytes, setup.verify}, socket_of_a_)),
         a(ends_.first, 0, setup),
         b(ends_.second, 1, setup) {}
 

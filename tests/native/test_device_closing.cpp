@@ -41,6 +41,19 @@ TEST_CASE("tensors can be received after their sender has closed and freed its p
   for (int i = 0; i < 3; ++i) CHECK(gpus.b.holds(gpus.b.recv(9000), i));
 }
 
+TEST_CASE("a full backlog does not hold up the tensors that a closing sender resends") {
+  GpuSetup setup;
+  setup.backlog_bytes = 0;
+  GpuPair gpus(setup);
+  gpus.shake_hands();
+  gpus.a.send(gpus.a.filled(90000, 1));
+  // These leave room for the notice of closing, and none for the tensor.
+  gpus.a.end.send(pattern(2 * kMiB - 65536, 2), 7);
+  gpus.a.end.send(pattern(kStagingBytes, 3), 7);
+  gpus.a.close();
+  CHECK(gpus.b.holds(gpus.b.recv(90000), 1));
+}
+
 TEST_CASE("a sender's close waits for the copies that the peer has queued") {
   GpuPair gpus;
   gpus.shake_hands();
