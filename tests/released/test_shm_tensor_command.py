@@ -25,7 +25,7 @@ def folder(tmp_path):
     ("arguments", "status"),
     [
         ("info", 0),
-        ("doctor", 1),
+        pytest.param("doctor", 1, marks=pytest.mark.slow),
         pytest.param("bench --quick --sizes 4KiB", 0, marks=pytest.mark.slow),
         ("check-export whole.safetensors part.safetensors", 1),
     ],
