@@ -15,6 +15,7 @@ struct PollRun {
   Clock::time_point first;
   Clock::time_point last;
 };
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): two zeros cannot throw.
 thread_local PollRun poll_run;
 
 void describe_into(Record& record, const Operation& operation) {

@@ -177,13 +177,14 @@ void Tracer::write(Lock& lock, Reason reason, TraceFolder& folder) {
     if (reason != Reason::kExit) last_stack_ = fetch_stack(lock);
     const std::string stack = last_stack_;
     lock.unlock();
+    const std::string header = R"({"format":"shm-tensor records","version":)" +
+                               std::to_string(kFormatVersion) + "," + settings.header +
+                               R"(,"written":)" + written + R"(,"reason":)" + quote(rules.name) +
+                               R"(,"stack":)" + stack + ",\n\"columns\":" + kColumns;
     for (const auto& [rank, text] : texts) {
-      file = folder.write(
-          "rank-" + std::to_string(rank) + settings.file_suffix,
-          R"({"format":"shm-tensor records","version":)" + std::to_string(kFormatVersion) +
-              R"(,"rank":)" + std::to_string(rank) + "," + settings.header + R"(,"written":)" +
-              written + R"(,"reason":)" + quote(rules.name) + R"(,"stack":)" + stack +
-              ",\n\"columns\":" + kColumns + ",\n\"channels\":[" + text + "]}\n");
+      std::string content = header + ",\n\"rank\":" + std::to_string(rank);
+      content.append(R"(,"channels":[)").append(text).append("]}\n");
+      file = folder.write("rank-" + std::to_string(rank) + settings.file_suffix, content);
     }
     if (has_unreachable_peer && (reason == Reason::kTimeout || reason == Reason::kDump)) {
       folder.post_request();
@@ -197,7 +198,7 @@ void Tracer::write(Lock& lock, Reason reason, TraceFolder& folder) {
   }
   last_failure_ = failure;
   if (!lock) lock.lock();
-  last_file_ = file;
+  last_file_ = std::move(file);
   busy_since_.reset();
   ++finished_;
   changed_.notify_all();
