@@ -39,7 +39,8 @@ def check(venv):
 @pytest.mark.parametrize("abi", [0, 1])
 def test_a_wheel_is_judged_by_its_symbols_and_not_by_its_label(link, venv, torches, tmp_path, abi):
     binary = link(tmp_path / "_C.so", abi=abi)
-    wheel = tmp_path / f"p-1+cxx11abi{'FALSE' if abi else 'TRUE'}-py3-none-any.whl"
+    wheel = tmp_path / f"dist/2.8/p-1+cxx11abi{'FALSE' if abi else 'TRUE'}-py3-none-any.whl"
+    wheel.parent.mkdir(parents=True)
     with zipfile.ZipFile(wheel, "w") as archive:
         archive.write(binary, "p/_C.so")
     torches.install(venv.site, abi=abi)
@@ -47,6 +48,7 @@ def test_a_wheel_is_judged_by_its_symbols_and_not_by_its_label(link, venv, torch
     torches.install(venv.site, abi=1 - abi)
     text = cli("check", venv.setting, wheel, status=1).stdout
     assert f"FAIL  {wheel}: p/_C.so" in text
+    assert cli("check", venv.setting, tmp_path / "dist", status=1).stdout == text
     assert f"abi: it was compiled with _GLIBCXX_USE_CXX11_ABI={abi} and torch 2.8.0 with" in text
     assert "c10::detail::torchCheckFail(char const*, char const*, unsigned int, std::" in text
 

@@ -71,7 +71,7 @@ def check(request: Request, paths: Sequence[Path], *, installed: bool, as_json: 
 def _check_path(inspector: Inspector, path: Path) -> list[Verdict]:
     if path.is_dir():
         verdicts = [replace(v, name=str(path / v.name)) for v in inspector.folder(path)]
-        wheels = sorted(path.glob("*.whl"))
+        wheels = sorted(path.rglob("*.whl"))
         return [*verdicts, *(v for wheel in wheels for v in _check_path(inspector, wheel))]
     if not path.is_file():
         raise BuildError(f"{path} does not exist. Name a wheel, a .so file or a folder.")
