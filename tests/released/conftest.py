@@ -22,9 +22,9 @@ class Code:
         variables = {name: "" for name in os.environ if name.startswith("SHM_TENSOR_")}
         variables |= {"PATH": f"{TOOLS}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
         variables |= {"PYTHONPATH": self.path, "OMP_NUM_THREADS": "1", **(env or {})}
-        return run(
-            *self.prefix, sys.executable, *arguments, env=variables, **{"seconds": 500, **how}
-        )
+        # A shell's background job ignores Ctrl-C, and so would its children.
+        command = ("env", "--default-signal=INT", *self.prefix, sys.executable, *arguments)
+        return run(*command, env=variables, **{"seconds": 500, **how})
 
     def backend(self, *arguments, **how):
         return self.python("-m", "torch_ext_build", *arguments, **how)
