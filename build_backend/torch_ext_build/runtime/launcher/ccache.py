@@ -23,6 +23,7 @@ from .command import Command, is_inside
 from .invocation import Invocation
 from .job import Job
 from .main import MISS_VARIABLE
+from .memory_file import open_memory_file
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -124,7 +125,7 @@ def _run_ccache(
     `task` describes the real compile. It travels in a memory file, to which `on_miss` appends a
     mark.
     """
-    with open(os.memfd_create("compile", 0), "r+b", buffering=0) as file:
+    with open(open_memory_file("compile", inheritable=True), "r+b", buffering=0) as file:
         file.write(task)
         outcome = process.run(argv, {**environ, MISS_VARIABLE: str(file.fileno())})
         return outcome, os.fstat(file.fileno()).st_size > len(task)

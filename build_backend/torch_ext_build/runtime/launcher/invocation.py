@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from .command import Command
+from .memory_file import open_memory_file
 
 _DEEPEST_RESPONSE_FILE = 16
 _LONGEST_COMMAND = 100_000  # bytes; Linux always allows 128 KiB
@@ -61,7 +62,7 @@ def _words_in(path: str) -> list[str]:
 def _as_response_file(words: list[str], *, is_nvcc: bool) -> list[str]:
     """Move the words into a file in memory, which is gone when the compiler ends."""
     quoted = ('"' + word.replace("\\", "\\\\").replace('"', '\\"') + '"\n' for word in words)
-    descriptor = os.memfd_create("arguments", 0)
+    descriptor = open_memory_file("arguments", inheritable=True)
     with open(descriptor, "wb", closefd=False) as file:
         file.write(os.fsencode("".join(quoted)))
     path = f"/proc/{os.getpid()}/fd/{descriptor}"

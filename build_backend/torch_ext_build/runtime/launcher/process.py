@@ -9,6 +9,7 @@ import sys
 
 from .invocation import exec_compiler
 from .memory import oom_kill_count, process_tree, resident_bytes
+from .memory_file import open_memory_file
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def run(
     awaited = {signal.SIGCHLD, *(s for s in _STOPPING if signal.getsignal(s) != signal.SIG_IGN)}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    with open(os.memfd_create("messages"), "rb") as messages:
+    with open(open_memory_file("messages"), "rb") as messages:
         if not (pid := os.fork()):
             os.dup2(messages.fileno(), 2)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -12,6 +12,7 @@ def list_peers(module: Any) -> None:
     original = module.build_ext.build_extensions
 
     def build_extensions(self: Any) -> Any:
+        from ..launcher.memory_file import open_memory_file
         from ..launcher.peers import MODULE_MACRO, PEERS_VARIABLE
 
         groups: dict[str, list[str]] = {}
@@ -22,7 +23,7 @@ def list_peers(module: Any) -> None:
             key = [flags, extension.define_macros, extension.undef_macros, extension.include_dirs]
             sources = (os.path.abspath(os.fsdecode(path)) for path in extension.sources)
             groups.setdefault(MODULE_MACRO.sub("", repr(key)), []).extend(sources)
-        with open(os.memfd_create("peers"), "w", encoding="ascii") as file:
+        with open(open_memory_file("peers"), "w", encoding="ascii") as file:
             json.dump(list(groups.values()), file)
             file.flush()
             os.environ[PEERS_VARIABLE] = f"/proc/{os.getpid()}/fd/{file.fileno()}"
