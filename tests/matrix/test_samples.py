@@ -93,9 +93,11 @@ def test_a_toolkit_made_of_pip_wheels_builds_both_kinds_of_project(
 def test_another_cuda_major_is_refused_and_then_allowed(row, new_venv, install, cuda_13, tmp_path):
     venv = new_venv("2.8.0")
     row("nvcc 13 beside a CUDA 12 torch: refused, then built with `allow-cuda-mismatch`", venv)
-    error = cli("plan", venv.setting, CUDA_ON, env=cuda_13, status=2).stderr
+    # A toolkit that an earlier test has fetched would fit this torch.
+    own_cache = f"-Ctorch.cache-dir={tmp_path / 'cache'}"
+    error = cli("plan", venv.setting, own_cache, CUDA_ON, env=cuda_13, status=2).stderr
     assert "-C torch.allow-cuda-mismatch=true" in error
-    settings = (CUDA_ON, "-Ctorch.archs=8.0", "-Ctorch.allow-cuda-mismatch=true")
+    settings = (own_cache, CUDA_ON, "-Ctorch.archs=8.0", "-Ctorch.allow-cuda-mismatch=true")
     install(EXAMPLES / "cmake_extension", venv, *settings)
     install(copy_project(PACKAGES / "careless_setup", tmp_path / "project"), venv, *settings)
     for pattern in ("scaled_add/_C*.so", "careless/_cuda*.so"):
