@@ -9,13 +9,12 @@ import re
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from backend.support import only, run, unpack
 from support.commands import ROOT
-from support.megatron_versions import cache_folder
+from support.megatron_versions import cache_folder, made_once
 
 # After a release, add its line.
 COMMITS = {
@@ -75,21 +74,10 @@ class Release:
         The first call for a commit, a torch and a Python builds them.
         """
         folder = cache_folder() / "released" / f"{self}-{self._build_key()}"
-        if folder.is_dir():
-            return folder
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        # Moved into place only when whole, so an interrupted build is never taken for a good one.
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
-            result = Path(scratch, "result")
-            self._build(self.extract(Path(scratch, "source")), result)
-            try:
-                result.rename(folder)
-            except OSError:
-                if not folder.is_dir():  # Otherwise another test run got there first.
-                    raise
-        return folder
+        return made_once(folder, self._build)
 
-    def _build(self, source, result):
+    def _build(self, result):
+        source = self.extract(result.with_name("source"))
         env = {"PATH": f"{TOOLS}:{os.environ['PATH']}", "TORCH_EXT_BUILD_CUDA": "off"}
         env["CCACHE_BASEDIR"] = source
         pip = [sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps"]
