@@ -86,6 +86,8 @@ TEST_CASE("a peer that cannot close its imports in time leaves the pool allocate
   gpus.b.use_new_stream();
   gpus.b.hold_stream();  // Closing an import waits for the whole GPU.
   gpus.a.close(0.4);
+  // The close ran out of time, so the staging buffers are still being freed.
+  REQUIRE(eventually([&] { return gpus.a.allocations() <= 1; }));
   CHECK(gpus.a.allocations() == 1);
 }
 
