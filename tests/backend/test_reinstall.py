@@ -1,10 +1,12 @@
 """What `install` keeps the same when it meets an installed package, or a source that fails."""
 
+import json
 import shutil
 
 import pytest
 
 from backend.stacks import commit, rows, write
+from backend.support import only
 
 
 def test_a_setting_at_its_default_is_no_change(stack):
@@ -19,6 +21,16 @@ def test_a_setting_at_its_default_is_no_change(stack):
 def test_a_default_that_overrides_the_projects_own_setting_is_a_change(stack):
     table = "[tool.torch-ext-build]\nguard = false"
     stack.install(project := write(stack.project("ops"), {"pyproject.toml": table}))
+    assert rows(stack.install(project, "-Ctorch.guard=false")) == {"ops": "kept"}
+    assert "another guard" in stack.install(project, "-Ctorch.guard=true").stdout
+
+
+def test_a_receipt_without_the_builds_settings_is_read_from_its_recipe(stack):
+    stack.install(project := stack.project("ops"), "-Ctorch.guard=false")
+    path = only(stack.target.site, "ops-*/torch_ext_build.json")
+    receipt = json.loads(path.read_bytes())
+    del receipt["settings"]
+    path.write_text(json.dumps(receipt))
     assert rows(stack.install(project, "-Ctorch.guard=false")) == {"ops": "kept"}
     assert "another guard" in stack.install(project, "-Ctorch.guard=true").stdout
 

@@ -10,7 +10,7 @@ def open_memory_file(name: str, *, inheritable: bool = False) -> int:
     would slow every compile, so only such a Python does.
     """
     if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create(name)
+        descriptor = os.memfd_create(name)  # noqa: TID251
     else:
         import tempfile
 
