@@ -74,9 +74,14 @@ def run(
     return result
 
 
-def cli(*arguments: str | Path, env: Mapping[str, str | Path] | None = None, **how: Any) -> Result:
+def cli(
+    *arguments: str | Path,
+    env: Mapping[str, str | Path] | None = None,
+    python: str | Path = sys.executable,
+    **how: Any,
+) -> Result:
     variables = {"PYTHONPATH": BACKEND, **(env or {})}
-    return run(sys.executable, "-m", "torch_ext_build", *arguments, env=variables, **how)
+    return run(python, "-m", "torch_ext_build", *arguments, env=variables, **how)
 
 
 @dataclass(frozen=True)

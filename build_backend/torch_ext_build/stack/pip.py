@@ -31,11 +31,13 @@ from .workspace import Workspace
 
 _SECONDS = 6 * 3600  # it waits for our answers, and some backends answer only by building
 _BACKEND = "_torch_ext_build_describe"
-# Run as each Python of the venv starts. These variables name the backend that pip calls.
+# Run as each Python of the venv starts. These variables name the backend that pip calls, and
+# pip's releases differ in the name of the one for `backend-path`.
 _REDIRECT = (
     "import os; [os.environ.update({n: '" + _BACKEND + "'}) "
     "for n in ('PEP517_BUILD_BACKEND', '_PYPROJECT_HOOKS_BUILD_BACKEND') if n in os.environ]; "
-    "[os.environ.pop(n, 0) for n in ('PEP517_BACKEND_PATH', '_PYPROJECT_HOOKS_BACKEND_PATH')]\n"
+    "[os.environ.pop(n) for n in list(os.environ) "
+    "if n.startswith(('PEP517_BACKEND_PATH', '_PYPROJECT_HOOKS_BACKEND_PATH'))]\n"
 )
 _VARIABLES = {
     "PIP_NO_INPUT": "1",

@@ -21,6 +21,8 @@ _NOT_FOUND = re.compile(
 )
 _CAUSE = re.compile(rf"(?:you ask for )?{_NAME}")
 _NETWORK = re.compile(r"WARNING: (Retrying.*broken by '(.*)'|(40[13] Error.*))")
+# A headline after a cross, and a paragraph after an arrow.
+_DIAGNOSTIC = re.compile(r"(?m)^ *\u00d7 (.*)(?:\n *\u2570\u2500> (.*(?:\n {4,}\S.*)*))?")
 _VERSIONS_SHOWN = 5
 
 
@@ -95,21 +97,23 @@ class PipOutput:
             )
         if found := next(filter(None, map(_NOT_FOUND.search, self._lines)), None):
             return self._not_found(*found.groups())
-        # git's own errors come first, as they say more than pip's.
-        patterns = (
-            r" *fatal: (.*)",
-            r" *error: (pathspec.*)",
-            r"ERROR: (.*)",
-            r"(?:error: |\u00d7 )(.*)",
-        )
-        causes = [f[1] for p in patterns for line in self._lines if (f := re.match(p, line))]
-        cause = next(iter(causes + self._lines[-1:]), "pip has failed with no output")
+        cause = next(self._causes(), "pip has failed with no output")
         if cause.endswith(":"):  # the list follows
             after = itertools.dropwhile(lambda line: not line.endswith(cause), self._lines)
             cause += " " + "".join(itertools.islice(after, 1, 2)).strip()
         of_line = re.search(r"line (\d+)", cause) if "requirements.txt" in cause else None
         source = self._sources[int(of_line[1]) - 1] if of_line and self._sources else self.current
         return ResolveError(re.sub(r" \(from [^(]*\(line \d+\)\)", "", cause), source)
+
+    def _causes(self) -> Iterator[str]:
+        """Yield the texts that may explain a failure, best first. git's say more than pip's."""
+        text = "\n".join(self._lines)
+        for prefix in (" *fatal: ", " *error: (?=pathspec)", "ERROR: "):
+            yield from re.findall(rf"(?m)^{prefix}(.*)", text)
+        for headline, details in _DIAGNOSTIC.findall(text):
+            yield f"{headline.rstrip('.')}: {' '.join(details.split())}" if details else headline
+        yield from re.findall(r"(?m)^error: (.*)", text)
+        yield from self._lines[-1:]
 
     def _conflict(self, lines: Sequence[str]) -> ResolveError:
         listed = itertools.takewhile(lambda line: line.startswith("    "), lines)
