@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import sys
 from collections.abc import Sequence
 
 from .._util.errors import BuildError, expected_failures
@@ -12,6 +13,7 @@ from . import cache, check, install, merge, plan, repair, run, toolkit, wheel
 
 EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
+_WITH_LISTS = ("wheel", "merge", "install", "check")  # of sources or files
 
 
 def _setting(text: str) -> tuple[str, str]:
@@ -26,7 +28,7 @@ def _version() -> str:
     return next((distribution.version for distribution in found), "(not installed)")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="torch-ext-build", description="Build and check extensions for the installed torch."
     )
@@ -46,7 +48,14 @@ def _parser() -> argparse.ArgumentParser:
         )
         _add_verbosity(command, argparse.SUPPRESS)  # or it would undo one before the command
     _add_verbosity(parser, 0)
-    return parser
+    arguments, rest = parser.parse_known_args(argv)
+    if not (rest and arguments.command in _WITH_LISTS):
+        return parser.parse_args(argv)
+    # As in pip, options may stand between the items. argparse allows that only without commands.
+    start = argv.index(arguments.command) + 1
+    parser.parse_args([*argv[:start], "item"])  # refuses unknown options before the command
+    own = argparse.Namespace(command=arguments.command, verbosity=arguments.verbosity)
+    return commands.choices[arguments.command].parse_intermixed_args(argv[start:], own)
 
 
 def _add_verbosity(parser: argparse.ArgumentParser, default: object) -> None:
@@ -72,7 +81,7 @@ def _config(pairs: Sequence[tuple[str, str]]) -> dict[str, str | list[str]]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     arguments.config = _config(arguments.config_settings)
     try:
         with expected_failures(), logging_to(NullSink() if arguments.verbosity < 0 else Sink()):

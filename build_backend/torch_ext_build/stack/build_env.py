@@ -15,6 +15,7 @@ from .._util.log import log
 from .._util.process import follow
 from .._util.run import run
 from ..discover.frontend import this_process
+from ..discover.installers.pip_config import pip_defaults
 from ..discover.isolation import OWN_ENVIRONMENT_VARIABLE
 from ..discover.pip_or_uv import install_command
 from ..discover.torch import installed_version
@@ -53,6 +54,9 @@ class BuildEnvironment:
         self._path_file.unlink(missing_ok=True)  # or the target's copies would satisfy them
         record = write_fake_torch(self._site, self._torch)
         environ = {**os.environ, "PYTHONPATH": "", "PIP_USER": "0", "TMPDIR": str(self.folder)}
+        defaults = pip_defaults(this_process(), "install", self.folder, isolated=False)
+        if constraints := defaults.get("--build-constraint") or defaults.get("--constraint"):
+            environ["PIP_CONSTRAINT"] = constraints
         self._run([*install_command(self.python, this_process(), environ), *wanted], environ)
         shutil.rmtree(record, ignore_errors=True)
 
@@ -91,10 +95,11 @@ class BuildEnvironment:
     def _run(self, command: list[str], environ: Mapping[str, str]) -> None:
         output = BuildOutput(self.folder)
         if follow(command, output.follow, env=environ, seconds=_INSTALL_SECONDS):
-            raise BuildError(
-                f"installing the build requirements failed: {output.first_error}\n"
-                "  With --no-isolation the target's own are used, and no index is needed."
-            )
+            lines = [f"installing the build requirements failed: {output.first_error}"]
+            if files := environ.get("PIP_CONSTRAINT"):
+                lines += [f"The constraints in {files} apply. PIP_BUILD_CONSTRAINT names others."]
+            lines += ["With --no-isolation the target's own are used, and no index is needed."]
+            raise BuildError("\n  ".join(lines))
 
 
 def make_venv(python: Interpreter, folder: Path) -> Path:

@@ -45,6 +45,12 @@ _VARIABLES = {
     "PIP_PROGRESS_BAR": "off",
     "PIP_DISABLE_PIP_VERSION_CHECK": "1",
     "GIT_TERMINAL_PROMPT": "0",
+    # We read pip's output.
+    "TERM": "dumb",
+    "PYTHONIOENCODING": "utf-8",
+    # We do the builds. pip ignores an empty value, and takes a space for an empty list.
+    "PIP_BUILD_CONSTRAINT": " ",
+    "PIP_CHECK_BUILD_DEPENDENCIES": "0",
 }
 # Gets a source's folder, the top of what was fetched, its line's config settings, and the
 # source that pip is working on.

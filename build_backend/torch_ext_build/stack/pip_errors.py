@@ -21,6 +21,8 @@ _NOT_FOUND = re.compile(
 )
 _CAUSE = re.compile(rf"(?:you ask for )?{_NAME}")
 _NETWORK = re.compile(r"WARNING: (Retrying.*broken by '(.*)'|(40[13] Error.*))")
+_ERROR = re.compile(r"(?m)^ERROR: (.*(?:\n +\S.*){0,6})")  # with the start of its list
+_DISCARDED = re.compile(r"Requested .* (has (?:inconsistent|invalid) .*)")
 # A headline after a cross, and a paragraph after an arrow.
 _DIAGNOSTIC = re.compile(r"(?m)^ *\u00d7 (.*)(?:\n *\u2570\u2500> (.*(?:\n {4,}\S.*)*))?")
 _VERSIONS_SHOWN = 5
@@ -45,6 +47,7 @@ class PipOutput:
         for constraint, text in limits.items():
             self._limits.setdefault(re.split("[<>=!~]", constraint)[0], []).append(text)
         self._lines: list[str] = []
+        self._last_read = "its input"
         self.current: Source | None = None  # the source that pip is working on
         self._needed_by = {source.name: source for source in sources if source.name}
         self._own_error: BuildError | None = None
@@ -54,7 +57,7 @@ class PipOutput:
         self._lines += lines
         for step, text in (found.groups() for found in filter(None, map(_STEP.match, lines))):
             path = text.partition(" (from ")[0]
-            is_file = step == "Processing"
+            is_file, self._last_read = step == "Processing", path
             word = re.split(
                 r"-\d" if is_file else r"[^\w.-]", Path(path).name if is_file else text
             )[0]
@@ -98,9 +101,6 @@ class PipOutput:
         if found := next(filter(None, map(_NOT_FOUND.search, self._lines)), None):
             return self._not_found(*found.groups())
         cause = next(self._causes(), "pip has failed with no output")
-        if cause.endswith(":"):  # the list follows
-            after = itertools.dropwhile(lambda line: not line.endswith(cause), self._lines)
-            cause += " " + "".join(itertools.islice(after, 1, 2)).strip()
         of_line = re.search(r"line (\d+)", cause) if "requirements.txt" in cause else None
         source = self._sources[int(of_line[1]) - 1] if of_line and self._sources else self.current
         return ResolveError(re.sub(r" \(from [^(]*\(line \d+\)\)", "", cause), source)
@@ -108,8 +108,11 @@ class PipOutput:
     def _causes(self) -> Iterator[str]:
         """Yield the texts that may explain a failure, best first. git's say more than pip's."""
         text = "\n".join(self._lines)
-        for prefix in (" *fatal: ", " *error: (?=pathspec)", "ERROR: "):
+        for prefix in (" *fatal: ", " *error: (?=pathspec)"):
             yield from re.findall(rf"(?m)^{prefix}(.*)", text)
+        if "ERROR: Exception:" in self._lines:  # a traceback follows
+            yield f"pip has crashed while reading {self._last_read}: {self._lines[-1]}"
+        yield from (" ".join(error.split()) for error in _ERROR.findall(text))
         for headline, details in _DIAGNOSTIC.findall(text):
             yield f"{headline.rstrip('.')}: {' '.join(details.split())}" if details else headline
         yield from re.findall(r"(?m)^error: (.*)", text)
@@ -149,6 +152,10 @@ class PipOutput:
             asking = f"{parent} depends on" if parent else "you ask for"
             return self._torch_conflict([f"{asking} {wanted}"], name, source)
         needed = f", which {parent} needs" if parent else ""
+        for found in filter(None, map(_DISCARDED.search, reversed(self._lines))):
+            if name in canonicalize_name(found[0]):
+                text = f"pip has discarded {wanted.removesuffix(' (unavailable)')}{needed}"
+                return ResolveError(f"{text}: it {found[1]}", source, missing=name)
         text = f"no index has {wanted}{needed}"
         if trouble := next(filter(None, map(_NETWORK.match, reversed(self._lines))), None):
             cause = re.sub(r"<[^>]*>:? ?", "", trouble[2] or trouble[3])

@@ -22,6 +22,7 @@ _FOR_RESOLVING = (
     "--no-binary",
     "--only-binary",
     "--require-hashes",
+    "--no-require-hashes",
     "--only-final",
     "--all-releases",
 )

@@ -24,7 +24,7 @@ LINE_GRAMMAR = Grammar(
     "--requirement,-r= --constraint,-c= --editable,-e= --index-url,--pypi-url,-i= "
     "--extra-index-url= --find-links,-f= --trusted-host= --no-index --pre --prefer-binary "
     "--no-binary= --only-binary= --require-hashes --use-feature= --no-build-isolation "
-    "--only-final= --all-releases=",
+    "--only-final= --all-releases= --no-require-hashes",
     abbreviations=True,
 )
 _INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--no-index", "--trusted-host", "--pre")
