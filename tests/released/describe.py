@@ -65,7 +65,7 @@ def parser_of(module):
         raise Parsing(parser)
 
     try:
-        with mock.patch.object(argparse.ArgumentParser, "parse_args", stop):
+        with mock.patch.object(argparse.ArgumentParser, "parse_known_args", stop):
             runpy.run_module(module, run_name="__main__")
     except Parsing as stopped:
         return stopped.args[0]
