@@ -5,6 +5,7 @@
 #include <atomic>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "os/socket.h"
 #include "transport/transport.h"
@@ -23,9 +24,12 @@ class Liveness {
 
   // Returns the entry to poll. Pass it to note() afterwards.
   pollfd watch() const { return {hung_up() ? -1 : socket_.fd(), POLLRDHUP, 0}; }
-  // Shortens a sleep during the grace period, so that the loss is noticed in time.
-  Clock::duration limit(Clock::duration wanted) const {
-    return hung_up() && !loss() ? std::min<Clock::duration>(wanted, kGrace / 4) : wanted;
+  // Shortens a sleep during the grace period, so that the loss is noticed in time. It also shortens
+  // the next one, as the period may have ended after the sleeper last asked for loss().
+  Clock::duration limit(Clock::duration wanted) {
+    const bool was_lost = std::exchange(was_lost_, loss().has_value());
+    const bool is_settled = !hung_up() || (was_lost && was_lost_);
+    return is_settled ? wanted : std::min<Clock::duration>(wanted, kGrace / 4);
   }
 
   void note(const pollfd& watched) {
@@ -54,6 +58,7 @@ class Liveness {
   Socket socket_;
   std::atomic<Clock::time_point> quiet_since_{};
   std::atomic<bool> unreachable_{false};
+  bool was_lost_ = false;  // At the last sleep.
 };
 
 }  // namespace shm_tensor

@@ -35,6 +35,10 @@ def message(index):
 
 def fork_a_child_that_lives_on():
     if os.fork() == 0:
+        # Forked in the middle of a FileStore call, it would hold the store's flock for its parent.
+        for link in Path("/proc/self/fd").iterdir():
+            if link.resolve().name == "store":
+                os.close(int(link.name))
         time.sleep(60)
         os._exit(0)
 

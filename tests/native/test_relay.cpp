@@ -20,6 +20,10 @@ class Wire {
     Wait receive(Buffer bytes, std::size_t size, int tag) override {
       return wire_.post({rank_, tag}, false, std::move(bytes), size);
     }
+    void abort_sends() override {
+      wire_.forgets_sends = false;
+      wire_.cut();
+    }
 
    private:
     Wire& wire_;
@@ -32,9 +36,12 @@ class Wire {
     changed_.notify_all();
   }
 
+  // Cuts the wire as the next send is posted, and does not fail that send, as gloo may not.
+  std::atomic<bool> forgets_sends{false};
   // Those that a caller's thread made, and how many of them had to wait for their receive.
   std::atomic<int> direct_sends{0};
   std::atomic<int> blocked_direct_sends{0};
+  std::atomic<int> timeouts{0};
 
  private:
   struct Transfer {
@@ -47,6 +54,10 @@ class Wire {
   Carrier::Wait post(std::pair<int, int> slot, bool is_send, Buffer bytes, std::size_t size) {
     const std::lock_guard lock(mutex_);
     const auto transfer = std::make_shared<Transfer>(Transfer{std::move(bytes), size, false});
+    if (is_send && forgets_sends) {
+      is_cut_ = true;
+      changed_.notify_all();
+    }
     auto& [sends, receives] = lines_[slot];
     (is_send ? sends : receives).push_back(transfer);
     if (!is_cut_ && !sends.empty() && !receives.empty()) {
@@ -57,14 +68,18 @@ class Wire {
       receives.pop_front();
       changed_.notify_all();
     }
-    return [this, transfer, was_done = transfer->is_done](std::chrono::milliseconds limit) {
-      std::unique_lock waiting(mutex_);
-      const bool is_direct = limit < std::chrono::hours(1) && !is_cut_;
-      direct_sends += is_direct ? 1 : 0;
-      blocked_direct_sends += is_direct && !was_done ? 1 : 0;
-      changed_.wait(waiting, [&] { return transfer->is_done || is_cut_; });
-      if (!transfer->is_done) throw std::runtime_error("the wire is cut\nand more");
-    };
+    return
+        [this, transfer, is_send, was_done = transfer->is_done](std::chrono::milliseconds limit) {
+          std::unique_lock waiting(mutex_);
+          const bool is_direct = limit < std::chrono::hours(1) && !is_cut_;
+          direct_sends += is_direct ? 1 : 0;
+          blocked_direct_sends += is_direct && !was_done ? 1 : 0;
+          const auto has_ended = [&] {
+            return transfer->is_done || (is_cut_ && !(is_send && forgets_sends));
+          };
+          if (!changed_.wait_for(waiting, limit, has_ended)) ++timeouts;
+          if (!transfer->is_done) throw std::runtime_error("the wire is cut\nand more");
+        };
   }
 
   std::mutex mutex_;
@@ -139,6 +154,31 @@ TEST_CASE("a carrier's failure is the peer's loss, in one line") {
   const Error error = failure_of([&] { pair.ends[0].recv(); });
   CHECK(error.fault() == Fault::kPeerLost);
   CHECK(mentions(error, "(the wire is cut)"));
+}
+
+TEST_CASE("a send that the failed carrier has forgotten does not hold up its caller") {
+  RelayedPair pair;
+  pair.ends[1].send(pattern(8, 1));  // Tells rank 0 that it may send on the caller's thread.
+  pair.ends[0].recv();
+  pair.wire.forgets_sends = true;
+  const Error error = failure_of([&] {
+    pair.ends[0].send(pattern(8, 2));
+    pair.ends[0].recv();
+  });
+  CHECK(error.fault() == Fault::kPeerLost);
+  CHECK(
+      poll_until(Deadline(30), [&] { return !pair.wire.forgets_sends || pair.wire.timeouts > 0; }));
+  CHECK(pair.wire.timeouts == 0);
+  pair.wire.forgets_sends = false;
+}
+
+TEST_CASE("a loss that falls due just before a sleep keeps that sleep short") {
+  Liveness liveness{Socket()};
+  liveness.note({-1, POLLRDHUP, POLLRDHUP});
+  REQUIRE(poll_until(patiently(), [&] { return liveness.loss().has_value(); }));
+  constexpr std::chrono::seconds kLong(10);
+  CHECK(liveness.limit(kLong) < kLong);
+  CHECK(liveness.limit(kLong) == kLong);
 }
 
 TEST_SUITE_END();

@@ -20,6 +20,8 @@ class Carrier {
   virtual ~Carrier() = default;
   virtual Wait send(Buffer bytes, std::size_t size, int tag) = 0;
   virtual Wait receive(Buffer bytes, std::size_t size, int tag) = 0;
+  // Fails the current and every later wait for a send. Any thread may call it.
+  virtual void abort_sends() = 0;
 };
 
 }  // namespace shm_tensor

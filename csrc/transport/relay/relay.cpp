@@ -99,8 +99,9 @@ void Relay::receive_loop(Carrier& carrier) {
       post_receive(batch);
     }
   } catch (const std::exception& failure) {
-    const Lock lock(mutex_);
+    Lock lock(mutex_);
     report_loss(failure);
+    if (dynamic_cast<const Error*>(&failure) == nullptr) abort_stuck_send(lock);
   }
 }
 

@@ -62,6 +62,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
   void wake_channel();
   // Reports a failure as the peer's loss. The mutex must be held.
   void report_loss(const std::exception& failure);
+  void abort_stuck_send(Lock& lock);
 
   Pool outbox_;
   Pool inbox_;

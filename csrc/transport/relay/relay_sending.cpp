@@ -98,6 +98,15 @@ void Relay::send_batch(Lock& lock, Carrier& carrier, std::chrono::milliseconds l
   delivered_ += batch.count;
 }
 
+// Fails a send that outlasts the carrier's failure. Gloo never ends one that it was still writing.
+//
+// It first waits a moment, or it could fail a send that the peer has received.
+void Relay::abort_stuck_send(Lock& lock) {
+  const Deadline grace(0.2);
+  while (is_sending_ && !grace.expired()) posted_.wait_for(lock, kLongestDelay);
+  if (is_sending_ && carrier_ != nullptr) carrier_->abort_sends();
+}
+
 // Returns true if a batch is due. Otherwise sleeps until one may be, and returns false.
 bool Relay::await_due_batch(Lock& lock) {
   const auto waited = Clock::now() - delayed_since_;
