@@ -1,6 +1,7 @@
 """Real processes that die, stop, fork, exit and run short of things."""
 
 import ctypes
+import fcntl
 import gc
 import mmap
 import os
@@ -35,10 +36,6 @@ def message(index):
 
 def fork_a_child_that_lives_on():
     if os.fork() == 0:
-        # Forked in the middle of a FileStore call, it would hold the store's flock for its parent.
-        for link in Path("/proc/self/fd").iterdir():
-            if link.resolve().name == "store":
-                os.close(int(link.name))
         time.sleep(60)
         os._exit(0)
 
@@ -56,6 +53,8 @@ def kill_round(on_ranks, seed):
         time.sleep(delay)
         if forks:
             fork_a_child_that_lives_on()
+        # Die between two writes to the store: a FileStore never answers after half a record.
+        fcntl.flock(os.open(rank.store.path, os.O_RDONLY), fcntl.LOCK_EX)
         shared[0] = time.monotonic()
         die()
 
