@@ -142,6 +142,8 @@ def test_input_that_is_no_binary_gets_a_message(link, check, venv, torches, tmp_
         assert check(binary, status=1)[str(binary)][0]["cause"] == "unreadable"
     wheel = binary.rename(tmp_path / "p.whl")
     assert "is not a readable wheel" in cli("check", venv.setting, wheel, status=2).stderr
+    sdist = wheel.rename(tmp_path / "p-1.0.tar.gz")
+    assert f"torch-ext-build wheel {sdist}" in cli("check", venv.setting, sdist, status=1).stdout
     assert "does not exist" in cli("check", venv.setting, binary, status=2).stderr
     assert "nothing to check" in cli("check", venv.setting, status=2).stderr
 

@@ -11,12 +11,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from .._util.errors import BuildError
-from ..audit.findings import FIXED_BY_REBUILD, Verdict
+from ..audit.findings import FIXED_BY_REBUILD, Finding, Verdict
 from ..audit.inspector import Inspector
 from ..discover.gpus import visible_gpus
 from ..discover.torch import read_torch
 from ..model.archs import merge, named_archs
 from ..pipeline.request import Request
+from ..stack.sources import ARCHIVES
 
 EXIT_DOES_NOT_FIT = 1
 
@@ -77,4 +78,8 @@ def _check_path(inspector: Inspector, path: Path) -> list[Verdict]:
         raise BuildError(f"{path} does not exist. Name a wheel, a .so file or a folder.")
     if path.suffix.lower() == ".whl":
         return [replace(v, name=f"{path}: {v.name}") for v in inspector.wheel(path)]
+    if path.name.endswith(ARCHIVES):
+        build = shlex.join(["torch-ext-build", "wheel", str(path)])
+        cure = f"If it is an sdist, check the wheel that this builds: {build}"
+        return [Verdict(str(path), (Finding("unreadable", f"an archive, but no wheel. {cure}"),))]
     return inspector.file(path)

@@ -16,7 +16,7 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 from .._util.errors import BuildError
 from .._util.redact import redact, without_credentials
 
-_ARCHIVES = (".whl", ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz", ".tar.xz", ".txz")
+ARCHIVES = (".whl", ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz", ".tar.xz", ".txz")
 _URL = re.compile(r"[a-z][a-z+]*://|(git\+)?file:")
 _NAMED_URL = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(\[[^]]*\])?\s*@\s*(\S.*)")
 _EXTRAS = re.compile(r"(.+?)(\[[\w\s,.-]*\])?")
@@ -108,7 +108,7 @@ def parse_source(text: str, *, names: Collection[str] | None = None) -> Source:
 
 
 def _looks_like_path(text: str) -> bool:
-    return "/" in text or text.startswith((".", "~")) or text.endswith(_ARCHIVES)
+    return "/" in text or text.startswith((".", "~")) or text.endswith(ARCHIVES)
 
 
 def _split_extras(text: str) -> tuple[str, str]:
