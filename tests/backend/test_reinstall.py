@@ -16,6 +16,8 @@ def test_a_setting_at_its_default_is_no_change(stack):
     assert rows(stack.install(project, *defaults)) == {"ops": "kept"}
     stack.target.pip("uninstall", "--yes", "ops")
     assert rows(stack.install(project, *defaults)) == {"ops": "reused"}
+    write(project, {"ops/__init__.py": "edited = True"})
+    assert "built from another source" in stack.install(project, "--dry-run").stdout
 
 
 def test_a_default_that_overrides_the_projects_own_setting_is_a_change(stack):

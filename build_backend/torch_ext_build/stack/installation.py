@@ -117,7 +117,7 @@ class Installation:
 
     def _make(self, candidate: Candidate, package: Package) -> Outcome:
         """Get a source's wheel from the cache or by a build, stage it, and return the outcome."""
-        workspace, resolution, dry_run = self._workspace, self._resolution, self._dry_run
+        workspace, dry_run = self._workspace, self._dry_run
         if self._is_installed(candidate, package):
             return candidate.outcome(KEPT, "already installed")
         if failed := next(filter(self._has_failed, package.build_requirements), None):
@@ -141,8 +141,17 @@ class Installation:
         if made.wheel:
             wheels.stage(workspace, made.wheel)
             self._note_requirements(package, made.wheel)
-        why = resolution.why_not_reused(candidate.name) if made.result == BUILT else None
+        why = self._why_built(candidate, package) if made.result == BUILT else None
         return replace(candidate.outcome(made.result, why or made.reason), wheel=made.wheel)
+
+    def _why_built(self, candidate: Candidate, package: Package) -> str | None:
+        """Return why a published wheel or the installed copy would not do, if there is one."""
+        if reason := self._resolution.why_not_reused(candidate.name):
+            return reason
+        old = self._workspace.installed.get(candidate.name) if self._workspace.installs else None
+        if old and old.receipt and old.receipt.source not in ("", package.digest):
+            return "the installed one was built from another source"
+        return None
 
     def _is_installed(self, candidate: Candidate, package: Package) -> bool:
         """Whether a fetched source has turned out to be the same as the installed build's."""
