@@ -1,6 +1,7 @@
 """What pip's users type and configure works with `install`, and pip's failures keep their cause."""
 
 import hashlib
+import shutil
 
 import pytest
 
@@ -56,6 +57,13 @@ def test_the_terminals_settings_do_not_hide_pips_error(stack, env):
     project = write(stack.project("ops"), {"pyproject.toml": "[build-system]"})
     table = stack.install(project, env={"TERM": "xterm", **env}, status=2).stdout
     assert "missing the mandatory `requires` key" in table and "\x1b" not in table
+
+
+def test_bad_toml_in_an_sdist_is_not_reported_at_its_unpacked_copy(stack):
+    project = write(stack.project("ops"), {"pyproject.toml": "requires = ["})
+    sdist = shutil.make_archive(stack.root / "ops-1.0", "gztar", project.parent, project.name)
+    assert "its pyproject.toml is not valid TOML" in stack.command("wheel", sdist, status=2).text
+    assert "while reading ./ops-1.0.tar.gz: " in stack.install(sdist, status=2).text
 
 
 def test_a_release_that_pip_discards_is_not_called_missing(stack):

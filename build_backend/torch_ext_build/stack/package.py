@@ -61,7 +61,13 @@ class Package:
 
     @cached_property
     def project(self) -> Project:
-        return load_project(self.root)
+        try:
+            return load_project(self.root)
+        except BuildError as error:
+            if not self.top:
+                raise
+            # A fetched source's folder is gone by the time that the user reads this.
+            raise BuildError(str(error).replace(f"{self.root}/", "its ")) from None
 
     @property
     def name(self) -> str:
