@@ -6,6 +6,7 @@ import tarfile
 import pytest
 
 from backend.projects import CMAKE, module
+from backend.stacks import write
 from backend.standins import write_script
 from backend.support import BACKEND, TOOLS, cli, only, run, runpath_of
 from backend.wheelhouse import link_packages, pack_wheel
@@ -129,6 +130,12 @@ def test_a_setup_py_that_imports_pkg_resources_gets_a_setuptools_that_has_it(tin
         ),
         ("", {"m.cpp": "#include <cuda_runtime.h>\n"}, ["CUDA is off: torch 2.8.0"]),
         ("print(bare_metal_version)", {"csrc/k.cu": ""}, ["NameError", "CUDA is off: torch"]),
+        (
+            r"raise RuntimeError('\nIt needs libfoo.\n\nSet FOO_HOME.')",
+            {},
+            ["RuntimeError:\n    It needs libfoo.\n    Set FOO_HOME.\n  at setup.py, line 12"],
+        ),
+        ("options['install_requires'] = ['a>=1.*b']", {}, ["'install_requires' must", "a>=1.*b"]),
         ("os.kill(os.getpid(), 9)", {}, ["Killed", "-C torch.jobs=1"]),
         ("", {"pyproject.toml": pyproject("absent.api")}, ["absent.api cannot be imported"]),
         ("", {"pyproject.toml": "[build-system]\nrequires = 1"}, ["Correct pyproject.toml"]),
@@ -137,6 +144,16 @@ def test_a_setup_py_that_imports_pkg_resources_gets_a_setuptools_that_has_it(tin
 def test_a_failure_ends_in_its_first_error_and_the_cure(tiny, setup, files, expected):
     message = tiny.write(setup, files).failure()
     assert [text for text in expected if text not in message] == []
+
+
+def test_a_conflict_of_build_requirements_names_the_disputed_package(stack):
+    stack.pure_wheel("base"), stack.pure_wheel("base", version="2.0")
+    stack.pure_wheel("old", "base<2"), stack.pure_wheel("new", "base>=2")
+    text = pyproject("setuptools.build_meta", "setuptools", "old", "new")
+    project = write(stack.project("ops"), {"pyproject.toml": text})
+    log = stack.command("wheel", project, isolated=True, status=2).stderr
+    message = log.partition("torch-ext-build: error: ")[2]
+    assert "old 1.0 depends on base<2" in message and "new 1.0 depends on base>=2" in message
 
 
 def test_a_torch_that_cannot_be_imported_is_named_as_the_cause(tiny):

@@ -36,7 +36,7 @@ def install_command(python: Path, frontend: Frontend, environ: Mapping[str, str]
     for host in () if frontend.is_uv and uv else dict.fromkeys(hosts):
         if run([host, "-m", "pip", "--version"], env=environ).ok:
             other = [] if host == str(python) else ["--python", str(python)]
-            return [host, "-m", "pip", *other, "install", "--quiet", *options]
+            return [host, "-m", "pip", *other, "install", "--progress-bar=off", *options]
     if uv is None:
         raise BuildError(f"neither pip nor uv was found. Run: {python} -m ensurepip")
     uv = Path(uv).with_name("uv")  # and not uvx

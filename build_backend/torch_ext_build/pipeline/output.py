@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._util.errors import ERROR_PREFIX
@@ -23,7 +24,23 @@ _SECONDARY_ERROR = re.compile(
     r"CalledProcessError|Error compiling objects|CompileError|LinkError"
     r"|[Cc]ommand .* (failed|returned)"
 )
-_LONGEST_CMAKE_ERROR = 8  # lines
+# setuptools' ways to end.
+_EXIT_MESSAGE = re.compile(r"error: (.+)|(error in .*setup command: .*)")
+_LONGEST_ERROR = 8  # lines after the first
+
+
+@dataclass
+class _Exception:
+    """An exception's or an exit's message, which may go on for several lines."""
+
+    first_line: str
+    place: str = ""
+    more_lines: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        shown = self.more_lines[:_LONGEST_ERROR]
+        cut = " ..." if shown != self.more_lines else ""
+        return "\n    ".join([self.first_line, *shown]) + cut + self.place
 
 
 class BuildOutput:
@@ -34,7 +51,7 @@ class BuildOutput:
         self._tool_errors: list[str] = []
         self._failed_job: list[str] | None = None  # the output of the first job that ninja saw fail
         self._is_in_failed_job = False
-        self._exceptions: list[str] = []
+        self._exception: _Exception | None = None  # the last one
         self._last_line = "no output"
         self.own_error: str | None = None  # from our own backend, in the child
 
@@ -47,12 +64,13 @@ class BuildOutput:
 
         It need not be the first one printed, because a tool's probes may fail harmlessly.
         """
-        if self._exceptions and not _SECONDARY_ERROR.search(self._exceptions[-1]):
-            return self._exceptions[-1]
+        exception = self._exception
+        if exception and not _SECONDARY_ERROR.search(exception.first_line):
+            return str(exception)
         # ninja prints the failed command, and then its output.
         job = self._failed_job or []
         of_job = [*filter(_TOOL_ERROR.match, job[1:]), *job[1:][-1:]]
-        return [*of_job, *self._tool_errors, *self._exceptions[-1:], self._last_line][0]
+        return [*of_job, *self._tool_errors, str(exception or self._last_line)][0]
 
     def _read(self, line: str) -> list[str]:
         """Take note of one line, and return what to show for it."""
@@ -65,9 +83,8 @@ class BuildOutput:
             return []
         if self._traceback is not None:
             place = "" if _SECONDARY_ERROR.search(plain) else self._project_frame(self._traceback)
-            self._exceptions.append(plain + place)
-            self._traceback = None
-            return self._exceptions[-1:]
+            self._exception, self._traceback = _Exception(plain, place), None
+            return [plain + place]
         if plain == "Traceback (most recent call last):":
             self._traceback = []
             return []
@@ -81,16 +98,19 @@ class BuildOutput:
             self._cmake_lines -= 1
             self._tool_errors[-1] += f" {' '.join(line.split())}".rstrip()
             return
-        self._cmake_lines = _LONGEST_CMAKE_ERROR if line.startswith("CMake Error") else 0
+        self._cmake_lines = _LONGEST_ERROR if line.startswith("CMake Error") else 0
         self._is_in_failed_job &= not re.match(r"ninja: |\[\d+/\d+\] ", line)
         if line.startswith("FAILED: ") and self._failed_job is None:
             self._failed_job, self._is_in_failed_job = [], True
         elif self._failed_job is not None and self._is_in_failed_job:
             self._failed_job.append(line)
-        elif line.startswith("error: "):  # setuptools' way to end
-            self._exceptions.append(line.removeprefix("error: "))
-        elif _TOOL_ERROR.match(line):
-            self._tool_errors.append(line)
+        elif ending := _EXIT_MESSAGE.match(line):
+            self._exception = _Exception(ending[1] or ending[2])
+        else:
+            if self._exception and line:
+                self._exception.more_lines.append(line)
+            if _TOOL_ERROR.match(line):
+                self._tool_errors.append(line)
 
     def _project_frame(self, traceback: list[str]) -> str:
         """Return a traceback's last frame in the project's own code, as text to append."""

@@ -21,6 +21,7 @@ from ..discover.pip_or_uv import install_command
 from ..discover.torch import installed_version
 from ..model.facts import Interpreter
 from ..pipeline.output import BuildOutput
+from .pip_errors import PipOutput
 
 _INSTALL_SECONDS = 3600
 
@@ -93,9 +94,16 @@ class BuildEnvironment:
         return name not in self._provided
 
     def _run(self, command: list[str], environ: Mapping[str, str]) -> None:
-        output = BuildOutput(self.folder)
-        if follow(command, output.follow, env=environ, seconds=_INSTALL_SECONDS):
-            lines = [f"installing the build requirements failed: {output.first_error}"]
+        output, pip_output = BuildOutput(self.folder), PipOutput([], {})
+
+        def on_output(lines: list[str]) -> None:
+            output.follow(lines)
+            pip_output.follow(lines)
+
+        if follow(command, on_output, env=environ, seconds=_INSTALL_SECONDS):
+            error = pip_output.error()
+            cause = error if error.is_conflict else output.first_error
+            lines = [f"installing the build requirements failed: {cause}"]
             if files := environ.get("PIP_CONSTRAINT"):
                 lines += [f"The constraints in {files} apply. PIP_BUILD_CONSTRAINT names others."]
             lines += ["With --no-isolation the target's own are used, and no index is needed."]
