@@ -4,10 +4,13 @@ import random
 import time
 
 import numpy
+import pytest
 import shm_tensor_new_rdma as plain
 import shm_tensor_new_rdma_pre_alloc as pre_alloc
 import torch
 import torch.distributed as dist
+
+both = pytest.mark.parametrize("module", [plain, pre_alloc], ids=["plain", "pre_alloc"])
 
 
 class Caller:
