@@ -25,9 +25,9 @@ def milliseconds(command: list[str], env: dict[str, str]) -> float:
 
 def main() -> None:
     sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "build_backend"))
-    from torch_ext_build.pipeline.request import Request
-    from torch_ext_build.pipeline.session import open_session
-    from torch_ext_build.runtime.journal import JOURNAL_VARIABLE
+    from torch_ext_build.builder.request import Request
+    from torch_ext_build.builder.session import open_session
+    from torch_ext_build.launcher.journal import JOURNAL_VARIABLE
 
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(CXX="/bin/true", CUDAHOSTCXX="g++")

@@ -1,4 +1,4 @@
-"""Writes the table in docs/settings.md from the declarations in config/settings.py."""
+"""Writes the table in docs/settings.md from the declarations in spec/settings.py."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "build_backend"))
 
-from torch_ext_build.config.settings import DECLARATIONS  # noqa: E402
-from torch_ext_build.model.facts import Sourced  # noqa: E402
+from torch_ext_build.spec.facts import Sourced  # noqa: E402
+from torch_ext_build.spec.settings import DECLARATIONS  # noqa: E402
 
 HEADER = "| Key | Meaning | Default |\n|---|---|---|\n"
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .config import ConfigSettings
-from .discover.tools import require_package
-from .pipeline.hooks import Build, Hooks
+from .hooks import Build, Hooks
+from .probe.tools import require_package
+from .spec import ConfigSettings
 
 __all__ = [
     "build_editable",
@@ -21,7 +21,7 @@ __all__ = [
 def _start(config_settings: ConfigSettings | None) -> Build:
     # Imported late, so that a missing dependency gives a message and not a traceback.
     require_package("scikit-build-core", "1.1")
-    from .pipeline.cmake_hooks import CMakeBuild
+    from .hooks.cmake import CMakeBuild
 
     return CMakeBuild(config_settings)
 

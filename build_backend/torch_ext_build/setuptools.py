@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from .config import ConfigSettings
-from .discover.tools import require_package
-from .pipeline.hooks import Build, Hooks
+from .hooks import Build, Hooks
+from .probe.tools import require_package
+from .spec import ConfigSettings
 
 __all__ = [
     "build_editable",
@@ -25,7 +25,7 @@ def _start(config_settings: ConfigSettings | None) -> Build:
     require_package("packaging", "23.2")
     if sys.version_info < (3, 11):
         require_package("tomli", "1.2.2")
-    from .pipeline.setup_hooks import SetupBuild
+    from .hooks.setup_py import SetupBuild
 
     return SetupBuild(config_settings)
 

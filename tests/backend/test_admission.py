@@ -8,9 +8,9 @@ from backend.projects import module
 from backend.standins import write_script
 from backend.support import only
 from support.cgroups import memory_limit
-from torch_ext_build.runtime.launcher.command import Command
-from torch_ext_build.runtime.launcher.job import threads_of
-from torch_ext_build.runtime.launcher.ledger import Ticket, may_start
+from torch_ext_build.launcher.command import Command
+from torch_ext_build.launcher.job import threads_of
+from torch_ext_build.launcher.ledger import Ticket, may_start
 
 MIB = 1 << 20
 NAMES = ("a", "b", "c", "d")

@@ -13,7 +13,7 @@ from support.manual import blocks, manual_block
 # A front end that runs a hook's first step in a build environment of its own.
 ACME = """
     import subprocess, sys
-    code = "from torch_ext_build.pipeline.request import Request as R; "
+    code = "from torch_ext_build.builder.request import Request as R; "
     code += "print(R.from_hook({}).locator.target.interpreter.executable)"
     sys.exit(subprocess.call(["acme-build-x1/bin/python", "-c", code]))
     """
@@ -25,7 +25,7 @@ def package(tmp_path):
 
 
 def test_a_packages_habits_can_be_added(package, stack):
-    append(package / "config/packages.toml", manual_block("backend-architecture.md", "[fast-ops]"))
+    append(package / "spec/packages.toml", manual_block("backend-architecture.md", "[fast-ops]"))
     stack.sdist("fast-ops", setup="os.getenv('FAST_OPS_BUILD') or options.pop('ext_modules')")
     words = ["install", "fast-ops", "--no-isolation", stack.target.setting]
     env = {**stack.env, "PYTHONPATH": package.parent}
@@ -44,10 +44,10 @@ def test_an_installer_can_be_added(package, tiny, tmp_path):
         return run(*words, env={"PYTHONPATH": package.parent}, cwd=tmp_path).stdout.strip()
 
     assert target() != str(tiny.target.python)
-    installers = package / "discover/installers"
+    installers = package / "probe/installers"
     [code] = blocks("backend-architecture.md", "python")
     write(installers, {"acme.py": code})
     edit(installers / "__init__.py", "from .base", "from .acme import Acme\nfrom .base")
     edit(installers / "__init__.py", '"pdm": Pdm', '"pdm": Pdm, "acme": Acme')
-    edit(package / "discover/isolation.py", "(pip-build-env-", r"(acme-build-\w+|pip-build-env-")
+    edit(package / "probe/isolation.py", "(pip-build-env-", r"(acme-build-\w+|pip-build-env-")
     assert target() == str(tiny.target.python)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from torch_ext_build.model.archs import Arch, Group, archs_in, format_archs, merge, parse_arch_list
+from torch_ext_build.spec.archs import Arch, Group, archs_in, format_archs, merge, parse_arch_list
 
 
 @pytest.mark.parametrize(

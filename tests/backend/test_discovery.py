@@ -11,11 +11,11 @@ from backend.standins import write_driver, write_script, write_toolkit
 from backend.support import cli, edit
 from torch_ext_build._util.errors import BuildError
 from torch_ext_build._util.run import run
-from torch_ext_build.discover.frontend import Frontend
-from torch_ext_build.discover.interpreter import inspect_interpreter
-from torch_ext_build.discover.target import find_target
-from torch_ext_build.discover.torch import import_torch, read_torch
-from torch_ext_build.pipeline.request import Request
+from torch_ext_build.builder.request import Request
+from torch_ext_build.probe.frontend import Frontend
+from torch_ext_build.probe.interpreter import inspect_interpreter
+from torch_ext_build.probe.target import find_target
+from torch_ext_build.probe.torch import import_torch, read_torch
 
 
 @pytest.fixture

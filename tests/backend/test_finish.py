@@ -11,9 +11,9 @@ import pytest
 from backend.projects import module
 from backend.standins import compile_library
 from backend.support import cli, only, runpath_of
-from torch_ext_build.binary.elf import SharedObject
-from torch_ext_build.binary.elf_edit import rewrite_runpath
-from torch_ext_build.pipeline.python_source import with_statement
+from torch_ext_build.elf.editor import rewrite_runpath
+from torch_ext_build.elf.reader import SharedObject
+from torch_ext_build.wheel.python_source import with_statement
 
 TOP_LEVEL = "options['ext_modules'] = [extension('top')]"
 NEEDS_HELPER = module(declarations="int helper();", statements="helper();")

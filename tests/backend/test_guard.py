@@ -6,11 +6,11 @@ import pytest
 
 from backend.standins import compile_library, write_toolkit
 from backend.support import Venv
-from torch_ext_build.discover.frontend import this_process
-from torch_ext_build.model.stamp import stamp_text
-from torch_ext_build.model.variant import Variant, identity
-from torch_ext_build.pipeline.request import Request
-from torch_ext_build.runtime import guard_source
+from torch_ext_build.builder.request import Request
+from torch_ext_build.payload import guard_source
+from torch_ext_build.probe.frontend import this_process
+from torch_ext_build.spec.variant import Variant, identity
+from torch_ext_build.wheel.stamp import stamp_text
 
 
 @pytest.fixture

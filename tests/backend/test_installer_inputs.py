@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from torch_ext_build._util.errors import BuildError
-from torch_ext_build.discover.frontend import Frontend
-from torch_ext_build.discover.installers import installer_for, pip_config
-from torch_ext_build.discover.isolation import is_build_environment
-from torch_ext_build.discover.pins import InstalledTorch
-from torch_ext_build.discover.target import candidates
+from torch_ext_build.probe.frontend import Frontend
+from torch_ext_build.probe.installers import installer_for, pip_config
+from torch_ext_build.probe.isolation import is_build_environment
+from torch_ext_build.probe.pins import InstalledTorch
+from torch_ext_build.probe.target import candidates
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from torch_ext_build.model.archs import parse_arch_list
-from torch_ext_build.runtime.launcher.libraries import SITE_PLACEHOLDER
-from torch_ext_build.runtime.launcher.rewrite import rewrite
+from torch_ext_build.launcher.rewrite import rewrite
+from torch_ext_build.launcher.rewrite.libraries import SITE_PLACEHOLDER
+from torch_ext_build.spec.archs import parse_arch_list
 
 TORCH = "-I/site/torch/include"
 RIGHT = '-D_GLIBCXX_USE_CXX11_ABI=1 -DPYBIND11_STDLIB=\\"_libstdcpp\\"'

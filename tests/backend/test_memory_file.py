@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 
-from torch_ext_build.runtime.launcher.memory_file import open_memory_file
+from torch_ext_build.launcher.memory_file import open_memory_file
 
 
 @pytest.mark.parametrize("has_memfd", [True, False])

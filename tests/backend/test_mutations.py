@@ -11,7 +11,7 @@ import pytest
 from backend.standins import compile_library, write_driver
 from backend.support import BACKEND, cli, run
 from torch_ext_build._util.errors import BuildError
-from torch_ext_build.merging.merge import merge
+from torch_ext_build.wheel.merge.writer import merge
 
 CODE = """
 #include <string>

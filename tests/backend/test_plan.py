@@ -7,12 +7,12 @@ import pytest
 
 from backend.standins import CUDA_12, CUDA_13
 from torch_ext_build._util.errors import BuildError
-from torch_ext_build.config.pyproject import Project
-from torch_ext_build.config.settings import load_settings
-from torch_ext_build.discover.resources import measure_resources
-from torch_ext_build.model.archs import format_archs, merge, parse_arch_list
-from torch_ext_build.model.facts import Facts, Interpreter, Resources, Target, Toolkit, Torch
-from torch_ext_build.planning.plan import GIB, make_plan
+from torch_ext_build.probe.resources import measure_resources
+from torch_ext_build.spec.archs import format_archs, merge, parse_arch_list
+from torch_ext_build.spec.facts import Facts, Interpreter, Resources, Target, Toolkit, Torch
+from torch_ext_build.spec.planning import GIB, make_plan
+from torch_ext_build.spec.pyproject import Project
+from torch_ext_build.spec.settings import load_settings
 
 HERE = Path("/somewhere")
 

@@ -7,10 +7,10 @@ import pytest
 
 from backend.support import ROOT, edit, run
 from torch_ext_build._util.errors import BuildError
-from torch_ext_build.config.pyproject import load_project
-from torch_ext_build.config.settings import backend_settings, load_settings
-from torch_ext_build.model.archs import Arch
-from torch_ext_build.model.facts import Sourced
+from torch_ext_build.spec.archs import Arch
+from torch_ext_build.spec.facts import Sourced
+from torch_ext_build.spec.pyproject import load_project
+from torch_ext_build.spec.settings import backend_settings, load_settings
 
 
 @pytest.fixture

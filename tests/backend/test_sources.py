@@ -9,14 +9,14 @@ import pytest
 from backend.stacks import rows, write
 from torch_ext_build._util.errors import BuildError
 from torch_ext_build._util.redact import redact, without_credentials
-from torch_ext_build.config.packages import load_habits
-from torch_ext_build.config.project_files import force_build_value
-from torch_ext_build.config.pyproject import Project, parse_toml
-from torch_ext_build.model.archs import parse_arch
-from torch_ext_build.pipeline.inputs import is_secret
-from torch_ext_build.stack.indexes import index_variables
-from torch_ext_build.stack.requirements_file import Wanted
-from torch_ext_build.stack.sources import parse_source
+from torch_ext_build.install.sources.indexes import index_variables
+from torch_ext_build.install.sources.requirements_file import Wanted
+from torch_ext_build.install.sources.source import parse_source
+from torch_ext_build.install.wheels.inputs import is_secret
+from torch_ext_build.spec.archs import parse_arch
+from torch_ext_build.spec.packages import load_habits
+from torch_ext_build.spec.project_files import force_build_value
+from torch_ext_build.spec.pyproject import Project, parse_toml
 
 
 @pytest.fixture(autouse=True)

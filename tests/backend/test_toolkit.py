@@ -8,7 +8,7 @@ import pytest
 
 from backend.standins import write_script, write_toolkit
 from backend.support import cli
-from torch_ext_build.runtime.fetch_conda import channel_in, conda_settings
+from torch_ext_build.toolkit.fetch_conda import channel_in, conda_settings
 
 NEEDS_CUDA = """
 if "/views/" not in os.getenv("CUDA_HOME", ""):

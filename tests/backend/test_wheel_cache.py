@@ -13,7 +13,7 @@ import pytest
 from backend.stacks import rows, write
 from backend.standins import write_script
 from backend.support import BACKEND, append, cli, edit, environment, only
-from torch_ext_build.pipeline.source_tree import SourceTree
+from torch_ext_build.install.sources.source_tree import SourceTree
 
 
 def result_of(stack, source, *options, **how):

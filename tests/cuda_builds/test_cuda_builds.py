@@ -8,7 +8,7 @@ import pytest
 from backend.projects import FIND_TORCH, KERNEL, cuda_extension, module
 from backend.support import cli, only, run, runpath_of
 from matrix.binaries import gpu_code_in
-from torch_ext_build.binary.elf import SharedObject
+from torch_ext_build.elf.reader import SharedObject
 
 SPLIT_KERNEL = {
     "k.cu": "extern __device__ float half(float);\n" + KERNEL.replace("*x *= 2", "*x = half(*x)"),

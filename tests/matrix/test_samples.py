@@ -8,8 +8,8 @@ from backend.support import EXAMPLES, PACKAGES, ROOT, append, cli, copy_project,
 from backend.usage import USE_CLIPPED, USE_SCALED_ADD, USE_STORE
 from matrix.binaries import gpu_code_in
 from matrix.environments import CUDA_13_TORCH, NEWEST
-from torch_ext_build.discover.interpreter import inspect_interpreter
-from torch_ext_build.discover.torch import import_torch, read_torch
+from torch_ext_build.probe.interpreter import inspect_interpreter
+from torch_ext_build.probe.torch import import_torch, read_torch
 
 TORCHES = [("2.4.0", None), ("2.8.0", None), (CUDA_13_TORCH, None), (NEWEST, "3.13")]
 CUDA_ON = "-Ctorch.cuda=on"

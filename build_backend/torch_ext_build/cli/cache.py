@@ -6,9 +6,9 @@ import argparse
 from pathlib import Path
 
 from .._util.errors import BuildError
-from ..discover.cache import CACHE_FORMAT, cache_folder
-from ..pipeline.cache_prune import prune, size_of
-from ..pipeline.request import Request
+from ..builder.request import Request
+from ..toolkit.cache import CACHE_FORMAT, cache_folder
+from ..toolkit.cache_prune import prune, size_of
 
 _DAYS = 30
 

@@ -11,13 +11,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from .._util.errors import BuildError
-from ..audit.findings import FIXED_BY_REBUILD, Finding, Verdict
-from ..audit.inspector import Inspector
-from ..discover.gpus import visible_gpus
-from ..discover.torch import read_torch
-from ..model.archs import merge, named_archs
-from ..pipeline.request import Request
-from ..stack.sources import ARCHIVES
+from ..builder.request import Request
+from ..install.sources.source import ARCHIVES
+from ..probe.gpus import visible_gpus
+from ..probe.torch import read_torch
+from ..spec.archs import merge, named_archs
+from ..wheel.audit.findings import FIXED_BY_REBUILD, Finding, Verdict
+from ..wheel.audit.inspector import Inspector
 
 EXIT_DOES_NOT_FIT = 1
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from .._util.errors import BuildError
 from .._util.log import log
-from ..config.packages import load_habits
-from ..config.pyproject import Project
-from ..config.uv_project import pinned_sources, unisolated_packages
-from ..pipeline.request import Request
-from ..stack.installation import Installation
-from ..stack.outcome import FAILED, table
-from ..stack.pip import Pip
-from ..stack.resolution import Resolution
-from ..stack.sources import Source, parse_source
+from ..builder.request import Request
+from ..install.apply.installation import Installation
+from ..install.outcome import FAILED, table
+from ..install.resolve.pip import Pip
+from ..install.resolve.resolution import Resolution
+from ..install.sources.source import Source, parse_source
+from ..install.sources.uv_project import pinned_sources, unisolated_packages
+from ..spec.packages import load_habits
+from ..spec.pyproject import Project
 from .stack_options import add_isolation, add_sources, open_workspace, read_sources, using_indexes
 
 

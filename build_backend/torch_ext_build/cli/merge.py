@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ..merging.merge import merge
-from ..pipeline.request import Request
+from ..builder.request import Request
+from ..wheel.merge.writer import merge
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:

@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 
 from .._util.errors import BuildError
-from ..pipeline.request import Request
-from ..planning.report import as_json, describe
+from ..builder.request import Request
+from ..spec.report import as_json, describe
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:

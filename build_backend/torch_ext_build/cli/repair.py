@@ -12,14 +12,14 @@ from pathlib import Path
 from .._util.errors import BuildError
 from .._util.log import log
 from .._util.redact import redact
-from ..config.pyproject import Project
-from ..pipeline.request import Request
-from ..stack.installation import Installation
-from ..stack.outcome import FAILED, Outcome, table
-from ..stack.pip import Pip
-from ..stack.repair import Broken, find_broken
-from ..stack.requirements_file import Wanted
-from ..stack.resolution import Resolution
+from ..builder.request import Request
+from ..install.apply.installation import Installation
+from ..install.outcome import FAILED, Outcome, table
+from ..install.repair import Broken, find_broken
+from ..install.resolve.pip import Pip
+from ..install.resolve.resolution import Resolution
+from ..install.sources.requirements_file import Wanted
+from ..spec.pyproject import Project
 from .check import EXIT_DOES_NOT_FIT
 from .stack_options import add_isolation, open_workspace, using_indexes
 

@@ -14,15 +14,15 @@ from pathlib import Path
 
 from .._util.errors import BuildError
 from .._util.log import log
-from ..config import ConfigSettings
-from ..config.settings import given_settings
-from ..discover.cache import require_persistent_cache
-from ..discover.interpreter import inspect_interpreter
-from ..model.facts import Sourced
-from ..model.plan import Plan
-from ..pipeline.request import Request
-from ..pipeline.run_environment import command_environment
-from ..planning.plan import fetch_command
+from ..builder.request import Request
+from ..builder.run_environment import command_environment
+from ..probe.interpreter import inspect_interpreter
+from ..spec import ConfigSettings
+from ..spec.facts import Sourced
+from ..spec.plan import Plan
+from ..spec.planning import fetch_command
+from ..spec.settings import given_settings
+from ..toolkit.cache import require_persistent_cache
 
 EXIT_CANNOT_RUN, EXIT_NOT_FOUND = 126, 127  # as a shell's
 # A script's first line, or the second where pip has wrapped a long or odd path for /bin/sh.

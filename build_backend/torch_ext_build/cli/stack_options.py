@@ -9,16 +9,16 @@ from pathlib import Path
 
 from .._util.environ import patched_environ
 from .._util.files import scratch_folder
-from ..config.packages import load_habits
-from ..config.pyproject import Project
-from ..config.settings import CONFIG_PREFIX, chosen_settings
-from ..discover.cache import cache_folder
-from ..pipeline.request import Request
-from ..stack.indexes import index_variables
-from ..stack.progress import Progress
-from ..stack.requirements_file import Wanted
-from ..stack.sources import parse_source
-from ..stack.workspace import Workspace
+from ..builder.request import Request
+from ..install.progress import Progress
+from ..install.sources.indexes import index_variables
+from ..install.sources.requirements_file import Wanted
+from ..install.sources.source import parse_source
+from ..install.workspace import Workspace
+from ..spec.packages import load_habits
+from ..spec.pyproject import Project
+from ..spec.settings import CONFIG_PREFIX, chosen_settings
+from ..toolkit.cache import cache_folder
 
 
 def add_sources(parser: argparse.ArgumentParser) -> None:

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._util.errors import BuildError
-from ..discover.cache import require_persistent_cache
-from ..model.facts import Sourced
-from ..pipeline.request import Request
-from ..planning.plan import fetch_command
+from ..builder.request import Request
+from ..spec.facts import Sourced
+from ..spec.planning import fetch_command
+from ..toolkit.cache import require_persistent_cache
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:

@@ -12,21 +12,21 @@ from pathlib import Path
 from .._util.errors import BuildError
 from .._util.files import make_output_folder
 from .._util.log import PREFIX
-from ..config.pyproject import Project, load_project
-from ..config.settings import load_settings
-from ..discover.frontend import this_process
-from ..pipeline.request import Request
-from ..stack import wheels
-from ..stack.get_wheel import build_uncached
-from ..stack.installation import Installation
-from ..stack.outcome import BUILT, FAILED, Outcome, table
-from ..stack.package import Package
-from ..stack.pip import Pip
-from ..stack.requirements_file import Wanted
-from ..stack.resolution import Resolution
-from ..stack.sdist import unpack_sdist
-from ..stack.sources import Source
-from ..stack.workspace import Workspace
+from ..builder.request import Request
+from ..install.apply.installation import Installation
+from ..install.outcome import BUILT, FAILED, Outcome, table
+from ..install.resolve.pip import Pip
+from ..install.resolve.resolution import Resolution
+from ..install.sources.package import Package
+from ..install.sources.requirements_file import Wanted
+from ..install.sources.sdist import unpack_sdist
+from ..install.sources.source import Source
+from ..install.wheels import checks
+from ..install.wheels.get_wheel import build_uncached
+from ..install.workspace import Workspace
+from ..probe.frontend import this_process
+from ..spec.pyproject import Project, load_project
+from ..spec.settings import load_settings
 from .stack_options import add_isolation, add_sources, open_workspace, read_sources, using_indexes
 
 
@@ -98,5 +98,5 @@ def _build_all(workspace: Workspace, wanted: Wanted, output: Path) -> list[Outco
         resolution = Resolution(workspace, Pip(workspace), wanted)
         outcomes = Installation(workspace, resolution).prepare()
     for wheel in (each.wheel for each in outcomes if each.wheel and each.result != FAILED):
-        wheels.deliver(wheel, output)
+        checks.deliver(wheel, output)
     return outcomes

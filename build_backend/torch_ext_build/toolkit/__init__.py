@@ -1,1 +1,1 @@
-"""The tools as builds see them: the CUDA toolkit view, and the launcher."""
+"""The CUDA toolkit as builds see it: fetched, viewed and tested."""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
-from ..config.settings import Settings
-from ..discover.cache import cache_folder, program_folder
-from ..discover.compiler import host_compilers
-from ..discover.cuda import ToolkitFinder
-from ..model.facts import Facts, Toolkit
+from ..probe.compiler import host_compilers
+from ..probe.cuda import ToolkitFinder
+from ..spec.facts import Facts, Toolkit
+from ..spec.settings import Settings
+from .cache import cache_folder, program_folder
 from .fetch import fetched_toolkits
 from .verify import verify_toolkit
 from .view import make_view

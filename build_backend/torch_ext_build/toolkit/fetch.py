@@ -9,11 +9,10 @@ from .._util.errors import BuildError
 from .._util.files import make_folder_once, scratch_folder
 from .._util.log import log
 from .._util.process import follow
-from .._util.run import SCRIPTS
 from .._util.versions import release_of
-from ..discover.frontend import Frontend
-from ..discover.pip_or_uv import install_command
-from ..model.facts import Interpreter
+from ..probe.frontend import Frontend
+from ..spec.facts import Interpreter
+from .pip_or_uv import install_command
 
 _LICENCE = "NVIDIA's licence, the CUDA Toolkit EULA (https://docs.nvidia.com/cuda/eula/)"
 # nvidia-cuda-nvcc alone would take an NVVM that is too new for its ptxas.
@@ -70,7 +69,7 @@ def fetch_toolkit(cache: Path, cuda: str, python: Interpreter, frontend: Fronten
             important=True,
         )
         with scratch_folder(new.parent) as scratch:
-            script = [SCRIPTS / "fetch_conda.py", install(scratch, *_CONDA_CLIENT)]
+            script = [Path(__file__).with_name("fetch_conda.py"), install(scratch, *_CONDA_CLIENT)]
             call(scratch, python.executable, *script, f"{major}.{minor}", new, folder, scratch)
 
     try:

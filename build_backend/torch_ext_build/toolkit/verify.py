@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .._util.files import scratch_folder
 from .._util.run import run
-from ..model.facts import VIEWS_NVCC, Toolkit
+from ..spec.facts import VIEWS_NVCC, Toolkit
 
 # cuda_fp16.h needs CCCL, and only a real compile runs cicc and ptxas.
 _KERNEL = "#include <cuda_fp16.h>\n__global__ void twice(__half* x) { *x = __hadd(*x, *x); }\n"

@@ -14,8 +14,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .._util.files import make_folder_once, write_script
-from ..model.facts import VIEWS_NVCC, Interpreter, Toolkit
-from ..runtime.launcher.main import LAUNCHER_VARIABLE
+from ..launcher.main import LAUNCHER_VARIABLE
+from ..spec.facts import VIEWS_NVCC, Interpreter, Toolkit
 
 _TOOLS = re.compile(
     r"ptxas|nvlink|fatbinary|cudafe\+\+|bin2c|crt|cuobjdump|nvdisasm|nvprune|cu\+\+filt|tileiras"

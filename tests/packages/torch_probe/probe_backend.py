@@ -8,9 +8,9 @@ from pathlib import Path
 sys.path += os.environ["PROBE_PATH"].split(os.pathsep)
 
 from torch_ext_build._util.errors import handle_build_errors
-from torch_ext_build.discover.isolation import is_isolated
-from torch_ext_build.discover.torch import read_torch
-from torch_ext_build.pipeline.request import Request
+from torch_ext_build.builder.request import Request
+from torch_ext_build.probe.isolation import is_isolated
+from torch_ext_build.probe.torch import read_torch
 
 INFO = "probe-1.0.dist-info"
 

@@ -1,1 +1,0 @@
-"""Readers and writers of shared objects and wheels."""

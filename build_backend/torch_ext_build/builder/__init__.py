@@ -1,0 +1,1 @@
+"""Runs one project's own backend under a spec."""

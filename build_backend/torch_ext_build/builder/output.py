@@ -1,0 +1,127 @@
+"""Reads a build's output: shows it without tracebacks, and collects its errors."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .._util.errors import ERROR_PREFIX
+from .._util.log import log_output
+from ..spec.project_files import setup_py_line
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
+_FRAME = re.compile(r'  File "(.+)", line (\d+)')
+_BETWEEN_TRACEBACKS = ("During handling of the above", "The above exception was")
+_TOOL_ERROR = re.compile(
+    r"\S.*?(: (fatal |catastrophic )?error(?: #[\w-]+)?:|: undefined reference to|: cannot find -l"
+    r"|: ERROR:|: (command )?not found$|Killed signal|died due to signal)"
+    r"|(nvcc|ptxas|nvlink)\b.*\b(fatal|error) *:|ninja: error|CMake Error|ERROR: |Killed$"
+    r"|.*(No space left on device|Disk quota exceeded)"
+)
+# These only repeat that some tool has failed.
+_SECONDARY_ERROR = re.compile(
+    r"CalledProcessError|Error compiling objects|CompileError|LinkError"
+    r"|[Cc]ommand .* (failed|returned)"
+)
+# setuptools' ways to end.
+_EXIT_MESSAGE = re.compile(r"error: (.+)|(error in .*setup command: .*)")
+_LONGEST_ERROR = 8  # lines after the first
+
+
+@dataclass
+class _Exception:
+    """An exception's or an exit's message, which may go on for several lines."""
+
+    first_line: str
+    place: str = ""
+    more_lines: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        shown = self.more_lines[:_LONGEST_ERROR]
+        cut = " ..." if shown != self.more_lines else ""
+        return "\n    ".join([self.first_line, *shown]) + cut + self.place
+
+
+class BuildOutput:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._traceback: list[str] | None = None
+        self._cmake_lines = 0
+        self._tool_errors: list[str] = []
+        self._failed_job: list[str] | None = None  # the output of the first job that ninja saw fail
+        self._is_in_failed_job = False
+        self._exception: _Exception | None = None  # the last one
+        self._last_line = "no output"
+        self.own_error: str | None = None  # from our own backend, in the child
+
+    def follow(self, lines: list[str]) -> None:
+        log_output([text for line in lines for text in self._read(line)])
+
+    @property
+    def first_error(self) -> str:
+        """The error that caused the failure.
+
+        It need not be the first one printed, because a tool's probes may fail harmlessly.
+        """
+        exception = self._exception
+        if exception and not _SECONDARY_ERROR.search(exception.first_line):
+            return str(exception)
+        # ninja prints the failed command, and then its output.
+        job = self._failed_job or []
+        of_job = [*filter(_TOOL_ERROR.match, job[1:]), *job[1:][-1:]]
+        return [*of_job, *self._tool_errors, str(exception or self._last_line)][0]
+
+    def _read(self, line: str) -> list[str]:
+        """Take note of one line, and return what to show for it."""
+        plain = _COLOUR.sub("", line).rstrip()
+        if self.own_error is not None or plain.startswith(ERROR_PREFIX):
+            self.own_error = f"{self.own_error or ''}\n{plain.removeprefix(ERROR_PREFIX)}".strip()
+            return []
+        if self._traceback is not None and plain.startswith(" "):
+            self._traceback.append(plain)
+            return []
+        if self._traceback is not None:
+            place = "" if _SECONDARY_ERROR.search(plain) else self._project_frame(self._traceback)
+            self._exception, self._traceback = _Exception(plain, place), None
+            return [plain + place]
+        if plain == "Traceback (most recent call last):":
+            self._traceback = []
+            return []
+        self._collect(plain)
+        return [] if plain.startswith(_BETWEEN_TRACEBACKS) else [line]
+
+    def _collect(self, line: str) -> None:
+        """Collect a line that is part of an error from a compiler, CMake, ninja or setuptools."""
+        self._last_line = line.strip() or self._last_line
+        if self._cmake_lines and line[:1] in ("", " "):
+            self._cmake_lines -= 1
+            self._tool_errors[-1] += f" {' '.join(line.split())}".rstrip()
+            return
+        self._cmake_lines = _LONGEST_ERROR if line.startswith("CMake Error") else 0
+        self._is_in_failed_job &= not re.match(r"ninja: |\[\d+/\d+\] ", line)
+        if line.startswith("FAILED: ") and self._failed_job is None:
+            self._failed_job, self._is_in_failed_job = [], True
+        elif self._failed_job is not None and self._is_in_failed_job:
+            self._failed_job.append(line)
+        elif ending := _EXIT_MESSAGE.match(line):
+            self._exception = _Exception(ending[1] or ending[2])
+        else:
+            if self._exception and line:
+                self._exception.more_lines.append(line)
+            if _TOOL_ERROR.match(line):
+                self._tool_errors.append(line)
+
+    def _project_frame(self, traceback: list[str]) -> str:
+        """Return a traceback's last frame in the project's own code, as text to append."""
+        for index, line in reversed(list(enumerate(traceback))):
+            if not (frame := _FRAME.match(line)):
+                continue
+            # setuptools runs the text of setup.py.
+            if frame[1] == "<string>" and (code := setup_py_line(self._root, int(frame[2]))):
+                return f"\n  at setup.py, line {frame[2]}: {code}"
+            path = self._root / frame[1]
+            if path.is_file() and path.is_relative_to(self._root) and "-packages/" not in frame[1]:
+                code = "".join(traceback[index + 1 : index + 2]).strip()
+                return f"\n  at {path.relative_to(self._root)}, line {frame[2]}: {code}"
+        return ""

@@ -1,1 +1,0 @@
-"""What each kind of project needs in order to follow a plan."""

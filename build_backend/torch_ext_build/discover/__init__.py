@@ -1,1 +1,0 @@
-"""Facts about the installer, the target and the machine."""

@@ -1,0 +1,1 @@
+"""Readers and the editor of shared objects."""

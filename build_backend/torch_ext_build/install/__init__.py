@@ -1,0 +1,1 @@
+"""Several packages at once: their sources, resolving, their wheels, and installing."""

@@ -1,0 +1,1 @@
+"""Decides what may stay, and asks pip for the rest."""

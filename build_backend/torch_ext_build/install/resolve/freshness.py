@@ -1,0 +1,201 @@
+"""Decides whether an installed distribution or a published wheel can be used as it is."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ..._util.run import run
+from ..._util.versions import release_of
+from ...elf.contents import Binaries
+from ...elf.reader import ElfError, SharedObject
+from ...elf.symbols import TORCH_LIBRARY
+from ...spec.archs import format_archs, named_archs, unsupported_gpus
+from ...spec.packages import Habits, builtin_habits
+from ...spec.settings import Settings, backend_settings, chosen_settings
+from ...spec.variant import Variant
+from ...wheel.audit.findings import Verdict
+from ...wheel.audit.policy import FOR_ONE_TORCH, generic_name
+from ...wheel.merged import manifest_of, with_builds_for
+from ..sources.installed import Installed, Receipt
+from ..sources.package import Package
+from ..sources.source import Source, bare_url, split_git_url
+from ..sources.source_tree import file_digest
+from ..wheels.builder import WHEEL_SETTINGS, wheel_settings
+from ..workspace import Workspace
+
+# As in 2.8.3+cu12torch2.8 and 2.1.2+pt28cu128.
+_LABEL = re.compile(r"\+.*?(?:torch(\d)\.?(\d+)|pt(\d)(\d+))")
+
+
+def first_failure(verdicts: Iterable[Verdict]) -> str | None:
+    """Return the first fatal finding as one line without its remedy, if there is any."""
+    for verdict in verdicts:
+        for finding in (finding for finding in verdict.findings if finding.fatal):
+            return f"{verdict.name}: {finding.message.partition('. Rebuild')[0].rstrip('.')}"
+    return None
+
+
+def without_alternatives(workspace: Workspace, files: Mapping[str, Path]) -> dict[str, Path]:
+    """Return `files` without each set of per-torch builds of which one fits this torch."""
+    files = with_builds_for(workspace.torch, files)
+    kinds = {name: generic_name(name) for name in files if FOR_ONE_TORCH.search(name)}
+    verdicts = workspace.auditor.audit({name: files[name] for name in kinds}, files.values())
+    served = [kinds[verdict.name] for verdict in verdicts if verdict.fits]
+    several = {kind for kind in served if list(kinds.values()).count(kind) > 1}
+    return {name: path for name, path in files.items() if kinds.get(name) not in several}
+
+
+def incompatibility(
+    workspace: Workspace, files: Mapping[str, Path], version: str, receipt: Receipt | None = None
+) -> str | None:
+    """Return why these binaries cannot run on the target's torch, if they cannot."""
+    torch = workspace.torch
+    files = without_alternatives(workspace, files)
+    verdicts = workspace.auditor.audit(files)
+    if failure := first_failure(verdicts):
+        return failure
+    # Symbols can resolve though layouts have changed, so the receipt and version count too.
+    binaries = Binaries(files if verdicts else {})
+    if not any(map(binaries.is_tied_to_torch, binaries.objects)):
+        return None
+    if receipt and (found := Variant(receipt.torch).incompatibility(torch)):
+        return f"it was built for torch {receipt.torch['version']}: {found[1]}"
+    if label := _LABEL.search(version):
+        release = ".".join(filter(None, label.groups()))
+        if release_of(release) != torch.release:
+            return f"its version says that it was built for torch {release}"
+    return None
+
+
+def installed_incompatibility(workspace: Workspace, installed: Installed) -> str | None:
+    """Return why an installed distribution cannot run on the target's torch, if it cannot."""
+    receipt = installed.receipt
+    if (receipt or installed.name in workspace.extensions) and (lost := installed.lost_binary):
+        return f"{lost} is gone"
+    # An editable's folder may since have been built for another environment.
+    if receipt and receipt.torch_build == workspace.torch_build and not installed.is_editable:
+        return None
+    return incompatibility(workspace, installed.binaries, installed.version, receipt)
+
+
+def missing_gpu_code(
+    workspace: Workspace, files: Mapping[str, Path], receipt: Receipt | None = None
+) -> str | None:
+    """Return a reason if the binaries have GPU code, but none for a GPU that is wanted."""
+    settings = workspace.request.settings
+    # An image exports TORCH_CUDA_ARCH_LIST for every build, and few packages support all of it.
+    asked = settings.archs if receipt or settings.archs_override_project else None
+    wanted = named_archs(asked.value) if asked else list(workspace.gpus)
+    if not wanted or (
+        receipt and receipt.archs == (asked.value if asked else format_archs(wanted))
+    ):
+        return None
+    binaries = Binaries(with_builds_for(workspace.torch, files))
+    if not any(map(binaries.uses_torch, binaries.objects)):
+        return None
+    built = binaries.variant(binaries.objects, workspace.torch).archs
+    lacking = unsupported_gpus(built, wanted)
+    return f"it has no code for GPU {format_archs(lacking)}" if lacking else None
+
+
+def outdated(workspace: Workspace, installed: Installed) -> str | None:
+    """Return why `install` must replace a distribution even if its source is unchanged.
+
+    Only what the user asks for now is compared: a setting that is left out asks for no change.
+    """
+    receipt, habits = installed.receipt, workspace.habits.get(installed.name)
+    uses_torch = any(needed.name.lower() == "torch" for needed in installed.requirements)
+    if installed.name in workspace.protected or not (
+        receipt or habits or uses_torch or _is_extension(installed)
+    ):
+        return None
+    files = installed.binaries
+    if reason := installed_incompatibility(workspace, installed) or missing_gpu_code(
+        workspace, files, receipt
+    ):
+        return f"the installed one does not fit ({reason})"
+    if habits and habits.source and habits.compiled and not (files or receipt):
+        return "the installed one has no compiled module"
+    return _changed_request(workspace, installed, receipt, habits or Habits()) if receipt else None
+
+
+def _is_extension(installed: Installed) -> bool:
+    """Whether it links torch. Only library names are read, as reading all symbols is slow."""
+    for path in installed.binaries.values():
+        with contextlib.suppress(ElfError):
+            if manifest_of(path) or any(map(TORCH_LIBRARY.fullmatch, SharedObject(path).needed)):
+                return True
+    return False
+
+
+def _changed_request(
+    workspace: Workspace, installed: Installed, receipt: Receipt, habits: Habits
+) -> str | None:
+    """Return a reason if a setting or variable now given differs from the installed build's."""
+    settings, before = chosen_settings(workspace.request.settings), receipt.recipe
+    built_with = {**wheel_settings(Settings()), **receipt.settings}
+    changed = [
+        key
+        for key in WHEEL_SETTINGS
+        if key in settings and key not in ("archs", "audit") and installed.binaries
+        if settings[key] != built_with.get(key)
+    ]
+    given = backend_settings(workspace.config)
+    changed += [key for key, value in given.items() if before.backend_settings.get(key) != value]
+    # A change to our own table, in a new release, is no request of the user's.
+    ours = builtin_habits().get(installed.name, Habits()).variables
+    environ = {**dict(habits.variables.items() - ours.items()), **os.environ}
+    changed += [name for name in receipt.inputs.changed_variables(environ) if name in environ]
+    return f"the installed one was built with another {', '.join(changed[:3])}" if changed else None
+
+
+def is_from(installed: Installed, source: Source) -> bool:
+    """Whether a distribution was installed from this source's location, at any revision."""
+    origin = installed.origin
+    if source.path and source.path.is_dir() and "dir_info" in origin:
+        return installed.folder == source.path
+    is_same = bare_url(origin.get("url", "")) == bare_url(source.url)
+    return is_same and origin.get("subdirectory", "") == source.subdirectory
+
+
+def is_current(workspace: Workspace, installed: Installed, source: Source) -> bool:
+    """Whether a distribution is known to match this source as it is now. Nothing is downloaded."""
+    origin, receipt = installed.origin, installed.receipt
+    if not is_from(installed, source):
+        return False
+    if source.url.startswith("git+"):
+        commit = origin.get("vcs_info", {}).get("commit_id", "")
+        repository, ref = split_git_url(source.url)
+        if re.fullmatch("[0-9a-f]{7,64}", ref) and commit.startswith(ref):
+            return True
+        return bool(commit) and commit == _commit_of(repository, ref or "HEAD")
+    if source.path and source.path.is_dir():
+        if not receipt or installed.is_editable != source.editable:
+            return False
+        return is_built_from(workspace, receipt, Package(source.path, None, workspace.cache))
+    archive = origin.get("archive_info", {})
+    known = {*archive.get("hashes", {}).values(), archive.get("hash", "").partition("=")[2]}
+    if source.path:
+        return source.path.is_file() and file_digest(source.path) in known
+    # A branch's archive changes under its URL.
+    return ".whl" in source.url or any(digest and digest in source.url for digest in known)
+
+
+def is_built_from(workspace: Workspace, receipt: Receipt, package: Package) -> bool:
+    """Whether a package's files, and the outside files that it read, match a receipt."""
+    places = package.places(workspace.sites)
+    return receipt.source == package.digest and not receipt.inputs.changed_files(places)
+
+
+def _commit_of(repository: str, ref: str) -> str | None:
+    """Return the commit that a remote branch or tag points to, from `git ls-remote`."""
+    environ = {**os.environ, "GIT_TERMINAL_PROMPT": "0"}
+    listed = run(["git", "ls-remote", "--", repository, ref, f"{ref}^{{}}"], env=environ).output
+    commits = {name: commit for commit, name in map(str.split, listed.splitlines())}
+    # In pip's order.
+    names = (f"refs/heads/{ref}", f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", ref)
+    return next((commits[name] for name in names if name in commits), None)

@@ -1,0 +1,131 @@
+"""Decides which installed packages may stay, and so what pip is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from packaging.utils import canonicalize_name
+
+from ...probe.pins import parse_version
+from ...spec.pyproject import marker_holds
+from ..sources.installed import Installed, dependencies_among, origin_url
+from ..sources.source import Source
+from ..workspace import Workspace
+from .freshness import is_current, is_from, outdated
+
+
+@dataclass
+class KeepPolicy:
+    """Sorts installed packages into those to keep and those to replace."""
+
+    workspace: Workspace
+    sources: Sequence[Source]
+    pins: dict[str, Source]  # where projects say that packages come from
+    replaced: dict[str, str]  # the installed packages that must go, and why
+    fetched: set[str] = field(default_factory=set)  # the names of the packages at bare URLs
+    _seen: set[str] = field(default_factory=set)
+    _current: dict[Source, Installed] = field(default_factory=dict)  # these need no fetching
+
+    def start(self) -> None:
+        """Check the installed packages that the sources name or need."""
+        installed = self.workspace.installed
+        named = {source: self.with_name(source) for source in self.sources}
+        self.extend(named.values(), {})
+        for source, found in named.items():
+            if source.url and found.name in installed.keys() - self.replaced.keys():
+                self._note_if_current(source, installed[found.name])
+
+    def extend(self, needed: Iterable[Source], new_sources: Mapping[str, str]) -> None:
+        """Check more installed packages, and add those that must be rebuilt to `replaced`.
+
+        `new_sources` has the digests of the sources about to be built. A package that was built
+        against another source of one of them is replaced too.
+        """
+        workspace, installed = self.workspace, self.workspace.installed
+        for name in set(dependencies_among(installed, needed)) - self._seen:
+            self._seen.add(name)
+            if name not in self.replaced and (reason := outdated(workspace, installed[name])):
+                self.replaced[name] = reason
+            if name in self.pins and name not in self.replaced:
+                self._note_if_current(self.pins[name], installed[name])
+        for name in self._seen - self.replaced.keys() - new_sources.keys():
+            receipt = installed[name].receipt
+            for other, digest in receipt.neighbours.items() if receipt else ():
+                old = installed[other].receipt if other in installed else None
+                if new_sources.get(other, old.source if old else digest) != digest:
+                    self.replaced[name] = f"the installed one was built with another {other}"
+
+    def _note_if_current(self, source: Source, installed: Installed) -> None:
+        if is_current(self.workspace, installed, source):
+            self._current[source] = installed
+
+    def with_name(self, source: Source) -> Source:
+        """Return a source with a name: its own, or that of the distribution installed from it."""
+        owners = (e for e in self.workspace.installed.values() if e.origin and is_from(e, source))
+        owner = None if source.name else next(owners, None)
+        return replace(source, name=owner.name) if owner else source
+
+    def for_pip(self, source: Source) -> Source:
+        """Return the source to give pip: `name==version` if it is installed and current."""
+        old = self._current.get(source)
+        if old and old.name not in self.replaced:
+            return source.as_installed(old.name, old.version)
+        return source
+
+    def hidden(self) -> set[str]:
+        """Return the installed packages to hide from pip, so that it replaces them.
+
+        That includes any with a URL to fetch, as pip would keep an installed one of the same
+        version.
+        """
+        direct = [source for source in (*self.sources, *self.places()) if self.for_pip(source).url]
+        return {*self.replaced, *self.fetched, *(self.with_name(s).name for s in direct)}
+
+    def places(self) -> list[Source]:
+        """Return URL constraints: the projects' pins, and the origins of packages to rebuild."""
+        places = {name: pin for name, pin in self.pins.items() if self.for_pip(pin) is pin}
+        # Rebuild a fork from its own origin, and not from the index's package of that name.
+        named = {s.name for s in map(self.with_name, self.sources) if s.url or s.specifier}
+        for name in self.replaced.keys() - self.pins.keys() - named:
+            old = self.workspace.installed[name]
+            is_there = not old.folder or old.folder.exists()
+            if old.origin and ".whl" not in old.origin["url"] and is_there:
+                url = origin_url(old.origin)
+                places[name] = Source(url, name, url=url, editable=old.is_editable)
+        return list(places.values())
+
+    def preferred_versions(self) -> list[str]:
+        """Return constraints that rebuild packages from an index at their installed versions.
+
+        pip keeps a version that satisfies the request, but it cannot see those that we replace.
+        """
+        sources = [*map(self.with_name, self.sources), *self.places()]
+        constraints = []
+        for name in sorted(self.replaced.keys() - self.fetched):
+            version = self.workspace.installed[name].version.partition("+")[0]
+            own = [source for source in sources if source.name == name]
+            if parse_version(version) and not any(s.url or "==" in s.specifier for s in own):
+                constraints.append(f"{name}=={version}")
+        return constraints
+
+    def torch_constraints(self) -> dict[str, str]:
+        """Return the constraints that keep torch and its dependencies intact, with explanations."""
+        workspace, installed = self.workspace, self.workspace.installed
+        limits = {
+            f"{name}=={version}": f"the target has {name} {version}"
+            for name, version in workspace.protected.items()
+        }
+        pending = ["torch"] if "torch" in installed else []
+        for owner in pending:  # grows as it goes
+            for needed in installed[owner].requirements:
+                name = canonicalize_name(needed.name)
+                if name not in installed or not marker_holds(str(needed.marker or "")):
+                    continue
+                pending += [name] if name not in pending else []
+                is_met = needed.specifier.contains(installed[name].version or "0", prereleases=True)
+                if needed.specifier and is_met and name not in workspace.protected:
+                    whose = "torch" if owner == "torch" else f"torch, through {owner},"
+                    text = f"{name}{needed.specifier}"
+                    limits[text] = f"the target's {whose} needs {text}"
+        return limits

@@ -1,0 +1,203 @@
+"""Runs pip to resolve, download and install. We supply each source's metadata."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..._util.environ import user_cache_dir
+from ..._util.errors import BuildError
+from ..._util.files import locked
+from ..._util.log import log_output
+from ..._util.process import follow
+from ...probe.frontend import this_process
+from ...probe.installers.pip_config import pip_defaults
+from ..sources.package import BARE_URL_FOLDER
+from ..sources.source import Source
+from ..wheels.build_env import make_venv, write_fake_torch
+from ..workspace import Workspace
+from .candidate import Candidate
+from .describe_backend import REPLY_FILE, REQUEST_FILE
+from .pip_errors import PipOutput
+
+_SECONDS = 6 * 3600  # it waits for our answers, and some backends answer only by building
+_BACKEND = "_torch_ext_build_describe"
+# Run as each Python of the venv starts. These variables name the backend that pip calls, and
+# pip's releases differ in the name of the one for `backend-path`.
+_REDIRECT = (
+    "import os; [os.environ.update({n: '" + _BACKEND + "'}) "
+    "for n in ('PEP517_BUILD_BACKEND', '_PYPROJECT_HOOKS_BUILD_BACKEND') if n in os.environ]; "
+    "[os.environ.pop(n) for n in list(os.environ) "
+    "if n.startswith(('PEP517_BACKEND_PATH', '_PYPROJECT_HOOKS_BACKEND_PATH'))]\n"
+)
+_VARIABLES = {
+    "PIP_NO_INPUT": "1",
+    "PIP_QUIET": "0",
+    "PIP_PROGRESS_BAR": "off",
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+    "GIT_TERMINAL_PROMPT": "0",
+    # We read pip's output.
+    "TERM": "dumb",
+    "PYTHONIOENCODING": "utf-8",
+    # We do the builds. pip ignores an empty value, and takes a space for an empty list.
+    "PIP_BUILD_CONSTRAINT": " ",
+    "PIP_CHECK_BUILD_DEPENDENCIES": "0",
+}
+# Gets a source's folder, the top of what was fetched, its line's config settings, and the
+# source that pip is working on.
+Describe = Callable[[Path, Path | None, dict[str, Any], Source | None], str]
+
+
+class Pip:
+    """pip, run for an empty venv that has only the metadata of the packages that may stay.
+
+    A .pth file there replaces every build backend with `describe_backend.py`.
+    """
+
+    def __init__(self, workspace: Workspace) -> None:
+        if importlib.util.find_spec("pip") is None:
+            raise BuildError(f"pip is not installed. Run: {sys.executable} -m ensurepip")
+        self._workspace, self._venv = workspace, workspace.scratch / "resolver"
+        self._site = make_venv(workspace.python, self._venv)
+        self._downloads = self._venv / "tmp"
+        self._downloads.mkdir()
+        shutil.copyfile(
+            Path(__file__).with_name("describe_backend.py"), self._site / f"{_BACKEND}.py"
+        )
+        (self._site / "describe.pth").write_text(_REDIRECT, encoding="ascii")
+        (self._venv / "pip.conf").symlink_to(workspace.python.executable.parents[1] / "pip.conf")
+        write_fake_torch(self._site, workspace.protected["torch"])
+        self._defaults = pip_defaults(this_process(), "install", self._venv, isolated=False)
+        self._share_downloads()
+
+    def _share_downloads(self) -> None:
+        """Share pip's HTTP cache, but not its built wheels, which may be for another torch."""
+        (self._venv / "cache").mkdir()
+        defaults = self._defaults
+        cache = Path(
+            os.path.expanduser(defaults.get("--cache-dir", user_cache_dir() / "pip"))
+        ).absolute()
+        for name in () if "--no-cache-dir" in defaults else ("http", "http-v2"):
+            with contextlib.suppress(OSError):
+                (cache / name).mkdir(parents=True, exist_ok=True)
+                (self._venv / "cache" / name).symlink_to(cache / name)
+
+    def resolve(
+        self,
+        sources: Sequence[Source],
+        constraints: Iterable[str],
+        limits: Mapping[str, str],
+        options: Sequence[str],
+        visible: Collection[str],
+        describe: Describe,
+    ) -> list[Candidate]:
+        """Return what pip would install, given the `visible` distributions. Raises ResolveError.
+
+        `limits` maps further constraints to their explanations in an error. `describe` is called
+        for the metadata of each source that pip fetches, while pip waits.
+        """
+        for link in filter(Path.is_symlink, self._site.iterdir()):
+            link.unlink()
+        for info in (self._workspace.installed[name].info for name in visible if name != "torch"):
+            (self._site / info.name).symlink_to(info)
+        report, output = self._venv / "report.json", PipOutput(sources, limits)
+
+        def reply() -> None:
+            if not (request := self._venv / REQUEST_FILE).exists():
+                return
+            asked = json.loads(request.read_bytes())
+            request.unlink()
+            folder = Path(asked["folder"])
+            metadata = ""
+            with output.describing():
+                metadata = describe(folder, self._top_of(folder), asked["config"], output.current)
+                output.note_described(metadata)
+            (self._venv / f"{REPLY_FILE}.new").write_text(metadata, encoding="utf-8")
+            (self._venv / f"{REPLY_FILE}.new").replace(self._venv / REPLY_FILE)
+
+        arguments = [
+            *("install", "--dry-run", "--no-clean", "--no-build-isolation", "--use-pep517"),
+            *("--report", str(report), *options),
+            *("-r", self._file("requirements.txt", (source.line for source in sources))),
+            *("-c", self._file("constraints.txt", [*constraints, *limits])),
+        ]
+        if self._run_in_venv(arguments, output, reply):
+            raise output.error()
+        return list(map(Candidate.from_report, json.loads(report.read_bytes())["install"]))
+
+    def download(self, lines: Sequence[str]) -> list[Path]:
+        """Fetch the published wheels that these lines of a requirements file name."""
+        folder, output = tempfile.mkdtemp(dir=self._downloads), PipOutput([], {})
+        options = ["--no-deps", "--only-binary=:all:", "--dest", folder]
+        if self._run_in_venv(["download", *options, "-r", self._file("wheels.txt", lines)], output):
+            raise output.error()
+        return list(Path(folder).glob("*.whl"))
+
+    def install(self, folder: Path, versions: Mapping[str, str], *, dry_run: bool = False) -> None:
+        """Install wheels from a folder, by name, so that pip keeps our direct_url.json."""
+        python, output = self._workspace.python, PipOutput([], {})
+        for option in self._defaults.keys() & {"--target", "--prefix", "--root"}:
+            raise BuildError(
+                f"pip is set to install elsewhere ({option}={self._defaults[option]}). Unset that "
+                "in its configuration or variables, or make wheels with `torch-ext-build wheel`."
+            )
+        variables = {
+            "PIP_NO_INDEX": "1",
+            "PIP_FIND_LINKS": folder.as_uri(),
+            "PIP_CONSTRAINT": os.devnull,
+            "PIP_REQUIRE_HASHES": "0",
+            "PIP_NO_BINARY": ":none:",
+        }
+        wanted = self._file("install.txt", (f"{n}=={v}" for n, v in versions.items()))
+        arguments = ["install", "--no-deps", "--force-reinstall", "-r", wanted]
+        arguments += ["--no-warn-script-location", *(["--dry-run"] if dry_run else [])]
+        with (
+            locked(python.install_dir, _SECONDS) if python.install_dir else contextlib.nullcontext()
+        ):
+            if self._run(python.executable, arguments, variables, output):
+                raise BuildError(f"pip cannot install into {python.executable}: {output.error()}")
+
+    def _top_of(self, folder: Path) -> Path | None:
+        """Return the folder into which pip has unpacked or cloned a source, if it has."""
+        if not folder.is_relative_to(self._downloads):
+            return None
+        parts = folder.relative_to(self._downloads).parts
+        return self._downloads.joinpath(*parts[: 1 if parts[0].startswith(BARE_URL_FOLDER) else 2])
+
+    def _file(self, name: str, lines: Iterable[str]) -> str:
+        text = "".join(f"{line}\n" for line in lines)
+        (self._venv / name).write_text(text, encoding="utf-8-sig")  # else pip assumes the locale's
+        return str(self._venv / name)
+
+    def _run_in_venv(
+        self, arguments: list[str], output: PipOutput, poll: Callable[[], None] | None = None
+    ) -> int:
+        cache = ["--cache-dir", str(self._venv / "cache")]
+        variables = {"PYTHONPATH": "", "PIP_USER": "0", "TMPDIR": str(self._downloads)}
+        return self._run(self._venv / "bin/python", [*arguments, *cache], variables, output, poll)
+
+    def _run(
+        self,
+        python: Path,
+        arguments: list[str],
+        variables: Mapping[str, str],
+        output: PipOutput,
+        poll: Callable[[], None] | None = None,
+    ) -> int:
+        def on_output(lines: list[str]) -> None:
+            log_output(lines)
+            output.follow(lines)
+            if poll:
+                poll()
+
+        command = [sys.executable, "-m", "pip", "--python", str(python), *arguments]
+        environ = {**os.environ, **_VARIABLES, **variables}
+        return follow(command, on_output, env=environ, seconds=_SECONDS, interval=0.02)

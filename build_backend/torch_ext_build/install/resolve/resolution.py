@@ -1,0 +1,290 @@
+"""Resolves what is missing from the target with pip, and tracks the sources that have failed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import canonicalize_version
+
+from ..._util.errors import BuildError
+from ...spec.pyproject import Project, load_project, marker_holds
+from ..outcome import FAILED, KEPT, Outcome
+from ..sources.installed import origin_url
+from ..sources.package import BARE_URL_FOLDER, Package
+from ..sources.requirements_file import Wanted
+from ..sources.source import Source, bare_url
+from ..sources.uv_project import editable_sources, pinned_sources, unisolated_packages
+from ..wheels.metadata import source_metadata
+from ..workspace import Workspace
+from .candidate import Candidate, dependency_closure
+from .hashes import resolve_with_hashes
+from .keep_policy import KeepPolicy
+from .pip import Pip
+from .pip_errors import ResolveError
+
+
+@dataclass
+class Resolution:
+    """The state of one command's dependency resolution, which may take several runs of pip."""
+
+    workspace: Workspace
+    pip: Pip
+    wanted: Wanted
+    is_repair: bool = False  # each package then fails by itself, and no project pins it
+    replaced: dict[str, str] = field(default_factory=dict)  # installed packages, and why
+    rejected: dict[str, str] = field(default_factory=dict)  # published wheels, and why
+    failures: dict[Source, Outcome] = field(default_factory=dict)
+    wheel_metadata: dict[str, str] = field(default_factory=dict)  # by the source's digest
+    _packages: dict[str, Package] = field(default_factory=dict)
+    _names: dict[str, str] = field(default_factory=dict)  # of the sources read so far, by URL
+    _policy: KeepPolicy = field(init=False)
+    _metadata_failure: Outcome | None = None  # the last source whose metadata could not be made
+
+    def prepare(self) -> None:
+        """Read the projects' [tool.uv] pins, and decide which installed packages may stay."""
+        pins: dict[str, Source] = {}
+        taken = {*self.workspace.protected, *(s.name for s in self.wanted.sources if s.url)}
+        for project in () if self.is_repair else self._projects():
+            self.workspace.extensions.update(unisolated_packages(project))
+            for name, url in pinned_sources(project).items():
+                if name not in taken:
+                    editable = self.workspace.installs and name in editable_sources(project)
+                    pins.setdefault(name, Source(url, name, url=url, editable=editable))
+        self._policy = KeepPolicy(self.workspace, self.wanted.sources, pins, self.replaced)
+        if self.workspace.installs:
+            self._policy.start()
+
+    def _projects(self) -> Iterable[Project]:
+        yield from self.wanted.projects
+        for path in (source.path for source in self.wanted.sources):
+            if path and path.is_dir():
+                yield load_project(path)
+
+    @property
+    def _sources(self) -> dict[Source, Source]:
+        """The sources that have not failed: each as pip gets it, mapped to the typed one."""
+        return {self._policy.for_pip(s): s for s in self.wanted.sources if s not in self.failures}
+
+    @property
+    def _places(self) -> list[Source]:
+        """The user's sources, and the pinned locations of other packages."""
+        return [*self.wanted.sources, *self._policy.places()]
+
+    def resolve(self) -> list[Candidate]:
+        """Return the candidates to install.
+
+        A source that fails is recorded in `failures`, and pip is run again without it. pip is also
+        run again if its result shows that another installed package must be replaced. Outside
+        `repair`, a conflict fails the whole command.
+        """
+        while sources := self._sources:
+            with self.workspace.progress.task("pip", "resolving", is_brief=True) as task:
+                try:
+                    before = self._hidden()
+                    candidates = self._resolve_keeping_versions(list(sources))
+                    if self.workspace.installs:
+                        self._review_dependencies(candidates)
+                    if before == self._hidden():
+                        return candidates
+                except ResolveError as error:
+                    task.keeps_log = True
+                    source = sources.get(error.source) if error.source else None
+                    source = source or (next(iter(sources.values())) if len(sources) == 1 else None)
+                    outcome = self._failure(source, error, task.log)
+                    is_unrelated = self._true_repository(error.missing) is not None
+                    if not source or (not self.is_repair and (error.is_conflict or is_unrelated)):
+                        raise BuildError(outcome.reason) from None
+                    self.failures[source] = outcome
+                    self.workspace.progress.message(f"{source.label}: failed", important=True)
+        return []
+
+    def _hidden(self) -> set[str]:
+        return self._policy.hidden() & self.workspace.installed.keys()
+
+    def _review_dependencies(self, candidates: Sequence[Candidate]) -> None:
+        """Check the installed packages that these candidates depend on."""
+        extras = {source.name: source.extras for source in self.wanted.sources}
+        needed = [source for each in candidates for source in each.needs(extras.get(each.name, ""))]
+        new = {each.name for each in candidates}
+        digests = {c.name: self.package_of(c).digest for c in candidates if not c.is_wheel}
+        self._policy.extend((source for source in needed if source.name not in new), digests)
+
+    def _resolve_keeping_versions(self, sources: list[Source]) -> list[Candidate]:
+        """Resolve, and keep each rebuilt package at its installed version where that can be done.
+
+        pip has no soft constraints. So if they cannot all be met, they are added one at a time.
+        """
+        if preferred := self._policy.preferred_versions():
+            with contextlib.suppress(ResolveError):
+                return self._run_pip(sources, preferred)
+        candidates = self._run_pip(sources, [])
+        met: list[str] = []
+        for constraint in preferred:
+            with contextlib.suppress(ResolveError):
+                candidates = self._run_pip(sources, [*met, constraint])
+                met.append(constraint)
+        return candidates
+
+    def _run_pip(self, sources: list[Source], versions: Sequence[str]) -> list[Candidate]:
+        """Run pip's resolver once, with `versions` as further constraints. Raises ResolveError."""
+        workspace, self._metadata_failure = self.workspace, None
+        unrelated = [name for name in workspace.habits if self._true_repository(name)]
+        options = [*self.wanted.resolver_options, *(f"--only-binary={n}" for n in unrelated)]
+        options += [f"--no-binary={name}" for name in self.rejected if name not in unrelated]
+        constraints = [*self.wanted.constraints, *(pin.line for pin in self._policy.places())]
+        # No version is below 0, so this keeps an index from standing in for a failed source.
+        barred = [self._name_of(source) for source in self.failures if source.url]
+        barred += [name for name in self.rejected if name in unrelated]
+        constraints += [*versions, *(f"{name}<0" for name in barred if name)]
+        limits = self._policy.torch_constraints() if workspace.installs else {}
+        if not workspace.installs:
+            options += ["--no-deps", "--ignore-installed"]
+        visible = workspace.installed.keys() - self._policy.hidden()
+        ask = partial(
+            self.pip.resolve,
+            constraints=constraints,
+            limits=limits,
+            visible=visible,
+            describe=self._describe,
+        )
+        candidates = resolve_with_hashes(ask, sources, options)
+        for each in (each for each in candidates if each.name in workspace.protected):
+            if workspace.installs:
+                raise ResolveError(
+                    f"{each.url} would replace the target's {each.name} "
+                    f"{workspace.protected[each.name]}, which is never changed here. Leave it out.",
+                    self.source_of(each),
+                    is_conflict=True,
+                )
+        for each in (each for each in candidates if not each.is_direct):
+            if problem := self._substitution_error(each.name):
+                raise ResolveError(problem, self._source_needing(each, candidates))
+        return candidates
+
+    def _name_of(self, source: Source) -> str:
+        """Return the name of a source's package, or "" if nothing has shown it yet."""
+        return source.name or self._names.get(source.url) or self._policy.with_name(source).name
+
+    def _substitution_error(self, name: str) -> str | None:
+        """Return an error if a dependency on an index may be a stranger's copy of a failed source.
+
+        A source that fails before its name is known may be any package that the user has not named.
+        """
+        unknown = [source for source in self.failures if not self._name_of(source)]
+        if not unknown or any(source.name == name for source in self._places):
+            return None
+        return (
+            f"it needs {name}, which is not taken from an index, as it may be the package in "
+            f"{unknown[0].typed}, which has failed. Name that package: 'NAME @ {unknown[0].typed}'"
+        )
+
+    def _source_needing(self, needed: Candidate, candidates: Sequence[Candidate]) -> Source | None:
+        by_name = {each.name: each for each in candidates}
+        roots = (each for each in candidates if each.is_requested)
+        root = next((r for r in roots if needed.name in dependency_closure(r, by_name)), None)
+        return self.source_of(root) if root else None
+
+    def _true_repository(self, name: str) -> str | None:
+        """Return the true repository of a package whose name on an index is someone else's."""
+        habits = self.workspace.habits.get(name)
+        return habits.source if habits and habits.source else None
+
+    def _failure(self, source: Source | None, error: ResolveError, log: Path | None) -> Outcome:
+        """Return the outcome for a source that pip could not resolve."""
+        text, name = str(error), error.missing
+        if right := self._true_repository(name):
+            text = (
+                f"the name {name} on an index is not known to be that project, so it is not built. "
+                f"Name its repository, or your fork: '{name} @ {right}@COMMIT'"
+            )
+        elif name in self.rejected:
+            text = (
+                f"the published wheel of {name} does not fit ({self.rejected[name]}), and no index "
+                "has an sdist of it. Name its repository, or pass -C torch.audit=warn to take it."
+            )
+        if source is None:
+            return Outcome("", "", FAILED, "", text)
+        failed = self._metadata_failure
+        name = self._name_of(source) or (failed.name if failed else "") or source.label
+        return Outcome(name, "", FAILED, source.typed, text, failed.log if failed else log)
+
+    def _describe(
+        self, folder: Path, top: Path | None, config: dict[str, Any], source: Source | None
+    ) -> str:
+        """Return the METADATA of the project in `folder`, which pip has fetched for `source`."""
+        editable = any(source.editable and source.path == folder for source in self._places)
+        package = Package(
+            folder, top, self.workspace.cache, backend_settings=config, editable=editable
+        )
+        is_bare_url = top is not None and top.name.startswith(BARE_URL_FOLDER)
+        if top and not is_bare_url and (problem := self._substitution_error(package.name)):
+            raise BuildError(problem)  # before any of its code runs
+        label = package.label or (source.label if source else "")
+        with self.workspace.progress.task(label, "reading", is_brief=True) as task:
+            try:
+                text = self.wheel_metadata.get(package.digest) or source_metadata(
+                    self.workspace, package, needs_dependencies=self.workspace.installs
+                )
+            except BuildError:
+                self._metadata_failure = Outcome(package.name, "", FAILED, "", log=task.log)
+                raise
+            else:
+                package.note_metadata(text)
+            finally:
+                is_own = source is not None and (is_bare_url or source.path == package.root)
+                if source and is_own and package.has_known_name:
+                    self._names.setdefault(source.url, package.name)
+        if is_bare_url:
+            self._policy.fetched.add(package.name)
+        self._packages[f"{package.name} {canonicalize_version(package.version)}"] = package
+        return text
+
+    @property
+    def revision(self) -> int:
+        """A counter that grows whenever pip would now resolve differently."""
+        return len(self.rejected) + len(self.wheel_metadata)
+
+    def why_not_reused(self, name: str) -> str | None:
+        """Return why a published wheel or the installed copy was not used, if there was one."""
+        if problem := self.rejected.get(name):
+            return f"the published wheel does not fit ({problem})"
+        return self.replaced.get(name)
+
+    def package_of(self, candidate: Candidate) -> Package:
+        return self._packages[f"{candidate.name} {canonicalize_version(candidate.version)}"]
+
+    def source_of(self, candidate: Candidate) -> Source | None:
+        """Return the source or the pin that a candidate comes from, if any."""
+        place = bare_url(candidate.url), candidate.origin.get("subdirectory", "")
+        for source in self._places:
+            if (
+                source.name == candidate.name
+                or (bare_url(source.url), source.subdirectory) == place
+            ):
+                return source
+        return None
+
+    def kept(self, candidates: Iterable[Candidate]) -> list[Outcome]:
+        """Return an outcome for each source that is already installed."""
+        changing = {candidate.name for candidate in candidates}
+        names = (source.name for source in self._sources if marker_holds(source.marker))
+        found = (
+            self.workspace.installed.get(name)
+            for name in dict.fromkeys(names)
+            if name not in changing
+        )
+        return [
+            Outcome(
+                each.name,
+                each.version,
+                KEPT,
+                origin_url(each.origin) or "index",
+                "already installed",
+            )
+            for each in filter(None, found)
+        ]

@@ -1,0 +1,184 @@
+"""The distributions in the target, where each came from, and how `install` has built it."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
+from importlib.metadata import PathDistribution
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from ...payload.guard import STAMP_NAME
+from ...spec.facts import Interpreter
+from ...spec.pyproject import marker_holds, requirements_among
+from ...wheel.files import SHARED_OBJECT, folder_binaries, is_binary
+from ...wheel.merged import Manifest, ManifestError, manifest_of
+from ..wheels.inputs import Inputs
+from .source import Source
+
+RECEIPT_NAME = "torch_ext_build.json"
+RECEIPT_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings and variables that the user gave for a build, which a rebuild repeats."""
+
+    settings: Mapping[str, str] = field(default_factory=dict)
+    backend_settings: Mapping[str, str | list[str]] = field(default_factory=dict)
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """The record of how `install` built a distribution, kept in its dist-info folder."""
+
+    source: str  # a digest of its files
+    torch: Mapping[str, Any]  # its identity
+    torch_build: str  # tells two builds of one commit apart
+    archs: str  # as they were asked for, or of the GPUs that were visible
+    recipe: Recipe
+    inputs: Inputs
+    neighbours: Mapping[str, str]  # the source digests of its dependencies that we have built
+    modules: Sequence[str]  # that an editable install has in its folder
+    settings: Mapping[str, str]  # in effect, whether from the user, the project or a default
+
+    def as_text(self) -> str:
+        return json.dumps({"format": RECEIPT_FORMAT, **asdict(self)}, indent=1)
+
+
+@dataclass(frozen=True)
+class Installed:
+    """One installed distribution."""
+
+    info: Path  # its dist-info or egg-info
+
+    @cached_property
+    def _files(self) -> PathDistribution:
+        return PathDistribution(self.info)
+
+    @cached_property
+    def name(self) -> str:
+        stem = self.info.name.removesuffix(self.info.suffix)
+        return canonicalize_name(stem.partition("-")[0])
+
+    @cached_property
+    def version(self) -> str:
+        return str(self._files.version) if self.text("METADATA") or self.text("PKG-INFO") else ""
+
+    def text(self, name: str) -> str:
+        try:
+            return self._files.read_text(name) or ""
+        except (OSError, ValueError):
+            return ""
+
+    @cached_property
+    def requirements(self) -> list[Requirement]:
+        return requirements_among(self._files.requires or []) if self.version else []
+
+    @cached_property
+    def origin(self) -> dict[str, Any]:
+        """Its direct_url.json, which a package from an index lacks."""
+        with contextlib.suppress(ValueError):
+            found = json.loads(self.text("direct_url.json"))
+            if isinstance(found, dict) and isinstance(found.get("url"), str):
+                return found
+        return {}
+
+    @property
+    def is_editable(self) -> bool:
+        return bool(self.origin.get("dir_info", {}).get("editable"))
+
+    @property
+    def folder(self) -> Path | None:
+        """The folder or the archive on this machine from which it came."""
+        return Source("", url=origin_url(self.origin)).path
+
+    @cached_property
+    def receipt(self) -> Receipt | None:
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            found = json.loads(self.text(RECEIPT_NAME))
+            if found["format"] == RECEIPT_FORMAT:
+                found |= {"recipe": Recipe(**found["recipe"]), "inputs": Inputs(**found["inputs"])}
+                found.setdefault("settings", found["recipe"].settings)  # older receipts lack it
+                return Receipt(*(found[each.name] for each in fields(Receipt)))
+        return None
+
+    @cached_property
+    def wheel_command(self) -> dict[str, Any]:
+        """The `torch-ext-build wheel` arguments in its stamp, if that command made it."""
+        for name in (name for name in self.file_names if os.path.basename(name) == STAMP_NAME):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                return dict(json.loads((self.info.parent / name).read_bytes())["wheel_command"])
+        for manifest in set(filter(None, map(manifest_of, self.binaries.values()))):
+            with contextlib.suppress(ManifestError, LookupError, TypeError):
+                return dict(Manifest.read(manifest).variants[-1]["stamp"]["wheel_command"])
+        return {}
+
+    @property
+    def recipe(self) -> Recipe:
+        return (
+            self.receipt.recipe if self.receipt else Recipe(self.wheel_command.get("settings", {}))
+        )
+
+    @cached_property
+    def file_names(self) -> list[str]:
+        """Its files, by their path under site-packages."""
+        names = [row[0] for row in csv.reader(self.text("RECORD").splitlines()) if row]
+        legacy = self.text("installed-files.txt").splitlines()
+        return names or [os.path.normpath(f"{self.info.name}/{name}") for name in legacy]
+
+    @property
+    def lost_binary(self) -> str | None:
+        """The name of a binary that is missing, as after `git clean` in an editable's folder."""
+        folder, names = self.info.parent, [name for name in self.file_names if name.endswith(".so")]
+        if self.receipt and self.receipt.modules and self.folder:
+            folder, names = self.folder, list(self.receipt.modules)
+        return next((name for name in names if not os.path.lexists(folder / name)), None)
+
+    @cached_property
+    def binaries(self) -> dict[str, Path]:
+        names = (name for name in self.file_names if ".so" in name)
+        paths = {name: self.info.parent / name for name in filter(SHARED_OBJECT.fullmatch, names)}
+        found = {name: path for name, path in paths.items() if is_binary(path)}
+        folder = self.folder if self.is_editable else None
+        return found if found or not folder else folder_binaries(folder, importable_only=True)
+
+
+def origin_url(origin: Mapping[str, Any]) -> str:
+    """Return a direct_url.json as a pip URL, with a repository pinned to its commit."""
+    url = str(origin.get("url", ""))
+    if vcs := origin.get("vcs_info"):
+        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+    return f"{url}#subdirectory={origin['subdirectory']}" if origin.get("subdirectory") else url
+
+
+def installed_in(python: Interpreter) -> dict[str, Installed]:
+    """Return the distributions by name. Of two with one name, Python takes the first."""
+    found: dict[str, Installed] = {}
+    for folder in python.sys_path:
+        for info in [*sorted(folder.glob("*.dist-info")), *sorted(folder.glob("*.egg-info"))]:
+            each = Installed(info)
+            found.setdefault(each.name, each)
+    return found
+
+
+def dependencies_among(installed: Mapping[str, Installed], sources: Iterable[Source]) -> list[str]:
+    """Return the installed distributions that the sources name or need, apart from torch."""
+    pending = [(s.name, extra) for s in sources for extra in ("", *s.extras.strip("[]").split(","))]
+    seen: dict[tuple[str, str], None] = {}
+    for name, extra in pending:  # grows as it goes
+        if name in installed and name != "torch" and (name, extra) not in seen:
+            seen[name, extra] = None
+            for needed in installed[name].requirements:
+                if marker_holds(str(needed.marker or ""), extra.strip()):
+                    pending += [(canonicalize_name(needed.name), e) for e in ("", *needed.extras)]
+    return list(dict.fromkeys(name for name, _ in seen))

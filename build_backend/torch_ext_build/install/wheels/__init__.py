@@ -1,0 +1,1 @@
+"""Gets each package's wheel: published, cached or built."""

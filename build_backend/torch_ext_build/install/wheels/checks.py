@@ -1,0 +1,109 @@
+"""Checks finished wheels, stages them, and prepares them for pip."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..._util.errors import BuildError
+from ..._util.files import scratch_folder
+from ...builder.request import Request
+from ...elf.contents import Binaries
+from ...spec.plan import Plan
+from ...wheel.archive import UnpackedWheel, reading_wheel
+from ...wheel.audit.build_audit import BuildAudit
+from ...wheel.files import SHARED_OBJECT, folder_binaries, unpacked_code
+from ...wheel.guards import GuardWriter
+from ..resolve.freshness import (
+    first_failure,
+    incompatibility,
+    missing_gpu_code,
+    without_alternatives,
+)
+from ..sources.installed import RECEIPT_NAME, Receipt
+from ..workspace import Workspace
+
+
+def names_in(wheel: Path) -> list[str]:
+    with reading_wheel(wheel) as archive:
+        return archive.namelist()
+
+
+def metadata_of(wheel: Path) -> str:
+    with reading_wheel(wheel) as archive:
+        return archive.read(f"{_dist_info(archive)}/METADATA").decode(errors="replace")
+
+
+def _dist_info(archive: zipfile.ZipFile) -> str:
+    tops = (name.partition("/")[0] for name in archive.namelist())
+    return next(top for top in tops if top.endswith(".dist-info"))
+
+
+def has_binaries(wheel: Path) -> bool:
+    return any(map(SHARED_OBJECT.fullmatch, names_in(wheel)))
+
+
+def inspect_published(workspace: Workspace, wheel: Path, version: str) -> tuple[bool, str | None]:
+    """Return whether a wheel uses torch, and why it does not fit, if so. No code of it runs."""
+    with unpacked_code(wheel) as root:
+        files = folder_binaries(root)
+        if not workspace.auditor.audit(files):
+            return False, None
+        return True, incompatibility(workspace, files, version) or missing_gpu_code(
+            workspace, files
+        )
+
+
+def load_failure(workspace: Workspace, wheel: Path, request: Request, plan: Plan) -> str | None:
+    """Audit and trial-load a cached or published wheel, and return why it fails, if it does."""
+    with scratch_folder() as scratch:
+        unpacked = UnpackedWheel(wheel, scratch / "site-packages")
+        files = without_alternatives(workspace, folder_binaries(unpacked.root))
+        binaries = Binaries(files)
+        audit = BuildAudit(
+            request, plan, unpacked.metadata.get_all("Requires-Dist", []), compiled=True
+        )
+        by_path = GuardWriter(unpacked, binaries, ()).is_loaded_by_path
+        verdicts = audit.verdicts(unpacked.root, files, binaries, by_path, borrow_site=True)
+        return first_failure(verdicts)
+
+
+def refuse_overwriting(workspace: Workspace, wheel: Path) -> None:
+    """Raise if a wheel would overwrite a protected library, as cuDNN for another CUDA does."""
+    names = set(filter(SHARED_OBJECT.fullmatch, names_in(wheel)))
+    if not any(name.startswith(("nvidia/", "torch/", "triton/")) for name in names):
+        return
+    for name, version in workspace.protected.items():
+        owner = workspace.installed.get(name)
+        if shared := sorted(names.intersection(owner.file_names if owner else ())):
+            raise BuildError(
+                f"{wheel.name} would overwrite {shared[0]}, which belongs to the target's "
+                f"{name} {version}. Ask for the variant that is made for this torch's CUDA."
+            )
+
+
+def stage(workspace: Workspace, wheel: Path) -> None:
+    """Unpack a wheel where later builds and trial loads see it."""
+    for name in UnpackedWheel(wheel, workspace.stage).executables:
+        (workspace.stage / name).chmod(0o755)
+
+
+def add_records(wheel: Path, origin: Mapping[str, Any] | None, receipt: Receipt | None) -> None:
+    """Add direct_url.json and the receipt to our copy of a wheel. pip adds them to RECORD."""
+    with zipfile.ZipFile(wheel, "a") as archive:
+        folder = _dist_info(archive)
+        if origin:
+            archive.writestr(f"{folder}/direct_url.json", json.dumps(origin))
+        if receipt:
+            archive.writestr(f"{folder}/{RECEIPT_NAME}", receipt.as_text())
+
+
+def deliver(wheel: Path, folder: Path) -> None:
+    """Copy a wheel into a folder atomically."""
+    with scratch_folder(folder) as staging:
+        shutil.copyfile(wheel, staging / wheel.name)
+        (staging / wheel.name).replace(folder / wheel.name)

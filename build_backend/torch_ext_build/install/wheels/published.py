@@ -1,0 +1,116 @@
+"""Downloads published wheels, and rejects those that do not fit this torch."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from packaging.utils import parse_wheel_filename
+
+from ..._util.environ import patched_environ
+from ..._util.log import log
+from ...probe.target import STAGE_VARIABLE
+from ...spec.settings import Settings
+from ..outcome import FAILED, PUBLISHED, Outcome
+from ..resolve.candidate import Candidate
+from ..resolve.resolution import Resolution
+from ..workspace import Workspace
+from . import checks
+
+_NEEDS_LIBRARY = re.compile(r" lib(?!cu|torch|c10)\S+: cannot open shared object file")
+
+
+@dataclass
+class PublishedWheels:
+    """The published wheels of one command.
+
+    A rejected one is added to the resolution's `rejected`, so that pip looks for an sdist.
+    """
+
+    workspace: Workspace
+    resolution: Resolution
+    dry_run: bool
+    unloaded: set[Candidate] = field(default_factory=set)  # to load after their dependencies
+
+    def fetch(self, candidates: Sequence[Candidate]) -> dict[Candidate, Outcome]:
+        """Download and audit wheels. A dry run fetches only those that may use torch."""
+        files: dict[str, Path] = {}
+        if needed := [each for each in candidates if not self.dry_run or self._may_use_torch(each)]:
+            with self.workspace.progress.task("pip", "downloading", is_brief=True):
+                fetched = self.resolution.pip.download(self._lines(needed))
+            files = {parse_wheel_filename(file.name)[0]: file for file in fetched}
+        outcomes = {}
+        for each in candidates:
+            outcomes[each] = outcome = each.outcome(PUBLISHED, "a published wheel")
+            outcome.is_minor = not (each.is_requested or each.is_direct)
+            outcome.wheel = files.get(each.name)
+            if outcome.wheel:
+                self._audit(each, outcome, outcome.wheel)
+        return outcomes
+
+    def _may_use_torch(self, candidate: Candidate) -> bool:
+        is_likely = candidate.is_requested or "torch" in candidate.dependencies
+        return candidate.name in self.workspace.extensions or (is_likely and not candidate.is_pure)
+
+    def _lines(self, candidates: Sequence[Candidate]) -> list[str]:
+        """Return requirement lines for exactly the files that pip has chosen."""
+        lines = []
+        has_hashes = all(each.sha256 for each in candidates)  # pip wants all or none
+        for each in candidates:
+            source = self.resolution.source_of(each)  # it has the credentials
+            url = (source and source.url) or each.download_url
+            line = url if each.is_direct else f"{each.name}=={each.version}"
+            lines.append(f"{line} --hash=sha256:{each.sha256}" if has_hashes else line)
+        return lines
+
+    def _audit(self, candidate: Candidate, outcome: Outcome, wheel: Path) -> None:
+        """Audit a downloaded wheel, and then reject it, stage it, or queue it for a trial load."""
+        workspace, habits = self.workspace, self.workspace.habits.get(candidate.name)
+        uses_torch, problem = checks.inspect_published(workspace, wheel, candidate.version)
+        if habits and habits.source and not uses_torch and not candidate.is_direct:
+            self.resolution.rejected[candidate.name] = "it has no module that uses torch"
+            return
+        if workspace.installs:
+            checks.refuse_overwriting(workspace, wheel)
+        if uses_torch:
+            outcome.reason, outcome.is_minor = "a published wheel that fits this torch", False
+        if problem:
+            self._reject(candidate, outcome, problem)
+        elif uses_torch and not self.dry_run:
+            self.unloaded.add(candidate)
+        elif not self.dry_run:
+            checks.stage(workspace, wheel)
+
+    def load(self, candidate: Candidate, outcome: Outcome) -> None:
+        """Trial-load a wheel, and then stage it or reject it."""
+        workspace = self.workspace
+        assert outcome.wheel is not None
+        self.unloaded.remove(candidate)
+        settings = replace(workspace.request.settings, cuda=Settings().cuda)  # nothing is compiled
+        request = replace(
+            workspace.request, settings=settings, known_torch=workspace.imported_torch
+        )
+        with (
+            workspace.progress.task(candidate.name, "loading", is_brief=True),
+            patched_environ({STAGE_VARIABLE: str(workspace.stage)}),
+        ):
+            failure = checks.load_failure(workspace, outcome.wheel, request, request.plan())
+        if failure and _NEEDS_LIBRARY.search(failure):  # such as FFmpeg, which no rebuild brings
+            log(f"warning: {candidate.name}: {failure}")
+            failure = None
+        if failure:
+            self._reject(candidate, outcome, failure)
+        else:
+            checks.stage(workspace, outcome.wheel)
+
+    def _reject(self, candidate: Candidate, outcome: Outcome, problem: str) -> None:
+        if self.workspace.request.settings.audit.value == "warn":
+            log(f"warning: the wheel of {candidate.name} does not fit: {problem}")
+            outcome.reason = "a published wheel that does not fit"
+            return
+        outcome.result = FAILED
+        outcome.reason = f"the wheel does not fit ({problem}). Name its sdist or its repository."
+        if not candidate.is_direct:
+            self.resolution.rejected[candidate.name] = problem

@@ -1,0 +1,1 @@
+"""Precompiles torch's headers for the sources that share them."""

@@ -1,0 +1,101 @@
+"""Runs one compile or link when enough memory is free, and retries it if memory runs out."""
+
+from __future__ import annotations
+
+import os
+
+from . import journal, process
+from .command import Command
+from .costs import Costs, name_of
+from .invocation import Invocation
+from .ledger import Ledger
+from .memory import GIB, Memory, gibibytes
+
+_DISTRIBUTORS = ("distcc", "icecc")
+_CLIENT_BYTES = GIB // 8
+
+
+class Job:
+    def __init__(self, call: Invocation, kind: str, name: str | None = None) -> None:
+        """`kind` is "cuda", "torch", "header" or "other", for estimating the cost."""
+        self._call, self._kind = call, kind
+        command = call.command
+        self.name = name or name_of(command.output if command.links else command.sources[0])
+
+    def run(self) -> process.Outcome:
+        """Wait for memory, run the command, and record what it has cost.
+
+        A job that was preempted is queued again with a larger estimate. After a second preemption,
+        or if the kernel has killed it, it runs once more alone and with one thread.
+        """
+        call, costs, memory = self._call, Costs(), Memory()
+        ledger, threads = Ledger(memory), threads_of(call.command)
+        peak, seconds = costs.expected(self.name, self._kind)
+        need = _CLIENT_BYTES if is_distributed(call) else peak * threads * 11 // 10
+        attempt, alone = 0, False
+        while True:
+            with ledger.admitted(need, seconds, alone=alone):
+                room = memory.available()
+                outcome = process.run(call.argv(), ledger=ledger)
+            if alone or not (outcome.status and (outcome.was_preempted or outcome.was_killed)):
+                break
+            attempt, need = attempt + 1, max(need, outcome.peak * 3 // 2)
+            if alone := attempt > 1 or not outcome.was_preempted:
+                journal.record("notice", f"{self.name} ran out of memory: trying it again alone")
+                call, threads = _with_one_thread(call), 1
+        if outcome.was_killed:
+            known = costs.measured(self.name, self._kind)
+            outcome.messages = self._out_of_memory_error(outcome, room, known) + outcome.messages
+        elif not outcome.status and is_local(call):
+            costs.store(self.name, self._kind, outcome.peak // threads, outcome.cpu_seconds)
+        return outcome
+
+    def report(self, how: str, outcome: process.Outcome) -> None:
+        """Record a successful job for the build's summary. The PID keeps equal entries distinct."""
+        if not outcome.status:
+            cost = f"{outcome.cpu_seconds:.1f} {outcome.peak}"
+            journal.record("job", f"{os.getpid()} {how} {cost} {self.name}")
+
+    def _out_of_memory_error(
+        self, outcome: process.Outcome, room: int, known: tuple[int, int] | None
+    ) -> bytes:
+        """Return the error for a job that has run out of memory even when alone."""
+        needs = f"it had taken {gibibytes(outcome.peak)} when it was stopped, so it needs more"
+        if known and known[0] > outcome.peak:
+            needs = f"it needed {gibibytes(known[0])} when it was last built"
+        return os.fsencode(
+            f"{self.name}: error: out of memory, even as the only job: {needs}, and "
+            f"{gibibytes(room)} were free. Give the build more memory, or some swap.\n"
+        )
+
+
+def is_distributed(call: Invocation) -> bool:
+    """Whether distcc or icecc may compile it elsewhere. They run nvcc and links locally."""
+    is_sent = not (call.command.compiles_cuda or call.command.links)
+    return is_sent and any(os.path.basename(word) in _DISTRIBUTORS for word in call.program)
+
+
+def is_local(call: Invocation) -> bool:
+    """Whether the compiler runs as our child, and not under a server. Only then is it measured."""
+    return not (is_distributed(call) or os.path.basename(call.program[0]) == "sccache")
+
+
+def threads_of(command: Command) -> int:
+    """Return how many compilers nvcc runs at once: at most one for each architecture."""
+    if not command.compiles_cuda:
+        return 1
+    asked = [*command.values("--threads"), *_joined_threads(command)][-1:]
+    count = int(asked[0]) if asked and asked[0].isdecimal() else 1
+    return max(1, min(count or len(os.sched_getaffinity(0)), len(command.find("-gencode"))))
+
+
+def _joined_threads(command: Command) -> list[str]:
+    return [s[2:] for s in command.values("switch") if s[:2] == "-t" and s[2:].isdecimal()]
+
+
+def _with_one_thread(call: Invocation) -> Invocation:
+    if threads_of(call.command) == 1:
+        return call
+    command, joined = call.command.copy(), [f"-t{n}" for n in _joined_threads(call.command)]
+    command.remove([a for a in command.arguments if a.name == "--threads" or a.value in joined])
+    return Invocation(call.program, command)

@@ -1,1 +1,0 @@
-"""Frozen data. Nothing here does I/O."""

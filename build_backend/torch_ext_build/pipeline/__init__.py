@@ -1,1 +1,0 @@
-"""The steps from a request to a finished wheel."""

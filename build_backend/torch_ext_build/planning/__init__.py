@@ -1,1 +1,0 @@
-"""Pure functions from facts and settings to a plan, and from a plan to flags."""

@@ -1,0 +1,1 @@
+"""Facts about the installer, the target and the machine. It only reads."""

@@ -1,0 +1,1 @@
+"""Scripts that run in another interpreter, and print what they find."""

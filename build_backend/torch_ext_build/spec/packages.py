@@ -1,0 +1,122 @@
+"""Habits: the variables and options that particular packages need in order to build.
+
+Ours are in packages.toml, and the user's in pyproject.toml.
+"""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from .._util.errors import BuildError
+from .archs import Arch
+from .pyproject import Project, parse_toml, requirements_among
+from .settings import PACKAGES_KEY, TABLE
+
+
+@dataclass(frozen=True)
+class Habits:
+    """One package's entry. Each field is a key of the table, which docs/install.md explains."""
+
+    variables: Mapping[str, str] = field(default_factory=dict)
+    cuda_variables: Mapping[str, str] = field(default_factory=dict)
+    build_options: Sequence[str] = ()
+    cuda_build_options: Sequence[str] = ()
+    requires: Sequence[str] = ()  # what it needs and does not declare
+    imports: Sequence[str] = ()  # modules of its dependencies without which it cannot load
+    includes: Sequence[str] = ()  # packages that a build from its repository makes needless
+    source: str = ""  # its repository, if its name on an index is someone else's
+    block_download: bool = False
+    exact_cuda: bool = False
+    compiled: bool = True
+
+    def variables_for(self, *, cuda: bool, archs: Sequence[Arch]) -> dict[str, str]:
+        """Return the variables to set. With no `archs`, those that need them are left out."""
+        lists = {
+            "{archs}": ";".join(map(str, archs)),
+            "{arch-numbers}": ";".join(dict.fromkeys(str(arch.number) for arch in archs)),
+        }
+        pattern = re.compile("|".join(map(re.escape, lists)))
+        return {
+            name: pattern.sub(lambda found: lists[found[0]], value)
+            for name, value in {**self.variables, **(self.cuda_variables if cuda else {})}.items()
+            if archs or not pattern.search(value)
+        }
+
+
+_DEFAULTS = {each.name.replace("_", "-"): getattr(Habits(), each.name) for each in fields(Habits)}
+
+
+def load_habits(*projects: Project) -> dict[str, Habits]:
+    """Return habits by package. A project's keys override ours, and its variables are merged in."""
+    table = dict(builtin_habits())
+    for project in projects:
+        _add_entries(table, project.table("tool", TABLE, PACKAGES_KEY))
+    return table
+
+
+@functools.cache
+def builtin_habits() -> Mapping[str, Habits]:
+    """Return the habits in packages.toml, by package."""
+    table: dict[str, Habits] = {}
+    _add_entries(table, parse_toml(Path(__file__).with_name("packages.toml").read_text("utf-8")))
+    return table
+
+
+def _add_entries(table: dict[str, Habits], entries: Mapping[str, Any]) -> None:
+    for typed, entry in entries.items():
+        name, where = canonicalize_name(typed), f"[tool.{TABLE}.{PACKAGES_KEY}.{typed}]"
+        if not isinstance(entry, dict):
+            raise BuildError(f"{typed} in pyproject.toml must be a table. Write it as {where}.")
+        table[name] = _extended(table.get(name, Habits()), entry, where)
+
+
+def _extended(habits: Habits, entry: dict[str, Any], where: str) -> Habits:
+    """Return `habits` updated by one TOML entry. `where` names the entry in errors."""
+    for typed, value in entry.items():
+        key = typed.lower().replace("_", "-")
+        if key not in _DEFAULTS:
+            close = difflib.get_close_matches(key, _DEFAULTS, n=1)
+            hint = f"Did you mean {close[0]}? " if close else ""
+            keys = ", ".join(_DEFAULTS)
+            raise BuildError(f"unknown key {typed} in {where}. {hint}The keys are: {keys}.")
+        name = key.replace("-", "_")
+        try:
+            habits = replace(habits, **{name: _merged(getattr(habits, name), value)})
+        except ValueError as error:
+            raise BuildError(f"bad value for {typed} in {where}. {error}.") from None
+    if len(requirements_among(requirements_of(habits, "1"))) < len(habits.requires):
+        raise BuildError(f'bad value for requires in {where}. Write it as ["name>=1.0"].')
+    return habits
+
+
+def _merged(old: object, new: object) -> Any:
+    """Return a field's new value. Raises ValueError if its type is not that of the old one."""
+    if isinstance(old, dict):
+        if not isinstance(new, dict) or not all(map(_is_variable, new.items())):
+            raise ValueError('Write it as { NAME = "text" }')
+        return {**old, **{name: str(value) for name, value in new.items()}}
+    if isinstance(old, tuple):
+        if not isinstance(new, list) or not all(isinstance(text, str) for text in new):
+            raise ValueError('Write it as ["text", "text"]')
+        return tuple(new)
+    if type(new) is not type(old):
+        raise ValueError("Use true or false" if isinstance(old, bool) else "Put it in quotes")
+    return new
+
+
+def _is_variable(pair: tuple[str, object]) -> bool:
+    # Booleans are refused: whether true means 1, TRUE or ON depends on the package.
+    return pair[0].isidentifier() and type(pair[1]) in (str, int) and "\0" not in str(pair[1])
+
+
+def requirements_of(habits: Habits, version: str) -> list[str]:
+    """Return a package's undeclared requirements, with `{version}` filled in."""
+    return [text.replace("{version}", version.partition("+")[0]) for text in habits.requires]

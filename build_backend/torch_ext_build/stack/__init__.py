@@ -1,1 +1,0 @@
-"""Several packages at once: their sources, and installing and repairing them."""

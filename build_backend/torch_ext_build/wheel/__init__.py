@@ -1,0 +1,1 @@
+"""Finishes, audits and merges wheels, by reading their binaries."""

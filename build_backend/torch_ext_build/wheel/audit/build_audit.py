@@ -1,0 +1,140 @@
+"""Audits and trial-loads a build's binaries, and fails the build if they would not work."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..._util.errors import BuildError, MissingCudaError
+from ..._util.log import log
+from ...builder.request import Request
+from ...elf.contents import Binaries, module_name
+from ...elf.reader import SharedObject
+from ...spec.flags import site_dirs
+from ...spec.plan import Plan
+from ...spec.project_files import force_build_variable, has_cuda_sources
+from .checks import Auditor, runpath_findings, unstable_findings
+from .findings import Finding, Verdict
+from .load import load_findings
+from .policy import for_build
+
+
+@dataclass(frozen=True)
+class BuildAudit:
+    request: Request
+    plan: Plan
+    requirements: Sequence[str]  # of the project
+    compiled: bool  # whether any compiler has run
+
+    def audit(
+        self,
+        root: Path,
+        files: dict[str, Path],
+        binaries: Binaries,
+        is_loaded_by_path: Callable[[str], bool],
+        *,
+        borrow_site: bool = False,
+    ) -> None:
+        """Log the verdicts for the files under `root`, and raise BuildError if any is fatal.
+
+        `borrow_site` links the target's packages into `root`, for RUNPATHs that lead to them.
+        """
+        verdicts = self.verdicts(root, files, binaries, is_loaded_by_path, borrow_site=borrow_site)
+        text = "\n".join(verdict.describe() for verdict in verdicts)
+        if not all(verdict.fits for verdict in verdicts):
+            raise self._error(verdicts, text)
+        outcome = "has warnings" if verdicts else "passed"
+        summary = f"the audit against torch {self.plan.torch.version} {outcome}\n{text}"
+        log(summary.strip(), important=bool(verdicts))
+
+    def verdicts(
+        self,
+        root: Path,
+        files: dict[str, Path],
+        binaries: Binaries,
+        is_loaded_by_path: Callable[[str], bool],
+        *,
+        borrow_site: bool,
+    ) -> list[Verdict]:
+        """Return the verdicts that have findings, after the audit and the trial load."""
+        found = {v.name: list(v.findings) for v in Auditor(self.plan.torch).audit(files)}
+        for name in binaries.objects.keys() - found.keys():
+            found[name] = runpath_findings(binaries.objects[name])
+        for name, binary in binaries.objects.items() if self.plan.stable_abi else ():
+            found[name] += unstable_findings(binary)
+        if all(verdict.fits for verdict in self._verdicts(found)):
+            if borrow_site:
+                self._link_site_packages(root, binaries)
+            for name, finding in self._load(root, binaries, is_loaded_by_path).items():
+                found[name].append(finding)
+        return self._verdicts(found)
+
+    def _verdicts(self, found: Mapping[str, list[Finding]]) -> list[Verdict]:
+        verdicts = (Verdict(name, tuple(findings)) for name, findings in sorted(found.items()))
+        return [
+            for_build(verdict, self.request.settings) for verdict in verdicts if verdict.findings
+        ]
+
+    def _link_site_packages(self, root: Path, binaries: Binaries) -> None:
+        """Symlink into `root` the installed packages that a RUNPATH reaches through $ORIGIN."""
+        for name, binary in binaries.objects.items():
+            for entry in (entry for entry in binary.runpath if entry.startswith("$ORIGIN/")):
+                path = posixpath.normpath(f"{posixpath.dirname(name) or '.'}{entry[7:]}")
+                sites = [site for site in site_dirs(self.plan) if (site / path).is_dir()]
+                if sites and not path.startswith(".") and not (root / path).exists():
+                    if not (root / path).parent.resolve().is_relative_to(root):
+                        continue  # already inside a linked package
+                    (root / path).parent.mkdir(parents=True, exist_ok=True)
+                    (root / path).symlink_to(sites[0] / path)
+
+    def _load(
+        self, root: Path, binaries: Binaries, is_loaded_by_path: Callable[[str], bool]
+    ) -> dict[str, Finding]:
+        """Trial-load each module, and each library that uses torch and that nothing links."""
+        machine = SharedObject(Path(sys.executable)).machine
+        entries: dict[str, str | None] = {}
+        for name, binary in binaries.objects.items():
+            if binary.machine != machine or binaries.is_dependency(name):
+                continue
+            # A module's suffix with the wrong PyInit_ function: import it, to show the error.
+            misnamed = binaries.init_functions(name) and re.search(r"\.(cpython-|abi3)", name)
+            if binaries.is_module(name) or (misnamed and not is_loaded_by_path(name)):
+                entries[name] = module_name(name)
+            elif binaries.uses_torch(name):
+                entries[name] = None
+        if not entries:
+            return {}
+        packages = {path.parent.name for path in root.glob("*/__init__.py")}
+        # A binary may lie in another distribution's package, as TransformerEngine's does.
+        packages |= {name.partition("/")[0] for name in entries if "/" in name}
+        return load_findings(root, entries, sorted(packages), self.requirements, self.plan)
+
+    def _error(self, verdicts: Sequence[Verdict], text: str) -> BuildError:
+        """Return the exception for a failed audit: a MissingCudaError if a toolkit would help."""
+        fatal = [finding for verdict in verdicts for finding in verdict.findings if finding.fatal]
+        lines = [
+            f"the wheel does not fit torch {self.plan.torch.version}, so none was written.",
+            text,
+        ]
+        if not self.compiled:
+            variable = force_build_variable(self.request.project.root)
+            cure = (
+                f"Set {variable}=TRUE" if variable else "Look for its option to build from source"
+            )
+            lines.append(
+                f"Nothing was compiled: the project downloaded or reused this binary. {cure}."
+            )
+        needs_cuda = self.plan.cuda is None and any(
+            f.cause == "cuda"
+            or re.search(r"undefined symbol: _*cu|libcu\w+\.so", f.message)
+            or ("undefined symbol" in f.message and has_cuda_sources(self.request.project.root))
+            for f in fatal
+        )
+        if needs_cuda:
+            lines.append(f"CUDA is off: {self.plan.why_no_cuda}.")
+        lines.append("To get the wheel all the same, pass -C torch.audit=warn.")
+        return (MissingCudaError if needs_cuda and self.compiled else BuildError)("\n".join(lines))

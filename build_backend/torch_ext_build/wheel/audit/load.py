@@ -1,0 +1,120 @@
+"""The trial load: each module is loaded once, in a child of the target's Python."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from ..._util.errors import BuildError
+from ..._util.files import scratch_folder
+from ..._util.log import log
+from ...elf.symbols import demangle
+from ...probe.interpreter import run_script
+from ...spec.facts import Interpreter
+from ...spec.plan import Plan
+from .findings import Finding
+
+_SCRIPT = Path(__file__).with_name("trial_load.py")
+_SECONDS_FOR_TORCH = 300  # a first import from a network file system can take minutes
+_SECONDS_FOR_BINARY = 120
+_MISSING_LIBRARY = r"(\S+): cannot open shared object file"
+_NEEDS_GPU = r"libcuda\.so|libnvidia-ml\.so|NVIDIA driver|CUDA driver|CUDA error|No \w+ GPUs"
+# Patterns of the loader's errors, each with its remedy.
+_CURES = (
+    (
+        r"version `(GLIBCXX|CXXABI)_",
+        "The target loads an older libstdc++ than the compiler's. Update it (conda install "
+        "-c conda-forge libstdcxx-ng), or set CXX to an older compiler.",
+    ),
+    (
+        r"undefined symbol: cu",
+        "The CUDA libraries that torch loads lack it. Build with a toolkit of torch's own CUDA "
+        "version, and link the library that defines it.",
+    ),
+    (r"undefined symbol", "A source file or a library that defines it is missing from the link."),
+    (_MISSING_LIBRARY, "Install that library, or name its folder in LD_LIBRARY_PATH or an rpath."),
+    (r"export function", "The name in PYBIND11_MODULE or PyInit_ must be the module's own."),
+)
+
+
+def load_findings(
+    root: Path,
+    binaries: Mapping[str, str | None],
+    packages: Sequence[str],
+    requirements: Iterable[str],
+    plan: Plan,
+) -> dict[str, Finding]:
+    """Load the binaries under `root` in the target's Python, and return the failures by name.
+
+    `binaries` maps each file to its module name, or to None for a plain library.
+    """
+    python = plan.target.interpreter
+    stub = plan.cuda.view / "lib64/stubs/libcuda.so" if plan.cuda else None
+    job = {
+        "root": str(root),
+        "binaries": binaries,
+        "packages": packages,
+        "driver_stub": str(stub) if stub and stub.exists() else None,
+        "seconds": _SECONDS_FOR_BINARY,
+    }
+    seconds = _SECONDS_FOR_TORCH + 2 * _SECONDS_FOR_BINARY * len(binaries)
+    with scratch_folder() as scratch:
+        (scratch / "job.json").write_text(json.dumps(job), encoding="utf-8")
+        environ = {**python.environ, "TMPDIR": str(scratch)}
+        try:
+            report = run_script(python.executable, _SCRIPT, environ, seconds, scratch / "job.json")
+        except BuildError as error:
+            report = {"skipped": f"the target's Python failed ({error})"}
+    if "skipped" in report:
+        log(f"warning: no module was loaded as a test, because {report['skipped']}")
+        return {}
+    absent, failures = not_installed(requirements, python), report["failures"]
+    # A module that imports a broken one fails too, and says nothing new.
+    causes = {name: text for name, text in failures.items() if "cannot import name" not in text}
+    findings = {}
+    for name, failure in (causes or failures).items():
+        text = failure.replace(f"{root}/{name}: ", "").replace(f"{root}/", "")
+        in_other_package = (
+            "/" in name and not (root / name.partition("/")[0] / "__init__.py").exists()
+        )
+        findings[name] = _finding(text, absent, plan, in_other_package=in_other_package)
+    return findings
+
+
+def _finding(failure: str, absent: Sequence[str], plan: Plan, *, in_other_package: bool) -> Finding:
+    """Turn a load error into a finding, which is a warning if a GPU or a dependency is missing.
+
+    `in_other_package` marks a binary inside another distribution's package, which may supply its
+    symbols.
+    """
+    text = re.sub(r"\b_Z\w+", lambda symbol: demangle(symbol[0]), failure).rstrip(".")
+    if re.search(_NEEDS_GPU, failure) and not (plan.cuda and plan.cuda.has_gpu):
+        return Finding("load", f"it cannot be tried without a GPU: {text}.", fatal=False)
+    # Installers build a package before they install what it depends on.
+    lacks = f"ModuleNotFoundError|{_MISSING_LIBRARY}" + "|undefined symbol" * in_other_package
+    if absent and re.search(lacks, failure):
+        message = f"it cannot be tried before {', '.join(absent)} is installed: {text}."
+        return Finding("load", message, fatal=False)
+    cure = next((cure for pattern, cure in _CURES if re.search(pattern, failure)), "")
+    return Finding("load", f"it cannot be loaded: {text}. {cure}".strip())
+
+
+def not_installed(requirements: Iterable[str], python: Interpreter) -> list[str]:
+    """Return the names of the requirements, other than torch, that `python` lacks."""
+    path = list(map(str, python.sys_path))
+    absent = []
+    for text in requirements:
+        try:
+            requirement = Requirement(text)
+        except InvalidRequirement:
+            continue
+        applies = requirement.marker is None or requirement.marker.evaluate({"extra": ""})
+        found = importlib.metadata.distributions(name=requirement.name, path=path)
+        if applies and requirement.name != "torch" and not list(found):
+            absent.append(requirement.name)
+    return absent
