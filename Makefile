@@ -14,7 +14,7 @@ unexport MAKEFLAGS
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-backend test-package test-native test-rdma test-old-abi test-matrix lint \
-	test-cuda-build test-torch-suite test-stack test-check test-merge test-released \
+	test-cuda-build test-torch-suite test-stack test-check test-merge test-released test-differential \
 	test-gpu gpu-kit test-cuda-stand-in test-cuda-mutants build/cuda-stand-in \
 	lint-python lint-cpp format fuzz bench-rdma bench-mpi bench-build dev install guest build/plain build/asan build/tsan
 
@@ -48,6 +48,10 @@ test-backend: dev
 
 test-released: install
 	$(INSTALLED)/python -m pytest tests/released $(ARGS)
+
+test-differential: dev
+	HISTORY_SEEDS=20 HISTORY_STEPS=50 "$(DEV)/python" -m pytest -n 2 -rP \
+		tests/backend/test_differential.py $(ARGS)
 
 test-torch-suite: install
 	$(INSTALLED)/python -m pytest tests/torch_suite $(ARGS)

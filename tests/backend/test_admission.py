@@ -1,22 +1,35 @@
 """Jobs start when their memory is free. The limits here are the kernel's own."""
 
+import os
 import re
+import select
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from backend.projects import module
 from backend.standins import write_script
-from backend.support import only
+from backend.support import BACKEND, environment, only
 from support.cgroups import memory_limit
 from torch_ext_build.launcher.command import Command
 from torch_ext_build.launcher.job import threads_of
-from torch_ext_build.launcher.ledger import Ticket, may_start
 
 MIB = 1 << 20
 NAMES = ("a", "b", "c", "d")
 IN_PARALLEL = f"""
 options["ext_modules"] = [extension(f"tiny.{{n}}", [f"{{n}}.cpp"]) for n in {NAMES}]
 options["options"] = {{"build_ext": {{"parallel": 4}}}}
+"""
+# Reserves some of 10 GiB until its input is closed.
+RESERVING = """
+import sys, types
+from torch_ext_build.launcher.admission import Reservation
+name, gibibytes, alone = sys.argv[1:]
+memory = types.SimpleNamespace(limits=[name], margin=0, available=lambda: 10 << 30)
+held = Reservation(memory, int(gibibytes) << 30, alone=alone == "True")
+print("!", end="", flush=True), sys.stdin.read()
 """
 
 
@@ -35,27 +48,38 @@ def cache(tmp_path):
     return {"TORCH_EXT_BUILD_CACHE_DIR": tmp_path / "cache", "CCACHE_DISABLE": "1"}
 
 
-def ticket(need, seconds=1, *, alone=False, runs=False):
-    return Ticket(need, "", need, seconds, alone, runs)
-
-
 @pytest.mark.parametrize(
-    ("own", "others", "expected"),
+    ("first", "second", "fit"),
     [
-        (ticket(99), [], True),
-        (ticket(6), [ticket(4, runs=True)], True),
-        (ticket(7), [ticket(4, runs=True)], True),  # 1 of the 4 is taken already
-        (ticket(8), [ticket(4, runs=True)], False),
-        (ticket(1), [ticket(4, runs=True), ticket(8)], False),
-        (ticket(1, 2), [ticket(4, runs=True), ticket(8)], True),
-        (ticket(1), [ticket(1, runs=True, alone=True)], False),
-        (ticket(1, alone=True), [ticket(1, runs=True)], False),
-        (ticket(1, 2), [ticket(1, alone=True)], False),
-        (ticket(99, alone=True), [ticket(1, 2)], True),
+        ("4 False", "5 False", True),
+        ("4 False", "7 False", False),
+        ("99 False", "1 False", False),
+        ("1 True", "1 False", False),
+        ("1 False", "1 True", False),
     ],
 )
-def test_a_job_starts_if_it_fits_beside_those_that_run_or_come_first(own, others, expected):
-    assert may_start(own, [*others, own], 10, lambda _: 1) == expected
+def test_a_job_starts_if_it_fits_and_else_when_the_other_has_died(first, second, fit, tmp_path):
+    def start(words):
+        command = [
+            sys.executable,
+            "-c",
+            RESERVING,
+            tmp_path.name + str(os.getpid()),
+            *words.split(),
+        ]
+        env = environment({"PYTHONPATH": BACKEND})
+        return subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def has_started(job, seconds):
+        return bool(select.select([job.stdout], [], [], seconds)[0]) and job.stdout.read1(1) == b"!"
+
+    with start(first) as one:
+        assert has_started(one, 60)
+        with start(second) as two:
+            assert has_started(two, 60 if fit else 1) == fit
+            one.kill()
+            assert fit or has_started(two, 60)
+    only(Path("/dev/shm"), f"torch-ext-build-memory-*{tmp_path.name}{os.getpid()}").unlink()
 
 
 @pytest.mark.parametrize(
@@ -106,6 +130,18 @@ def test_a_killed_compile_is_tried_again_and_its_first_failure_is_not_shown(tiny
     log = tiny.write().install(env={**cache, "CC": compiler, "CXX": compiler}).stderr
     assert "m.cpp ran out of memory: trying it again alone" in log
     assert tiny.value("tiny._C.standard") == "20"
+
+
+def test_a_compile_error_is_no_lack_of_memory_though_the_kernel_kills_another(
+    tiny, cache, tmp_path
+):
+    glutton = f"""case "$*" in *" -c "*) {sys.executable} -c 'bytearray(1 << 30)' 2>/dev/null &
+    wait;; esac; exec g++ "$@" """
+    compiler = write_script(tmp_path / "own/c++", glutton)
+    tiny.write("", {"m.cpp": "#error a plain mistake"})
+    with memory_limit(512 * MIB) as group:
+        message = tiny.failure(env={**cache, "CC": compiler, "CXX": compiler}, cgroup=group)
+    assert "a plain mistake" in message and "memory" not in message
 
 
 def test_files_that_are_known_to_be_small_run_side_by_side_under_a_limit(tiny, cache, tmp_path):

@@ -24,7 +24,7 @@ def package(tmp_path):
     return shutil.copytree(BACKEND / "torch_ext_build", tmp_path / "copy/torch_ext_build")
 
 
-def test_a_packages_habits_can_be_added(package, stack):
+def test_a_packages_settings_can_be_added(package, stack):
     append(package / "spec/packages.toml", manual_block("backend-architecture.md", "[fast-ops]"))
     stack.sdist("fast-ops", setup="os.getenv('FAST_OPS_BUILD') or options.pop('ext_modules')")
     words = ["install", "fast-ops", "--no-isolation", stack.target.setting]

@@ -99,10 +99,9 @@ def test_whatever_decides_an_object_makes_a_miss(tiny, twin, torches):
     edit(twin.root / "include/value.h", "1", "2")
     assert hits(twin.install()) == "1 of 2"
     assert twin.value("tiny._C.value") == "2"
-    append(twin.target.site / "torch/include/ATen/ATen.h", "#define VALUE_OF_TORCH 3")
-    shutil.rmtree(twin.root / "build")
+    append(twin.target.site / "torch/include/ATen/ATen.h", "extern int new_in_torch;")
     assert hits(twin.build()) == "1 of 2"
-    torches.install(twin.target.site, "2.9.0", abi=0, standard=20)
+    torches.install(twin.target.site, "2.9.0", abi=1, standard=20)
     assert hits(twin.build()) == "0 of 2"
 
 
@@ -131,10 +130,9 @@ def test_a_new_header_makes_a_miss_if_it_would_be_found(tiny, twin, directives, 
         project.write(SETUP.replace("[TORCH", '[os.path.abspath("first"), TORCH'), FILES)
         edit(project.root / "m.cpp", "#include <value.h>", directives)
         (project.root / "first/a").mkdir(parents=True)
-    assert "namesakes" not in tiny.build("-v").stderr
+    tiny.build()
     (twin.root / new).write_text("#define VALUE 5\n")
     for expected in ("1 of 2" if value == 5 else "2 of 2", "2 of 2"):
-        shutil.rmtree(twin.root / "build", ignore_errors=True)
         assert hits(twin.install()) == expected
         assert twin.value("tiny._C.value") == str(value)
 
@@ -144,9 +142,17 @@ def test_two_outside_folders_are_told_apart(tiny, tmp_path):
     for value in "34":
         (tmp_path / value).mkdir()
         (tmp_path / value / "value.h").write_text(f"#define VALUE {value}\n")
-        shutil.rmtree(tiny.root / "build", ignore_errors=True)
         tiny.install(env={"MORE": tmp_path / value})
         assert tiny.value("tiny._C.value") == value
+
+
+def test_two_checkouts_get_their_own_system_headers(tiny, twin):
+    setup = SETUP + "options['ext_modules'][0].extra_compile_args = ['-isystem', '../deps']"
+    for value, project in enumerate((tiny, twin), 3):
+        project.write(setup, {**FILES, "../deps/value.h": f"#define VALUE {value}\n"})
+        (project.root / "include/value.h").unlink()
+        project.install()
+        assert project.value("tiny._C.value") == str(value)
 
 
 @pytest.mark.parametrize("variable", ["CPATH", "CXXFLAGS"])
@@ -157,7 +163,6 @@ def test_a_new_header_in_any_kind_of_search_path_makes_a_miss(tiny, tmp_path, va
     for value in "34":
         (tmp_path / value).mkdir(exist_ok=True)
         (tmp_path / value / "value.h").write_text(f"#define VALUE {value}\n")
-        shutil.rmtree(tiny.root / "build", ignore_errors=True)
         tiny.install(env={variable: text.format(tmp_path)})
         assert tiny.value("tiny._C.value") == value
 
@@ -167,7 +172,6 @@ def test_an_object_that_names_an_outside_folder_hits_only_for_that_folder(tiny, 
     for name, expected in (("a", "0 of 2"), ("b", "1 of 2"), ("b", "2 of 2")):
         (tmp_path / name).mkdir(exist_ok=True)
         (tmp_path / name / "value.h").write_text("#define VALUE 1\nauto where = __FILE__;\n")
-        shutil.rmtree(tiny.root / "build", ignore_errors=True)
         assert hits(tiny.install(env={"MORE": tmp_path / name})) == expected
         assert bytes(tmp_path / name) in binary_of(tiny)
 
@@ -176,7 +180,6 @@ def test_an_object_that_names_an_outside_folder_hits_only_for_that_folder(tiny, 
 def test_another_compiler_behind_one_script_makes_a_miss(tiny, tmp_path):
     wrapper = write_script(tmp_path / "bin/mpicxx", 'exec "$REAL" "$@"')
     for compiler in ("g++", "clang++"):
-        shutil.rmtree(tiny.root / "build", ignore_errors=True)
         assert hits(tiny.install(env={"CXX": wrapper, "REAL": compiler})) == "0 of 2"
 
 
@@ -185,7 +188,6 @@ def test_an_embedded_file_is_never_stale(tiny, directive):
     embedding = rf'asm(".data\ndata: {directive} \"data.txt\"\n.text"); extern "C" char data[];'
     source = module("_C", embedding, 'PyModule_AddIntConstant(module, "value", data[0] - 48);')
     for value in "12":
-        shutil.rmtree(tiny.root / "build", ignore_errors=True)
         data = f".byte {ord(value)}\n" if directive == ".include" else value
         tiny.write("", {"m.cpp": source, "data.txt": data}).install()
         assert tiny.value("tiny._C.value") == value
@@ -203,7 +205,6 @@ def test_a_hit_repeats_the_warnings_and_a_miss_shows_an_error_once(tiny, twin):
 @needs("redis-server")
 def test_two_machines_share_through_redis_and_outlive_it(tiny, twin, tmp_path):
     def build(project, local):
-        shutil.rmtree(project.root / "build", ignore_errors=True)
         env = {"CCACHE_REMOTE_STORAGE": address, "CCACHE_DIR": tmp_path / local}
         result = project.install(env=env)
         assert ("cannot use its remote storage" in result.stderr) == (local in ("third", "fourth"))
@@ -238,7 +239,6 @@ def test_distcc_compiles_the_misses_elsewhere_or_else_here(tiny, twin, tmp_path)
         assert hits(twin.install(env=env)) == "2 of 2"
     assert (tmp_path / "distccd.log").read_text().count("COMPILE_OK") == 2
     edit(twin.root / "include/value.h", "1", "2")
-    shutil.rmtree(twin.root / "build")
     assert hits(twin.install(env=env)) == "1 of 2"
     assert twin.value("tiny._C.value") == "2"
 

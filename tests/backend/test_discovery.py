@@ -16,6 +16,7 @@ from torch_ext_build.probe.frontend import Frontend
 from torch_ext_build.probe.interpreter import inspect_interpreter
 from torch_ext_build.probe.target import find_target
 from torch_ext_build.probe.torch import import_torch, read_torch
+from torch_ext_build.spec.pyproject import load_project
 
 
 @pytest.fixture
@@ -80,12 +81,16 @@ def test_a_named_interpreter_that_is_none_is_an_error(tmp_path):
 
 def test_an_interpreter_of_another_python_abi_is_refused(tmp_path, monkeypatch):
     report = {"executable": "/x", "abi": "cpython-39-x", "sys_path": [], "torch_dir": "/x/torch"}
+    report |= {"install_dir": "/x", "variables": {}, "loaded": []}
     other = write_script(tmp_path / "bin/python", f"echo 'torch-ext-build:{json.dumps(report)}'")
-    request = Request.load({"torch.python": str(other)}, tmp_path, Frontend((), {}, tmp_path))
+    config, frontend = {"torch.python": str(other)}, Frontend((), {}, tmp_path)
+    request = Request.load(config, load_project(tmp_path), frontend, {})
     with pytest.raises(BuildError, match="its Python ABI is cpython-39-x"):
         request.plan()
     monkeypatch.setattr(sys, "prefix", "/cache/builds-v0/.tmp1")
-    target = find_target(None, Frontend(("uv", "build"), {"VIRTUAL_ENV": str(tmp_path)}, tmp_path))
+    target = find_target(
+        None, Frontend(("uv", "build"), {"VIRTUAL_ENV": str(tmp_path)}, tmp_path), {}
+    )
     assert target.interpreter.executable != Path("/x")
     assert "its Python ABI is cpython-39-x" in target.notices[0]
 

@@ -92,10 +92,11 @@ def test_a_module_may_rely_on_its_package_or_on_a_dependency_yet_to_be_installed
     assert "cannot be tried before helper-library is installed" in tiny.build().stderr
 
 
-def test_a_downloaded_wheel_is_audited_and_the_cure_is_to_compile(tiny, torches, tmp_path):
+def test_a_downloaded_wheel_is_refused_and_the_cure_is_to_compile(tiny, torches, tmp_path):
     ready = tmp_path / "tiny-1.0-py3-none-any.whl"
     tiny.write().build()
     only(tiny.out, "*.whl").rename(ready)
+    shutil.rmtree(tiny.root)
     body = f"""
     import shutil
     from setuptools.command.bdist_wheel import bdist_wheel
@@ -106,10 +107,10 @@ def test_a_downloaded_wheel_is_audited_and_the_cure_is_to_compile(tiny, torches,
     options["cmdclass"] = dict(bdist_wheel=Download)
     """
     torches.install(tiny.target.site, abi=1)
-    message = tiny.write(body).failure()
-    assert "abi: it was compiled with _GLIBCXX_USE_CXX11_ABI=0" in message
-    assert "Set TINY_FORCE_BUILD=TRUE" in message
-    tiny.install("-Ctorch.audit=warn")
+    env = {"TINY_FORCE_BUILD": "FALSE"}
+    assert "Set TINY_FORCE_BUILD=TRUE" in tiny.write(body).failure(env=env)
+    log = tiny.install("-Ctorch.audit=warn", env=env).stderr
+    assert "abi: it was compiled with _GLIBCXX_USE_CXX11_ABI=0" in log
     assert tiny.target.stamp("tiny")["torch"]["cxx11_abi"] is False
 
 

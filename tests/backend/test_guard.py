@@ -8,7 +8,6 @@ from backend.standins import compile_library, write_toolkit
 from backend.support import Venv
 from torch_ext_build.builder.request import Request
 from torch_ext_build.payload import guard_source
-from torch_ext_build.probe.frontend import this_process
 from torch_ext_build.spec.variant import Variant, identity
 from torch_ext_build.wheel.stamp import stamp_text
 
@@ -21,7 +20,7 @@ def build(venv, torches, tmp_path):
         torches.install(venv.site, version, **torch)
         config = {"torch.python": str(venv.python), "torch.archs": archs}
         config["torch.cuda-home"] = str(write_toolkit(tmp_path / "cuda", torch.get("cuda", "13.0")))
-        plan = Request.load(config, tmp_path, this_process()).plan()
+        plan = Request.from_command(config, tmp_path).plan()
         built = plan.cuda.archs if plan.cuda and cuda_code else ()
         variant = Variant(identity(plan.torch), bool(built), built)
         (venv.site / "package").mkdir()

@@ -37,12 +37,12 @@ def test_a_stack_is_built_in_order_installed_and_then_left_alone(stack):
     assert stack.origin("third")["vcs_info"]["commit_id"] == revision
     assert "m.cpp" not in result.text
 
-    again = stack.install(*sources)
+    again = stack.install(sources[0], sources[2])
     assert set(rows(again).values()) == {"kept"} and "reading" not in again.stderr
     stack.target.pip("uninstall", "--yes", "base", "top", "third", "plain")
     assert stack.versions() == {"torch": "2.8.0"}
-    assert set(rows(stack.install(*sources, isolated=True)).values()) == {"reused"}
-    assert stack.builds() == [] and stack.value("top") == 0
+    stack.install(*sources, isolated=True)
+    assert stack.builds() == ["top"] and stack.value("third") == 0
 
 
 def test_a_dry_run_says_what_and_why_and_changes_nothing(stack):
@@ -55,7 +55,7 @@ def test_a_dry_run_says_what_and_why_and_changes_nothing(stack):
 
 
 def test_one_failure_hides_no_other_and_a_second_run_does_what_is_left(stack):
-    good, bad = stack.project("good"), stack.project("bad")
+    good, bad = stack.sdist("good"), stack.project("bad")
     append(bad / "m.cpp", "int broken = undeclared;")
     unread = stack.project("unread", setup="raise ValueError('set the DIAL')")
     result = stack.install(bad, unread, "absent==1", good, status=2)
@@ -222,7 +222,6 @@ def test_an_editable_stays_in_its_folder(stack):
     stack.install("-r", "r.txt")
     where = stack.target.execute("import ops._C; print(ops._C.__file__)").stdout
     assert where.startswith(str(project)) and stack.origin("ops")["dir_info"] == {"editable": True}
-    assert rows(stack.install("-r", "r.txt")) == {"ops": "kept"}
     only(project, "ops/*.so").unlink()
     assert "is gone" in stack.command("repair", "--dry-run").stdout
     assert rows(stack.install("-e", project)) == {"ops": "built"}
@@ -287,8 +286,9 @@ def test_a_pip_that_is_set_to_install_elsewhere_is_refused_before_a_build(stack)
 
 def test_what_was_built_with_a_package_follows_it(stack):
     base = stack.project("base")
-    stack.install(base, top := stack.project("top", "base"))
-    append(base / "m.cpp", "// new")
+    stack.install(base, top := stack.sdist("top", "base"))
+    assert rows(stack.install(base, top)) == {"base": "built", "top": "kept"}
+    edit(base / "m.cpp", ", VALUE)", ", 2)")
     stack.builds()
     assert "built with another base" in stack.install(base, top).stdout
     assert stack.builds() == ["base", "top"]

@@ -85,26 +85,27 @@ def test_a_compiler_that_setup_py_chooses_by_its_path_is_used_and_corrected(tiny
 
 
 @needs("ccache")
-def test_compilers_of_several_words_work_and_the_cache_sees_the_corrected_command(tiny, tmp_path):
+def test_compilers_of_several_words_work_and_name_the_cache(tiny, tmp_path):
     logging = f'echo "$@" >> "$0.log"; exec {shutil.which("ccache")} "$@"'
     cache = write_script(tmp_path / "cache/ccache", logging)
     env = {"CXX": f"{cache} env g++ -DFROM_CXX=7", "CC": f"{cache} gcc"}
     source = tiny.write().root / "m.cpp"
     source.write_text(source.read_text() + "static_assert(FROM_CXX == 7);")
     tiny.install(env=env)
-    _, cached = (tmp_path / "cache/ccache.log").read_text().splitlines()
-    assert "-D_GLIBCXX_USE_CXX11_ABI=0" in cached
+    assert " -c " in (tmp_path / "cache/ccache.log").read_text()
+    assert tiny.value("tiny._C.standard") == "20"
 
 
 @pytest.mark.parametrize(
-    ("given", "expected"), [({}, "own None True"), ({"MAX_JOBS": "7"}, "7 7 True")]
+    ("read", "given", "expected"),
+    [
+        ("os.environ.setdefault('MAX_JOBS', 'own')", {}, "own"),
+        ("os.environ.setdefault('MAX_JOBS', 'own')", {"MAX_JOBS": "7"}, "7"),
+        ("os.environ['MAX_JOBS'].isdecimal()", {}, "True"),
+    ],
 )
-def test_our_guess_of_the_jobs_leaves_room_for_a_projects_default(tiny, given, expected):
-    body = """
-    seen, indexed = os.getenv("MAX_JOBS"), os.environ["MAX_JOBS"]
-    print("JOBS", os.environ.setdefault("MAX_JOBS", "own"), seen, indexed.isdecimal())
-    options["ext_modules"] = []
-    """
+def test_our_guess_of_the_jobs_leaves_room_for_a_projects_default(tiny, read, given, expected):
+    body = f"print('JOBS', {read}); options['ext_modules'] = []"
     assert f"JOBS {expected}\n" in tiny.write(body).build("-v", env=given).stderr
 
 
@@ -112,7 +113,7 @@ def test_a_rocm_torchs_helpers_are_left_to_do_their_own_work(tiny, torches):
     root = torches.install(tiny.target.site, hip="6.3", abi=0)
     (root / "utils").mkdir()
     helpers = "CUDA_HOME = CUDAExtension = 'its own'\n_get_num_workers = lambda verbose: None"
-    (root / "utils/cpp_extension.py").write_text(helpers)
+    (root / "utils/cpp_extension.py").write_text(f"{helpers}\nget_cxx_compiler = lambda: 'c++'")
     body = "from torch.utils import cpp_extension as c; print('SEEN', c.CUDA_HOME, c.CUDAExtension)"
     log = tiny.write(body).build("-v").stderr
     assert "SEEN its own its own" in log

@@ -42,6 +42,9 @@ class Files:
     def link_target(self, path):
         return DISK.get(path) or path
 
+    def text(self, path):
+        return "#if __CUDA_ARCH__ == 700" if path == "volta.cu" else ""
+
     def device_code(self, path):
         return OBJECTS.get(path, set())
 
@@ -57,8 +60,9 @@ def rules(archs="8.0", *, cuda=True, editable=False, **cuda_rules):
         "editable": editable,
         "maps_every_source": False,
         "repeatable": False,
-        "shim_root": "/shims",
-        "precompiled_root": None,
+        "home": "/cache",
+        "precompiles_headers": False,
+        "compile_prefix": [],
         "python_flags": ["-DNDEBUG", "-g", "-O3", "-isystem", "/conda/include", "-g"],
         "debug_info": False,
         "compiler_cache": None,
@@ -72,6 +76,8 @@ def rules(archs="8.0", *, cuda=True, editable=False, **cuda_rules):
             "overrides_project": False,
             "supported": [75, 80, 86, 89, 90, 100, 103, 120],
             "has_gpu": False,
+            "has_minimum": False,
+            "was_guessed": False,
             "static_runtime": False,
             **cuda_rules,
         },
@@ -145,8 +151,8 @@ def test_macros_and_the_standard_are_corrected_in_their_own_spelling(given, expe
             f"-Xlinker -rpath={SITE_PLACEHOLDER}/nvidia/cuda_runtime/lib",
         ),
         # nvcc's host compiler.
-        ("nvcc -ccbin /shims/1/CC/gcc -E k.cu", "nvcc -ccbin /bin/g++ -E k.cu"),
-        ("nvcc -ccbin /shims/1/bin/g++-11 -E k.cu", "nvcc -ccbin g++-11 -E k.cu"),
+        ("nvcc -ccbin /cache/launchers/1/CC/gcc -E k.cu", "nvcc -ccbin /bin/g++ -E k.cu"),
+        ("nvcc -ccbin /cache/launchers/1/bin/g++-11 -E k.cu", "nvcc -ccbin g++-11 -E k.cu"),
         ("nvcc --compiler-bindir=g++-11 -lineinfo -ptx k.cu", "{}"),
         ("nvcc -cubin k.cu", "{} -ccbin /bin/g++"),
         ("nvcc --version", "{}"),
@@ -186,6 +192,8 @@ FAMILY = "-gencode arch=compute_100f,code=sm_100"
         # With a list, they are filtered, and what is lacking is added.
         (f"{OWN_80} {OWN_90A}", "8.0", OWN_80),
         (f"{OWN_80} {OWN_90A}", "9.0", OWN_90A),
+        ("-arch=sm_80", "9.0", "-gencode=arch=compute_80,code=sm_90"),
+        ("-arch=sm_90", "8.0", "-arch=sm_90"),
         (f"{OWN_80} {OWN_90A}", "8.6 9.0", f"{OWN_90A} {gencodes('sm_86')}"),
         (f"{OWN_80} {FAMILY}", "10.3", FAMILY),
         (gencodes("sm_90"), "9.0a", gencodes("sm_90a")),
@@ -205,6 +213,19 @@ def test_a_projects_architectures_are_filtered_and_never_respelled(own, asked, e
     plan = rules(asked or "8.9+PTX", overrides_project=asked is not None)
     command = "nvcc -ccbin g++ -c k.cu {}"
     assert rewritten(command.format(own), plan) == shlex.split(command.format(expected))
+
+
+@pytest.mark.parametrize(
+    "words", ["k.cu -gencode=arch=compute_130a,code=sm_130a", "volta.cu -arch=sm_70"]
+)
+def test_a_file_for_one_gpu_that_nvcc_lacks_is_not_compiled_for_another(words):
+    command = rewrite(rules(), ["-c", *words.split()], Files(), is_nvcc=True)
+    assert "it is written for GPU" in command.error
+
+
+def test_min_arch_lets_a_file_be_compiled_for_older_gpus_than_its_flags_name():
+    plan = rules("8.0", overrides_project=True, has_minimum=True)
+    assert rewritten("nvcc -ccbin g++ -c k.cu -arch=sm_90", plan)[5:] == [gencodes("sm_80")]
 
 
 @pytest.mark.parametrize(
@@ -233,7 +254,7 @@ PIECES = [
     *(TORCH, "-I/conda/include", "-I/usr/local/cuda/include", "-L/conda/targets/lib", "-O3"),
     *("-std=c++14", "-D_GLIBCXX_USE_CXX11_ABI=0", "-U_GLIBCXX_USE_CXX11_ABI", "-lc10", "-lcuda"),
     *("-lcudart", "-shared", "-c", "-dlink", "-dlto", "k.cu", "m.cpp", "80.o", "90a.o"),
-    *(OWN_80, OWN_90A, FAMILY, gencodes("sm_70"), "-arch=sm_86", "-ccbin /shims/gcc"),
+    *(OWN_80, OWN_90A, FAMILY, gencodes("sm_70"), "-arch=sm_86", "-ccbin /cache/launchers/gcc"),
 ]
 COMMANDS = st.lists(st.sampled_from(PIECES), unique=True).map(lambda p: shlex.split(" ".join(p)))
 PLANS = st.builds(

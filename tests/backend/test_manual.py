@@ -116,7 +116,7 @@ def test_install_and_repair(shell, stack, torches):
     assert stack.builds() == ["causal-conv1d"] and stack.value("causal_conv1d") == 0
 
 
-def test_habits_and_check(shell, stack):
+def test_package_settings_and_check(shell, stack):
     write(shell.cwd, {"pyproject.toml": manual_block("install.md", "packages.our-ops")})
     project = stack.project("our-ops", setup="assert os.environ['OPS_FORCE' + '_BUILD'] == '1'")
     write(project, {"PKG-INFO": "Metadata-Version: 2.1\nName: our-ops\nVersion: 1.0\n"})

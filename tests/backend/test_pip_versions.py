@@ -36,7 +36,7 @@ def test_a_dependency_with_an_in_tree_backend_is_built(stack, python):
     top = stack.project("top", "base")
     assert rows(stack.install(top, python=python)) == {"base": "built", "top": "built"}
     assert stack.value("base") == 0
-    assert rows(stack.install(top, python=python)) == {"top": "kept"}
+    assert rows(stack.install(top, python=python)) == {"top": "built"}
 
 
 def test_pips_own_diagnosis_is_given_in_words(stack, python):

@@ -71,7 +71,7 @@ def test_the_compiler_really_takes_the_precompiled_file(tiny):
 def test_there_is_none_for_a_few_files_or_against_the_setting(tiny, tmp_path):
     assert users(write(tiny, count=3).build()) == 0
     assert users(rebuild(write(tiny), "-Ctorch.precompile-headers=false")) == 0
-    assert not list(tmp_path.glob("cache/v1/headers/*"))
+    assert not list(tmp_path.glob("cache/v2-*/headers/*"))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_a_changed_torch_header_or_a_damaged_file_is_precompiled_again(tiny, tmp
     header.write_text(header.read_text().replace("MODE 1", "MODE 3"))
     assert users(rebuild(tiny)) == 5
     assert tiny.value("tiny._C.mode") == "3"
-    only(tmp_path, "cache/v1/headers/*/*.gch").write_bytes(b"gpch")
+    only(tmp_path, "cache/v2-*/headers/*/*.gch").write_bytes(b"gpch")
     assert users(rebuild(tiny)) == 5
     assert tiny.value("tiny._C.mode") == "3"
 
@@ -130,7 +130,7 @@ def test_ccache_hits_without_making_the_header_and_still_sees_what_it_holds(tiny
     assert users(write(tiny).install()) == 5
     other = f"-Ctorch.cache-dir={tmp_path / 'other'}"
     assert "6 of 6 files from ccache" in rebuild(tiny, other).stderr
-    assert not list(tmp_path.glob("other/v1/headers/*"))
+    assert not list(tmp_path.glob("other/v2-*/headers/*"))
     header = tiny.target.site / "torch/include/ATen/ATen.h"
     header.write_text(header.read_text().replace("MODE 1", "MODE 3"))
     assert "0 of 6 files from ccache" in rebuild(tiny).stderr

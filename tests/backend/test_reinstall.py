@@ -1,44 +1,33 @@
 """What `install` keeps the same when it meets an installed package, or a source that fails."""
 
-import json
 import shutil
 
 import pytest
 
 from backend.stacks import commit, rows, write
-from backend.support import only
 
 
 def test_a_setting_at_its_default_is_no_change(stack):
-    project = stack.project("ops")
+    project = stack.sdist("ops")
     stack.install(project)
     defaults = ["-Ctorch.guard=true", "-Ctorch.debug-info=no", "-Ctorch.cuda=auto"]
     assert rows(stack.install(project, *defaults)) == {"ops": "kept"}
     stack.target.pip("uninstall", "--yes", "ops")
     assert rows(stack.install(project, *defaults)) == {"ops": "reused"}
-    write(project, {"ops/__init__.py": "edited = True"})
+    stack.sdist("ops", setup="edited = True")
     assert "built from another source" in stack.install(project, "--dry-run").stdout
 
 
 def test_a_default_that_overrides_the_projects_own_setting_is_a_change(stack):
     table = "[tool.torch-ext-build]\nguard = false"
-    stack.install(project := write(stack.project("ops"), {"pyproject.toml": table}))
-    assert rows(stack.install(project, "-Ctorch.guard=false")) == {"ops": "kept"}
-    assert "another guard" in stack.install(project, "-Ctorch.guard=true").stdout
-
-
-def test_a_receipt_without_the_builds_settings_is_read_from_its_recipe(stack):
-    stack.install(project := stack.project("ops"), "-Ctorch.guard=false")
-    path = only(stack.target.site, "ops-*/torch_ext_build.json")
-    receipt = json.loads(path.read_bytes())
-    del receipt["settings"]
-    path.write_text(json.dumps(receipt))
+    write(stack.root, {"src/ops-1.0/pyproject.toml": table})
+    stack.install(project := stack.sdist("ops"))
     assert rows(stack.install(project, "-Ctorch.guard=false")) == {"ops": "kept"}
     assert "another guard" in stack.install(project, "-Ctorch.guard=true").stdout
 
 
 def test_requiring_cuda_twice_keeps_a_package_that_has_no_cuda_code(stack):
-    stack.install(project := stack.project("ops"), "-Ctorch.cuda=on")
+    stack.install(project := stack.sdist("ops"), "-Ctorch.cuda=on")
     assert rows(stack.install(project, "-Ctorch.cuda=on")) == {"ops": "kept"}
 
 

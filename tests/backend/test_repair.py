@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 
-from backend.stacks import commit, rows
+from backend.stacks import commit, rows, write
 from backend.support import BACKEND, append, cli, edit, environment, only
 
 
@@ -19,7 +19,11 @@ def test_each_package_is_rebuilt_from_its_source_with_its_settings(stack, torche
     stack.sdist("indexed"), stack.sdist("by-pip")
     commit(repository := stack.project("cloned"))
     sources = ["indexed==1.0", f"git+{repository.as_uri()}", stack.project("local")]
-    stack.install(*sources, "-Ctorch.guard=true", env={"TINY_VALUE": "3"})
+    names, entry = ("indexed", "cloned", "local"), "variables = { TINY_VALUE = 3 }"
+    table = "".join(f"[tool.torch-ext-build.packages.{name}]\n{entry}\n" for name in names)
+    write(stack.root, {"pyproject.toml": table})
+    stack.install(*sources, "-Ctorch.guard=true")
+    (stack.root / "pyproject.toml").unlink()
     plain = {**stack.env, "CXXFLAGS": "-D_GLIBCXX_USE_CXX11_ABI=0"}
     stack.target.pip("install", "--no-build-isolation", "--use-pep517", "by-pip", env=plain)
     assert "everything fits" in stack.command("repair").stderr

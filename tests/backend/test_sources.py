@@ -1,4 +1,4 @@
-"""Sources, requirements files, index settings and the table of habits, as people write them."""
+"""Sources, requirements files, index settings and package settings, as people write them."""
 
 import codecs
 import hashlib
@@ -12,10 +12,10 @@ from torch_ext_build._util.redact import redact, without_credentials
 from torch_ext_build.install.sources.indexes import index_variables
 from torch_ext_build.install.sources.requirements_file import Wanted
 from torch_ext_build.install.sources.source import parse_source
-from torch_ext_build.install.wheels.inputs import is_secret
 from torch_ext_build.spec.archs import parse_arch
-from torch_ext_build.spec.packages import load_habits
-from torch_ext_build.spec.project_files import force_build_value
+from torch_ext_build.spec.environment import may_be_secret
+from torch_ext_build.spec.packages import load_package_settings, with_archs
+from torch_ext_build.spec.project_files import force_build_variables
 from torch_ext_build.spec.pyproject import Project, parse_toml
 
 
@@ -151,26 +151,28 @@ def test_credentials_are_taken_out_of_urls(url, stored):
 
 
 def test_secrets_are_told_by_their_names_and_their_urls():
-    secrets = ["HF_TOKEN", "GH_PAT", "MY_APIKEY", "DB_PASS", "api-token"]
-    names = [*secrets, "CUTLASS_PATH", "KEY_CACHE_SIZE", "BYPASS"]
-    assert [name for name in names if is_secret(name, "1")] == secrets
-    assert is_secret("MIRROR", "https://me:word@host")
+    secrets = ["HF_TOKEN", "GH_PAT", "MY_APIKEY", "DB_PASS", "SIGNING_KEY_B64"]
+    names = [*secrets, "CUTLASS_PATH", "KEYWORDS", "BYPASS"]
+    assert [name for name in names if may_be_secret(name, "1")] == secrets
+    assert may_be_secret("MIRROR", "https://me:word@host")
 
 
-def habits(text):
-    return load_habits(Project(None, parse_toml(f"[tool.torch-ext-build.packages.Apex]\n{text}")))
+def settings_from(text):
+    return load_package_settings(
+        Project(None, parse_toml(f"[tool.torch-ext-build.packages.Apex]\n{text}"))
+    )
 
 
-def test_a_users_habits_extend_ours():
-    apex = habits('cuda_variables = { APEX_FMHA = 1, GPUS = "{arch-numbers} {x}" }')["apex"]
+def test_a_users_package_settings_extend_ours():
+    apex = settings_from('cuda_variables = { APEX_FMHA = 1, GPUS = "{arch-numbers} {x}" }')["apex"]
     archs = [parse_arch("8.0"), parse_arch("9.0a")]
-    assert apex.variables_for(cuda=True, archs=archs) == {
+    assert with_archs(apex.variables_for(cuda=True), archs) == {
         **dict.fromkeys(("APEX_CPP_EXT", "APEX_CUDA_EXT", "APEX_FMHA"), "1"),
         "TORCH_CUDA_ARCH_LIST": "8.0;9.0a",
         "GPUS": "80;90 {x}",
     }
-    assert "GPUS" not in apex.variables_for(cuda=True, archs=())
-    assert apex.variables_for(cuda=False, archs=()) == {"APEX_CPP_EXT": "1"}
+    assert "GPUS" not in with_archs(apex.variables_for(cuda=True), ())
+    assert apex.variables_for(cuda=False) == {"APEX_CPP_EXT": "1"}
 
 
 @pytest.mark.parametrize(
@@ -183,13 +185,13 @@ def test_a_users_habits_extend_ours():
         ('requires = ["a=1"]', "name>=1.0"),
     ],
 )
-def test_a_bad_habit_gets_its_cure(text, cure):
+def test_a_bad_package_setting_gets_its_cure(text, cure):
     with pytest.raises(BuildError) as error:
-        habits(text)
+        settings_from(text)
     assert cure in str(error.value) and "packages.Apex" in str(error.value)
 
 
-def test_habits_make_a_package_compile_and_one_that_does_not_is_an_error(stack):
+def test_package_settings_make_a_package_compile_and_one_that_does_not_is_an_error(stack):
     shy = """
         if os.getenv("OPS_FORCE_BUILD") != "TRUE" and "bdist_wheel" in sys.argv:
             sys.exit("a guessed download")
@@ -230,4 +232,4 @@ def test_a_guessed_download_that_no_variable_stops_is_blocked(stack):
     [('getenv("A_FORCE_BUILD") == "TRUE"', "TRUE"), ("int(getenv('A_FORCE_BUILD', '0'))", "1")],
 )
 def test_a_guessed_variable_gets_a_value_that_its_project_can_parse(tmp_path, line, value):
-    assert force_build_value(write(tmp_path, {"setup.py": line})) == value
+    assert force_build_variables(write(tmp_path, {"setup.py": line})) == {"A_FORCE_BUILD": value}

@@ -45,7 +45,7 @@ def test_a_projects_own_flags_keep_their_ptx_beside_an_images_list(tiny):
     ("nvcc", "link", "settings", "expected"),
     [
         ([FOR_90], [], [], "9.0"),
-        ([FOR_90], [FOR_90], ["-Ctorch.archs=8.0"], "8.0"),
+        ([FOR_90], [FOR_90], ["-Ctorch.archs=8.0", "-Ctorch.min-arch=8.0"], "8.0"),
         (["-dlto", "-arch=sm_80"], ["-dlto", "-arch=sm_80"], ["-Ctorch.archs=8.0 8.6"], "8.0 8.6"),
     ],
     ids=["the project's", "the setting's", "link-time optimisation"],

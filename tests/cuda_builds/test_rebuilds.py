@@ -1,11 +1,10 @@
 """What a second build compiles, with the real nvcc, ccache and torch's own BuildExtension."""
 
 import re
-import shutil
 
 import pytest
 
-from backend.projects import KERNEL, Tiny, cuda_extension
+from backend.projects import KERNEL, Tiny, cuda_extension, module
 from backend.support import append, edit
 from matrix.binaries import gpu_code_in
 
@@ -39,21 +38,23 @@ def test_nvcc_hits_in_another_folder_until_a_header_of_one_gpus_code_changes(tin
     assert "3 of 3 files from ccache" in twin.install().stderr
     assert twin.binary.read_bytes() == first
     assert gpu_code_in(twin.binary) == {"sm_80", "sm_90"}
-    shutil.rmtree(twin.root / "build")
     twin.install(env={"CCACHE_DISABLE": "1"})
     assert twin.binary.read_bytes() == first
     edit(twin.root / "hopper.h", "3", "5")
-    shutil.rmtree(twin.root / "build")
     assert "2 of 3 files from ccache" in twin.install().stderr
     assert twin.binary.read_bytes() != first
 
 
 def test_a_folder_compiles_the_longest_first_and_then_only_what_was_edited(tiny):
-    def build():
-        return compiled(tiny.build("-v", "-Ctorch.jobs=1").stderr)
-
-    assert build() == ["k.cu", "m.cpp", "small.cpp"]
+    assert compiled(tiny.build("-v", "-Ctorch.jobs=1").stderr) == ["k.cu", "m.cpp", "small.cpp"]
     append(tiny.root / "small.cpp", "int more;")
-    assert build() == ["small.cpp"]
-    edit(tiny.root / "hopper.h", "3", "5")
-    assert build() == ["k.cu"]
+    assert "2 of 3 files from ccache" in tiny.build().stderr
+
+
+def test_nvccs_own_variable_and_its_host_pass_count(tiny):
+    kernel = "#ifndef __CUDA_ARCH__\nint width() { return WIDTH; }\n#endif\n" + KERNEL
+    source = module("_C", "int width();", 'PyModule_AddIntConstant(module, "width", width());')
+    tiny.write(cuda_extension("k.cu"), {"k.cu": kernel, "m.cpp": source})
+    for width in ("16", "32"):
+        tiny.install("-Ctorch.archs=8.0", env={"NVCC_APPEND_FLAGS": f"-DWIDTH={width}"})
+        assert tiny.value("tiny._C.width") == width

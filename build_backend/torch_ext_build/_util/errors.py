@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import shlex
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import ParamSpec, TypeVar
-
-from .redact import redact
-
-P = ParamSpec("P")
-R = TypeVar("R")
-
-ERROR_PREFIX = "torch-ext-build: error: "
 
 
 class BuildError(Exception):
     """A failure that the user can fix. Its message gives the cause and the remedy."""
+
+    missing_module = ""  # a module that the project's build could not import
 
 
 class MissingCudaError(BuildError):
@@ -52,21 +45,6 @@ def expected_failures() -> Iterator[None]:
     finally:
         for number in caught:
             signal.signal(number, signal.SIG_DFL)
-
-
-def handle_build_errors(hook: Callable[P, R]) -> Callable[P, R]:
-    """Turn a BuildError into one message and exit status 1. Bugs keep their traceback."""
-
-    @functools.wraps(hook)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            with expected_failures():
-                return hook(*args, **kwargs)
-        except BuildError as error:
-            sys.stdout.flush()
-            raise SystemExit(ERROR_PREFIX + redact(str(error))) from None
-
-    return wrapper
 
 
 def pip_install(*requirements: str, python: str | Path = sys.executable) -> str:

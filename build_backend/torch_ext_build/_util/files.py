@@ -1,22 +1,20 @@
-"""File helpers: temporary folders, atomic folder creation, locks and optional text files."""
+"""File helpers: temporary folders, atomic creation, digests and optional text files."""
 
 from __future__ import annotations
 
 import codecs
 import contextlib
 import errno
-import fcntl
 import functools
+import hashlib
 import os
 import shutil
 import tempfile
-import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from .errors import BuildError
-from .log import log
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _NEARLY_FULL = 4 << 20
@@ -85,57 +83,42 @@ def make_output_folder(folder: Path) -> None:
         raise BuildError(f"cannot make the folder {folder}: {error.strerror}.") from None
 
 
-def write_script(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(os.fsencode(text))
-    path.chmod(0o755)
+def restore_files(folder: Path, files: Mapping[str, bytes | str]) -> None:
+    """Make these files in a folder of the cache, and mend any that is gone or damaged.
 
-
-@contextlib.contextmanager
-def locked(folder: Path, seconds: float) -> Iterator[tuple[int, ...]]:
-    """Lock a folder, waiting up to `seconds`, and yield the lock's file descriptors.
-
-    A child that inherits them keeps the lock held. The tuple is empty if the folder is read-only or
-    its file system has no locks.
+    Text stands for a symbolic link to that path. A script is made executable.
     """
-    # The lock file goes in .git, or a project that takes its version from git would look dirty.
-    home = folder / ".git" if (folder / ".git").is_dir() else folder
-    path, deadline = home / ".torch-ext-build.lock", time.monotonic() + seconds
-    is_announced = False
-    while (descriptor := _try_lock(path)) is None:
-        if time.monotonic() > deadline:
-            raise BuildError(f"another build has held {path} for {seconds:g} s. Stop that build.")
-        if not is_announced:
-            log(f"waiting for another build in {folder}", important=True)
-            is_announced = True
-        time.sleep(0.1)
-    try:
-        yield descriptor
-    finally:
-        for number in descriptor:
-            path.unlink(missing_ok=True)
-            os.close(number)
+    for name, wanted in files.items():
+        path, new = folder / name, folder / f"{name}.{os.urandom(4).hex()}"
+        with contextlib.suppress(OSError):
+            if (os.readlink(path) if isinstance(wanted, str) else path.read_bytes()) == wanted:
+                continue
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(wanted, str):
+            new.symlink_to(wanted)
+        else:
+            new.write_bytes(wanted)
+            new.chmod(0o755 if wanted.startswith(b"#!") else 0o644)
+        new.replace(path)
+    mark_used(folder)
 
 
-def _try_lock(path: Path) -> tuple[int, ...] | None:
-    """Return `(descriptor,)` if the lock was taken, None if it is busy, or `()` if unsupported."""
-    try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError:
-        return ()
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # The last holder removes the file, and a lock on a removed file excludes nobody.
-        if os.path.samestat(os.fstat(descriptor), path.stat()):
-            return (descriptor,)
-    except (BlockingIOError, FileNotFoundError):
-        pass
-    except OSError:  # a file system without locks
-        os.close(descriptor)
-        path.unlink(missing_ok=True)
-        return ()
-    os.close(descriptor)
-    return None
+def mark_used(path: Path) -> None:
+    """Keep a part of the cache from being pruned for now."""
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def read_text(path: Path) -> str:

@@ -36,7 +36,11 @@ _sinks = [Sink()]
 
 def log(text: str, *, important: bool = False) -> None:
     """Write a message. An important one is shown even where the others go only to a log."""
-    _sinks[-1].message(redact(text), important=important or text.startswith("warning: "))
+    _sinks[-1].message(redact(text), important=important)
+
+
+def warn(text: str) -> None:
+    log(f"warning: {text}", important=True)
 
 
 def log_output(lines: Sequence[str]) -> None:

@@ -46,3 +46,8 @@ def run(
         return CommandResult(False, "", error.strerror or str(error))
     errors = os.fsdecode(done.stderr) or f"exit status {done.returncode}"
     return CommandResult(done.returncode == 0, os.fsdecode(done.stdout), errors)
+
+
+def prepend(entry: str | Path, path: str | None) -> str:
+    """Return a search path, such as PATH, with `entry` at its front."""
+    return os.pathsep.join(filter(None, (str(entry), path)))

@@ -1,74 +1,98 @@
-"""One build, whatever the backend: plan, let the project build, and finish its wheel."""
+"""One build, whatever the backend: let the project build under its spec, and finish its wheel."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from email.message import Message
 from pathlib import Path
 
+from .._util.cache import cache_folder
+from .._util.cache_prune import prune_daily
 from .._util.errors import BuildError
 from .._util.files import make_output_folder, scratch_folder
-from .._util.log import log
+from .._util.log import log, warn
+from ..launcher import journal
 from ..probe.compiler import require_compiler
-from ..spec.plan import Plan
+from ..probe.target_torch import TorchLocator
+from ..spec.build_spec import BuildSpec
+from ..spec.project_files import project_files
 from ..spec.pyproject import torch_requirements_among
 from ..spec.report import describe
-from ..wheel.archive import read_metadata
+from ..wheel.archive import UnpackedWheel, read_metadata
 from ..wheel.finish import finish
-from .request import Request
 from .session import Session, open_session
+from .setup_py import clear_build_folder
 from .summary import summarised
 
 # Runs the project's backend in a session, and returns the name of the wheel in the given folder.
-Backend = Callable[[Session, Plan, Path], str]
+Backend = Callable[[Session, Path], str]
 
 
 def build_wheel(
-    request: Request,
+    spec: BuildSpec,
+    locator: TorchLocator,
     backend: Backend,
     directory: Path,
     metadata_directory: str | None = None,
     *,
-    editable: bool = False,
     own_cmake: bool = False,
     writes_in_project: bool = True,
-    scripts: Path | None = None,
-) -> str:
-    """Plan, run `backend`, finish its wheel, and return the wheel's name in `directory`.
+) -> tuple[Path, dict[str, list[str]]]:
+    """Run `backend`, and return its finished wheel in `directory` and the reported inputs.
 
     A failed build leaves no wheel there. The keyword arguments are those of `open_session`.
     """
+    plan, root = spec.plan, spec.project.root
+    assert plan is not None
 
-    def build(plan: Plan) -> str:
-        _announce_and_check(request, plan, metadata_directory)
-        make_output_folder(directory)
-        with (
-            scratch_folder(directory) as staging,  # a rename from it gives a whole wheel or none
-            open_session(
-                request,
-                plan,
-                compiling=True,
-                editable=editable,
-                own_cmake=own_cmake,
-                writes_in_project=writes_in_project,
-                scripts=scripts,
-            ) as session,
-            summarised(session, plan.compilers.cache),
-        ):
-            session.outputs = (directory,)
-            wheel = staging / backend(session, plan, staging)
-            finish(wheel, request, plan, session, editable=editable)
-            return wheel.replace(directory / wheel.name).name
+    def check_torch(metadata: Message) -> None:
+        # Only the metadata shows what a setup.py has in install_requires.
+        declared = torch_requirements_among(metadata.get_all("Requires-Dist", []))
+        locator.check_version(plan.target, plan.torch, declared)
 
-    return request.with_plan(build)
-
-
-def _announce_and_check(request: Request, plan: Plan, metadata_directory: str | None) -> None:
-    """Print the plan, and fail early if torch or the compiler cannot be used."""
-    log(f"building {request.project.name}\n{describe(plan)}")
+    log(f"building {spec.project.name}\n{describe(plan)}")
     if not any((folder / "ATen/ATen.h").is_file() for folder in plan.torch.include_dirs):
         raise BuildError(f"the torch in {plan.torch.root} has no C++ headers. Reinstall torch.")
-    require_compiler(plan.compilers, plan.torch.cxx_standard)
-    # Only the metadata shows what a setup.py has in install_requires.
+    require_compiler(plan.compilers, plan.torch.cxx_standard, spec.environ)
     if metadata_directory and (path := Path(metadata_directory, "METADATA")).is_file():
-        declared = torch_requirements_among(read_metadata(path).get_all("Requires-Dist", []))
-        request.locator.check_version(plan.target, plan.torch, declared)
+        check_torch(read_metadata(path))
+    make_output_folder(directory)
+    with (
+        scratch_folder(directory) as partial,  # a rename from it gives a whole wheel or none
+        open_session(
+            spec, compiling=True, own_cmake=own_cmake, writes_in_project=writes_in_project
+        ) as session,
+        summarised(session, plan.compilers.cache),
+    ):
+        session.outputs = (directory,)
+        if not own_cmake:
+            session.environ |= clear_build_folder(root, session.scratch, spec.environ)
+        earlier = {path.name for path in project_files(root) if ".so" in path.name}
+        wheel = partial / backend(session, partial)
+        doubts = _warn_of_failed_files(session)
+        unpacked = UnpackedWheel(wheel, session.scratch / "site-packages")
+        check_torch(unpacked.metadata)
+        finish(unpacked, spec, plan, session.scratch, earlier)
+        if unpacked.is_changed:
+            unpacked.pack(wheel)
+        with wheel.open("rb") as file:
+            os.fsync(file.fileno())
+        prune_daily(cache_folder(spec.settings.cache_root))
+        reported = session.reported()
+        reported["unknown"] += doubts
+        return wheel.replace(directory / wheel.name), reported
+
+
+def _warn_of_failed_files(session: Session) -> list[str]:
+    """Show the errors that a project has gone on after, as it does for an optional module.
+
+    Return them as reasons not to cache the wheel. A file that is gone was a test of the compiler.
+    """
+    doubts = []
+    for path, _, error in (entry.partition("\t") for entry in session.entries("failed")):
+        if Path(path).is_relative_to(session.root) and os.path.exists(path):
+            warn(f"the build has gone on without a part that failed: {error}")
+            doubts.append("a part of it has failed")
+    journal.record("unknown", *doubts)
+    return doubts

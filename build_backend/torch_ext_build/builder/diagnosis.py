@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .._util.errors import BuildError, MissingCudaError, pip_install
 from ..spec.plan import Plan
-from ..spec.project_files import empty_submodules, force_build_variable, has_cuda_sources
+from ..spec.project_files import BuildFiles, empty_submodules, force_build_variables
 
 _IS_ABSENT = r"\W+(No such file|file not found)"
 _CUDA_HEADER = (
@@ -18,6 +18,7 @@ _CUDA_HEADER = (
 )
 _CUDA_LIBRARY = r"cannot find -l(cud|cubl|cusp|cura|cuso|cuff|nccl|nv)"
 _FROM_A_COMPILER = r"[^\s:]+(:\d+)+: |\S+\(\d+\): "
+_NO_MODULE = re.compile(r"No module named '(\w+)")
 _LONGEST_ERROR = 1000
 
 
@@ -36,14 +37,16 @@ def diagnose(error: str, root: Path, plan: Plan | None, folders: Sequence[Path])
     # With no toolkit a setup.py can fail in any way, as with a NameError for nvcc's version.
     is_unexplained = not (remedies or re.match(_FROM_A_COMPILER, error))
     needs_cuda = is_off and (
-        _is_about_cuda(error, root) or (is_unexplained and has_cuda_sources(root))
+        _is_about_cuda(error, root) or (is_unexplained and BuildFiles(root).kernels)
     )
     if plan and needs_cuda and str(plan.why_no_cuda) not in error:
         remedies.append(f"CUDA is off: {plan.why_no_cuda}.")
     cause = re.sub(r"^[\w.]*CudaIsOffError: ", "", error)
     cause = cause if len(cause) < _LONGEST_ERROR else f"{cause[:_LONGEST_ERROR]} ..."
     text = "\n  ".join([f"the build failed: {cause}", *remedies])
-    return MissingCudaError(text) if needs_cuda else BuildError(text)
+    failure = MissingCudaError(text) if needs_cuda else BuildError(text)
+    failure.missing_module = "".join(_NO_MODULE.findall(error)[:1])
+    return failure
 
 
 def _is_about_cuda(error: str, root: Path) -> bool:
@@ -63,7 +66,7 @@ def _remedies(error: str, root: Path, plan: Plan | None) -> Iterator[str]:
         return
     if empty := empty_submodules(root):
         yield f"The git submodule {empty[0]} is empty. Run: git submodule update --init --recursive"
-    if module := re.search(r"No module named '(\w+)", error):
+    if module := _NO_MODULE.search(error):
         if module[1] == "pkg_resources":
             yield (
                 'setuptools 82 dropped pkg_resources. Add "setuptools<82" to [build-system] '
@@ -96,8 +99,7 @@ def _remedies(error: str, root: Path, plan: Plan | None) -> Iterator[str]:
     if re.search("Killed|signal 9", error):
         yield "The compiler was killed, most often for memory. Run fewer at once: -C torch.jobs=1"
     if re.search("urlopen error|URLError|HTTPError|ConnectionError", error):
-        variable = force_build_variable(root)
-        cure = f"Set {variable}=TRUE to compile instead." if variable else "Check the network."
-        yield f"The project tries to download something. {cure}"
+        cures = (f"Set {n}={v} to compile instead" for n, v in force_build_variables(root).items())
+        yield f"The project tries to download something. {next(cures, 'Check the network')}."
     if "Found no NVIDIA driver" in error and plan and plan.cuda:
         yield "The project uses a GPU while it builds. Build on a machine that has one."

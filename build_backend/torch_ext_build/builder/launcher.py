@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
 import os
 import shlex
 import sys
@@ -11,11 +9,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._util.environ import prepend
-from .._util.files import make_folder_once, write_script
-from ..launcher.main import CACHE_KEY_VARIABLES, LAUNCHER_VARIABLE
+from .._util.files import digest_of, restore_files
+from .._util.run import prepend
+from ..launcher import LAUNCHER_VARIABLE, OTHER_CACHES_OFF
+from ..launcher.compiler_cache import ON_MISS_SCRIPT
 from ..launcher.shim import COMPILER_CACHES, shim_name, shim_text
 from ..probe.compiler import compilers_on_path
+from ..probe.torch import library_sizes
+from ..spec.environment import is_of_tools
 from ..spec.flags import launcher_rules
 from ..spec.plan import Plan
 
@@ -43,17 +44,10 @@ _CMAKE_LAUNCHERS = [
 class Launcher:
     """An installed copy of the launcher, with one plan's rules."""
 
-    folder: Path  # named by a digest of its code, rules and shims
+    folder: Path
     shims: Mapping[str, Path]  # by the variable that names each
-
-    def build_key(self, plan: Plan, inputs: object) -> str:
-        """Return a name that changes whenever objects from an earlier build must not be reused.
-
-        ninja cannot see what the launcher changes. `inputs` is whatever else it would miss.
-        """
-        identity = [self.folder, plan.target.interpreter.abi, plan.torch.git_version, inputs]
-        digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:8]
-        return f"torch-{'.'.join(map(str, plan.torch.release))}-{digest}"
+    build_key: str  # changes whenever objects from an earlier build must not be reused
+    needs: list[Path]  # the folders of the cache that a compile uses
 
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
         """Return the variables that route a build's compilers through this launcher."""
@@ -61,12 +55,9 @@ class Launcher:
         for name in _CMAKE_LAUNCHERS:
             if Path(environ.get(name, "")).name in ("", *COMPILER_CACHES):
                 variables[name] = str(self.folder / "before-compiler")
-        # A project may run a compiler cache ahead of the launcher. That cache must hash the
-        # rules, since one command gives different objects under different plans.
-        for name in CACHE_KEY_VARIABLES:
-            variables[name] = prepend(self.folder / "main.py", environ.get(name))
         return {
             **variables,
+            **OTHER_CACHES_OFF,
             LAUNCHER_VARIABLE: str(self.folder),
             "TORCH_NO_COMPILER_WRAPPER": "1",
             "PATH": prepend(self.folder / "bin", environ.get("PATH")),
@@ -74,17 +65,20 @@ class Launcher:
         }
 
 
-def install_launcher(plan: Plan, home: Path, *, editable: bool, own_cmake: bool) -> Launcher:
+def install_launcher(
+    plan: Plan, home: Path, environ: Mapping[str, str], *, editable: bool, own_cmake: bool
+) -> Launcher:
     """Copy the launcher, its rules and its shims into `home`, unless they are there.
 
-    It is a copy because an editable install may compile again after the backend is gone.
+    It is a copy because an editable install may compile again after the backend is gone. ninja
+    sees only the shims' paths, so those change with all that it would miss.
     """
     rules = launcher_rules(
         plan,
         home,
         editable=editable,
         maps_every_source=own_cmake,
-        repeatable="SOURCE_DATE_EPOCH" in os.environ,
+        repeatable="SOURCE_DATE_EPOCH" in environ,
     )
     # The base interpreter outlasts a build environment.
     python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
@@ -92,7 +86,7 @@ def install_launcher(plan: Plan, home: Path, *, editable: bool, own_cmake: bool)
     compilers = {"CC": [*plan.compilers.cc], "CXX": [*plan.compilers.cxx], "CUDAHOSTCXX": host}
     named = {name: f"{name}/{shim_name(words)}" for name, words in compilers.items() if words}
     shims = {path: compilers[name] for name, path in named.items()}
-    shims |= {f"bin/{name}": [name] for name in compilers_on_path(os.environ)}
+    shims |= {f"bin/{name}": [name] for name in compilers_on_path(environ)}
     files = {
         f"python/{_PACKAGE}/{path.relative_to(_ROOT)}": path.read_bytes()
         for pattern in _COPIED
@@ -100,21 +94,26 @@ def install_launcher(plan: Plan, home: Path, *, editable: bool, own_cmake: bool)
     }
     files["python/sitecustomize.py"] = files[f"python/{_PACKAGE}/builder/startup/sitecustomize.py"]
     files["main.py"] = _MAIN.format(package=_PACKAGE, rules=rules).encode()
-    digest = hashlib.sha256(ascii([python, shims, files]).encode()).hexdigest()[:12]
-    folder = home / "launchers" / digest
+    programs = [words[0] for words in compilers.values() if words and os.path.exists(words[0])]
+    unseen = [
+        {name: value for name, value in environ.items() if _is_unseen(name)},
+        [(os.path.getsize(path), os.path.getmtime(path)) for path in programs],
+        [plan.target.interpreter.abi, plan.torch.git_version, library_sizes(plan.torch)],
+    ]
+    folder = home / "launchers" / digest_of(python, shims, files, unseen)[:12]
+    scripts = {name: shim_text(str(folder), words) for name, words in shims.items()} | {
+        "launch": f'#!/bin/sh\nexec {shlex.quote(python)} -IS {folder}/main.py "$@"\n',
+        "before-compiler": _BEFORE_COMPILER.format(
+            home=home, variable=LAUNCHER_VARIABLE, folder=folder
+        ),
+        "on-miss": ON_MISS_SCRIPT,
+    }
+    restore_files(folder, files | {name: os.fsencode(text) for name, text in scripts.items()})
+    key = f"torch-{'.'.join(map(str, plan.torch.release))}-{folder.name[:8]}"
+    needs = [folder, *([plan.cuda.view, plan.cuda.toolkit.root] if plan.cuda else [])]
+    return Launcher(folder, {name: folder / path for name, path in named.items()}, key, needs)
 
-    def fill(new: Path) -> None:
-        for name, data in files.items():
-            (new / name).parent.mkdir(parents=True, exist_ok=True)
-            (new / name).write_bytes(data)
-        for name, words in shims.items():
-            write_script(new / name, shim_text(str(folder), words))
-        launch = f'#!/bin/sh\nexec {shlex.quote(python)} -IS {folder}/main.py "$@"\n'
-        write_script(new / "launch", launch)
-        before = _BEFORE_COMPILER.format(home=home, variable=LAUNCHER_VARIABLE, folder=folder)
-        write_script(new / "before-compiler", before)
 
-    make_folder_once(folder, fill)
-    with contextlib.suppress(OSError):
-        os.utime(folder)  # for `cache prune`
-    return Launcher(folder, {name: folder / path for name, path in named.items()})
+def _is_unseen(name: str) -> bool:
+    """Whether a compiler reads this variable by itself, or CMake does on its first run only."""
+    return is_of_tools(name) and name.endswith(("FLAGS", "PATH")) and not name.startswith("CMAKE")

@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .._util.errors import ERROR_PREFIX
 from .._util.log import log_output
 from ..spec.project_files import setup_py_line
 
@@ -53,7 +52,6 @@ class BuildOutput:
         self._is_in_failed_job = False
         self._exception: _Exception | None = None  # the last one
         self._last_line = "no output"
-        self.own_error: str | None = None  # from our own backend, in the child
 
     def follow(self, lines: list[str]) -> None:
         log_output([text for line in lines for text in self._read(line)])
@@ -75,9 +73,6 @@ class BuildOutput:
     def _read(self, line: str) -> list[str]:
         """Take note of one line, and return what to show for it."""
         plain = _COLOUR.sub("", line).rstrip()
-        if self.own_error is not None or plain.startswith(ERROR_PREFIX):
-            self.own_error = f"{self.own_error or ''}\n{plain.removeprefix(ERROR_PREFIX)}".strip()
-            return []
         if self._traceback is not None and plain.startswith(" "):
             self._traceback.append(plain)
             return []

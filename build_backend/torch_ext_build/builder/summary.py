@@ -14,14 +14,13 @@ from .._util.log import format_seconds, log, log_output
 from ..launcher.memory import gibibytes, resident_bytes
 from .session import Session
 
-SUMMARY_START = "built in "
 _SAMPLE_SECONDS = 1
 _COSTLIEST = 10
 
 
 @dataclass(frozen=True)
 class _Job:
-    how: str  # hit, missed, compiled, linked or header; "+header" if it has used one
+    how: str  # hit, compiled, linked or header; "+header" if it has used one
     seconds: float
     peak: int
     name: str
@@ -54,13 +53,13 @@ def summarised(session: Session, cache: str | None) -> Iterator[None]:
     log_output(["The costliest files, by CPU time and peak memory:", *rows])
     wall, cpu = map(format_seconds, (time.monotonic() - began, _cpu_seconds() - cpu_before))
     memory = gibibytes(max(peak, *(job.peak for job in jobs)))
-    line = f"{SUMMARY_START}{wall} ({cpu} of CPU), peak memory {memory}, {_counts(jobs, cache)}"
+    line = f"built in {wall} ({cpu} of CPU), peak memory {memory}, {_counts(jobs, cache)}"
     log(line, important=True)
 
 
 def _counts(jobs: list[_Job], cache: str | None) -> str:
     counts = Counter(word for job in jobs for word in job.how.replace("+", " +").split())
-    total = counts["hit"] + counts["missed"] + counts["compiled"]
+    total = counts["hit"] + counts["compiled"]
     files = f"{total} file{'s' * (total != 1)}"
     if not cache:
         text = f"{files} compiled, no compiler cache"

@@ -8,22 +8,22 @@ import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
-from .._util.environ import prepend
+from .._util.run import prepend
 from ..spec.flags import arch_flags
 from ..spec.plan import Cuda, Plan
-from ..spec.project_files import force_build_value, force_build_variable
+from ..spec.project_files import force_build_variables, requires_variable
 from .startup.options import STARTUP_VARIABLE, Options
 
 _CUDA_ROOT_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDAToolkit_ROOT")
 
 
 def plan_variables(
-    plan: Plan, root: Path, environ: Mapping[str, str], *, compiling: bool
+    plan: Plan, root: Path, environ: Mapping[str, str], *, compiling: bool, is_incremental: bool
 ) -> dict[str, str]:
     """Return the variables that carry a plan to a project's build.
 
-    MAX_JOBS and TORCH_CUDA_ARCH_LIST are set only if the user chose their values. Otherwise they
-    are passed as fallbacks (`guesses`), so that a project's own default wins.
+    MAX_JOBS and TORCH_CUDA_ARCH_LIST are set only if the user chose their values. Otherwise a
+    project's own default wins, if it has one.
     """
     python, cuda, jobs = plan.target.interpreter, plan.cuda, str(plan.jobs.value)
     # Tools such as ninja lie in venvs that need not be activated.
@@ -35,15 +35,16 @@ def plan_variables(
         "CMAKE_BUILD_PARALLEL_LEVEL": jobs,
         "PYTHONUNBUFFERED": "1",
     }
-    guesses: dict[str, str] = {}
-    (variables if plan.jobs_given else guesses)["MAX_JOBS"] = jobs
+    # A wheel that setup.py downloads would not be of this source, nor of this plan.
+    variables |= {
+        n: value for n, value in force_build_variables(root).items() if not environ.get(n)
+    }
+    if plan.jobs_given or requires_variable(root, "MAX_JOBS"):
+        variables["MAX_JOBS"] = jobs
     if cuda:
-        archs = ";".join(map(str, cuda.archs))
-        (variables if cuda.archs_given else guesses)["TORCH_CUDA_ARCH_LIST"] = archs
+        if cuda.archs_given or requires_variable(root, "TORCH_CUDA_ARCH_LIST"):
+            variables["TORCH_CUDA_ARCH_LIST"] = ";".join(map(str, cuda.archs))
         variables |= _cuda_variables(cuda, {**environ, **variables})
-        # A wheel that setup.py downloads would hold other architectures than those asked for.
-        if cuda.archs_override_project and (name := force_build_variable(root)):
-            variables[name] = environ.get(name, force_build_value(root))
     # Many a setup.py imports the files beside it, which only the legacy backend provides for.
     neighbours = [root] if (root / "setup.py").is_file() else []
     options: Options = {
@@ -57,8 +58,9 @@ def plan_variables(
         "arch_list": variables.get("TORCH_CUDA_ARCH_LIST"),
         "arch_flags": arch_flags(cuda) if cuda else [],
         "absent_gpus": _absent_gpus(cuda) if cuda else [],
-        "claims_gpu": bool(cuda and (cuda.required or cuda.archs_override_project)),
-        "guesses": guesses,
+        "claims_gpu": bool(cuda and (cuda.required or cuda.archs_given)),
+        "jobs": plan.jobs.value,
+        "is_incremental": is_incremental,
     }
     return {**variables, STARTUP_VARIABLE: json.dumps(options)}
 
@@ -84,4 +86,4 @@ def _absent_gpus(cuda: Cuda) -> list[tuple[int, int]]:
     The first is the oldest from 8.0 on, because much code refuses anything older.
     """
     planned = {(arch.major, arch.minor) for arch in cuda.archs}
-    return [] if cuda.has_gpu else sorted(planned, key=lambda gpu: (gpu < (8, 0), gpu))
+    return [] if cuda.gpus else sorted(planned, key=lambda gpu: (gpu < (8, 0), gpu))

@@ -5,12 +5,10 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from .._util.cache import CACHE_FORMAT, own_folder
+from .._util.cache_prune import USUAL_DAYS, prune, size_of
 from .._util.errors import BuildError
 from ..builder.request import Request
-from ..toolkit.cache import CACHE_FORMAT, cache_folder
-from ..toolkit.cache_prune import prune, size_of
-
-_DAYS = 30
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -20,19 +18,21 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         "--days",
         type=int,
         metavar="N",
-        help=f"prune what has not been used for N days (default: {_DAYS}; 0 for all)",
+        help=f"prune what has not been used for N days (default: {USUAL_DAYS}; 0 for all)",
     )
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    cache = cache_folder(Request.from_command(arguments.config, Path.cwd()).settings)
+    cache = own_folder(
+        Request.from_command(arguments.config, Path.cwd()).settings.cache_root
+    ).resolve()
     if arguments.days is not None and (arguments.action != "prune" or arguments.days < 0):
         raise BuildError("--days is for prune, and takes 0 or more, as in: cache prune --days 7")
     if arguments.action == "dir":
         print(cache.parent)
     elif arguments.action == "prune":
-        count, size = prune(cache, _DAYS if arguments.days is None else arguments.days)
+        count, size = prune(cache, USUAL_DAYS if arguments.days is None else arguments.days)
         print(f"removed {count} {'entry' if count == 1 else 'entries'} ({_megabytes(size)})")
     else:
         print(f"{'folder':<11}{cache.parent}\n{'format':<11}{CACHE_FORMAT}")

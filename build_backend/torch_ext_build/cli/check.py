@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from .._util.errors import BuildError
@@ -43,7 +42,7 @@ def check(request: Request, paths: Sequence[Path], *, installed: bool, as_json: 
     target, root = request.locator.locate_torch()
     torch = read_torch(root)
     named = named_archs(request.settings.archs.value) if request.settings.archs else []
-    visible = visible_gpus(os.environ)[0] if torch.cuda else ()
+    visible = visible_gpus(request.environ)[0] if torch.cuda else ()
     inspector = Inspector(target.interpreter, torch, merge(a.plain for a in (*named, *visible)))
     verdicts = [verdict for path in paths for verdict in _check_path(inspector, path)]
     of_environment = inspector.installed() if installed else []
@@ -54,7 +53,10 @@ def check(request: Request, paths: Sequence[Path], *, installed: bool, as_json: 
             "ok": not failures,
             "python": str(target.interpreter.executable),
             "torch": {name: getattr(torch, name) for name in ("version", "cxx11_abi", "cuda")},
-            "binaries": [{"ok": verdict.fits, **asdict(verdict)} for verdict in verdicts],
+            "binaries": [
+                {"ok": v.fits, **vars(v), "findings": [f.as_json() for f in v.findings]}
+                for v in verdicts
+            ],
         }
         print(json.dumps(report, indent=2))
         return not failures

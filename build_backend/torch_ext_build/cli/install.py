@@ -11,13 +11,11 @@ from .._util.log import log
 from ..builder.request import Request
 from ..install.apply.installation import Installation
 from ..install.outcome import FAILED, table
-from ..install.resolve.pip import Pip
-from ..install.resolve.resolution import Resolution
 from ..install.sources.source import Source, parse_source
 from ..install.sources.uv_project import pinned_sources, unisolated_packages
-from ..spec.packages import load_habits
+from ..spec.packages import load_package_settings
 from ..spec.pyproject import Project
-from .stack_options import add_isolation, add_sources, open_workspace, read_sources, using_indexes
+from .stack_options import add_indexes, add_isolation, add_sources, open_workspace, read_sources
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -35,22 +33,26 @@ def run(arguments: argparse.Namespace) -> int:
     request = Request.from_command(arguments.config, Path.cwd())
     project = request.project
     request = replace(request, project=Project(project.root, {}))  # it is not what is built
-    names = {*load_habits(project), *pinned_sources(project), *unisolated_packages(project)}
+    names = {
+        *load_package_settings(project),
+        *pinned_sources(project),
+        *unisolated_packages(project),
+    }
     wanted = read_sources(arguments, project, names)
     for folder in arguments.editable:
         wanted.add_editable(folder)
     if not (arguments.sources or arguments.requirement or arguments.editable):
         wanted.sources = _project_sources(project)
-    with open_workspace(arguments, request, wanted) as workspace, using_indexes(workspace, wanted):
-        resolution = Resolution(workspace, Pip(workspace), wanted)
-        installation = Installation(workspace, resolution, arguments.dry_run)
+    with open_workspace(arguments, request, wanted) as workspace:
+        add_indexes(workspace, wanted)
+        installation = Installation(workspace, wanted, dry_run=arguments.dry_run)
         outcomes = installation.prepare()
         failures = sum(outcome.result == FAILED for outcome in outcomes)
         count = 0 if failures or arguments.dry_run else installation.install()
     if outcomes and (failures or arguments.dry_run or arguments.verbosity >= 0):
         print(table(outcomes, dry_run=arguments.dry_run), flush=True)
     if failures:
-        kept = "" if arguments.dry_run else " Nothing was installed, and what was built is cached."
+        kept = "" if arguments.dry_run else " Nothing was installed."
         raise BuildError(f"{failures} of {len(outcomes)} packages failed.{kept}")
     if not arguments.dry_run:
         what = f"installed {count} package{'s' * (count != 1)}" if count else "nothing to install"
@@ -63,12 +65,12 @@ def _project_sources(project: Project) -> list[Source]:
 
     A package that another one's repository includes is left out.
     """
-    extensions, habits = unisolated_packages(project), load_habits(project)
+    extensions, packages = unisolated_packages(project), load_package_settings(project)
     if not extensions:
         raise BuildError(
             "nothing to install. Name sources or -r FILE, or run this in a project that lists "
             "no-build-isolation-package in [tool.uv]."
         )
-    from_repositories = extensions.keys() & pinned_sources(project).keys() & habits.keys()
-    included = {name for whole in from_repositories for name in habits[whole].includes}
+    from_repositories = extensions.keys() & pinned_sources(project).keys() & packages.keys()
+    included = {name for whole in from_repositories for name in packages[whole].includes}
     return [parse_source(text) for name, text in extensions.items() if name not in included]

@@ -16,12 +16,10 @@ from ..builder.request import Request
 from ..install.apply.installation import Installation
 from ..install.outcome import FAILED, Outcome, table
 from ..install.repair import Broken, find_broken
-from ..install.resolve.pip import Pip
-from ..install.resolve.resolution import Resolution
 from ..install.sources.requirements_file import Wanted
 from ..spec.pyproject import Project
 from .check import EXIT_DOES_NOT_FIT
-from .stack_options import add_isolation, open_workspace, using_indexes
+from .stack_options import add_indexes, add_isolation, open_workspace
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -49,12 +47,9 @@ def run(arguments: argparse.Namespace) -> int:
     if not wanted.sources or not (arguments.yes or _is_confirmed(len(wanted.sources))):
         return EXIT_DOES_NOT_FIT
 
-    with open_workspace(arguments, request, wanted) as workspace, using_indexes(workspace, wanted):
-        replaced = {each.name: "it did not fit" for each in broken if each.source}
-        resolution = Resolution(
-            workspace, Pip(workspace), wanted, is_repair=True, replaced=replaced
-        )
-        installation = Installation(workspace, resolution)
+    with open_workspace(arguments, request, wanted) as workspace:
+        add_indexes(workspace, wanted)
+        installation = Installation(workspace, wanted, broken=[b.name for b in broken if b.source])
         outcomes = installation.prepare()
         installation.install()
     outcomes += [Outcome(b.name, b.version, FAILED, "", b.obstacle) for b in broken if not b.source]
@@ -78,6 +73,8 @@ def _listing(broken: Sequence[Broken], where: str) -> str:
             variables = [f"{name}={value}" for name, value in each.recipe.variables.items()]
             using = f", with {' '.join([*variables, *settings])}" if settings or variables else ""
             lines.append(f"    to be rebuilt from {each.source.typed}{using}")
+            if withheld := each.recipe.withheld_variables:
+                lines.append(f"    it had {', '.join(withheld)}, whose values are not stored")
         else:
             lines.append(f"    cannot be rebuilt: {each.obstacle}")
     return redact("\n".join(lines))

@@ -7,22 +7,22 @@ import errno
 import os
 import re
 import shutil
-import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+from .._util.cache import require_persistent_cache
 from .._util.errors import BuildError
 from .._util.log import log
 from ..builder.request import Request
-from ..builder.run_environment import command_environment
+from ..builder.run_environment import before_any_run, command_environment
+from ..launcher.process import replace_self
 from ..probe.interpreter import inspect_interpreter
 from ..spec import ConfigSettings
 from ..spec.facts import Sourced
 from ..spec.plan import Plan
 from ..spec.planning import fetch_command
 from ..spec.settings import given_settings
-from ..toolkit.cache import require_persistent_cache
 
 EXIT_CANNOT_RUN, EXIT_NOT_FOUND = 126, 127  # as a shell's
 # A script's first line, or the second where pip has wrapped a long or odd path for /bin/sh.
@@ -45,8 +45,8 @@ def run(arguments: argparse.Namespace) -> int:
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     if not words or not words[0]:
         raise BuildError("there is no command. Run: torch-ext-build run -- python train.py")
-    request = Request.from_command(arguments.config, Path.cwd())
-    cache = require_persistent_cache(request.settings, "the launcher")
+    request = Request.from_command(arguments.config, Path.cwd(), before_any_run(os.environ))
+    cache = require_persistent_cache(request.settings.cache_root, "the launcher")
     is_named = request.settings.python is not None
     if not is_named and (python := _python_with_torch(words[0])):
         chosen = Sourced(str(python), "the command's interpreter")
@@ -59,12 +59,10 @@ def run(arguments: argparse.Namespace) -> int:
         until = "until a run-time compile needs one" if may_fetch else "and none will be fetched"
         log(f"there is no CUDA toolkit {until}. To fetch it now, run: {fetch_command(plan.target)}")
     again = _fetching_command(arguments.config, plan) if may_fetch else None
-    environ = command_environment(plan, cache, os.environ, again, python_first=is_named)
+    environ = command_environment(plan, cache, request.environ, again, python_first=is_named)
 
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited
-        signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvpe(words[0], words, environ)
+        replace_self(words, environ)
     except OSError as error:
         if error.errno == errno.ENOEXEC:  # a script with no #! line, which a shell would run
             os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *words], environ)

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from .._util.environ import patched_environ
+from .._util.cache import cache_folder
 from .._util.files import scratch_folder
 from ..builder.request import Request
 from ..install.progress import Progress
@@ -15,10 +15,9 @@ from ..install.sources.indexes import index_variables
 from ..install.sources.requirements_file import Wanted
 from ..install.sources.source import parse_source
 from ..install.workspace import Workspace
-from ..spec.packages import load_habits
+from ..spec.packages import load_package_settings
 from ..spec.pyproject import Project
 from ..spec.settings import CONFIG_PREFIX, chosen_settings
-from ..toolkit.cache import cache_folder
 
 
 def add_sources(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +31,9 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="FILE",
         help="a requirements file, or a pyproject.toml",
+    )
+    parser.add_argument(
+        "--rebuild", action="store_true", help="build the sources even if installed or cached"
     )
 
 
@@ -63,24 +65,27 @@ def open_workspace(
     if not for_wheel:
         config |= {CONFIG_PREFIX + k: v for k, v in chosen_settings(request.settings).items()}
         config["torch.python"] = str(request.locator.target.interpreter.executable)
-    habits = load_habits(*reversed(wanted.projects))
-    logs = cache_folder(request.settings) / "logs"
+    packages = load_package_settings(*reversed(wanted.projects))
+    logs = cache_folder(request.settings.cache_root) / "logs"
     progress = Progress(logs, arguments.verbosity, shows_plans=for_wheel)
     with scratch_folder() as scratch, progress.shown():
         isolated = not arguments.no_isolation
         yield Workspace(
             request,
             config,
-            habits,
+            request.environ,
+            packages,
             progress,
             scratch,
             isolated,
-            extensions={*habits},
+            extensions={*packages},
+            rebuilds=getattr(arguments, "rebuild", False),
             installs=not for_wheel,
         )
 
 
-def using_indexes(workspace: Workspace, wanted: Wanted) -> contextlib.AbstractContextManager[None]:
-    """Set pip's index variables from uv's settings and the requirements files, within a block."""
+def add_indexes(workspace: Workspace, wanted: Wanted) -> None:
+    """Give the workspace pip's index variables for uv's settings and the requirements files."""
     prefix = Path(workspace.python.executable).parents[1]
-    return patched_environ(index_variables(wanted.projects[0], prefix, wanted.index_options))
+    variables = index_variables(wanted.projects[0], prefix, wanted.index_options)
+    workspace.environ = {**workspace.environ, **variables}

@@ -15,19 +15,15 @@ from .._util.log import PREFIX
 from ..builder.request import Request
 from ..install.apply.installation import Installation
 from ..install.outcome import BUILT, FAILED, Outcome, table
-from ..install.resolve.pip import Pip
-from ..install.resolve.resolution import Resolution
 from ..install.sources.package import Package
 from ..install.sources.requirements_file import Wanted
 from ..install.sources.sdist import unpack_sdist
 from ..install.sources.source import Source
 from ..install.wheels import checks
-from ..install.wheels.get_wheel import build_uncached
+from ..install.wheels.package_build import PackageBuild
 from ..install.workspace import Workspace
-from ..probe.frontend import this_process
 from ..spec.pyproject import Project, load_project
-from ..spec.settings import load_settings
-from .stack_options import add_isolation, add_sources, open_workspace, read_sources, using_indexes
+from .stack_options import add_indexes, add_isolation, add_sources, open_workspace, read_sources
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -46,11 +42,10 @@ def run(arguments: argparse.Namespace) -> int:
             "nothing to build. Name sources or -r FILE, as in: torch-ext-build wheel ."
         )
     here = project = Project(Path.cwd(), {})
-    with contextlib.suppress(BuildError):  # it only adds pins and habits
+    with contextlib.suppress(BuildError):  # it only adds pins and package settings
         project = load_project(here.root)
     wanted = read_sources(arguments, project, names=())
-    settings = load_settings(arguments.config, os.environ, here, here.root)
-    request = Request(here, settings, this_process(), any_python=True)
+    request = Request.from_command(arguments.config, here)
     with open_workspace(arguments, request, wanted, for_wheel=True) as workspace:
         only = wanted.sources[0] if len(wanted.sources) == 1 and not arguments.requirement else None
         if only and only.path and not only.path.name.endswith(".whl"):
@@ -74,16 +69,18 @@ def run(arguments: argparse.Namespace) -> int:
 def _build_path(workspace: Workspace, source: Source, path: Path, output: Path) -> Outcome:
     """Build one folder or sdist, which needs no index and no resolving."""
     if path.is_dir():
-        package = Package(path, None, workspace.cache)
+        package = Package(path, None)
     else:
         path = Path(source.typed) if os.path.isfile(source.typed) else path  # for messages
         root = unpack_sdist(path, workspace.scratch / "source")
-        package = Package(root / source.subdirectory, root, workspace.cache, path.name)
+        package = Package(root / source.subdirectory, root, path.name)
     package.require_project(source.typed)
     outcome = Outcome(package.label, "", BUILT, source.typed)
     try:
         with workspace.progress.task(package.label, "building") as task:
-            outcome.wheel = build_uncached(workspace, package, output)
+            make_output_folder(output)
+            outcome.wheel = PackageBuild(workspace, package, is_alone=True).wheel_alone()
+            checks.deliver(outcome.wheel, output)
             task.outcome = "built"
     except BuildError as error:
         return replace(outcome, result=FAILED, reason=str(error), log=task.log)
@@ -94,9 +91,8 @@ def _build_all(workspace: Workspace, wanted: Wanted, output: Path) -> list[Outco
     make_output_folder(output)
     workspace.config = {**workspace.config, "torch.python": str(workspace.python.executable)}
     wanted.sources = [replace(source, editable=False) for source in wanted.sources]
-    with using_indexes(workspace, wanted):
-        resolution = Resolution(workspace, Pip(workspace), wanted)
-        outcomes = Installation(workspace, resolution).prepare()
+    add_indexes(workspace, wanted)
+    outcomes = Installation(workspace, wanted).prepare()
     for wheel in (each.wheel for each in outcomes if each.wheel and each.result != FAILED):
         checks.deliver(wheel, output)
     return outcomes

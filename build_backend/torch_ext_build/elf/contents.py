@@ -24,6 +24,7 @@ CUDA_LIBRARY = re.compile(
     r"lib(cuda|cudart|cublas\w*|cudnn\w*|cufft|curand|cusolver|cusparse\w*|nvrtc|nccl|nvshmem\w*"
     r"|c10_cuda|torch_cuda)[-.]"
 )
+_HIP_LIBRARY = re.compile(r"lib(amdhip64|hip\w+|roc\w+|c10_hip|torch_hip)[-.]")
 
 
 class Binaries:
@@ -78,7 +79,9 @@ class Binaries:
         abi = cxx11_abi_of({symbol for binary in binaries for symbol in binary.required})
         built_for = {**identity(torch), "cxx11_abi": torch.cxx11_abi if abi is None else abi}
         stable_abi = oldest if self.is_stable(names) else None
-        return Variant(built_for, bool(archs) or links_cuda, archs, stable_abi)
+        needed = (name for binary in binaries for name in binary.needed)
+        uses_hip = bool(torch.hip) and any(map(_HIP_LIBRARY.match, needed))
+        return Variant(built_for, bool(archs) or links_cuda, archs, stable_abi, uses_hip)
 
     def _with_dependencies(self, names: Iterable[str]) -> list[SharedObject]:
         """Return these binaries, and all of the same build that they link."""

@@ -2,11 +2,45 @@
 
 from __future__ import annotations
 
+import functools
+import json
+import os
+import sys
 from collections.abc import Callable
-from typing import Protocol
+from typing import ParamSpec, Protocol, TypeVar
 
-from .._util.errors import handle_build_errors
+from .._util.errors import BuildError, expected_failures
+from .._util.log import PREFIX, Sink, logging_to
+from .._util.redact import redact
+from ..launcher import JOURNAL_VARIABLE, journal
 from ..spec import ConfigSettings
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _ToOuterBuild(Sink):
+    """Passes messages to the command that has called this hook."""
+
+    def message(self, text: str, *, important: bool) -> None:
+        journal.record("message", json.dumps([text, important]))
+
+
+def handle_build_errors(hook: Callable[P, R]) -> Callable[P, R]:
+    """Turn a BuildError into one message and exit status 1. Bugs keep their traceback."""
+
+    @functools.wraps(hook)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        is_inner = JOURNAL_VARIABLE in os.environ
+        try:
+            with expected_failures(), logging_to(_ToOuterBuild() if is_inner else Sink()):
+                return hook(*args, **kwargs)
+        except BuildError as error:
+            sys.stdout.flush()
+            journal.record("error", json.dumps([str(error), error.missing_module]))
+            raise SystemExit(1 if is_inner else f"{PREFIX}error: {redact(str(error))}") from None
+
+    return wrapper
 
 
 class Build(Protocol):

@@ -47,7 +47,7 @@ class CMakeBuild:
         # scikit-build-core looks for CMake here already.
         require_cmake_and_ninja()
         hook = f"prepare_metadata_for_build_{'editable' if editable else 'wheel'}"
-        with open_session(self._request, None, writes_in_project=False) as session:
+        with open_session(self._request.spec(None), writes_in_project=False) as session:
             return str(session.call_hook(_BACKEND, hook, directory, self._config))
 
     def wheel(self, directory: str, metadata_directory: str | None, *, editable: bool) -> str:
@@ -64,22 +64,26 @@ class CMakeBuild:
         refuse_semicolon(str(project.root))
         kept = kept_build_folder(project, self._config)
 
-        def build(session: Session, plan: Plan, staging: Path) -> str:
+        def call(session: Session, folder: Path) -> str:
+            assert session.spec.plan is not None
             package = session.scratch / "TorchExt"
-            write_cmake_package(package, plan, session.build_key)
+            write_cmake_package(package, session.spec.plan, session.build_key)
             if kept:
                 session.environ["SKBUILD_BUILD_DIR"] = os.path.join(kept, session.build_key)
             config = {**self._config, "cmake.define.TorchExt_DIR": str(package)}
             hook = "build_editable" if editable else "build_wheel"
-            arguments = (str(staging), config, metadata_directory)
+            arguments = (str(folder), config, metadata_directory)
             return str(session.call_hook(_BACKEND, hook, *arguments))
 
-        return build_wheel(
-            self._request,
-            build,
-            Path(directory),
-            metadata_directory,
-            editable=editable,
-            own_cmake=True,
-            writes_in_project=bool(kept) or editable,
-        )
+        def build(plan: Plan) -> str:
+            return build_wheel(
+                self._request.spec(plan, editable=editable),
+                self._request.locator,
+                call,
+                Path(directory),
+                metadata_directory,
+                own_cmake=True,
+                writes_in_project=bool(kept) or editable,
+            )[0].name
+
+        return self._request.with_plan(build)

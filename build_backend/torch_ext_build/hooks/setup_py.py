@@ -10,7 +10,7 @@ from .._util.errors import BuildError
 from ..builder.build import build_wheel
 from ..builder.request import Request
 from ..builder.session import Session, open_session
-from ..builder.setup_py import BACKEND, OLDEST_SETUPTOOLS, build_folder, build_tools
+from ..builder.setup_py import BACKEND, OLDEST_SETUPTOOLS, build_tools, heeded_settings
 from ..probe.tools import is_satisfied, require_package, require_python_headers
 from ..spec import ConfigSettings
 from ..spec.facts import Sourced
@@ -49,17 +49,17 @@ class SetupBuild:
     def wheel(self, directory: str, metadata_directory: str | None, *, editable: bool) -> str:
         require_package("setuptools", OLDEST_SETUPTOOLS)
         require_python_headers()
+        request, hook = self._request, "build_editable" if editable else "build_wheel"
+        config = heeded_settings(self._config, OLDEST_SETUPTOOLS, editable=editable)
 
-        def build(session: Session, _plan: Plan, staging: Path) -> str:
-            hook = "build_editable" if editable else "build_wheel"
-            with build_folder(session.root, session.build_key, session.scratch) as variables:
-                session.environ |= variables
-                arguments = (str(staging), self._config, metadata_directory)
-                return str(session.call_hook(BACKEND, hook, *arguments))
+        def call(session: Session, folder: Path) -> str:
+            return str(session.call_hook(BACKEND, hook, str(folder), config, metadata_directory))
 
-        return build_wheel(
-            self._request, build, Path(directory), metadata_directory, editable=editable
-        )
+        def build(plan: Plan) -> str:
+            spec, output = request.spec(plan, editable=editable), Path(directory)
+            return build_wheel(spec, request.locator, call, output, metadata_directory)[0].name
+
+        return request.with_plan(build)
 
 
 def _call_metadata_hook(request: Request, hook: str, *arguments: object) -> Any:
@@ -67,7 +67,7 @@ def _call_metadata_hook(request: Request, hook: str, *arguments: object) -> Any:
     require_package("setuptools", OLDEST_SETUPTOOLS)
 
     def call(plan: Plan | None) -> Any:
-        with open_session(request, plan) as session:
+        with open_session(request.spec(plan)) as session:
             return session.call_hook(BACKEND, hook, *arguments)
 
     try:
@@ -76,7 +76,7 @@ def _call_metadata_hook(request: Request, hook: str, *arguments: object) -> Any:
         try:
             return call(None)
         except BuildError as error:
-            if "No module named 'torch'" not in str(error):
+            if error.missing_module != "torch":
                 raise
             raise BuildError(f"setup.py imports torch, but {no_torch}") from None
     return request.with_plan(call)

@@ -24,6 +24,7 @@ class Outcome:
     log: Path | None = None
     wheel: Path | None = None
     is_minor: bool = False  # an ordinary dependency
+    missing_module: str = ""  # for lack of which its setup.py has failed
 
 
 def table(outcomes: Iterable[Outcome], *, dry_run: bool) -> str:

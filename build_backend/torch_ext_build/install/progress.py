@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 
 from .._util.log import PREFIX, Sink, format_seconds, logging_to
 from .._util.redact import redact
-from ..builder.summary import SUMMARY_START
 
 if TYPE_CHECKING:
     import rich.progress
@@ -78,7 +77,6 @@ class Task(Sink):
         self.log: Path | None = None
         self._start = self._last_line = time.monotonic()
         self._earlier = self._done = self._total = 0
-        self._is_in_message = False
         rows = progress.rows
         self._row = rows.add_task(name, state=doing, total=1) if rows else None
         if not rows:
@@ -94,7 +92,6 @@ class Task(Sink):
         self._progress.output(lines)
         for line in lines:
             self._count(line)
-            self._pass_on_own_message(line)
         now, rows = time.monotonic(), self._progress.rows
         if rows and self._row is not None:
             rows.update(self._row, state=self._state(self._doing))
@@ -131,14 +128,6 @@ class Task(Sink):
             self._done, self._total = int(found[1]), int(found[2])
         elif not self._total and _COMPILE.match(line):
             self._earlier += 1
-
-    def _pass_on_own_message(self, line: str) -> None:
-        """Show the messages of our own backend, when it runs as the project's in a child."""
-        is_first = line.startswith(PREFIX)
-        self._is_in_message = is_first or (self._is_in_message and line[:1] == " ")
-        is_wanted = self._progress.shows_plans or line.startswith(PREFIX + SUMMARY_START)
-        if self._is_in_message and is_wanted and not self._progress.verbosity:
-            self._progress.show(line)
 
     def _write(self, lines: Sequence[str]) -> None:
         with contextlib.suppress(OSError):  # a full disk has its own message

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from ..wheel.files import installed_binaries
 from .resolve.freshness import incompatibility, installed_incompatibility
-from .sources.installed import Installed, Recipe, origin_url
+from .sources.installed import Installed, origin_url
+from .sources.receipt import Recipe
 from .sources.source import Source, parse_source
 from .workspace import Workspace
 
@@ -47,7 +48,7 @@ def find_broken(workspace: Workspace) -> list[Broken]:
 def _source_of(workspace: Workspace, installed: Installed) -> Source | str:
     """Return the source to rebuild a distribution from, or else the reason why there is none."""
     name, origin = installed.name, installed.origin
-    habits = workspace.habits.get(name)
+    listed = workspace.packages.get(name)
     if installed.text("INSTALLER").strip() in ("conda", "debian", "rpm"):
         return f"{installed.text('INSTALLER').strip()} has installed it. Update it there."
     if origin and not origin["url"].endswith(".whl"):
@@ -62,9 +63,9 @@ def _source_of(workspace: Workspace, installed: Installed) -> Source | str:
     if made_from:
         what = "some folder" if made_from == "." else made_from
         return f"its wheel was built from {what}, whose place is not known. {_NAME_IT}"
-    if origin and not habits:
+    if origin and not listed:
         return f"the source of its wheel, {origin['url']}, is not known. {_NAME_IT}"
-    if habits and habits.source:
-        return f"its commit of {habits.source} is not known. {_NAME_IT}"
+    if listed and listed.source:
+        return f"its commit of {listed.source} is not known. {_NAME_IT}"
     version = installed.version.partition("+")[0]
     return Source(f"{name}=={version}", name, specifier=f"=={version}")

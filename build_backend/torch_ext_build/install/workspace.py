@@ -1,29 +1,30 @@
-"""What the packages of one command share: the target, its torch, the habits and the cache."""
+"""What the packages of one command share: the target, its torch, its packages and the cache."""
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from .._util.cache import cache_folder
+from .._util.files import digest_of
 from ..builder.request import Request
 from ..probe.gpus import visible_gpus
+from ..probe.target import STAGE_VARIABLE
 from ..probe.torch import library_sizes, probe_torch, read_torch
 from ..spec import ConfigSettings
 from ..spec.archs import Arch
 from ..spec.facts import Interpreter, Torch
-from ..spec.packages import Habits
+from ..spec.packages import PackageSettings, builtin_package_settings
 from ..spec.variant import identity
-from ..toolkit.cache import cache_folder
 from ..wheel.audit.checks import Auditor
 from .progress import Progress
-from .sources.installed import Installed, Recipe, installed_in
-from .sources.source_tree import digest_of
+from .sources.installed import Installed, installed_in
+from .sources.receipt import Recipe
 
 _CUDA_WHEEL = re.compile(r"nvidia-.*-cu\d+")
 
@@ -32,12 +33,26 @@ _CUDA_WHEEL = re.compile(r"nvidia-.*-cu\d+")
 class Workspace:
     request: Request  # the command's own, with no project
     config: ConfigSettings  # passed to every project's build
-    habits: Mapping[str, Habits]
+    environ: Mapping[str, str]  # the user's, with the index settings
+    packages: Mapping[str, PackageSettings]
     progress: Progress
     scratch: Path
     isolated: bool
     extensions: set[str]  # the packages that are known to be built for torch
     installs: bool  # false for `wheel`, to which neither dependencies nor earlier builds matter
+    rebuilds: bool = False  # --rebuild
+    # The packages that the user has not asked to change, whose variables are therefore repeated.
+    repeated: set[str] = field(default_factory=set)
+
+    def declared_by_user(self, name: str) -> tuple[dict[str, str], list[str]]:
+        """Return the variables and options that the user's package settings add to our own."""
+        listed, ours = (
+            t.get(name, PackageSettings()) for t in (self.packages, builtin_package_settings())
+        )
+        cuda = bool(self.torch.cuda)
+        variables = listed.variables_for(cuda=cuda).items() - ours.variables_for(cuda=cuda).items()
+        options = listed.options_for(cuda=cuda)
+        return dict(variables), [] if options == ours.options_for(cuda=cuda) else options
 
     def recipe_of(self, name: str) -> Recipe:
         """Return the recipe of the installed build, which a rebuild by `install` repeats."""
@@ -76,11 +91,11 @@ class Workspace:
 
     @cached_property
     def gpus(self) -> tuple[Arch, ...]:
-        return visible_gpus(os.environ)[0] if self.torch.cuda else ()
+        return visible_gpus(self.environ)[0] if self.torch.cuda else ()
 
     @cached_property
     def installed(self) -> dict[str, Installed]:
-        return installed_in(self.python)
+        return installed_in(self.python.sys_path)
 
     @cached_property
     def protected(self) -> dict[str, str]:
@@ -99,13 +114,14 @@ class Workspace:
 
     @property
     def cache(self) -> Path:
-        return cache_folder(self.request.settings)
+        return cache_folder(self.request.settings.cache_root)
 
-    @property
+    @cached_property
     def stage(self) -> Path:
         """The staging folder. Builds and trial loads see its packages ahead of the target's."""
-        return self.scratch / "stage/site-packages"
+        (folder := self.scratch / "stage/site-packages").mkdir(parents=True)
+        return folder
 
     @property
-    def sites(self) -> list[Path]:
-        return [path for path in (self.stage, *self.python.sys_path) if "-packages" in path.name]
+    def staged_environ(self) -> dict[str, str]:
+        return {**self.environ, STAGE_VARIABLE: str(self.stage)}

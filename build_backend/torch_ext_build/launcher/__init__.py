@@ -1,4 +1,15 @@
 """The launcher, through which every compile, device link and link of a build passes.
 
-It starts once for each command, so it avoids slow imports such as re, json and typing.
+It starts once for each command, so it avoids slow imports such as re, contextlib and typing.
 """
+
+# The variables through which a build reaches its launcher.
+LAUNCHER_VARIABLE = "_TORCH_EXT_BUILD_LAUNCHER"  # the folder of this build's launcher
+SOURCE_VARIABLE = "_TORCH_EXT_BUILD_SOURCE"  # the project's root
+JOURNAL_VARIABLE = "_TORCH_EXT_BUILD_JOURNAL"
+COSTS_VARIABLE = "_TORCH_EXT_BUILD_COSTS"  # the project's file of compile costs
+REPORT_VARIABLE = "_TORCH_EXT_BUILD_REPORT"  # set if the wheel cache wants to know what is read
+NESTED_VARIABLE = "_TORCH_EXT_BUILD_NESTED"  # set for a compiler, whose children bypass the shims
+
+# These turn off a compiler cache that the project runs itself, whose hits may be stale.
+OTHER_CACHES_OFF = {"CCACHE_DISABLE": "by torch-ext-build", "SCCACHE_RECACHE": "1"}

@@ -59,12 +59,14 @@ class Command:
         self.is_nvcc = is_nvcc
         self.arguments = self.parse(words)
         self.notices: list[str] = []
+        self.error = ""  # why it must not be run
+        self.raises_standard = False  # which a source that includes nothing of torch's is spared
 
     def parse(self, words: list[str]) -> list[Argument]:
         arguments, remaining = [], iter(words)
         for word in remaining:
             option, equals, value = word.partition("=")
-            joined = next((name for name in _JOINED if word.startswith(name)), None)
+            joined = word.startswith(_JOINED) and next(filter(word.startswith, _JOINED))
             has_value = word in _NAMES and (self.is_nvcc or word != "-t")
             if has_value and (following := next(remaining, None)) is not None:
                 arguments.append(Argument(_NAMES[word], following, [word, following]))
@@ -86,12 +88,12 @@ class Command:
     def values(self, *names: str) -> list[str]:
         return [argument.value for argument in self.find(*names)]
 
-    def copy(self) -> Command:
-        return Command(self.words, is_nvcc=self.is_nvcc)
+    def switches(self, *values: str) -> list[Argument]:
+        return [argument for argument in self.find("switch") if argument.value in values]
 
     def has(self, *switches: str) -> bool:
         """Whether any of these switches is present."""
-        return any(switch in switches for switch in self.values("switch"))
+        return bool(self.switches(*switches))
 
     def append(self, *words: str) -> None:
         self.arguments += self.parse(list(words))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 
-from . import depfile, journal, process
+from . import REPORT_VARIABLE, depfile, journal, process
+from .inputs import Inputs, inputs_of
 from .invocation import Invocation
 from .job import Job, is_local
 
@@ -13,76 +14,102 @@ if TYPE_CHECKING:
     from .headers.prelude import HeaderChoice
     from .rules import Rules
 
+_FEWEST_PEERS = 4  # precompiling costs as much as it saves on three sources
 
-def run(call: Invocation, rules: Rules) -> int:
-    """Run a compile or a link, and return its exit status."""
+
+def run(call: Invocation, rules: Rules, inputs: Inputs | None) -> process.Outcome:
+    """Run a compile or a link. `inputs` are its own, if they have been read already."""
     command, cache = call.command, rules["compiler_cache"]
-    if command.links:
-        return run_compiler(call, None, rules, how="linked")
     is_plain = (
-        len(command.sources) == 1
+        not command.links
+        and len(command.sources) == 1
         and not command.output.startswith("/dev/")
         and command.output not in ("", "-")
         and depfile.named_by(command) is not None
     )
-    if cache and not (is_plain and os.path.basename(cache) == "ccache"):
-        return _through_any_cache(cache, call, rules)
-    choice = None
-    if is_plain and rules["precompiled_root"] and _kind(call, rules) == "torch":
-        from .headers.precompiled import choose
+    is_reported = REPORT_VARIABLE in os.environ
+    if command.sources and not inputs and (is_reported or (cache and is_plain)):
+        inputs = inputs_of(call)
+    choice = _choose_header(call, rules) if is_plain else None
+    if command.links:
+        outcome = _link(call, is_reported=is_reported)
+    elif cache and is_plain and inputs:
+        outcome = _through_cache(cache, call, inputs, choice, rules)
+    else:
+        outcome = _compile(call, choice, rules)
+    if is_reported and not outcome.status:
+        _report_inputs(call, inputs)
+    return outcome
 
-        choice = choose(call, rules)
-    if not cache:
-        return run_compiler(call, choice, rules)
-    from . import ccache
 
-    return ccache.compile_through(cache, call, choice, rules)
+def _choose_header(call: Invocation, rules: Rules) -> HeaderChoice | None:
+    if not rules["precompiles_headers"] or _kind(call, rules) != "torch":
+        return None
+    from .headers.peers import peers_of
+
+    if len(peers := peers_of(call.command)) < _FEWEST_PEERS:
+        return None
+    from .headers.precompiled import choose
+
+    return choose(call, peers, _FEWEST_PEERS, rules)
 
 
-def run_compiler(
-    call: Invocation, choice: HeaderChoice | None, rules: Rules, how: str = "compiled"
-) -> int:
-    """Run the compiler with no cache, and return its exit status.
+def _through_cache(
+    cache: str, call: Invocation, inputs: Inputs, choice: HeaderChoice | None, rules: Rules
+) -> process.Outcome:
+    from . import compiler_cache, object_key
 
-    `how` is the word for this job in the build's summary.
-    """
+    def compile_it() -> process.Outcome:
+        return _compile(call.under(rules["compile_prefix"]), choice, rules)
+
+    if inputs.hides_files or not object_key.is_understood(call):
+        return compile_it()
+    try:
+        key = object_key.key_of(call, inputs, choice and choice[0], rules)
+    except OSError:
+        return compile_it()
+    if os.path.basename(cache) == "sccache":
+        return compiler_cache.through_sccache(
+            cache, call, key, lambda c: _compile(c, choice, rules)
+        )
+    outcome, is_hit = compiler_cache.through_ccache(cache, call, inputs, key, compile_it)
+    if is_hit:
+        depfile.write_for(call.command, inputs.files)
+        Job(call, "other").report("hit", outcome)
+    return outcome
+
+
+def _compile(call: Invocation, choice: HeaderChoice | None, rules: Rules) -> process.Outcome:
     job, outcome = Job(call, _kind(call, rules)), None
     if choice and is_local(call):
         from .headers.precompiled import compile_with_header
 
         outcome = compile_with_header(call, choice, rules)
-        how += "+header" if outcome else ""
-    outcome = outcome or job.run()
-    job.report(how, outcome)
-    return outcome.show()
+    how = "compiled+header" if outcome else "compiled"
+    job.report(how, outcome := outcome or job.run())
+    return outcome
 
 
-def without_cache(
-    cache: str,
-    failure: process.Outcome,
-    call: Invocation,
-    choice: HeaderChoice | None,
-    rules: Rules,
-) -> int:
-    """Compile again after the cache program has failed, and warn if the compiler itself works."""
-    if not (status := run_compiler(call, choice, rules)):
-        cause = os.fsdecode(failure.messages).strip().partition("\n")[0] or "no message"
-        journal.record("notice", f"warning: compiling without {cache}, which failed: {cause}")
-    return status
+def _link(call: Invocation, *, is_reported: bool) -> process.Outcome:
+    job = Job(call.changed([], "-Xlinker", "--trace") if is_reported else call, "other")
+    job.report("linked", outcome := job.run())
+    if is_reported:
+        # Linkers write a member as ARCHIVE(MEMBER), (ARCHIVE)MEMBER or -lNAME (ARCHIVE).
+        parts = os.fsdecode(outcome.output).replace("(", "\n").replace(")", "\n").split("\n")
+        journal.record("read", *map(os.path.realpath, filter(os.path.isfile, set(parts))))
+        outcome.output = b""
+    return outcome
 
 
-def _through_any_cache(cache: str, call: Invocation, rules: Rules) -> int:
-    """Compile with the cache program as a plain prefix: for sccache, or an unusual command."""
-    if cache.endswith("sccache") and "TMPDIR" in os.environ:
-        # Its server would outlive the build's own temporary folder.
-        os.environ["TMPDIR"] = os.environ["TMPDIR"].partition("/torch-ext-build-")[0]
-    job = Job(Invocation([cache, *call.program], call.command, call.given), _kind(call, rules))
-    outcome = job.run()
-    # sccache runs nvcc's steps itself, so its own faults can look like the compiler's.
-    if outcome.status and not outcome.was_killed:
-        return without_cache(cache, outcome, call, None, rules)
-    job.report("compiled", outcome)
-    return outcome.show()
+def _report_inputs(call: Invocation, inputs: Inputs | None) -> None:
+    """Tell the wheel cache which files and folders a command has read and searched."""
+    command = call.command
+    if command.sources and (not inputs or inputs.hides_files):
+        journal.record("unknown", f"what {command.sources[0]} reads is not known")
+    journal.record("read", *map(os.path.realpath, inputs.files if inputs else ()))
+    included = command.values("-I", "-isystem", "-iquote", "-idirafter")
+    journal.record("included", *map(os.path.abspath, included))
+    journal.record("searched", *map(os.path.abspath, command.values("-L")))
 
 
 def _kind(call: Invocation, rules: Rules) -> str:

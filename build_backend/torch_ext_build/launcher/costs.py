@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 
-from . import table
+from . import COSTS_VARIABLE, SOURCE_VARIABLE
 from .command import is_inside
-from .main import SOURCE_VARIABLE
+from .files import read_text
 from .memory import GIB
 
-COSTS_VARIABLE = "_TORCH_EXT_BUILD_COSTS"  # the project's file in the cache
-_HEADING = "costs 1\tname\tkind\tbytes for each thread\tseconds"
 # Bytes and seconds for a file of a project that has not been built here.
 _GUESSES = {
     "cuda": (3 * GIB, 100),
     "torch": (2 * GIB, 40),
-    "header": (5 * GIB // 2, 100_000),  # first in the queue, as other files wait for it
+    "header": (5 * GIB // 2, 60),
     "other": (GIB // 2, 5),
 }
 _ENOUGH_SIBLINGS = 3
-_MOST_ROWS = 5000
 
 
 def name_of(path: str) -> str:
@@ -31,14 +27,16 @@ def name_of(path: str) -> str:
 
 
 class Costs:
+    """A project's file of costs, with lines of name, kind, bytes for each thread and seconds."""
+
     def __init__(self) -> None:
         self._path = os.environ.get(COSTS_VARIABLE, "")
-        with table.edited(self._path, _HEADING) as rows:
-            self._known = {
-                (name, kind): (int(peak), int(seconds))
-                for name, kind, peak, seconds in rows
-                if peak.isdecimal() and seconds.isdecimal()
-            }
+        rows = (line.split("\t") for line in read_text(self._path).split("\n")[:-1])
+        self._known = {
+            (row[0], row[1]): (int(row[2]), int(row[3]))
+            for row in rows
+            if len(row) == 4 and row[2].isdecimal() and row[3].isdecimal()
+        }
 
     def measured(self, name: str, kind: str) -> tuple[int, int] | None:
         return self._known.get((name, kind))
@@ -52,9 +50,13 @@ class Costs:
         return max(siblings)[0] if len(siblings) >= _ENOUGH_SIBLINGS else peak, seconds
 
     def store(self, name: str, kind: str, peak: int, seconds: float) -> None:
-        """Store what a compile has cost."""
-        with contextlib.suppress(OSError):
+        """Add a compile's cost, unless it is about the known one. A later line wins."""
+        known = self.measured(name, kind)
+        if known and abs(peak - known[0]) < peak / 20 and abs(seconds - known[1]) < seconds / 2 + 1:
+            return
+        try:
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
-        with table.edited(self._path, _HEADING) as rows:
-            others = [row for row in rows[-_MOST_ROWS:] if row[:2] != [name, kind]]
-            rows[:] = [*others, [name, kind, str(peak), str(round(seconds))]]
+            with open(self._path, "ab", buffering=0) as file:
+                file.write(os.fsencode(f"{name}\t{kind}\t{peak}\t{round(seconds)}\n"))
+        except OSError:
+            pass  # costs only speed a build up

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 
-from .command import Command
+from .command import Argument, Command
+from .files import read_text, write_atomically
 
-DEPFILE_FLAGS = (
+_FLAGS = (
     *("-MD", "--generate-dependencies-with-compile"),
     *("-MMD", "--generate-nonsystem-dependencies-with-compile"),
 )
@@ -15,26 +16,31 @@ DEPFILE_FLAGS = (
 def named_by(command: Command) -> str | None:
     """Return a compile's dependency file: "" if it asks for none, and None if that is unclear."""
     for switch in command.values("switch", "-Xcompiler", "other"):
-        if (switch.startswith("-M") or ",-M" in switch) and switch not in (*DEPFILE_FLAGS, "-MP"):
+        if (switch.startswith("-M") or ",-M" in switch) and switch not in (*_FLAGS, "-MP"):
             return None
     paths = command.values("-MF")
-    if len(paths) > 1 or bool(paths) != command.has(*DEPFILE_FLAGS) or "-" in paths:
+    if len(paths) > 1 or bool(paths) != command.has(*_FLAGS) or "-" in paths:
         return None
     return None if "DEPENDENCIES_OUTPUT" in os.environ else "".join(paths)
 
 
-class Depfile:
-    def __init__(self, path: str) -> None:
-        with open(path, "rb") as file:
-            rule, _, rest = os.fsdecode(file.read()).replace("\\\n", " ").partition("\n")
-        self._targets, _, listed = rule.partition(": ")
-        self._has_empty_rules = bool(rest.strip())  # -MP
-        words = listed.replace("\\ ", "\0").replace("\\#", "#").replace("$$", "$").split()
-        self.files = [word.replace("\0", " ") for word in words]
+def options_in(command: Command) -> list[Argument]:
+    return [*command.find("-MF", "-MT"), *command.switches("-MP", *_FLAGS)]
 
-    def write(self, path: str) -> None:
-        words = [f.replace("$", "$$").replace("#", "\\#").replace(" ", "\\ ") for f in self.files]
-        empty_rules = [f"{word}:" for word in words[1:] if self._has_empty_rules]
-        lines = [" \\\n ".join([f"{self._targets}:", *words]), *empty_rules, ""]
-        with open(path, "wb") as file:
-            file.write(os.fsencode("\n".join(lines)))
+
+def read(path: str) -> list[str]:
+    listed = read_text(path).replace("\\\n", " ").partition("\n")[0].partition(": ")[2]
+    words = listed.replace("\\ ", "\0").replace("\\#", "#").replace("$$", "$").split()
+    return [word.replace("\0", " ") for word in words]
+
+
+def write_for(command: Command, files: list[str]) -> None:
+    """Write the dependency file that a compile asks for, if any. The first file is its source."""
+    if path := named_by(command):
+        output, *words = (
+            name.replace("$", "$$").replace("#", "\\#").replace(" ", "\\ ")
+            for name in (command.output, *dict.fromkeys(files))
+        )
+        rule = " \\\n ".join([" ".join(command.values("-MT") or [output]) + ":", *words])
+        empty_rules = [f"{word}:" for word in words[1:]] if command.has("-MP") else []
+        write_atomically(path, "\n".join([rule, *empty_rules, ""]))

@@ -4,30 +4,42 @@ from __future__ import annotations
 
 import os
 
-from .command import Command
-from .memory_file import open_memory_file
+from .command import Argument, Command
+from .files import scratch, which, write_atomically
 
 _DEEPEST_RESPONSE_FILE = 16
 _LONGEST_COMMAND = 100_000  # bytes; Linux always allows 128 KiB
 
 
 class Invocation:
-    """A compiler and its command.
+    """A compiler, its command and its environment."""
 
-    `given` holds the original words, response files included, if the rules have changed nothing.
-    """
+    def __init__(self, program: list[str], command: Command, environ: dict[str, str]) -> None:
+        self.program, self.command, self.environ = program, command, environ
+        self.given: list[str] = []  # the original words, if the rules have changed nothing
 
-    def __init__(
-        self, program: list[str], command: Command, given: list[str] | None = None
-    ) -> None:
-        self.program, self.command, self.given = program, command, given
+    def changed(self, without: list[Argument], *words: str) -> Invocation:
+        """Return a copy that lacks some arguments, and ends with more."""
+        kept = [w for each in self.command.arguments if each not in without for w in each.words]
+        command = Command([*kept, *words], is_nvcc=self.command.is_nvcc)
+        return Invocation(self.program, command, self.environ)
+
+    def under(self, prefix: list[str], environ: dict[str, str] | None = None) -> Invocation:
+        """Return a copy that is run by another program, such as distcc."""
+        return Invocation([*prefix, *self.program], self.command, environ or self.environ)
+
+    @property
+    def is_long(self) -> bool:
+        """Whether its words must go into a response file."""
+        return not self.given and sum(len(w) + 1 for w in self.command.words) > _LONGEST_COMMAND
 
     def argv(self) -> list[str]:
-        """Return the words to execute. A command that is too long goes into a response file."""
-        words = self.command.words
-        if not self.given and sum(len(word) + 1 for word in words) > _LONGEST_COMMAND:
-            words = _as_response_file(words, is_nvcc=self.command.is_nvcc)
-        return [*self.program, *(self.given or words)]
+        words = self.given or self.command.words
+        if self.is_long:
+            quoted = ('"' + w.replace("\\", "\\\\").replace('"', '\\"') + '"\n' for w in words)
+            write_atomically(path := f"{scratch()}/arguments", "".join(quoted))
+            words = ["--options-file", path] if self.command.is_nvcc else [f"@{path}"]
+        return [which(self.program[0], self.environ.get("PATH", "")), *self.program[1:], *words]
 
 
 def expand_response_files(words: list[str], depth: int = 0) -> list[str]:
@@ -57,22 +69,3 @@ def _words_in(path: str) -> list[str]:
 
     with open(path, "rb") as file:
         return shlex.split(os.fsdecode(file.read()))
-
-
-def _as_response_file(words: list[str], *, is_nvcc: bool) -> list[str]:
-    """Move the words into a file in memory, which is gone when the compiler ends."""
-    quoted = ('"' + word.replace("\\", "\\\\").replace('"', '\\"') + '"\n' for word in words)
-    descriptor = open_memory_file("arguments", inheritable=True)
-    with open(descriptor, "wb", closefd=False) as file:
-        file.write(os.fsencode("".join(quoted)))
-    path = f"/proc/{os.getpid()}/fd/{descriptor}"
-    return ["--options-file", path] if is_nvcc else [f"@{path}"]
-
-
-def exec_compiler(argv: list[str], environ: dict[str, str] | None = None) -> None:
-    """Replace this process with a compiler."""
-    try:
-        os.execvpe(argv[0], argv, os.environ if environ is None else environ)
-    except OSError as error:
-        os.write(2, os.fsencode(f"{argv[0]}: error: cannot run this compiler: {error.strerror}\n"))
-    os._exit(1)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 
 from . import journal, process
-from .command import Command
+from .admission import Reservation
+from .command import Argument, Command
 from .costs import Costs, name_of
 from .invocation import Invocation
-from .ledger import Ledger
 from .memory import GIB, Memory, gibibytes
 
 _DISTRIBUTORS = ("distcc", "icecc")
@@ -29,20 +29,20 @@ class Job:
         or if the kernel has killed it, it runs once more alone and with one thread.
         """
         call, costs, memory = self._call, Costs(), Memory()
-        ledger, threads = Ledger(memory), threads_of(call.command)
-        peak, seconds = costs.expected(self.name, self._kind)
+        threads, peak = threads_of(call.command), costs.expected(self.name, self._kind)[0]
         need = _CLIENT_BYTES if is_distributed(call) else peak * threads * 11 // 10
         attempt, alone = 0, False
+        _raise_oom_score()
         while True:
-            with ledger.admitted(need, seconds, alone=alone):
-                room = memory.available()
-                outcome = process.run(call.argv(), ledger=ledger)
+            reservation, room = Reservation(memory, need, alone=alone), memory.available()
+            outcome = process.run(call.argv(), call.environ, reservation)
+            reservation.release()
             if alone or not (outcome.status and (outcome.was_preempted or outcome.was_killed)):
                 break
             attempt, need = attempt + 1, max(need, outcome.peak * 3 // 2)
             if alone := attempt > 1 or not outcome.was_preempted:
                 journal.record("notice", f"{self.name} ran out of memory: trying it again alone")
-                call, threads = _with_one_thread(call), 1
+                call, threads = call.changed(_thread_options(call.command)), 1
         if outcome.was_killed:
             known = costs.measured(self.name, self._kind)
             outcome.messages = self._out_of_memory_error(outcome, room, known) + outcome.messages
@@ -84,18 +84,20 @@ def threads_of(command: Command) -> int:
     """Return how many compilers nvcc runs at once: at most one for each architecture."""
     if not command.compiles_cuda:
         return 1
-    asked = [*command.values("--threads"), *_joined_threads(command)][-1:]
+    asked = [option.value.removeprefix("-t") for option in _thread_options(command)][-1:]
     count = int(asked[0]) if asked and asked[0].isdecimal() else 1
     return max(1, min(count or len(os.sched_getaffinity(0)), len(command.find("-gencode"))))
 
 
-def _joined_threads(command: Command) -> list[str]:
-    return [s[2:] for s in command.values("switch") if s[:2] == "-t" and s[2:].isdecimal()]
+def _thread_options(command: Command) -> list[Argument]:
+    joined = [a for a in command.find("switch") if a.value.removeprefix("-t").isdecimal()]
+    return [*command.find("--threads"), *joined]
 
 
-def _with_one_thread(call: Invocation) -> Invocation:
-    if threads_of(call.command) == 1:
-        return call
-    command, joined = call.command.copy(), [f"-t{n}" for n in _joined_threads(call.command)]
-    command.remove([a for a in command.arguments if a.name == "--threads" or a.value in joined])
-    return Invocation(call.program, command)
+def _raise_oom_score() -> None:
+    """Make the OOM killer pick the compiler, which can be retried, before the build itself."""
+    try:
+        with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+            file.write(b"1000")
+    except OSError:
+        pass

@@ -5,23 +5,20 @@ from __future__ import annotations
 import os
 import sys
 
-from . import fatbin, journal
+from . import LAUNCHER_VARIABLE, NESTED_VARIABLE, SOURCE_VARIABLE, compiling, journal, process
 from .command import Command, is_inside
-from .invocation import Invocation, exec_compiler, expand_response_files
+from .fatbin import Code, codes_in
+from .files import read_text, remove_scratch
+from .inputs import Inputs, inputs_of
+from .invocation import Invocation, expand_response_files
 from .rewrite import rewrite
 from .rewrite.headers import TARGET_VERSION_MACRO
-from .rewrite.libraries import links_torch
+from .rewrite.libraries import VERSION_HEADERS, links_torch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .rules import Rules
 
-LAUNCHER_VARIABLE = "_TORCH_EXT_BUILD_LAUNCHER"  # the folder of this build's launcher
-SOURCE_VARIABLE = "_TORCH_EXT_BUILD_SOURCE"
-# Set for ccache: the descriptor of a file that describes the real compile.
-MISS_VARIABLE = "_TORCH_EXT_BUILD_MISS"
-CACHE_KEY_VARIABLES = ("CCACHE_EXTRAFILES", "SCCACHE_EXTRAFILES")
-_NESTED_VARIABLE = "_TORCH_EXT_BUILD_NESTED"
 _CMAKE_PROBE_FOLDERS = ("/CompilerIdC", "/CMakeFiles/CMakeScratch", "/CMakeFiles/CMakeTmp")
 
 
@@ -39,22 +36,72 @@ class Disk:
     def link_target(self, path: str) -> str:
         return os.readlink(path) if os.path.islink(path) else path
 
-    def device_code(self, path: str) -> set[fatbin.Code]:
-        if not os.path.isfile(path):
-            return set()  # the linker will say so
-        with open(path, "rb") as file:
-            data = file.read()
-        return fatbin.codes_in(data, 0, len(data))
+    def text(self, path: str) -> str:
+        return read_text(path) if os.path.isfile(path) else ""
+
+    def device_code(self, path: str) -> set[Code]:
+        data = os.fsencode(self.text(path))
+        return codes_in(data, 0, len(data))
 
 
-def _unset_launcher(rules: Rules) -> None:
-    """Take the launcher out of the environment, so that the compiler's children bypass it."""
-    os.environ[_NESTED_VARIABLE] = "1"
-    os.environ.pop(LAUNCHER_VARIABLE, None)
-    for name in ("PATH", *CACHE_KEY_VARIABLES):
-        entries = os.environ.pop(name, "").split(":")
-        if kept := ":".join(e for e in entries if not is_inside(e, rules["shim_root"])):
-            os.environ[name] = kept
+def main(rules: Rules) -> None:
+    """Rewrite and run one command. This never returns.
+
+    The arguments are a count, that many words that name the compiler, and the compiler's arguments.
+    """
+    count, *words = sys.argv[1:]
+    process.forward_signals()
+    try:
+        outcome = _launch(rules, words[: int(count)], words[int(count) :])
+    except OSError as error:
+        outcome = process.Outcome(1, os.fsencode(f"{words[0]}: error: cannot run it: {error}\n"))
+    finally:
+        remove_scratch()
+    for stream, data in ((sys.stdout, outcome.output), (sys.stderr, outcome.messages)):
+        stream.buffer.write(data)
+        stream.flush()
+    os._exit(outcome.status if outcome.status >= 0 else 128 - outcome.status)
+
+
+def _launch(rules: Rules, program: list[str], given: list[str]) -> process.Outcome:
+    is_probe = any(name in os.getcwd() for name in _CMAKE_PROBE_FOLDERS)
+    is_nvcc = os.path.basename(program[0]) == "nvcc"
+    if is_nvcc and (cuda := rules["cuda"]):
+        program = [cuda["nvcc"]]
+        rules = {**rules, "cuda": {**cuda, "was_guessed": bool(journal.read("guessed-gpu"))}}
+    rules, words = _for_probe(rules) if is_probe else rules, expand_response_files(given)
+    call = Invocation(program, rewrite(rules, words, Disk(), is_nvcc=is_nvcc), _environment())
+    is_job, inputs = not is_probe and _is_job(call.command), None
+    if is_job and call.command.raises_standard and not _names_torch(call.command):
+        inputs = inputs_of(call)
+        if inputs and not _reads_torch(inputs, rules):
+            call.command = rewrite({**rules, "standard": 0}, words, Disk(), is_nvcc=is_nvcc)
+            inputs = None
+    command = call.command
+    if command.error:
+        return process.Outcome(1, os.fsencode(f"{command.sources[0]}: error: {command.error}\n"))
+    call.given = given if command.words == words else []
+    if not is_probe:
+        _report(command)
+    if not (is_job or call.is_long):
+        process.replace_self(call.argv(), call.environ)
+    if not is_job:
+        return process.run(call.argv(), call.environ)
+    if os.isatty(2) and not is_nvcc and os.environ.get("TERM") != "dumb":
+        # The compiler's messages pass through a pipe, where it would not colour them.
+        command.insert_before(command.arguments[0], "-fdiagnostics-color=always")
+    if (outcome := compiling.run(call, rules, inputs)).status:
+        _report_failure(command, outcome)
+    return outcome
+
+
+def _environment() -> dict[str, str]:
+    """Return the compiler's environment, in which its children bypass the launcher."""
+    environ = {name: value for name, value in os.environ.items() if name != LAUNCHER_VARIABLE}
+    entries = environ.get("PATH", "").split(":")
+    path = ":".join(entry for entry in entries if not os.path.exists(f"{entry}/../on-miss"))
+    # In another language, gcc's report of a killed compile would not be recognised.
+    return {**environ, NESTED_VARIABLE: "1", "PATH": path, "LANGUAGE": "en"}
 
 
 def _for_probe(rules: Rules) -> Rules:
@@ -63,57 +110,8 @@ def _for_probe(rules: Rules) -> Rules:
         return rules
     # CMake links CUDA targets with the host compiler that it sees here, so let it see the shim.
     host = os.environ.get("CUDAHOSTCXX", cuda["host_compiler"])
-    cuda = {**cuda, "archs": cuda["archs"][:1], "overrides_project": False, "host_compiler": host}
-    return {**rules, "cuda": cuda}
-
-
-def _report(command: Command) -> None:
-    """Record a command's notices, outputs and inputs in the journal."""
-    for notice in command.notices:
-        journal.record("notice", notice)
-    if command.makes_object or command.links:
-        journal.record("compiled", "")
-    if command.links and links_torch(command):
-        journal.record("module", os.path.basename(command.output))
-    for macro in command.values("-D"):
-        if macro.startswith(f"{TARGET_VERSION_MACRO}="):
-            journal.record("stable", macro.partition("=")[2])
-    if Disk.source_root:
-        _report_inputs(command, Disk.source_root)
-
-
-def _report_inputs(command: Command, root: str) -> None:
-    """Record the include folders and libraries outside the project, for the wheel cache."""
-    folders = [*command.values("-I", "-isystem"), *map(os.path.dirname, command.sources)]
-    files = [
-        os.path.join(folder, f"lib{name}{suffix}")
-        for folder in command.values("-L")
-        for name in command.values("-l")
-        for suffix in (".so", ".a")
-    ]
-    if any(word.endswith(("-march=native", "-mcpu=native")) for word in command.words):
-        files.append("/proc/cpuinfo")
-    for kind, paths in (("folder", folders), ("file", [*files, *command.values("input")])):
-        for path in dict.fromkeys(map(os.path.abspath, paths)):
-            if not is_inside(path, root) and os.path.exists(path):
-                journal.record(kind, path)
-
-
-def _is_probe() -> bool:
-    """Whether CMake is testing the compiler, as against building the project."""
-    return any(name in os.getcwd() for name in _CMAKE_PROBE_FOLDERS)
-
-
-def _rewritten(rules: Rules, program: list[str], given: list[str]) -> Invocation:
-    """Return a command as the rules rewrite it, and record it in the journal."""
-    is_nvcc = os.path.basename(program[0]) == "nvcc"
-    if is_nvcc and rules["cuda"]:
-        program = [rules["cuda"]["nvcc"]]
-    words = expand_response_files(given)
-    command = rewrite(_for_probe(rules) if _is_probe() else rules, words, Disk(), is_nvcc=is_nvcc)
-    if not _is_probe():
-        _report(command)
-    return Invocation(program, command, given if command.words == words else None)
+    cuda = {**cuda, "archs": cuda["archs"][:1], "host_compiler": host}
+    return {**rules, "cuda": {**cuda, "overrides_project": False, "was_guessed": False}}
 
 
 def _is_job(command: Command) -> bool:
@@ -123,26 +121,44 @@ def _is_job(command: Command) -> bool:
     return (compiles or (command.links and bool(command.output))) and reads_files
 
 
-def main(rules: Rules) -> None:
-    """Rewrite and run one command. This never returns.
+def _names_torch(command: Command) -> bool:
+    """Whether a source plainly includes torch, which saves asking the preprocessor."""
+    text = "\n" + read_text(command.sources[0])
+    return any(f"\n#include <{name}/" in text for name in ("torch", "ATen", "c10"))
 
-    The arguments are a count, that many words that name the compiler, and the compiler's arguments.
-    """
-    count, *words = sys.argv[1:]
-    if MISS_VARIABLE in os.environ:
-        from . import ccache, process
 
-        process.exit_like(ccache.on_miss(rules))
-    is_nested = _NESTED_VARIABLE in os.environ
-    _unset_launcher(rules)
-    if is_nested:
-        exec_compiler(words)
-    call = _rewritten(rules, words[: int(count)], words[int(count) :])
-    if _is_probe() or not _is_job(call.command):
-        exec_compiler(call.argv())
-    from . import compiling, process
+def _reads_torch(inputs: Inputs, rules: Rules) -> bool:
+    folders = {os.path.realpath(folder) for folder in set(map(os.path.dirname, inputs.files))}
+    roots = [f"{rules['torch_root']}/include/{name}" for name in ("", "ATen", "c10", "torch")]
+    return any(is_inside(f, root) for root in map(os.path.realpath, roots) for f in folders)
 
-    if os.isatty(2) and not call.command.is_nvcc and os.environ.get("TERM") != "dumb":
-        # The compiler's messages pass through a file, where it would not colour them.
-        call.command.insert_before(call.command.arguments[0], "-fdiagnostics-color=always")
-    process.exit_like(compiling.run(call, rules))
+
+def _report(command: Command) -> None:
+    """Record in the journal what the backend must know of a command."""
+    if command.notices:
+        journal.record("notice", *command.notices)
+    if command.compiles_cuda:
+        journal.record("kernels", *command.sources)
+    if command.links and command.has("-shared", "--shared"):
+        journal.record("linked", os.path.basename(command.output))
+    if command.links and links_torch(command):
+        journal.record("module", os.path.basename(command.output))
+    for macro in command.values("-D"):
+        if macro.startswith(f"{TARGET_VERSION_MACRO}="):
+            journal.record("stable", macro.partition("=")[2])
+    if command.sources:
+        first, last = (os.environ.get(n, "").split(":") for n in ("CPATH", "CPLUS_INCLUDE_PATH"))
+        folders = [*command.values("-I"), *first, *command.values("-isystem"), *last]
+        for header in VERSION_HEADERS.values():
+            paths = (f"{folder}/{header}" for folder in folders if folder)
+            if path := next(filter(os.path.exists, paths), None):
+                journal.record("version-header", os.path.realpath(path))
+
+
+def _report_failure(command: Command, outcome: process.Outcome) -> None:
+    """Record a failed command's file and first error, as the project may go on without it."""
+    lines = os.fsdecode(outcome.messages).splitlines() or ["no message"]
+    signs = ("error", "undefined reference", "cannot find")
+    error = next((line for line in lines if any(sign in line for sign in signs)), lines[-1])
+    subject = command.sources[0] if command.sources else os.path.dirname(command.output)
+    journal.record("failed", f"{os.path.abspath(subject)}\t{error}")

@@ -74,17 +74,6 @@ def resident_bytes(pid: int) -> int:
     return sum(each[1] - each[2] for each in pages if each) * os.sysconf("SC_PAGE_SIZE")
 
 
-def start_time_of(pid: int) -> str | None:
-    """Return a process's start time, or None if it is dead or stopped. It detects a reused PID."""
-    fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
-    return fields[19] if fields and fields[0] not in "ZT" else None
-
-
-def oom_kill_count() -> int:
-    """Return how many processes the kernel's OOM killer has killed since boot."""
-    return _fields("/proc/vmstat").get("oom_kill", 0)
-
-
 def gibibytes(size: int) -> str:
     return f"{size / GIB:.1f} GiB"
 

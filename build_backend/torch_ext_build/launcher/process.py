@@ -1,21 +1,23 @@
-"""Runs one program as a child: measures it, captures its stderr, and forwards signals to it."""
+"""Runs one program as a child: measures it, captures its output, and forwards signals to it."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import signal
-import sys
+import select
 
-from .invocation import exec_compiler
-from .memory import oom_kill_count, process_tree, resident_bytes
-from .memory_file import open_memory_file
+from .memory import process_tree, resident_bytes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .ledger import Ledger
+    import signal
+    from typing import NoReturn
+
+    from .admission import Reservation
+else:
+    import _signal as signal  # the same, without the slow import of enum
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _QUICKEST_TICK, _SLOWEST_TICK = 0.1, 1.0
 _SMALL = 32 << 20  # stopping a job of this size would free nothing
 # What gcc, clang, nvcc and the shell say when memory has run out.
@@ -24,91 +26,119 @@ _OUT_OF_MEMORY = (
     *(b"died due to signal 9", b"terminated with signal 9", b"\nKilled\n"),
     *(b"virtual memory exhausted", b"out of memory allocating", b"LLVM ERROR: out of memory"),
 )
+_children: list[int] = []
 
 
 class Outcome:
     """How a child has ended, and what it has cost."""
 
-    def __init__(self) -> None:
-        self.status = 0  # below zero for a signal
-        self.messages = b""
+    def __init__(self, status: int = 0, messages: bytes = b"") -> None:
+        self.status = status  # below zero for a signal
+        self.output, self.messages = b"", messages
         self.cpu_seconds = 0.0
         self.peak = 0  # bytes
-        self.was_killed = False  # apparently for lack of memory
         self.was_preempted = False
 
-    def show(self) -> int:
-        """Print the program's messages, and return its status."""
-        sys.stderr.buffer.write(self.messages)
-        sys.stderr.flush()
-        return self.status
+    @property
+    def was_killed(self) -> bool:
+        """Whether it has failed for lack of memory, as far as it says."""
+        signs = (sign in b"\n" + self.messages for sign in _OUT_OF_MEMORY if self.status)
+        return self.status in (-signal.SIGKILL, 128 + signal.SIGKILL) or any(signs)
+
+
+def forward_signals() -> None:
+    """Make a signal that stops this process stop its children too, and unwind the stack."""
+
+    def stop(number: int, _frame: object) -> None:
+        for pid in _children:
+            _signal_tree(pid, number)
+        raise SystemExit(128 + number)
+
+    for number in _STOPPING:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, stop)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
+class Child:
+    """A running program. `descriptors` are further ones for it, by their number there."""
+
+    def __init__(
+        self, argv: list[str], environ: dict[str, str], descriptors: dict[int, int] | None = None
+    ) -> None:
+        pipes = os.pipe(), os.pipe()
+        self._chunks: dict[int, list[bytes]] = {pipe[0]: [] for pipe in pipes}
+        numbers = {1: pipes[0][1], 2: pipes[1][1], **(descriptors or {})}
+        actions = [(os.POSIX_SPAWN_DUP2, old, new) for new, old in numbers.items()]
+        try:
+            self._pid = os.posix_spawn(
+                argv[0], argv, environ, file_actions=actions, setsigdef=_IGNORED_BY_PYTHON
+            )
+        finally:
+            for descriptor in numbers.values():
+                os.close(descriptor)
+        _children.append(self._pid)
+
+    def wait(self, reservation: Reservation | None = None) -> Outcome:
+        """Return its outcome. There is no timeout here, because the whole build has one.
+
+        With a reservation its memory is polled, and it is preempted if memory is about to run out.
+        """
+        outcome, pipes, tick = Outcome(), list(self._chunks), _QUICKEST_TICK
+        ended, polled = None, os.times().elapsed
+        while pipes:
+            ready = select.select(pipes, [], [], 0 if ended else tick)[0]
+            for pipe in ready:
+                self._chunks[pipe].append(data := os.read(pipe, 1 << 20))
+                if not data:
+                    pipes.remove(pipe)
+            if not ready and ended:
+                break  # a server that it has started holds the pipes
+            if not ready and (found := os.wait4(self._pid, os.WNOHANG))[0]:
+                ended = found
+            if reservation and not ended and os.times().elapsed - polled >= tick * 0.9:
+                tick, polled = self._poll(reservation, outcome), os.times().elapsed
+        _, status, usage = ended or os.wait4(self._pid, 0)
+        _children.remove(self._pid)
+        for pipe in self._chunks:
+            os.close(pipe)
+        outcome.output, outcome.messages = map(b"".join, self._chunks.values())
+        outcome.status = os.waitstatus_to_exitcode(status)
+        outcome.cpu_seconds = usage.ru_utime + usage.ru_stime
+        outcome.peak = max(outcome.peak, usage.ru_maxrss * 1024)
+        return outcome
+
+    def _poll(self, reservation: Reservation, outcome: Outcome) -> float:
+        """Measure it, preempt it if need be, and return the seconds until the next poll."""
+        outcome.peak = max(outcome.peak, resident_bytes(self._pid))
+        if outcome.peak > _SMALL and not outcome.was_preempted and reservation.must_yield():
+            outcome.was_preempted = True
+            _signal_tree(self._pid, signal.SIGTERM)
+        # Polling costs CPU, so it is done less often while much memory is free.
+        return min(max(_QUICKEST_TICK, reservation.seconds_of_room()), _SLOWEST_TICK)
 
 
 def run(
-    argv: list[str],
-    environ: dict[str, str] | None = None,
-    ledger: Ledger | None = None,
+    argv: list[str], environ: dict[str, str], reservation: Reservation | None = None
 ) -> Outcome:
-    """Run a program to its end, and return the outcome.
-
-    With a ledger, its memory is polled, and it is preempted if memory is about to run out. There is
-    no timeout here, because the whole build has one.
-    """
-    outcome, kills = Outcome(), oom_kill_count()
-    awaited = {signal.SIGCHLD, *(s for s in _STOPPING if signal.getsignal(s) != signal.SIG_IGN)}
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    with open(open_memory_file("messages"), "rb") as messages:
-        if not (pid := os.fork()):
-            os.dup2(messages.fileno(), 2)
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            if ledger:
-                _raise_oom_score()
-            exec_compiler(argv, environ)
-        stop, tick = None, _QUICKEST_TICK if ledger else _SLOWEST_TICK
-        while not (ended := os.wait4(pid, os.WNOHANG))[0]:
-            caught = signal.sigtimedwait(awaited, tick)
-            if caught and caught.si_signo != signal.SIGCHLD:
-                _signal_tree(pid, stop := caught.si_signo)
-            elif ledger and not outcome.was_preempted:
-                outcome.peak = max(outcome.peak, resident_bytes(pid))
-                # Polling costs CPU, so it is done less often while much memory is free.
-                tick = min(max(_QUICKEST_TICK, ledger.seconds_of_room()), _SLOWEST_TICK)
-                if outcome.peak > _SMALL and tick == _QUICKEST_TICK and ledger.must_yield():
-                    outcome.was_preempted = True
-                    _signal_tree(pid, signal.SIGTERM)
-        messages.seek(0)
-        outcome.messages = messages.read()
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if stop:
-        exit_like(-stop)
-    _, status, usage = ended
-    outcome.status = os.waitstatus_to_exitcode(status)
-    outcome.cpu_seconds = usage.ru_utime + usage.ru_stime
-    outcome.peak = max(outcome.peak, usage.ru_maxrss * 1024)
-    outcome.was_killed = outcome.status != 0 and (
-        outcome.status in (-signal.SIGKILL, 128 + signal.SIGKILL)
-        or any(sign in b"\n" + outcome.messages for sign in _OUT_OF_MEMORY)
-        or oom_kill_count() > kills  # gcc may have said it in another language
-    )
-    return outcome
+    """Run a program to its end. One that cannot be started gives a failed outcome."""
+    try:
+        child = Child(argv, environ)
+    except OSError as error:
+        return Outcome(1, os.fsencode(f"{argv[0]}: error: cannot run it: {error.strerror}\n"))
+    return child.wait(reservation)
 
 
-def exit_like(status: int) -> None:
-    """Exit with a child's status, or die by the same signal."""
-    if -status in _STOPPING:
-        signal.signal(-status, signal.SIG_DFL)
-        os.kill(os.getpid(), -status)
-    sys.exit(status if status >= 0 else 128 - status)
-
-
-def _raise_oom_score() -> None:
-    """Make the OOM killer pick the compiler, which can be retried, before the build itself."""
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb") as file:
-        file.write(b"1000")
+def replace_self(argv: list[str], environ: dict[str, str]) -> NoReturn:
+    """Replace this process with a program. Raises OSError."""
+    for number in _IGNORED_BY_PYTHON:
+        signal.signal(number, signal.SIG_DFL)
+    os.execvpe(argv[0], argv, environ)
 
 
 def _signal_tree(pid: int, number: int) -> None:
     for member in process_tree(pid):
-        with contextlib.suppress(OSError):
+        try:
             os.kill(member, number)
+        except OSError:
+            continue

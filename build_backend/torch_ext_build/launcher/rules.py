@@ -16,6 +16,8 @@ class CudaRules(TypedDict):
     overrides_project: bool
     supported: list[int]
     has_gpu: bool
+    has_minimum: bool  # min-arch says that the code supports all of `archs`
+    was_guessed: bool  # the project has asked for the GPU, and there is none
     static_runtime: bool
 
 
@@ -25,7 +27,7 @@ class Rules(TypedDict):
     torch_version: str
     torch_root: str
     definitions: dict[str, str]
-    standard: int
+    standard: int  # 0 leaves the project's
     include_dirs: list[str]  # what torch's headers need besides themselves
     site_dirs: list[str]  # those with NVIDIA's wheels
     python_flags: list[str]  # what Python was compiled with, which setuptools passes on
@@ -33,9 +35,10 @@ class Rules(TypedDict):
     editable: bool
     maps_every_source: bool
     repeatable: bool
-    shim_root: str
-    precompiled_root: str | None  # None if no header is to be precompiled
+    home: str  # the cache
+    precompiles_headers: bool
     compiler_cache: str | None
+    compile_prefix: list[str]  # ccache's prefix_command, such as distcc
     cuda: CudaRules | None
 
 
@@ -49,5 +52,7 @@ class Files(Protocol):
     def resolve(self, path: str) -> str: ...
 
     def link_target(self, path: str) -> str: ...
+
+    def text(self, path: str) -> str: ...
 
     def device_code(self, path: str) -> set[Code]: ...

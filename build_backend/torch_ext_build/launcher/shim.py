@@ -6,8 +6,8 @@ import hashlib
 import os
 import shlex
 
-from .files import write_atomically
-from .main import LAUNCHER_VARIABLE
+from . import LAUNCHER_VARIABLE, NESTED_VARIABLE
+from .files import read_text, write_atomically
 
 COMPILER_CACHES = ("ccache", "sccache")
 
@@ -25,7 +25,9 @@ def shim_text(launcher: str, words: list[str]) -> str:
     shims.
     """
     folder = f'"${{{LAUNCHER_VARIABLE}:-{launcher}}}"'
-    return f'#!/bin/sh\nexec {folder}/launch {len(words)} {shlex.join(words)} "$@"\n'
+    call = f'{shlex.join(words)} "$@"'
+    bypass = f'[ -z "${NESTED_VARIABLE}" ] || exec {call}'
+    return f"#!/bin/sh\n{bypass}\nexec {folder}/launch {len(words)} {call}\n"
 
 
 def write_shim(parent: str, launcher: str, words: list[str]) -> str:
@@ -33,7 +35,7 @@ def write_shim(parent: str, launcher: str, words: list[str]) -> str:
     text = shim_text(launcher, words)
     folder = os.path.join(parent, hashlib.sha256(os.fsencode(text)).hexdigest()[:16])
     path = os.path.join(folder, shim_name(words))
-    if not os.path.exists(path):
+    if read_text(path) != text:
         os.makedirs(folder, exist_ok=True)
         write_atomically(path, text, 0o755)
     return path

@@ -23,13 +23,18 @@ def hook_source(modules: list[str]) -> bytes:
     return _standalone("import_hook.py", f"_install({modules!a})")
 
 
+def editable_hook_source(paths: list[str]) -> bytes:
+    """Return the source of the hook for an editable install, whose modules lie at these paths."""
+    return _standalone("import_hook.py", f"_install_for_editable({paths!a})")
+
+
 def loader_source(names: list[str], *, some_lack: bool) -> bytes:
     """Return the source of a merged wheel's loader, for the placeholders in `names`."""
     return _standalone("variant_loader.py", f"_install({names!a}, {some_lack=})")
 
 
 def _standalone(name: str, call: str) -> bytes:
-    """Return a runtime file as a standalone module: fit.py inlined, and `call` appended."""
+    """Return a file of this folder as a standalone module: fit.py inlined, and `call` appended."""
     head, line, rest = _read(name).partition(b"from .fit import ")
     if line:
         rules = _read("fit.py").partition(b"from __future__ import annotations\n")[2]

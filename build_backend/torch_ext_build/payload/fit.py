@@ -62,6 +62,9 @@ def incompatibility(stamp: dict[str, Any], torch: dict[str, Any]) -> tuple[str, 
     if stamp["cuda"]["enabled"] and numbers(built["cuda"])[:1] != numbers(torch["cuda"])[:1]:
         had, has = (f"CUDA {t['cuda']}" if t["cuda"] else "no CUDA" for t in (built, torch))
         return "cuda", f"that torch had {had} and this one has {has}"
+    if stamp.get("uses_hip") and numbers(built["hip"])[:1] != numbers(torch["hip"])[:1]:
+        had, has = (f"ROCm {t['hip']}" if t["hip"] else "no ROCm" for t in (built, torch))
+        return "hip", f"that torch had {had} and this one has {has}"
     return None
 
 

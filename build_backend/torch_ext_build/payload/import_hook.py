@@ -1,36 +1,52 @@
 """Runs the guard just before one of this package's compiled modules is loaded.
 
-torch-ext-build copies this file into wheels as `_torch_hook.py`, and ends the copy with a call of
-`_install`. torch is not imported until a module loads, as the package may have to set it up first.
+torch-ext-build copies this file into wheels, and ends the copy with a call that installs it. torch
+is not imported until a module loads, as the package may have to set it up first.
 """
 
 from __future__ import annotations
 
 import importlib
+import os
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
-from types import ModuleType
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+    from typing import Any
 
 
 class _Loader(ExtensionFileLoader):
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        importlib.import_module("._torch_guard", __package__)
+        # An editable's folder may since have been built for another torch, with another stamp.
+        is_beside = spec.parent and os.path.exists(f"{os.path.dirname(self.path)}/_torch_guard.py")
+        importlib.import_module("._torch_guard", spec.parent if is_beside else __package__)
         return super().create_module(spec)
 
 
 class _Finder:
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names = {f"{__package__}.{name}" for name in names}
+    """Guards the modules whose paths, up to their suffixes, end in one of `stems`."""
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name in self._names else None
-        if spec is not None and isinstance(spec.loader, ExtensionFileLoader):
+    def __init__(self, stems: list[str]) -> None:
+        self._stems = tuple(f"/{stem}" for stem in stems)
+        self._names = {stem.rpartition("/")[2] for stem in stems}
+
+    def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
+        if (last := name.rpartition(".")[2]) not in self._names:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, *arguments) for finder in later)), None)
+        is_ours = spec and f"{os.path.dirname(spec.origin or '')}/{last}".endswith(self._stems)
+        if spec and is_ours and isinstance(spec.loader, ExtensionFileLoader):
             spec.loader = _Loader(name, spec.loader.path)
         return spec
 
 
-def _install(names: Sequence[str]) -> None:
-    sys.meta_path.insert(0, _Finder(names))
+def _install(names: list[str]) -> None:
+    folder = os.path.basename(os.path.dirname(__file__))
+    sys.meta_path.insert(0, _Finder([f"{folder}/{name}" for name in names]))
+
+
+def _install_for_editable(stems: list[str]) -> None:
+    sys.meta_path.insert(0, _Finder(stems))

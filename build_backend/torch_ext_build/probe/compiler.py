@@ -7,10 +7,12 @@ import re
 import shlex
 import shutil
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from .._util.errors import BuildError
 from .._util.run import run
+from ..launcher import OTHER_CACHES_OFF
 from ..launcher.shim import COMPILER_CACHES, compiler_words, shim_name
 from ..spec.facts import Compilers, Interpreter
 
@@ -21,21 +23,30 @@ _CCBIN = re.compile(r"(?:-ccbin|--compiler-bindir)[= ]+(\S+)")
 def find_compilers(python: Interpreter, environ: Mapping[str, str]) -> Compilers:
     """Return CC and CXX, else the compilers that built Python, else the usual ones."""
 
+    which = partial(shutil.which, path=environ.get("PATH", ""))
+
     def find(variable: str, *usual: str) -> tuple[str, ...]:
         if words := _words(variable, environ):
-            return (shutil.which(words[0]) or words[0], *words[1:])
+            return (which(words[0]) or words[0], *words[1:])
         pythons = (python.variables.get(variable) or "").split()[:1]
         condas = sorted(map(str, python.executable.parent.glob(f"*-conda-*-{usual[0]}")))
-        found = filter(None, map(shutil.which, [*pythons, *usual, *condas]))
+        found = filter(None, map(which, [*pythons, *usual, *condas]))
         return tuple(found)[:1]
 
     mentions = " ".join(environ.get(n, "") for n in ("CXX", "CC", "CMAKE_CXX_COMPILER_LAUNCHER"))
     named = [word for word in re.split("[ ;]", mentions) if Path(word).name in COMPILER_CACHES]
-    caches = [] if environ.get("CCACHE_DISABLE") else [*named, *COMPILER_CACHES]
+    cache, config = next(filter(None, map(which, [*named, *COMPILER_CACHES])), None), {}
+    if environ.get("CCACHE_DISABLE") == OTHER_CACHES_OFF["CCACHE_DISABLE"]:  # by an outer build
+        environ = {name: value for name, value in environ.items() if name != "CCACHE_DISABLE"}
+    if cache and Path(cache).name == "ccache":
+        listing = run([cache, "--show-config"], env=environ).output
+        config = dict(re.findall(r"(?m)\) (disable|prefix_command) = (.*)", listing))
+    is_off = environ.get("CCACHE_DISABLE") or config.get("disable") == "true"
     return Compilers(
         cc=find("CC", "cc", "gcc", "clang"),
         cxx=find("CXX", "c++", "g++", "clang++") or ("c++",),
-        cache=next(filter(None, map(shutil.which, caches)), None),
+        cache=None if is_off else cache,
+        prefix=tuple(config.get("prefix_command", "").split()),
     )
 
 
@@ -49,14 +60,15 @@ def _words(variable: str, environ: Mapping[str, str]) -> list[str]:
         ) from None
 
 
-def require_compiler(compilers: Compilers, cxx_standard: int) -> None:
+def require_compiler(compilers: Compilers, cxx_standard: int, environ: Mapping[str, str]) -> None:
     """Raise BuildError unless the C++ compiler exists and supports this standard."""
     command = compilers.cxx
     cure = "Run: apt install g++  (or: dnf install gcc-c++), or set CXX to a compiler."
     if not shutil.which(command[0]):
-        origin = " (from CXX)" if os.environ.get("CXX") else ""
+        origin = " (from CXX)" if environ.get("CXX") else ""
         raise BuildError(f"no C++ compiler: {command[0]!r}{origin} was not found. {cure}")
-    result = run([*command, f"-std=c++{cxx_standard}", "-fsyntax-only", "-x", "c++", os.devnull])
+    flags = [f"-std=c++{cxx_standard}", "-fsyntax-only", "-x", "c++", os.devnull]
+    result = run([*command, *flags], env=environ)
     if not result.ok:
         raise BuildError(
             f"this torch needs C++{cxx_standard}, which {shlex.join(command)} cannot compile "

@@ -11,9 +11,8 @@ from pathlib import Path
 
 from .._util.errors import BuildError
 from .._util.run import run
-from .._util.versions import release_of
 from ..spec.archs import archs_in, merge
-from ..spec.facts import Interpreter, Sourced, Toolkit
+from ..spec.facts import Interpreter, Sourced, Toolkit, release_of
 
 USUAL_FOLDERS = ("usr/local/cuda", "usr/local/cuda-*", "opt/cuda", "usr/lib/nvidia-cuda-toolkit")
 

@@ -38,7 +38,7 @@ def inspect_interpreter(python: Path, environ: Mapping[str, str]) -> Interpreter
         sys_path=tuple(map(Path, report["sys_path"])),
         torch_dir=Path(report["torch_dir"]) if report["torch_dir"] else None,
         environ=environ,
-        install_dir=Path(report["install_dir"]) if "install_dir" in report else None,
-        variables=report.get("variables", {}),
-        loaded=tuple(map(Path, report.get("loaded", ()))),
+        install_dir=Path(report["install_dir"]),
+        variables=report["variables"],
+        loaded=tuple(map(Path, report["loaded"])),
     )

@@ -21,10 +21,17 @@ STAGE_VARIABLE = "_TORCH_EXT_BUILD_STAGE"
 
 
 def find_target(
-    setting: Sourced[str] | None, frontend: Frontend, *, any_python: bool = False
+    setting: Sourced[str] | None,
+    frontend: Frontend,
+    own: Mapping[str, str],
+    *,
+    any_python: bool = False,
 ) -> Target:
-    """Return the first candidate that has torch or is certain, or else the first candidate."""
-    environ = _users_environment(frontend)
+    """Return the first candidate that has torch or is certain, or else the first candidate.
+
+    `own` is the build's environment.
+    """
+    environ = _users_environment(frontend, own)
     if setting is not None:
         return _named_target(setting, frontend, environ, any_python)
     notices: list[str] = []
@@ -73,11 +80,11 @@ def _inspect(python: Path, environ: Mapping[str, str], any_python: bool) -> Inte
     return interpreter
 
 
-def _users_environment(frontend: Frontend) -> dict[str, str]:
+def _users_environment(frontend: Frontend, own: Mapping[str, str]) -> dict[str, str]:
     """Return the environment variables with the user's PYTHONPATH, from before isolation."""
     isolated = is_isolated()
-    original = frontend.environ if isolated else os.environ
-    environ = dict(os.environ)
+    original = frontend.environ if isolated else own
+    environ = dict(own)
     for name in ("PYTHONPATH", "PYTHONNOUSERSITE"):
         environ.pop(name, None)
     if not has_build_environment(original.get("PYTHONPATH", "")):

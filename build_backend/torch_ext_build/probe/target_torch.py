@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -32,11 +32,14 @@ class TorchLocator:
     project: Project
     settings: Settings
     frontend: Frontend
+    environ: Mapping[str, str]
     any_python: bool = False  # true where nothing is compiled by this interpreter
 
     @cached_property
     def target(self) -> Target:
-        return find_target(self.settings.python, self.frontend, any_python=self.any_python)
+        return find_target(
+            self.settings.python, self.frontend, self.environ, any_python=self.any_python
+        )
 
     @cached_property
     def _installer(self) -> Installer:

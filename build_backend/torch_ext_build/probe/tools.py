@@ -11,7 +11,7 @@ import sysconfig
 from pathlib import Path
 
 from .._util.errors import BuildError, pip_install
-from .._util.versions import release_of
+from ..spec.facts import release_of
 
 
 def require_package(name: str, oldest: str) -> None:

@@ -9,11 +9,10 @@ from typing import Any
 
 from .._util.errors import BuildError
 from .._util.files import read_text
-from .._util.versions import release_of
 from ..elf.reader import ElfError, SharedObject
 from ..elf.symbols import PYBIND11_ID_PREFIX
 from ..spec.archs import archs_in
-from ..spec.facts import Interpreter, Torch
+from ..spec.facts import Interpreter, Torch, release_of
 from .interpreter import SCRIPTS, run_script
 
 _IMPORT_SECONDS = 300  # a first import from a network file system can take minutes
@@ -92,6 +91,7 @@ def _facts(root: Path, report: dict[str, Any], origin: str) -> Torch:
         archs=archs_in(report["archs"]) if report["cuda"] else (),
         pybind11_macros=_needed_macros(report["pybind11"]),
         shared_pybind11=None if (root / "include/pybind11").is_dir() else _header_dir(root),
+        libraries=tuple(map(Path, report.get("libraries", ()))),
         origin=origin,
     )
 

@@ -7,12 +7,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from .._util.versions import release_of
+from ..payload.fit import numbers
 from .archs import Arch
 
 T = TypeVar("T")
 # The real nvcc within a toolkit view. The view's bin/nvcc is a script that calls the launcher.
 VIEWS_NVCC = "libexec/nvcc"
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """Return the major and minor numbers of a version."""
+    return tuple(numbers(version)[:2])
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class Torch:
     # conda's torch bundles no pybind11, and uses the one in the environment's include folder,
     # where its own headers are too.
     shared_pybind11: Path | None = None
+    libraries: tuple[Path, ...] = field(default=(), compare=False)  # mapped once it is imported
     origin: str = field(default="imported", compare=False)
     is_broken: bool = field(default=False, compare=False)  # importing it has failed
 
@@ -122,6 +128,7 @@ class Compilers:
     cc: tuple[str, ...] = ()  # empty if there is none
     cxx: tuple[str, ...] = ("c++",)
     cache: str | None = None
+    prefix: tuple[str, ...] = ()  # ccache's prefix_command, such as distcc
 
 
 @dataclass(frozen=True)

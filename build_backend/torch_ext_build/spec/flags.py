@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from .._util.versions import release_of
 from ..launcher.rewrite.gencode import flags_for
 from ..launcher.rewrite.headers import TARGET_VERSION_MACRO
 from ..launcher.rules import CudaRules, Rules
-from .facts import VIEWS_NVCC, Torch
+from .facts import VIEWS_NVCC, Torch, release_of
 from .plan import Cuda, Plan
 
 
@@ -49,7 +48,7 @@ def site_dirs(plan: Plan) -> list[Path]:
 def launcher_rules(
     plan: Plan, home: Path, *, editable: bool, maps_every_source: bool, repeatable: bool
 ) -> Rules:
-    """Return the launcher's rules for a plan. `home` is the folder that holds the launchers."""
+    """Return the launcher's rules for a plan. `home` is the cache's folder for programs."""
     torch, cuda = plan.torch, plan.cuda
     pybind11 = [torch.shared_pybind11] if torch.shared_pybind11 else []
     return {
@@ -65,8 +64,9 @@ def launcher_rules(
         "editable": editable,
         "maps_every_source": maps_every_source,
         "repeatable": repeatable,
-        "shim_root": str(home / "launchers"),
-        "precompiled_root": str(home / "headers") if plan.precompiles_headers else None,
+        "home": str(home),
+        "precompiles_headers": plan.precompiles_headers,
+        "compile_prefix": list(plan.compilers.prefix),
         "compiler_cache": plan.compilers.cache,
         "cuda": _cuda_rules(cuda) if cuda else None,
     }
@@ -81,6 +81,8 @@ def _cuda_rules(cuda: Cuda) -> CudaRules:
         "archs": [(arch.number, arch.suffix, arch.ptx) for arch in cuda.archs],
         "overrides_project": cuda.archs_override_project,
         "supported": [arch.number for arch in cuda.toolkit.archs],
-        "has_gpu": cuda.has_gpu,
+        "has_gpu": bool(cuda.gpus),
+        "has_minimum": cuda.has_minimum,
+        "was_guessed": False,
         "static_runtime": not cuda.shares_runtime,
     }

@@ -1,4 +1,4 @@
-"""Habits: the variables and options that particular packages need in order to build.
+"""Package settings: the variables and options that particular packages need in order to build.
 
 Ours are in packages.toml, and the user's in pyproject.toml.
 """
@@ -22,7 +22,7 @@ from .settings import PACKAGES_KEY, TABLE
 
 
 @dataclass(frozen=True)
-class Habits:
+class PackageSettings:
     """One package's entry. Each field is a key of the table, which docs/install.md explains."""
 
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -37,49 +37,59 @@ class Habits:
     exact_cuda: bool = False
     compiled: bool = True
 
-    def variables_for(self, *, cuda: bool, archs: Sequence[Arch]) -> dict[str, str]:
-        """Return the variables to set. With no `archs`, those that need them are left out."""
-        lists = {
-            "{archs}": ";".join(map(str, archs)),
-            "{arch-numbers}": ";".join(dict.fromkeys(str(arch.number) for arch in archs)),
-        }
-        pattern = re.compile("|".join(map(re.escape, lists)))
-        return {
-            name: pattern.sub(lambda found: lists[found[0]], value)
-            for name, value in {**self.variables, **(self.cuda_variables if cuda else {})}.items()
-            if archs or not pattern.search(value)
-        }
+    def variables_for(self, *, cuda: bool) -> dict[str, str]:
+        return {**self.variables, **(self.cuda_variables if cuda else {})}
+
+    def options_for(self, *, cuda: bool) -> list[str]:
+        return [*self.build_options, *(self.cuda_build_options if cuda else ())]
 
 
-_DEFAULTS = {each.name.replace("_", "-"): getattr(Habits(), each.name) for each in fields(Habits)}
+def with_archs(variables: Mapping[str, str], archs: Sequence[Arch]) -> dict[str, str]:
+    """Return variables with their lists filled in. With no `archs`, those are left out."""
+    lists = {
+        "{archs}": ";".join(map(str, archs)),
+        "{arch-numbers}": ";".join(dict.fromkeys(str(arch.number) for arch in archs)),
+    }
+    pattern = re.compile("|".join(map(re.escape, lists)))
+    return {
+        name: pattern.sub(lambda found: lists[found[0]], value)
+        for name, value in variables.items()
+        if archs or not pattern.search(value)
+    }
 
 
-def load_habits(*projects: Project) -> dict[str, Habits]:
-    """Return habits by package. A project's keys override ours, and its variables are merged in."""
-    table = dict(builtin_habits())
+_DEFAULTS = {
+    each.name.replace("_", "-"): getattr(PackageSettings(), each.name)
+    for each in fields(PackageSettings)
+}
+
+
+def load_package_settings(*projects: Project) -> dict[str, PackageSettings]:
+    """Return the settings by package. A project's keys override ours, and add variables."""
+    table = dict(builtin_package_settings())
     for project in projects:
         _add_entries(table, project.table("tool", TABLE, PACKAGES_KEY))
     return table
 
 
 @functools.cache
-def builtin_habits() -> Mapping[str, Habits]:
-    """Return the habits in packages.toml, by package."""
-    table: dict[str, Habits] = {}
+def builtin_package_settings() -> Mapping[str, PackageSettings]:
+    """Return the settings in packages.toml, by package."""
+    table: dict[str, PackageSettings] = {}
     _add_entries(table, parse_toml(Path(__file__).with_name("packages.toml").read_text("utf-8")))
     return table
 
 
-def _add_entries(table: dict[str, Habits], entries: Mapping[str, Any]) -> None:
+def _add_entries(table: dict[str, PackageSettings], entries: Mapping[str, Any]) -> None:
     for typed, entry in entries.items():
         name, where = canonicalize_name(typed), f"[tool.{TABLE}.{PACKAGES_KEY}.{typed}]"
         if not isinstance(entry, dict):
             raise BuildError(f"{typed} in pyproject.toml must be a table. Write it as {where}.")
-        table[name] = _extended(table.get(name, Habits()), entry, where)
+        table[name] = _extended(table.get(name, PackageSettings()), entry, where)
 
 
-def _extended(habits: Habits, entry: dict[str, Any], where: str) -> Habits:
-    """Return `habits` updated by one TOML entry. `where` names the entry in errors."""
+def _extended(settings: PackageSettings, entry: dict[str, Any], where: str) -> PackageSettings:
+    """Return `settings` updated by one TOML entry. `where` names the entry in errors."""
     for typed, value in entry.items():
         key = typed.lower().replace("_", "-")
         if key not in _DEFAULTS:
@@ -89,12 +99,12 @@ def _extended(habits: Habits, entry: dict[str, Any], where: str) -> Habits:
             raise BuildError(f"unknown key {typed} in {where}. {hint}The keys are: {keys}.")
         name = key.replace("-", "_")
         try:
-            habits = replace(habits, **{name: _merged(getattr(habits, name), value)})
+            settings = replace(settings, **{name: _merged(getattr(settings, name), value)})
         except ValueError as error:
             raise BuildError(f"bad value for {typed} in {where}. {error}.") from None
-    if len(requirements_among(requirements_of(habits, "1"))) < len(habits.requires):
+    if len(requirements_among(requirements_of(settings, "1"))) < len(settings.requires):
         raise BuildError(f'bad value for requires in {where}. Write it as ["name>=1.0"].')
-    return habits
+    return settings
 
 
 def _merged(old: object, new: object) -> Any:
@@ -117,6 +127,6 @@ def _is_variable(pair: tuple[str, object]) -> bool:
     return pair[0].isidentifier() and type(pair[1]) in (str, int) and "\0" not in str(pair[1])
 
 
-def requirements_of(habits: Habits, version: str) -> list[str]:
+def requirements_of(settings: PackageSettings, version: str) -> list[str]:
     """Return a package's undeclared requirements, with `{version}` filled in."""
-    return [text.replace("{version}", version.partition("+")[0]) for text in habits.requires]
+    return [text.replace("{version}", version.partition("+")[0]) for text in settings.requires]

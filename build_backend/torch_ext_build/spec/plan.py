@@ -16,7 +16,8 @@ class Cuda:
     archs_reason: str
     archs_given: bool  # false if we chose them, in which case a project's own default wins
     archs_override_project: bool
-    has_gpu: bool
+    has_minimum: bool
+    gpus: tuple[Arch, ...]  # the visible ones
     required: bool
     # Whether the toolkit has torch's CUDA major. If not, its runtime is linked statically.
     shares_runtime: bool

@@ -5,9 +5,8 @@ from __future__ import annotations
 import shlex
 
 from .._util.errors import BuildError
-from .._util.versions import release_of
 from .arch_choice import choose_archs
-from .facts import Facts, Resources, Sourced, Target, Torch
+from .facts import Facts, Resources, Sourced, Target, Torch, release_of
 from .plan import Cuda, Plan
 from .settings import Settings
 
@@ -125,7 +124,8 @@ def _plan_cuda(settings: Settings, facts: Facts, notices: list[str]) -> Cuda:
         archs_reason=choice.reason,
         archs_given=settings.archs is not None,
         archs_override_project=settings.archs_override_project,
-        has_gpu=bool(facts.gpus),
+        has_minimum=settings.min_arch is not None,
+        gpus=facts.gpus,
         required=settings.cuda.value == "on",
         shares_runtime=shares_runtime,
     )

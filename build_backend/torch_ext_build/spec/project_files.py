@@ -5,36 +5,87 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 from .._util.files import read_text
 
+_BUILD_FILE = re.compile(
+    r"setup\.(py|cfg)|pyproject\.toml|CMakeLists\.txt|(GNUm|M|m)akefile|meson\.build|configure"
+    r"|.*\.(cmake|mk)"
+)
+_GIT = re.compile(r"\.git")
+_NOT_BUILT = re.compile(
+    r"\..*|tests?|docs?|examples?|samples?|benchmarks?|tutorials?|CMakeFiles|torch_ext_build"
+)
+_VARIABLE_PATTERNS = {
+    ".py": r"""["']([A-Z][A-Z0-9]*_\w*|[A-Z]{2,})["'{]|env(?:iron(?:\.get)?)?[(\[]["'](\w+)["']""",
+    ".toml": r"""\benv(?:\.|\s*=\s*["'])(\w+)""",
+    **dict.fromkeys((".cmake", ".txt"), r"\bENV[{ ] *(\w+)"),
+}
+_SHELL_VARIABLE = r"(?:\$[({]?|\bifn?def +)([A-Za-z_]\w+)"
 
-def force_build_variable(root: Path) -> str | None:
-    """Return the variable that stops setup.py from downloading a wheel by a guessed name."""
-    found = re.search(r"""["'](\w+_FORCE_BUILD)["']""", read_text(root / "setup.py"))
-    return found[1] if found else None
+
+class BuildFiles:
+    """The text of a project's build files, and of the scripts that they import or name."""
+
+    def __init__(self, root: Path) -> None:
+        paths = list(project_files(root, _NOT_BUILT))
+        self.kernels = [path for path in paths if path.suffix == ".cu"]
+        scripts = {p: p.relative_to(root) for p in paths if p.suffix in (".py", ".sh")}
+        self._texts: dict[Path, str] = {}
+        found = [path for path in paths if _BUILD_FILE.fullmatch(path.name)]
+        while found:
+            self._texts |= {path: read_text(path) for path in found}
+            text = "\n".join(self._texts[path] for path in found)
+            imported = re.findall(
+                r'(?m)(?:^\s*(?:from|import) +\.*|^build-backend *= *")(\w+)', text
+            )
+            words = {*imported, *re.findall(r"\b[\w-]+\.(?:py|sh)\b", text)} - {"__init__.py"}
+            found = [
+                path
+                for path, name in scripts.items()
+                if path not in self._texts and words.intersection((*name.parts, path.stem))
+            ]
+
+    def mention(self, pattern: str) -> bool:
+        return any(re.search(pattern, text) for text in self._texts.values())
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """The names that may be variables. One that ends in _ is a prefix."""
+        return frozenset(
+            "".join(found.groups(""))
+            for path, text in self._texts.items()
+            for found in re.finditer(_VARIABLE_PATTERNS.get(path.suffix, _SHELL_VARIABLE), text)
+        )
 
 
-def force_build_value(root: Path) -> str:
-    """Return the value that turns that variable on: "TRUE", or "1" if setup.py parses a number."""
-    return "1" if re.search(r"int\(.*_FORCE_BUILD", read_text(root / "setup.py")) else "TRUE"
+def force_build_variables(root: Path) -> dict[str, str]:
+    """Return the variable, if any, that stops setup.py from downloading a wheel, with its value."""
+    text = read_text(root / "setup.py")
+    value = "1" if re.search(r"int\(.*_FORCE_BUILD", text) else "TRUE"
+    return dict.fromkeys(re.findall(r"""["'](\w+_FORCE_BUILD)["']""", text)[:1], value)
+
+
+def requires_variable(root: Path, name: str) -> bool:
+    """Whether setup.py reads a variable, and has no default for it."""
+    uses = re.findall(
+        rf"""(environ\[)?["']{name}["'](\]\s*=(?!=))?""", read_text(root / "setup.py")
+    )
+    return bool(uses) and all(is_indexed and not is_set for is_indexed, is_set in uses)
 
 
 def imports_pkg_resources(root: Path) -> bool:
     return bool(re.search(r"(?m)^\s*(from|import) +pkg_resources\b", read_text(root / "setup.py")))
 
 
-def project_files(root: Path) -> Iterator[Path]:
-    """Yield the files in a project's folder, apart from git's and those of any venv in it."""
+def project_files(root: Path, skipped: re.Pattern[str] = _GIT) -> Iterator[Path]:
+    """Yield the files in a project's folder, apart from any venv and the `skipped` folders."""
     for folder, children, files in os.walk(root):
         is_venv = folder != str(root) and ("pyvenv.cfg" in files or "conda-meta" in children)
-        children[:] = [] if is_venv else [name for name in children if name != ".git"]
+        children[:] = [] if is_venv else [name for name in children if not skipped.fullmatch(name)]
         yield from (Path(folder, name) for name in files)
-
-
-def has_cuda_sources(root: Path) -> bool:
-    return any(path.suffix == ".cu" for path in project_files(root))
 
 
 def empty_submodules(root: Path) -> list[str]:

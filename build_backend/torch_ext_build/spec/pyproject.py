@@ -97,6 +97,7 @@ def parse_toml(text: str) -> dict[str, Any]:
 
 def load_project(root: Path) -> Project:
     """Read a project's pyproject.toml, which may be absent. Raises BuildError if it is bad."""
+    root = root.resolve()
     path = root / "pyproject.toml"
     try:
         data = path.read_bytes()

@@ -10,18 +10,24 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from .._util.cache import user_cache_dir
 from .._util.errors import BuildError
 from . import ConfigSettings
 from .archs import Arch, parse_arch, parse_arch_list
 from .facts import Sourced
 from .pyproject import Project
 
-Mode = Literal["auto", "on", "off"]
+Mode = Literal["auto", "on", "off", "optional"]
 
 CONFIG_PREFIX = "torch."
 ENV_PREFIX = "TORCH_EXT_BUILD_"
 TABLE = "torch-ext-build"
-PACKAGES_KEY = "packages"  # the table of habits within it
+PACKAGES_KEY = "packages"  # the table of package settings within it
+# The settings that affect a wheel. The others only describe the build machine.
+WHEEL_SETTINGS = (
+    *("cuda", "archs", "min-arch", "allow-cuda-mismatch", "audit", "guard", "debug-info"),
+    "stable-abi",
+)
 _YES = ("true", "on", "yes", "y", "1")
 _NO = ("false", "off", "no", "n", "0")
 _FIRST_STABLE_TORCH = (2, 9)
@@ -44,6 +50,12 @@ def _mode(text: str) -> Mode:
     if text.lower() not in _YES + _NO:
         raise ValueError("Use auto, on or off")
     return "on" if text.lower() in _YES else "off"
+
+
+def _cuda_mode(text: str) -> Mode:
+    if text.lower() not in ("auto", "optional", *_YES, *_NO):
+        raise ValueError("Use auto, on or off, or optional to accept a build without kernels")
+    return "optional" if text.lower() == "optional" else _mode(text)
 
 
 def _audit_mode(text: str) -> str:
@@ -93,7 +105,9 @@ class Settings:
     )
     cuda: Sourced[Mode] = field(
         default=_AUTO,
-        metadata=_declare(_mode, "`auto`, `on` or `off`: [whether to compile CUDA code](#cuda)"),
+        metadata=_declare(
+            _cuda_mode, "`auto`, `on`, `off` or `optional`: [whether to compile CUDA code](#cuda)"
+        ),
     )
     cuda_home: Sourced[str] | None = field(
         default=None,
@@ -116,7 +130,8 @@ class Settings:
         default=None,
         metadata=_declare(
             parse_arch,
-            "The lowest architecture that the code supports. Lower ones are dropped with a notice",
+            "The lowest architecture that the code supports. Lower ones are dropped with a notice, "
+            "and the others may replace the project's own",
         ),
     )
     allow_cuda_mismatch: Sourced[bool] = field(
@@ -187,6 +202,10 @@ class Settings:
     )
     # True for the archs setting. TORCH_CUDA_ARCH_LIST yields to a project's flags, as in torch.
     archs_override_project: bool = False
+
+    @property
+    def cache_root(self) -> Path:
+        return Path(self.cache_dir.value) if self.cache_dir else user_cache_dir() / TABLE
 
 
 DECLARATIONS = {each.name.replace("_", "-"): each for each in fields(Settings) if each.metadata}
@@ -261,6 +280,12 @@ def chosen_settings(settings: Settings) -> dict[str, str]:
     if not settings.archs_override_project:
         del chosen["archs"]  # it came from TORCH_CUDA_ARCH_LIST, which means less
     return {k: str(v.value) for k, v in chosen.items() if v and v.source != _AUTO.source}
+
+
+def wheel_settings(settings: Settings) -> dict[str, str]:
+    """Return the settings that shape a wheel as text, by key. Defaults are included."""
+    found = {key: getattr(settings, key.replace("-", "_")) for key in WHEEL_SETTINGS}
+    return {key: str(setting.value) for key, setting in found.items() if setting}
 
 
 def as_variables(config: ConfigSettings) -> dict[str, str]:

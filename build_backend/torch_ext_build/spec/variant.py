@@ -23,15 +23,16 @@ class Variant:
     uses_cuda: bool = False  # device code, or calls into CUDA's libraries
     archs: tuple[Arch, ...] = ()
     stable_abi: str | None = None  # the oldest torch, if only the stable interface is used
+    uses_hip: bool = False
 
     @classmethod
     def from_stamp(cls, stamp: Mapping[str, Any]) -> Variant:
         cuda = stamp.get("cuda", {})
         archs = tuple(map(parse_arch, cuda.get("archs", ())))
-        return cls(stamp["torch"], cuda.get("enabled", False), archs, stamp.get("stable_abi"))
+        oldest, uses_hip = stamp.get("stable_abi"), stamp.get("uses_hip", False)
+        return cls(stamp["torch"], cuda.get("enabled", False), archs, oldest, uses_hip)
 
     def incompatibility(self, torch: Torch) -> tuple[str, str] | None:
         """Return the cause and an explanation if this cannot run on `torch`, as the guard would."""
-        cuda = {"enabled": self.uses_cuda}
-        stamp = {"torch": self.torch, "cuda": cuda, "stable_abi": self.stable_abi}
+        stamp = {**vars(self), "cuda": {"enabled": self.uses_cuda}}
         return fit.incompatibility(stamp, identity(torch))

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Mapping
 
+from .._util.cache import program_folder
 from ..probe.compiler import host_compilers
 from ..probe.cuda import ToolkitFinder
 from ..spec.facts import Facts, Toolkit
 from ..spec.settings import Settings
-from .cache import cache_folder, program_folder
 from .fetch import fetched_toolkits
 from .verify import verify_toolkit
 from .view import make_view
 
 
-def choose_toolkit(settings: Settings, facts: Facts) -> tuple[Toolkit | None, list[str]]:
+def choose_toolkit(
+    settings: Settings, facts: Facts, environ: Mapping[str, str]
+) -> tuple[Toolkit | None, list[str]]:
     """Return the best working toolkit, and notices about those that were passed over.
 
     If none works, the one whose problem is the most useful to report is returned, if there is any.
     """
-    python, torch, cache = facts.target.interpreter, facts.torch, cache_folder(settings)
-    hosts = host_compilers(facts.compilers, os.environ)
-    finder = ToolkitFinder(python, os.environ, hosts[0])
+    python, torch, cache = facts.target.interpreter, facts.torch, settings.cache_root
+    hosts = host_compilers(facts.compilers, environ)
+    finder = ToolkitFinder(python, environ, hosts[0])
     if settings.cuda_home:
         found = [finder.named(settings.cuda_home)]
     else:
@@ -31,8 +33,8 @@ def choose_toolkit(settings: Settings, facts: Facts) -> tuple[Toolkit | None, li
         shares_runtime = toolkit.major == torch.cuda_major
         if shares_runtime or settings.allow_cuda_mismatch.value:
             parent = program_folder(cache) / "views"
-            view = make_view(toolkit, python if shares_runtime else None, parent)
-            tested = verify_toolkit(toolkit, view, hosts, torch.cxx_standard)
+            view = make_view(toolkit, facts if shares_runtime else None, parent)
+            tested = verify_toolkit(toolkit, view, hosts, torch.cxx_standard, environ)
             if tested.problem is None:
                 passed_over = [f"passed over {other.reason}: {other.problem}" for other in broken]
                 if found[0].major != tested.major:

@@ -50,8 +50,10 @@ async def fetch(version: str, folder: str, final_folder: str, scratch: str) -> N
     rattler, settings = importlib.import_module("rattler"), conda_settings()
     if str(settings.get("offline")).lower() in ("true", "yes", "1"):
         raise RuntimeError("conda's settings say offline")
-    if os.path.isfile(certificates := os.path.expanduser(str(settings.get("ssl_verify")))):
-        os.environ["SSL_CERT_FILE"] = certificates
+    certificates = os.path.expanduser(str(settings.get("ssl_verify")))
+    if os.path.isfile(certificates) and os.getenv("SSL_CERT_FILE") != certificates:
+        environ = {**os.environ, "SSL_CERT_FILE": certificates}  # the only way to tell rattler
+        os.execve(sys.executable, [sys.executable, *sys.argv], environ)
     config = rattler.Config.load_from_default_locations("pixi")  # its mirrors and proxies
     client = rattler.Client.from_config(config, timeout=SECONDS_PER_REQUEST)
     major = version.partition(".")[0]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .._util.files import scratch_folder
+from .._util.files import digest_of, scratch_folder
 from .._util.run import run
 from ..spec.facts import VIEWS_NVCC, Toolkit
 
@@ -29,13 +28,17 @@ _STUB_ERROR = 34  # CUDA_ERROR_STUB_LIBRARY
 
 
 def verify_toolkit(
-    toolkit: Toolkit, view: Path, hosts: Sequence[str], cxx_standard: int
+    toolkit: Toolkit,
+    view: Path,
+    hosts: Sequence[str],
+    cxx_standard: int,
+    environ: Mapping[str, str],
 ) -> Toolkit:
     """Return the toolkit with the first host compiler that works, or else with `problem` set."""
     toolkit = replace(toolkit, view=view)
     errors = []
     for host in hosts:
-        error = _compile_kernel(view, host, cxx_standard)
+        error = _compile_kernel(view, host, cxx_standard, environ)
         if error is None:
             _add_driver_stub(view, host)
             return replace(toolkit, host_compiler=host)
@@ -55,17 +58,19 @@ def verify_toolkit(
     )
 
 
-def _compile_kernel(view: Path, host: str, cxx_standard: int) -> str | None:
+def _compile_kernel(
+    view: Path, host: str, cxx_standard: int, environ: Mapping[str, str]
+) -> str | None:
     """Return nvcc's error, if any. A success is cached until either compiler changes."""
     dates = [os.path.getmtime(path) for path in (host, view / VIEWS_NVCC) if os.path.exists(path)]
-    key = ascii([host, dates, cxx_standard, [os.environ.get(name) for name in _FLAG_VARIABLES]])
-    marker = view / "proved" / hashlib.sha256(key.encode()).hexdigest()[:16]
+    key = digest_of(host, dates, cxx_standard, [environ.get(name) for name in _FLAG_VARIABLES])
+    marker = view / "proved" / key
     if marker.exists():
         return None
     with scratch_folder(view) as scratch:
         (scratch / "kernel.cu").write_text(_KERNEL, encoding="utf-8")
         flags = ["-ccbin", host, f"-std=c++{cxx_standard}", "-c", "-o", str(scratch / "kernel.o")]
-        env = {**os.environ, "TMPDIR": str(scratch)}
+        env = {**environ, "TMPDIR": str(scratch)}
         result = run([view / VIEWS_NVCC, *flags, scratch / "kernel.cu"], env=env, seconds=_SECONDS)
     if not result.ok:
         return result.error_summary
@@ -77,7 +82,7 @@ def _compile_kernel(view: Path, host: str, cxx_standard: int) -> str | None:
 def _add_driver_stub(view: Path, compiler: str) -> None:
     """Build a stub libcuda.so from CUDA's headers, for a toolkit that has none, such as pip's."""
     stub = view / "lib64/stubs/libcuda.so"
-    if stub.exists() or not (view / "include/cuda.h").exists():
+    if (stub.exists() and stub.stat().st_size) or not (view / "include/cuda.h").exists():
         return
     headers = b"".join(path.read_bytes() for path in view.glob("include/cuda*.h"))
     names = sorted({name.decode() for name in re.findall(rb"\bcu[A-Z]\w+", headers)})
@@ -91,4 +96,5 @@ def _add_driver_stub(view: Path, compiler: str) -> None:
         (scratch / "stub.c").write_text(source, encoding="utf-8")
         flags = ["-shared", "-fPIC", "-nostdlib", "-Wl,-soname,libcuda.so.1", "-x", "c"]
         if run([compiler, *flags, scratch / "stub.c", "-o", scratch / stub.name]).ok:
+            stub.parent.mkdir(parents=True, exist_ok=True)
             (scratch / stub.name).replace(stub)

@@ -6,16 +6,15 @@ conda, Debian and pip lay out their files.
 
 from __future__ import annotations
 
-import hashlib
 import os
 import platform
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from .._util.files import make_folder_once, write_script
-from ..launcher.main import LAUNCHER_VARIABLE
-from ..spec.facts import VIEWS_NVCC, Interpreter, Toolkit
+from .._util.files import digest_of, restore_files
+from ..launcher import LAUNCHER_VARIABLE
+from ..spec.facts import VIEWS_NVCC, Facts, Interpreter, Toolkit
 
 _TOOLS = re.compile(
     r"ptxas|nvlink|fatbinary|cudafe\+\+|bin2c|crt|cuobjdump|nvdisasm|nvprune|cu\+\+filt|tileiras"
@@ -36,6 +35,11 @@ _SHARED_FOLDER_MARKERS = (
     "libgcc_s.so.1",
     "os-release",
 )
+# The libraries whose headers and binaries must be of one copy. The runtime's headers are nvcc's.
+_LIBRARY = re.compile(
+    r"(?:lib)?(cudnn|nccl|nvshmem|cusparselt|cublas|cufft|cufile|curand|cusolver|cusparse|nvrtc)",
+    re.I,
+)
 # Since CUDA 13 the toolkit's wheels share nvidia/cu13. These have kept their own folders.
 _SEPARATE_WHEELS = ("cudnn", "nccl", "nvshmem", "cusparselt")
 _PROFILE = """TOP = $(_HERE_)/..
@@ -46,29 +50,25 @@ INCLUDES += "-I$(TOP)/include" $(_SPACE_)
 LIBRARIES =+ $(_SPACE_) "-L$(TOP)/lib64/stubs" "-L$(TOP)/lib64"
 """
 _CCCL = 'SYSTEM_INCLUDES += "-isystem" "$(TOP)/include/cccl" $(_SPACE_)\n'
+_Place = tuple[list[Path], list[Path]]  # the headers and the libraries of one installation
 
 
-def make_view(toolkit: Toolkit, python: Interpreter | None, parent: Path) -> Path:
-    """Return the view of a toolkit, and of `python`'s CUDA libraries if it is given.
+def make_view(toolkit: Toolkit, facts: Facts | None, parent: Path) -> Path:
+    """Return the view of a toolkit, and of the target's CUDA libraries if `facts` are given.
 
     A view never changes: its name is a digest of its links.
     """
-    links = _links(toolkit, list(_targets_prefixes(python, toolkit.major)) if python else [])
+    prefixes = list(_targets_prefixes(facts.target.interpreter, toolkit.major)) if facts else []
+    links = _links(toolkit, prefixes, facts.torch.libraries if facts else ())
     profile = _PROFILE + (_CCCL if "include/cccl" in links else "")
-    digest = hashlib.sha256(ascii([profile, sorted(links.items())]).encode()).hexdigest()[:12]
-    view = parent / f"cuda-{toolkit.version}-{digest}"
-
-    def fill(folder: Path) -> None:
-        for name in ("include", "lib64/stubs"):
-            (folder / name).mkdir(parents=True)
-        for name, target in links.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).symlink_to(target)
-        (folder / VIEWS_NVCC).with_name("nvcc.profile").write_text(profile, encoding="utf-8")
-        launch = f'[ -z "${LAUNCHER_VARIABLE}" ] || exec "${LAUNCHER_VARIABLE}/launch" 1 nvcc "$@"'
-        write_script(folder / "bin/nvcc", f'#!/bin/sh\n{launch}\nexec {view / VIEWS_NVCC} "$@"\n')
-
-    return make_folder_once(view, fill)
+    view = parent / f"cuda-{toolkit.version}-{digest_of(profile, sorted(links.items()))[:12]}"
+    launch = f'[ -z "${LAUNCHER_VARIABLE}" ] || exec "${LAUNCHER_VARIABLE}/launch" 1 nvcc "$@"'
+    script = f'#!/bin/sh\n{launch}\nexec {view / VIEWS_NVCC} "$@"\n'
+    for name in ("include", "lib64/stubs"):
+        (view / name).mkdir(parents=True, exist_ok=True)
+    own = {f"{VIEWS_NVCC}.profile": profile.encode(), "bin/nvcc": script.encode()}
+    restore_files(view, {**links, **own})
+    return view
 
 
 def _targets_prefixes(python: Interpreter, major: int) -> Iterator[Path]:
@@ -83,7 +83,7 @@ def _targets_prefixes(python: Interpreter, major: int) -> Iterator[Path]:
         yield from (*sorted(conda.glob("targets/*")), conda)
 
 
-def _links(toolkit: Toolkit, prefixes: list[Path]) -> dict[str, str]:
+def _links(toolkit: Toolkit, prefixes: list[Path], loaded: Sequence[Path]) -> dict[str, str]:
     """Return the view's symlinks: each one's target, by its path in the view."""
     links = {VIEWS_NVCC: toolkit.nvcc, "lib": Path("lib64")}
 
@@ -95,11 +95,13 @@ def _links(toolkit: Toolkit, prefixes: list[Path]) -> dict[str, str]:
     for folder in ("bin", "libexec"):
         add(folder, (path for path in tools if _TOOLS.fullmatch(path.name)))
     add("nvvm/bin", (path for path in tools if path.name == "cicc"))
-    # Headers must be nvcc's own, and libraries must be those that torch will have loaded.
-    add("include", _entries([*toolkit.include_dirs, *(prefix / "include" for prefix in prefixes)]))
-    libraries = _entries([*(prefix / "lib" for prefix in prefixes), *toolkit.library_dirs])
-    archives = _entries(toolkit.library_dirs)
-    add("lib64", (path for path in archives if path.suffix == ".a"))
+    own = _entries(toolkit.include_dirs), _entries(toolkit.library_dirs)
+    theirs = [(_entries([prefix / "include"]), _entries([prefix / "lib"])) for prefix in prefixes]
+    *theirs, own = _one_copy_of_each([*theirs, own], loaded)
+    # The runtime's headers must be nvcc's own, and libraries those that torch will have loaded.
+    add("include", [*own[0], *(path for headers, _ in theirs for path in headers)])
+    libraries = [*(path for _, paths in theirs for path in paths), *own[1]]
+    add("lib64", (path for path in own[1] if path.suffix == ".a"))
     for path in libraries:
         if path.name == "stubs":
             add("lib64/stubs", _entries([path]))
@@ -122,6 +124,46 @@ def _links(toolkit: Toolkit, prefixes: list[Path]) -> dict[str, str]:
     for name in ("include", "lib"):
         links[f"targets/{target}-linux/{name}"] = Path("../..", name)
     return {name: str(path) for name, path in links.items()}
+
+
+def _one_copy_of_each(places: list[_Place], loaded: Sequence[Path]) -> list[_Place]:
+    """Return the places with only those files of each library that fit the copy that is loaded.
+
+    That is the one that torch has mapped, or else the first. If it has no headers, those of another
+    copy of its major version serve.
+    """
+    versioned = [path for _, libraries in places for path in libraries if ".so." in path.name]
+    known = {path.resolve(): path for path in versioned}
+    chosen: dict[str, Path] = {}
+    for path in [*(known.get(each, each) for each in loaded), *versioned]:
+        if (name := _library_of(path)) and name not in chosen:
+            chosen[name] = path
+    for name, path in chosen.items():
+        if path not in versioned:  # as through LD_LIBRARY_PATH, or the system's
+            prefix = Path("/usr") if path.is_relative_to("/usr/lib") else path.parents[1]
+            found = [_entries([folder]) for folder in (prefix / "include", path.parent)]
+            places = [(_only(name, found[0]), _only(name, found[1])), *places]
+        major = re.sub(r"(\.so\.\d+).*", r"\1", path.name)
+        fitting = [p for p in places if any(each.name.startswith(major) for each in p[1])]
+        fitting += [p for p in places if not _only(name, p[1])]
+        fitting.sort(key=lambda place: path not in place[1])
+        headers = next(filter(None, (_only(name, place[0]) for place in fitting)), [])
+        kept = {*headers, *fitting[0][1], *(a for p in fitting for a in p[1] if a.suffix == ".a")}
+        dropped = {each for place in places for each in _only(name, [*place[0], *place[1]])} - kept
+        places = [
+            ([each for each in one if each not in dropped], [e for e in other if e not in dropped])
+            for one, other in places
+        ]
+    return places
+
+
+def _library_of(path: Path) -> str:
+    found = _LIBRARY.match(path.name)
+    return found[1].lower() if found else ""
+
+
+def _only(library: str, paths: Iterable[Path]) -> list[Path]:
+    return [path for path in paths if _library_of(path) == library]
 
 
 def _entries(folders: Iterable[Path]) -> list[Path]:

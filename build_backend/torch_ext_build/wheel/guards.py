@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from .._util.log import log
 from ..elf.contents import Binaries, module_name
-from ..payload import GUARD_NAME, HOOK_NAME, guard_source, hook_source
+from ..payload import GUARD_NAME, HOOK_NAME, editable_hook_source, guard_source, hook_source
 from ..payload.guard import STAMP_NAME
 from .archive import UnpackedWheel
 from .python_source import with_statement
@@ -17,6 +18,9 @@ from .python_source import with_statement
 ADDED = b"  # added by torch-ext-build\n"
 _IMPORT_HOOK = b"from . import _torch_hook" + ADDED
 _IMPORT_GUARD = b"if __package__: from . import _torch_guard" + ADDED
+_IMPORTS_GUARD = re.compile(
+    rb"(?m)^[^#\n]*(import[^#\n]*_torch_guard|_torch_guard +import|^ *_torch_guard,)"
+)
 # Python imports a package in preference to the module of the same name beside it.
 SHIM_START = '"""Added by torch-ext-build'
 _SHIM = (
@@ -72,7 +76,8 @@ class GuardWriter:
         stable interface are included only with `also_stable`, when their oldest torch is known for
         sure.
         """
-        importers = self._mentioning("_torch_guard")
+        named = self._mentioning("_torch_guard")
+        importers = [name for name in named if _IMPORTS_GUARD.search(self._sources[name])]
         for name in self._binaries.objects:
             folder = PurePosixPath(name).parent
             uses_torch = self._binaries.uses_torch(name) or PurePosixPath(name).name in self._linked
@@ -153,3 +158,31 @@ class GuardWriter:
                 self._wheel.write(file, changed, like=str(file))
         except (SyntaxError, ValueError) as error:
             log(f"{file} gets no guard, as no line can be added to it ({error})")
+
+
+def stamp_in_place(root: Path, binaries: Binaries, stamp: Callable[[Sequence[str]], str]) -> None:
+    """Write a guard and a stamp into each package folder that holds an editable's binaries."""
+    for folder in {PurePosixPath(name).parent for name in binaries.objects}:
+        # A top-level module gets none: every such project would claim the same file name.
+        if any((root / folder / name).exists() for name in ("__init__.py", GUARD_NAME)):
+            names = [name for name in binaries.objects if PurePosixPath(name).parent == folder]
+            (root / folder / GUARD_NAME).write_bytes(guard_source())
+            (root / folder / STAMP_NAME).write_text(stamp(names), encoding="utf-8")
+
+
+def guard_editable(
+    wheel: UnpackedWheel, binaries: Binaries, stamp: Callable[[Sequence[str]], str]
+) -> None:
+    """Make the guard run before an editable's modules, from a .pth file. No source changes."""
+    names = [n for n in binaries.objects if binaries.is_module(n) and binaries.is_tied_to_torch(n)]
+    package = f"_torch_editable_{str(wheel.dist_info).partition('-')[0].replace('.', '_')}"
+    files = {
+        f"{package}.pth": f"import {package}\n".encode(),
+        f"{package}/__init__.py": editable_hook_source(
+            [module_name(n).replace(".", "/") for n in names]
+        ),
+        f"{package}/{GUARD_NAME}": guard_source(),
+        f"{package}/{STAMP_NAME}": stamp(names).encode(),
+    }
+    for name, data in files.items() if names else ():
+        wheel.write(PurePosixPath(name), data, like=f"{wheel.dist_info}/RECORD")

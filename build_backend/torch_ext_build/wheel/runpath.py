@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from .._util.log import log
+from .._util.log import warn
 from ..elf.contents import Binaries, libraries_of
 from ..elf.editor import rewrite_runpath
 from ..launcher.rewrite.libraries import SITE_PLACEHOLDER
@@ -28,8 +28,12 @@ _NO_SUCH_FOLDERS = ("/lib/intel64", "/lib/intel64_win", "/lib/win-x64")
 
 
 class Relocator:
-    def __init__(self, binaries: Binaries, plan: Plan, temporary: Sequence[Path]) -> None:
+    def __init__(
+        self, binaries: Binaries, plan: Plan, temporary: Sequence[Path], link_flags: str
+    ) -> None:
+        """`link_flags` are the user's LDFLAGS."""
         self._binaries, self._plan, self._temporary = binaries, plan, temporary
+        self._link_flags = link_flags
 
     def relocate(self) -> bool:
         """Rewrite each binary in place, and return whether any has changed."""
@@ -43,7 +47,7 @@ class Relocator:
                 if rewrite_runpath(binary, entries):
                     changed = True
                 else:
-                    log(f"warning: {name} has no room for the RUNPATH {':'.join(entries)}")
+                    warn(f"{name} has no room for the RUNPATH {':'.join(entries)}")
         return changed
 
     def _entries_for(self, name: str, entry: str) -> Iterator[str]:
@@ -115,7 +119,7 @@ class Relocator:
         """The rpaths with which Python itself was linked, and which setuptools repeats."""
         flags = self._plan.target.interpreter.variables.get("LDSHARED") or ""
         folders = re.findall(r"(?:-R|-rpath)[,=]?(/[^,\s]*)", flags)
-        return {folder for folder in folders if folder not in os.environ.get("LDFLAGS", "")}
+        return {folder for folder in folders if folder not in self._link_flags}
 
 
 def _from_origin(name: str, folder: str) -> str:

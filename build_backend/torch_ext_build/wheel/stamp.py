@@ -4,23 +4,15 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict
 
+from ..spec.build_spec import WheelCommand
 from ..spec.plan import Plan
 from ..spec.variant import Variant
 
 STAMP_FORMAT = 1
 _PIP_INSTALL = "pip install --no-cache-dir --force-reinstall --no-deps"
-
-
-@dataclass(frozen=True)
-class WheelCommand:
-    """The arguments of the `torch-ext-build wheel` that made a wheel, with no local paths."""
-
-    source: str  # an sdist's file name, ".", name==version or a URL
-    settings: Mapping[str, str]
-    options: Sequence[str]
 
 
 def stamp_text(
@@ -37,6 +29,7 @@ def stamp_text(
         "project": project,
         "torch": variant.torch,
         **({"stable_abi": variant.stable_abi} if variant.stable_abi else {}),
+        **({"uses_hip": True} if variant.uses_hip else {}),
         "cuda": {
             "enabled": variant.uses_cuda,
             "reason": None if variant.uses_cuda else reason,

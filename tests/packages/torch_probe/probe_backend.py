@@ -7,8 +7,8 @@ from pathlib import Path
 
 sys.path += os.environ["PROBE_PATH"].split(os.pathsep)
 
-from torch_ext_build._util.errors import handle_build_errors
 from torch_ext_build.builder.request import Request
+from torch_ext_build.hooks import handle_build_errors
 from torch_ext_build.probe.isolation import is_isolated
 from torch_ext_build.probe.torch import read_torch
 

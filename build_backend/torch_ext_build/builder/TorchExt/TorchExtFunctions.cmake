@@ -64,6 +64,6 @@ function(_torch_ext_use_torch name destination)
   # An editable install that rebuilds itself goes to a folder outside the wheel.
   install(CODE [[
     if(DEFINED ENV{_TORCH_EXT_BUILD_JOURNAL})
-      file(APPEND "$ENV{_TORCH_EXT_BUILD_JOURNAL}" "prefix ${CMAKE_INSTALL_PREFIX}\n")
+      file(APPEND "$ENV{_TORCH_EXT_BUILD_JOURNAL}/prefix" "${CMAKE_INSTALL_PREFIX}\n")
     endif()]])
 endfunction()

@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
-import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 
-from . import downloads, environ, imports, reads, setuptools_patches, torch_patches
+from . import downloads, imports, setuptools_patches, torch_patches
 from .options import STARTUP_VARIABLE, Options
 
 
+@functools.cache  # a build inside a build reaches here twice, and the inner one's options count
 def start() -> None:
     """Install the patches, if this process is part of a build and has the target's Python ABI."""
-    # A build inside a build reaches here twice, and the inner one's options count.
-    if STARTUP_VARIABLE not in os.environ or any(map(imports.is_ours, sys.meta_path)):
+    if STARTUP_VARIABLE not in os.environ:
         return
     options: Options = json.loads(os.environ[STARTUP_VARIABLE])
     if options["python_abi"] not in EXTENSION_SUFFIXES[0]:
         return  # some tool's own Python
-    imports.after_import("setuptools.command.build_ext", setuptools_patches.list_peers)
+    imports.after_import(
+        "setuptools.command.build_ext", lambda module: setuptools_patches.patch(module, options)
+    )
     if "run" in options:
         # Such a process may be training, so its GPUs and variables are not faked.
         imports.after_import(
             "torch.utils.cpp_extension", lambda module: _under_run(module, options)
         )
         return
-    environ.install(options["guesses"])
-    reads.watch_files()
     if downloads.NO_WHEELS_VARIABLE in os.environ:
         imports.after_import("urllib.request", downloads.refuse_wheels)
     imports.expose_target(options["sys_path"], options["torch_parent"])

@@ -39,8 +39,8 @@ class _AfterImport:
     def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
         if name != self._name:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, *arguments) for finder in others)), None)
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, *arguments) for finder in later)), None)
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
@@ -50,10 +50,6 @@ class _AfterImport:
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
-
-
-def is_ours(finder: object) -> bool:
-    return isinstance(finder, _TorchFinder)
 
 
 def after_import(name: str, patch: Callable[[Any], None]) -> None:

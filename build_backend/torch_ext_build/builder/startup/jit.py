@@ -46,6 +46,7 @@ class _Loader:
     def __init__(self, helpers: Any, options: Options) -> None:
         self._helpers, self._options = helpers, options
         self._held = threading.local()
+        self._variables: dict[str, str] = {}  # of the plan with a toolkit that was fetched later
 
     @property
     def _run(self) -> RunOptions:
@@ -67,14 +68,14 @@ class _Loader:
 
     def run_holding_lock(self, *args: Any, **named: Any) -> Any:
         """Run ninja with the lock's descriptor, as it goes on writing if we are killed."""
-        lock = getattr(self._held, "lock", None)
-        return subprocess.run(*args, **{"pass_fds": [lock], **named} if lock else named)
+        named["env"] = {**(named.get("env") or os.environ), **self._variables}
+        return subprocess.run(*args, **{"pass_fds": getattr(self._held, "lock", ()), **named})
 
     @contextlib.contextmanager
     def _locked_folder(self, folder: Path) -> Iterator[None]:
         """Lock a build folder. Force a full rebuild after a kill or a change of plan."""
         key, marker = self._run["key"], folder / _KEY_FILE
-        with locked(str(folder)) as lock:
+        with locked(folder, _announce) as lock:
             if not (marker.is_file() and marker.read_text(encoding="ascii") == key):
                 (folder / ".ninja_log").unlink(missing_ok=True)
             if lock:  # torch would wait for ever for the lock file of a killed process
@@ -84,16 +85,20 @@ class _Loader:
             try:
                 yield
             finally:
-                self._held.lock = None
+                self._held.lock = ()
                 marker.write_text(key, encoding="ascii")
 
     def _require_toolkit(self, name: str) -> None:
         if not self._options["view"] and self._run["fetch_command"]:
-            with locked(self._run["cache"]):  # one rank fetches, and the others find it
-                self._options = _replan_with_toolkit(self._run)
+            with locked(self._run["cache"], _announce):  # one rank fetches, and the others find it
+                self._options, self._variables = _replan_with_toolkit(self._run)
             follow_plan(self._helpers, self._options)
         if not self._options["view"]:
             raise CudaIsOffError(f"{name} needs CUDA, but {self._options['why_no_cuda']}.")
+
+
+def _announce(text: str) -> None:
+    print(f"torch-ext-build: {text}", file=sys.stderr)
 
 
 def _needs_cuda(given: dict[str, Any]) -> bool:
@@ -104,15 +109,13 @@ def _needs_cuda(given: dict[str, Any]) -> bool:
     return bool(given.get("cuda_sources")) or any(str(f).endswith((".cu", ".cuh")) for f in files)
 
 
-def _replan_with_toolkit(run: RunOptions) -> Options:
-    """Fetch a toolkit, update os.environ for the new plan, and return its options.
+def _replan_with_toolkit(run: RunOptions) -> tuple[Options, dict[str, str]]:
+    """Fetch a toolkit, and return the new plan's options and variables.
 
     It runs `env` under a second `torch-ext-build run`, and reads the variables from its output.
     """
-    before = {**os.environ, **run["replaced"]}
     done = subprocess.run(
         [*(run["fetch_command"] or ()), "env", "-0"],
-        env={name: value for name, value in before.items() if value is not None},
         cwd=run["folder"],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -123,5 +126,4 @@ def _replan_with_toolkit(run: RunOptions) -> Options:
         raise CudaIsOffError("no CUDA toolkit could be fetched: torch-ext-build says why above.")
     after = dict(entry.split("=", 1) for entry in os.fsdecode(done.stdout).split("\0")[:-1])
     options: Options = json.loads(after[STARTUP_VARIABLE])
-    os.environ.update({name: after[name] for name in options["run"]["replaced"]})
-    return options
+    return options, {name: after[name] for name in options["run"]["replaced"]}

@@ -12,7 +12,7 @@ class RunOptions(TypedDict):
     cache: str
     fetch_command: list[str] | None  # runs the words after it under a plan with a fetched toolkit
     folder: str  # where `run` was started
-    replaced: dict[str, str | None]  # the earlier values of the variables that `run` has set
+    replaced: dict[str, list[str | None]]  # each variable that `run` has set: before, and after
 
 
 class _OnlyUnderRun(TypedDict, total=False):
@@ -31,4 +31,5 @@ class Options(_OnlyUnderRun):
     arch_flags: list[str]
     absent_gpus: list[tuple[int, int]]  # the planned GPUs, if none is visible
     claims_gpu: bool  # whether torch.cuda.is_available() answers for them too
-    guesses: dict[str, str]  # fallback values for variables that the user has not set
+    jobs: int  # for a build that sets no MAX_JOBS
+    is_incremental: bool  # whether objects of an earlier build may stay

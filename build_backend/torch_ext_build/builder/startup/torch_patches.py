@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from ...launcher import journal
 from .options import Options
+from .setuptools_patches import through_launcher
 
 _ARCH_OPTIONS = ("-arch", "-gencode", "--gpu-architecture", "--generate-code")
 
@@ -20,9 +21,9 @@ class CudaIsOffError(OSError):
 
 def follow_plan(helpers: Any, options: Options) -> None:
     """Patch torch.utils.cpp_extension."""
-    workers, jobs = helpers._get_num_workers, options["guesses"].get("MAX_JOBS")
-    if jobs:
-        helpers._get_num_workers = lambda *args, **named: workers(*args, **named) or int(jobs)
+    workers, compiler = helpers._get_num_workers, helpers.get_cxx_compiler
+    helpers._get_num_workers = lambda *args, **named: workers(*args, **named) or options["jobs"]
+    helpers.get_cxx_compiler = lambda: through_launcher(compiler())
     if write := getattr(helpers, "_write_ninja_file_and_compile_objects", None):
         helpers._write_ninja_file_and_compile_objects = _longest_first(write)
     if options["is_rocm"]:
@@ -133,6 +134,8 @@ def _fake_for_project(
         if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "torch":
             return original(*args, **named)  # torch would go on to use the GPU
         result = answer(*args, **named)
+        if name in ("get_device_capability", "get_device_properties"):
+            journal.record("guessed-gpu", name)
         asked = f"the project calls torch.cuda.{name}(), and there is no GPU"
         journal.record("notice", f"{asked}: answered {result}, from the planned architectures")
         return result

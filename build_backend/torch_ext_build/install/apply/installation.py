@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from ..._util.errors import BuildError
-from ..._util.log import log
+from ..._util.log import warn
 from ..._util.process import signals_deferred
 from ...spec.pyproject import marker_holds
-from ..outcome import BUILT, FAILED, KEPT, Outcome
+from ..outcome import BUILT, CACHED, FAILED, KEPT, Outcome
 from ..resolve.candidate import Candidate, dependency_closure
-from ..resolve.freshness import is_built_from
 from ..resolve.resolution import Resolution
-from ..sources.installed import Receipt
+from ..sources.installed import Installed, installed_in, origin_url
 from ..sources.package import Package
+from ..sources.receipt import Receipt
+from ..sources.requirements_file import Wanted
 from ..wheels import checks
-from ..wheels.get_wheel import get_wheel
-from ..wheels.metadata import with_undeclared
+from ..wheels.builds import Builds
 from ..wheels.published import PublishedWheels
 from ..workspace import Workspace
 
@@ -28,19 +28,31 @@ _MOST_ROUNDS = 50
 
 
 class Installation:
-    def __init__(self, workspace: Workspace, resolution: Resolution, dry_run: bool = False) -> None:
-        self._workspace, self._resolution, self._dry_run = workspace, resolution, dry_run
+    def __init__(
+        self,
+        workspace: Workspace,
+        wanted: Wanted,
+        *,
+        dry_run: bool = False,
+        broken: Collection[str] = (),
+    ) -> None:
+        """`broken` names the installed packages that `repair` replaces."""
+        self._workspace, self._builds, self._dry_run = workspace, Builds(workspace), dry_run
+        workspace.repeated.update(broken)
+        replaced = dict.fromkeys(broken, "it did not fit")
+        resolution = Resolution(workspace, wanted, self._builds.metadata_of, bool(broken), replaced)
+        self._resolution = resolution
         self._published = PublishedWheels(workspace, resolution, dry_run)
         self._candidates: dict[str, Candidate] = {}  # by name, each after what it needs
         self._outcomes: dict[Candidate, Outcome] = {}
-        self._receipts: dict[Candidate, Receipt | None] = {}
+        self._receipts: dict[Candidate, Receipt] = {}
 
     def prepare(self) -> list[Outcome]:
         """Resolve, fetch and build until every package has an outcome, and return the outcomes.
 
-        Resolution is repeated if a published wheel is rejected, or a built wheel has new
-        requirements. A source whose setup.py could not import a module is retried once more has
-        been built.
+        Resolution is repeated if a published wheel is rejected, or if a built wheel has new
+        requirements or outdates an installed package. A source whose setup.py could not import a
+        module is retried once more has been built.
         """
         resolution = self._resolution
         resolution.prepare()
@@ -52,7 +64,7 @@ class Installation:
             if not self._get_wheels():
                 continue
             # A setup.py may import a package that has only now been built.
-            waiting = any("No module named" in each.reason for each in resolution.failures.values())
+            waiting = any(each.missing_module for each in resolution.failures.values())
             if self._dry_run or not waiting or done == len(self._outcomes):
                 candidates = self._candidates.values()
                 kept = resolution.kept(candidates) if self._workspace.installs else []
@@ -99,17 +111,16 @@ class Installation:
     def _get_wheels(self) -> bool:
         """Fetch, build and load in order. Return False as soon as resolution must be repeated."""
         resolution, candidates = self._resolution, self._candidates.values()
-        revision = resolution.revision
         new = [each for each in candidates if each.is_wheel and each not in self._outcomes]
         self._outcomes |= self._published.fetch(new)
         for each in candidates:
-            if resolution.revision != revision:
+            if resolution.is_stale:
                 break
             if each in self._published.unloaded:
                 self._published.load(each, self._outcomes[each])
             elif each not in self._outcomes:
                 self._outcomes[each] = self._make(each, resolution.package_of(each))
-        return resolution.revision == revision
+        return not resolution.is_stale
 
     def _has_failed(self, name: str) -> bool:
         candidate = self._candidates.get(name)
@@ -122,70 +133,88 @@ class Installation:
             return candidate.outcome(KEPT, "already installed")
         if failed := next(filter(self._has_failed, package.build_requirements), None):
             return candidate.outcome(FAILED, f"its build needs {failed}, which has failed.")
-        package.stamp_source = candidate.stamp_source
-        provided = [each.name for each in self._receipts]
-        fetch = workspace.installs or workspace.isolated
-        title = f"{candidate.name} {candidate.version}"
+        package.stamp_source, package.is_published = candidate.stamp_source, not candidate.is_direct
+        title, doing = f"{candidate.name} {candidate.version}", "looking" if dry_run else "building"
         try:
-            with workspace.progress.task(
-                title, "looking" if dry_run else "building", is_brief=dry_run
-            ) as task:
-                neighbours = self._built_dependencies(candidate)
-                made = get_wheel(
-                    workspace, package, neighbours, provided, dry_run=dry_run, fetch=fetch
+            with workspace.progress.task(title, doing, is_brief=dry_run) as task:
+                build = self._builds.of(package)
+                made = build.wheel(
+                    [each.name for each in self._receipts],
+                    self._needed_by(candidate),
+                    dry_run=dry_run,
+                    rebuild=workspace.rebuilds and candidate.is_requested,
                 )
                 task.outcome = "built" if made.result == BUILT else "from the cache"
         except BuildError as error:
+            if dry_run and error.missing_module:  # which a real run may have built by now
+                return candidate.outcome(BUILT, f"its setup.py needs {error.missing_module} first")
             return replace(candidate.outcome(FAILED, str(error)), log=task.log)
-        self._receipts[candidate] = made.receipt
+        identity = "yet to be built"
         if made.wheel:
             checks.stage(workspace, made.wheel)
             self._note_requirements(package, made.wheel)
-        why = self._why_built(candidate, package) if made.result == BUILT else None
-        return replace(candidate.outcome(made.result, why or made.reason), wheel=made.wheel)
+            identity = installed_in([workspace.stage])[candidate.name].identity
+        self._receipts[candidate] = build.asked.receipt(
+            identity, self._built_dependencies(candidate)
+        )
+        if workspace.installs:
+            self._resolution.note_built(candidate.name, identity)
+        why = "from the cache" if made.result == CACHED else self._why_built(candidate, made.miss)
+        return replace(candidate.outcome(made.result, why), wheel=made.wheel)
 
-    def _why_built(self, candidate: Candidate, package: Package) -> str | None:
-        """Return why a published wheel or the installed copy would not do, if there is one."""
-        if reason := self._resolution.why_not_reused(candidate.name):
-            return reason
-        old = self._workspace.installed.get(candidate.name) if self._workspace.installs else None
-        if old and old.receipt and old.receipt.source not in ("", package.digest):
-            return "the installed one was built from another source"
-        return None
+    def _why_built(self, candidate: Candidate, miss: str) -> str:
+        """Return why neither the installed copy, a published wheel nor a cached one would do."""
+        reason, old = self._resolution.why_not_reused(candidate.name), self._installed(candidate)
+        if not self._resolution.package_of(candidate).top:
+            reason = reason or "a folder always goes to its build system"
+        elif self._workspace.rebuilds and candidate.is_requested:
+            reason = "--rebuild asks for it"
+        elif old and old.receipt:
+            reason = reason or "the installed one was built from another source"
+        return (
+            "; ".join(filter(None, (reason, miss)))
+            or "no wheel for this torch is published or cached"
+        )
+
+    def _installed(self, candidate: Candidate) -> Installed | None:
+        return self._workspace.installed.get(candidate.name) if self._workspace.installs else None
 
     def _is_installed(self, candidate: Candidate, package: Package) -> bool:
         """Whether a fetched source has turned out to be the same as the installed build's."""
-        old, resolution = self._workspace.installed.get(candidate.name), self._resolution
-        if not (old and old.receipt and self._workspace.installs):
+        old, is_fetched = self._installed(candidate), bool(package.digest)
+        if not (old and old.receipt and is_fetched) or candidate.name in self._resolution.replaced:
             return False
-        if candidate.name in resolution.replaced or old.is_editable != package.editable:
-            return False
-        given = package.backend_settings.items()
-        is_same = old.origin.get("url") == candidate.origin["url"] and all(
-            old.receipt.recipe.backend_settings.get(key) == value for key, value in given
+        before = old.receipt.recipe.backend_settings.items()
+        is_same = origin_url(old.origin) == candidate.url and old.receipt.source == package.digest
+        return is_same and all(pair in before for pair in package.backend_settings.items())
+
+    def _needed_by(self, candidate: Candidate) -> set[str]:
+        """Return the names of the candidates that one needs, to be built or to run."""
+        roots = (self._candidates.get(name) for name in self._build_requirements(candidate))
+        closures = (
+            dependency_closure(root, self._candidates) for root in (candidate, *roots) if root
         )
-        return is_same and is_built_from(self._workspace, old.receipt, package)
+        return {name for names in closures for name in names}
 
     def _built_dependencies(self, candidate: Candidate) -> dict[str, str]:
-        """Return the source digests of its dependencies that we build, now or earlier, by name."""
+        """Return the identities of its dependencies that we have built, now or earlier, by name."""
         found = {}
         for name in (
             *self._build_requirements(candidate),
             *(each.name for each in candidate.needs()),
         ):
             new, old = self._candidates.get(name), self._workspace.installed.get(name)
-            if new and not new.is_wheel:
-                found[name] = self._resolution.package_of(new).digest
-            elif not new and old and old.receipt:
-                found[name] = old.receipt.source
+            if receipt := self._receipts.get(new) if new else old and old.receipt:
+                found[name] = receipt.build
         return found
 
     def _note_requirements(self, package: Package, wheel: Path) -> None:
         """Tell the resolution if a wheel has requirements that its source's metadata lacked."""
         expected = package.requirements
-        package.note_metadata(with_undeclared(self._workspace, package, checks.metadata_of(wheel)))
-        if self._workspace.installs and not package.requirements <= expected:
-            self._resolution.wheel_metadata[package.digest] = package.metadata
+        package.note_metadata(self._builds.with_undeclared(package, checks.metadata_of(wheel)))
+        self._resolution.is_stale |= (
+            self._workspace.installs and not package.requirements <= expected
+        )
 
     def install(self) -> int:
         """Install what has a wheel and needs nothing that has failed. Return how many."""
@@ -233,4 +262,4 @@ class Installation:
                 version = versions.get(canonicalize_name(needed.name))
                 applies = marker_holds(str(needed.marker or ""))
                 if version and applies and not needed.specifier.contains(version, prereleases=True):
-                    log(f"warning: {other.name} needs {needed}, and {version} is now installed")
+                    warn(f"{other.name} needs {needed}, and {version} is now installed")

@@ -12,10 +12,10 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from ..._util.redact import without_credentials
-from ...spec.pyproject import marker_holds, requirements_among
+from ...spec.pyproject import requirements_among
 from ..outcome import Outcome
 from ..sources.installed import origin_url
-from ..sources.source import Source
+from ..sources.source import Source, sources_of
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,7 @@ class Candidate:
 
     def needs(self, extras: str = "") -> list[Source]:
         """Return the requirements that apply here, with these extras."""
-        chosen = ["", *extras.strip("[]").split(",")]
-        return [
-            Source("", canonicalize_name(needed.name), f"[{','.join(needed.extras)}]")
-            for needed in self.requirements
-            if any(marker_holds(str(needed.marker or ""), extra.strip()) for extra in chosen)
-        ]
+        return sources_of(self.requirements, ["", *extras.strip("[]").split(",")])
 
     @property
     def is_wheel(self) -> bool:

@@ -8,35 +8,40 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from ..._util.files import file_digest
 from ..._util.run import run
-from ..._util.versions import release_of
+from ...builder.setup_py import BUILD_OPTION
 from ...elf.contents import Binaries
 from ...elf.reader import ElfError, SharedObject
 from ...elf.symbols import TORCH_LIBRARY
 from ...spec.archs import format_archs, named_archs, unsupported_gpus
-from ...spec.packages import Habits, builtin_habits
-from ...spec.settings import Settings, backend_settings, chosen_settings
+from ...spec.environment import is_named, is_of_tools, requests_among
+from ...spec.facts import release_of
+from ...spec.packages import PackageSettings
+from ...spec.settings import (
+    WHEEL_SETTINGS,
+    Settings,
+    backend_settings,
+    chosen_settings,
+    wheel_settings,
+)
 from ...spec.variant import Variant
-from ...wheel.audit.findings import Verdict
+from ...wheel.audit.findings import Finding, Verdict
 from ...wheel.audit.policy import FOR_ONE_TORCH, generic_name
 from ...wheel.merged import manifest_of, with_builds_for
-from ..sources.installed import Installed, Receipt
-from ..sources.package import Package
+from ..sources.installed import Installed
+from ..sources.receipt import Receipt
 from ..sources.source import Source, bare_url, split_git_url
-from ..sources.source_tree import file_digest
-from ..wheels.builder import WHEEL_SETTINGS, wheel_settings
 from ..workspace import Workspace
 
 # As in 2.8.3+cu12torch2.8 and 2.1.2+pt28cu128.
 _LABEL = re.compile(r"\+.*?(?:torch(\d)\.?(\d+)|pt(\d)(\d+))")
 
 
-def first_failure(verdicts: Iterable[Verdict]) -> str | None:
-    """Return the first fatal finding as one line without its remedy, if there is any."""
-    for verdict in verdicts:
-        for finding in (finding for finding in verdict.findings if finding.fatal):
-            return f"{verdict.name}: {finding.message.partition('. Rebuild')[0].rstrip('.')}"
-    return None
+def first_failure(verdicts: Iterable[Verdict]) -> tuple[str, Finding] | None:
+    """Return the first fatal finding, if there is any, and one line that says it."""
+    found = ((v.name, finding) for v in verdicts for finding in v.findings if finding.fatal)
+    return next(((f"{name}: {each.message.rstrip('.')}", each) for name, each in found), None)
 
 
 def without_alternatives(workspace: Workspace, files: Mapping[str, Path]) -> dict[str, Path]:
@@ -57,7 +62,7 @@ def incompatibility(
     files = without_alternatives(workspace, files)
     verdicts = workspace.auditor.audit(files)
     if failure := first_failure(verdicts):
-        return failure
+        return failure[0]
     # Symbols can resolve though layouts have changed, so the receipt and version count too.
     binaries = Binaries(files if verdicts else {})
     if not any(map(binaries.is_tied_to_torch, binaries.objects)):
@@ -102,25 +107,28 @@ def missing_gpu_code(
     return f"it has no code for GPU {format_archs(lacking)}" if lacking else None
 
 
-def outdated(workspace: Workspace, installed: Installed) -> str | None:
-    """Return why `install` must replace a distribution even if its source is unchanged.
-
-    Only what the user asks for now is compared: a setting that is left out asks for no change.
-    """
-    receipt, habits = installed.receipt, workspace.habits.get(installed.name)
-    uses_torch = any(needed.name.lower() == "torch" for needed in installed.requirements)
-    if installed.name in workspace.protected or not (
-        receipt or habits or uses_torch or _is_extension(installed)
-    ):
+def unfit(workspace: Workspace, installed: Installed) -> str | None:
+    """Return why `install` must replace a distribution, even if nothing new is asked of it."""
+    if not may_use_torch(workspace, installed):
         return None
-    files = installed.binaries
-    if reason := installed_incompatibility(workspace, installed) or missing_gpu_code(
-        workspace, files, receipt
-    ):
+    receipt, files, listed = (
+        installed.receipt,
+        installed.binaries,
+        workspace.packages.get(installed.name),
+    )
+    reason = installed_incompatibility(workspace, installed)
+    if reason := reason or missing_gpu_code(workspace, files, receipt):
         return f"the installed one does not fit ({reason})"
-    if habits and habits.source and habits.compiled and not (files or receipt):
+    if listed and listed.source and listed.compiled and not (files or receipt):
         return "the installed one has no compiled module"
-    return _changed_request(workspace, installed, receipt, habits or Habits()) if receipt else None
+    return None
+
+
+def may_use_torch(workspace: Workspace, installed: Installed) -> bool:
+    is_known = installed.receipt or installed.name in workspace.packages
+    uses_torch = any(needed.name.lower() == "torch" for needed in installed.requirements)
+    is_likely = is_known or uses_torch or _is_extension(installed)
+    return bool(is_likely) and installed.name not in workspace.protected
 
 
 def _is_extension(installed: Installed) -> bool:
@@ -132,10 +140,13 @@ def _is_extension(installed: Installed) -> bool:
     return False
 
 
-def _changed_request(
-    workspace: Workspace, installed: Installed, receipt: Receipt, habits: Habits
-) -> str | None:
-    """Return a reason if a setting or variable now given differs from the installed build's."""
+def changed_request(workspace: Workspace, installed: Installed) -> str | None:
+    """Return a reason if a setting or variable now given differs from the installed build's.
+
+    One that is left out asks for no change.
+    """
+    if not (receipt := installed.receipt) or installed.name in workspace.protected:
+        return None
     settings, before = chosen_settings(workspace.request.settings), receipt.recipe
     built_with = {**wheel_settings(Settings()), **receipt.settings}
     changed = [
@@ -144,12 +155,18 @@ def _changed_request(
         if key in settings and key not in ("archs", "audit") and installed.binaries
         if settings[key] != built_with.get(key)
     ]
-    given = backend_settings(workspace.config)
+    variables, options = workspace.declared_by_user(installed.name)
+    given = {**({BUILD_OPTION: options} if options else {}), **backend_settings(workspace.config)}
     changed += [key for key, value in given.items() if before.backend_settings.get(key) != value]
-    # A change to our own table, in a new release, is no request of the user's.
-    ours = builtin_habits().get(installed.name, Habits()).variables
-    environ = {**dict(habits.variables.items() - ours.items()), **os.environ}
-    changed += [name for name in receipt.inputs.changed_variables(environ) if name in environ]
+    listed = workspace.packages.get(installed.name, PackageSettings()).variables_for(cuda=True)
+    for name, value in sorted(requests_among({**variables, **workspace.environ}).items()):
+        was_set = name in before.variables or name in before.withheld_variables
+        # A change to our own table, in a new release, is no request of the user's.
+        is_ours = listed.get(name) == value and name not in variables
+        counts = name in listed or is_of_tools(name) or is_named(name, receipt.named)
+        is_asked = was_set or (counts and value and not is_ours)
+        if is_asked and not receipt.was_built_with(workspace.cache, name, value):
+            changed.append(name)
     return f"the installed one was built with another {', '.join(changed[:3])}" if changed else None
 
 
@@ -162,9 +179,12 @@ def is_from(installed: Installed, source: Source) -> bool:
     return is_same and origin.get("subdirectory", "") == source.subdirectory
 
 
-def is_current(workspace: Workspace, installed: Installed, source: Source) -> bool:
-    """Whether a distribution is known to match this source as it is now. Nothing is downloaded."""
-    origin, receipt = installed.origin, installed.receipt
+def is_current(installed: Installed, source: Source) -> bool:
+    """Whether a distribution is known to match this source as it is now. Nothing is downloaded.
+
+    Nothing is known of a folder: only its build system can tell.
+    """
+    origin = installed.origin
     if not is_from(installed, source):
         return False
     if source.url.startswith("git+"):
@@ -173,22 +193,12 @@ def is_current(workspace: Workspace, installed: Installed, source: Source) -> bo
         if re.fullmatch("[0-9a-f]{7,64}", ref) and commit.startswith(ref):
             return True
         return bool(commit) and commit == _commit_of(repository, ref or "HEAD")
-    if source.path and source.path.is_dir():
-        if not receipt or installed.is_editable != source.editable:
-            return False
-        return is_built_from(workspace, receipt, Package(source.path, None, workspace.cache))
     archive = origin.get("archive_info", {})
     known = {*archive.get("hashes", {}).values(), archive.get("hash", "").partition("=")[2]}
     if source.path:
         return source.path.is_file() and file_digest(source.path) in known
     # A branch's archive changes under its URL.
     return ".whl" in source.url or any(digest and digest in source.url for digest in known)
-
-
-def is_built_from(workspace: Workspace, receipt: Receipt, package: Package) -> bool:
-    """Whether a package's files, and the outside files that it read, match a receipt."""
-    places = package.places(workspace.sites)
-    return receipt.source == package.digest and not receipt.inputs.changed_files(places)
 
 
 def _commit_of(repository: str, ref: str) -> str | None:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from ...probe.pins import parse_version
 from ...spec.pyproject import marker_holds
-from ..sources.installed import Installed, dependencies_among, origin_url
+from ..sources.installed import Installed, needed_by, origin_url
 from ..sources.source import Source
 from ..workspace import Workspace
-from .freshness import is_current, is_from, outdated
+from .freshness import changed_request, is_current, is_from, may_use_torch, unfit
 
 
 @dataclass
@@ -23,42 +24,74 @@ class KeepPolicy:
     sources: Sequence[Source]
     pins: dict[str, Source]  # where projects say that packages come from
     replaced: dict[str, str]  # the installed packages that must go, and why
+    is_repair: bool = False
     fetched: set[str] = field(default_factory=set)  # the names of the packages at bare URLs
     _seen: set[str] = field(default_factory=set)
     _current: dict[Source, Installed] = field(default_factory=dict)  # these need no fetching
 
     def start(self) -> None:
         """Check the installed packages that the sources name or need."""
-        installed = self.workspace.installed
+        workspace, installed = self.workspace, self.workspace.installed
         named = {source: self.with_name(source) for source in self.sources}
         self.extend(named.values(), {})
-        for source, found in named.items():
-            if source.url and found.name in installed.keys() - self.replaced.keys():
-                self._note_if_current(source, installed[found.name])
+        for source, name in (
+            (s, found.name) for s, found in named.items() if found.name in installed
+        ):
+            if source.url:
+                self._check_source(source, installed[name])
+            if workspace.rebuilds and (source.url or may_use_torch(workspace, installed[name])):
+                self.replaced.setdefault(name, "--rebuild asks for it")
 
-    def extend(self, needed: Iterable[Source], new_sources: Mapping[str, str]) -> None:
+    def extend(self, needed: Iterable[Source], new_builds: Mapping[str, str]) -> None:
         """Check more installed packages, and add those that must be rebuilt to `replaced`.
 
-        `new_sources` has the digests of the sources about to be built. A package that was built
-        against another source of one of them is replaced too.
+        `new_builds` has the identities of the wheels that have been built. A package that was built
+        against another build of one of them is replaced too.
         """
         workspace, installed = self.workspace, self.workspace.installed
-        for name in set(dependencies_among(installed, needed)) - self._seen:
-            self._seen.add(name)
-            if name not in self.replaced and (reason := outdated(workspace, installed[name])):
-                self.replaced[name] = reason
-            if name in self.pins and name not in self.replaced:
-                self._note_if_current(self.pins[name], installed[name])
-        for name in self._seen - self.replaced.keys() - new_sources.keys():
+        names = {source.name for source in needed_by(installed, needed)} & installed.keys()
+        asked_for = {self.with_name(source).name for source in self.sources}
+        for name in names - self._seen - self.replaced.keys():
+            if reason := unfit(workspace, installed[name]):
+                self._replace(name, reason, is_repeat=True)
+            elif reason := changed_request(workspace, installed[name]):
+                self._replace(name, reason, is_repeat=name not in asked_for)
+            if name in self.pins:
+                self._check_source(self.pins[name], installed[name])
+        self._seen |= names
+        for name in self._seen - self.hidden() - new_builds.keys():
             receipt = installed[name].receipt
-            for other, digest in receipt.neighbours.items() if receipt else ():
+            for other, build in receipt.against.items() if receipt else ():
                 old = installed[other].receipt if other in installed else None
-                if new_sources.get(other, old.source if old else digest) != digest:
-                    self.replaced[name] = f"the installed one was built with another {other}"
+                if new_builds.get(other, old.build if old else build) != build:
+                    reason = f"the installed one was built with another {other}"
+                    self._replace(name, reason, is_repeat=True)
 
-    def _note_if_current(self, source: Source, installed: Installed) -> None:
-        if is_current(self.workspace, installed, source):
+    def _replace(self, name: str, reason: str, *, is_repeat: bool) -> None:
+        self.replaced[name] = reason
+        self.workspace.repeated.update([name] * is_repeat)
+
+    def _check_source(self, source: Source, installed: Installed) -> None:
+        """Note a source that needs no fetching. Any other is built as the user asks for now."""
+        if self.is_repair:
+            return
+        if is_current(installed, source):
             self._current[source] = installed
+        else:
+            self.workspace.repeated.discard(installed.name)
+
+    def is_satisfied(self, sources: Iterable[Source], constraints: Sequence[Source]) -> bool:
+        """Whether pip would plainly find nothing to do, which it takes a second to say."""
+        installed, hidden = self.workspace.installed, self.hidden()
+        needed = needed_by(installed, (source for source in sources if marker_holds(source.marker)))
+        names = {source.name for source in needed}
+        limits = [each for each in constraints if each.name in names and marker_holds(each.marker)]
+        return all(
+            not (each.url or each.name in hidden)
+            and (version := each.name in installed and parse_version(installed[each.name].version))
+            and SpecifierSet(each.specifier).contains(version, prereleases=True)
+            for each in (*needed, *limits)
+        )
 
     def with_name(self, source: Source) -> Source:
         """Return a source with a name: its own, or that of the distribution installed from it."""

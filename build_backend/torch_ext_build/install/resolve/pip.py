@@ -13,16 +13,17 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..._util.environ import user_cache_dir
+from ..._util.cache import user_cache_dir
 from ..._util.errors import BuildError
-from ..._util.files import locked
-from ..._util.log import log_output
+from ..._util.lock import locked
+from ..._util.log import log, log_output
 from ..._util.process import follow
-from ...probe.frontend import this_process
-from ...probe.installers.pip_config import pip_defaults
+from ..._util.run import run
+from ...probe.installers.pip_config import install_defaults
+from ...spec.facts import Interpreter
 from ..sources.package import BARE_URL_FOLDER
+from ..sources.requirements_file import Wanted
 from ..sources.source import Source
-from ..wheels.build_env import make_venv, write_fake_torch
 from ..workspace import Workspace
 from .candidate import Candidate
 from .describe_backend import REPLY_FILE, REQUEST_FILE
@@ -30,14 +31,6 @@ from .pip_errors import PipOutput
 
 _SECONDS = 6 * 3600  # it waits for our answers, and some backends answer only by building
 _BACKEND = "_torch_ext_build_describe"
-# Run as each Python of the venv starts. These variables name the backend that pip calls, and
-# pip's releases differ in the name of the one for `backend-path`.
-_REDIRECT = (
-    "import os; [os.environ.update({n: '" + _BACKEND + "'}) "
-    "for n in ('PEP517_BUILD_BACKEND', '_PYPROJECT_HOOKS_BUILD_BACKEND') if n in os.environ]; "
-    "[os.environ.pop(n) for n in list(os.environ) "
-    "if n.startswith(('PEP517_BACKEND_PATH', '_PYPROJECT_HOOKS_BACKEND_PATH'))]\n"
-)
 _VARIABLES = {
     "PIP_NO_INPUT": "1",
     "PIP_QUIET": "0",
@@ -51,6 +44,14 @@ _VARIABLES = {
     "PIP_BUILD_CONSTRAINT": " ",
     "PIP_CHECK_BUILD_DEPENDENCIES": "0",
 }
+_ASKING_OPTIONS = (
+    "--upgrade",
+    "--force",
+    "--ignore-installed",
+    "--requirement",
+    "--editable",
+    "--group",
+)
 # Gets a source's folder, the top of what was fetched, its line's config settings, and the
 # source that pip is working on.
 Describe = Callable[[Path, Path | None, dict[str, Any], Source | None], str]
@@ -72,10 +73,12 @@ class Pip:
         shutil.copyfile(
             Path(__file__).with_name("describe_backend.py"), self._site / f"{_BACKEND}.py"
         )
-        (self._site / "describe.pth").write_text(_REDIRECT, encoding="ascii")
+        (self._site / "describe.pth").write_text(
+            f"import {_BACKEND}; {_BACKEND}.stand_in()\n", encoding="ascii"
+        )
         (self._venv / "pip.conf").symlink_to(workspace.python.executable.parents[1] / "pip.conf")
         write_fake_torch(self._site, workspace.protected["torch"])
-        self._defaults = pip_defaults(this_process(), "install", self._venv, isolated=False)
+        self._defaults = install_defaults(workspace.environ, self._venv)
         self._share_downloads()
 
     def _share_downloads(self) -> None:
@@ -159,9 +162,7 @@ class Pip:
         wanted = self._file("install.txt", (f"{n}=={v}" for n, v in versions.items()))
         arguments = ["install", "--no-deps", "--force-reinstall", "-r", wanted]
         arguments += ["--no-warn-script-location", *(["--dry-run"] if dry_run else [])]
-        with (
-            locked(python.install_dir, _SECONDS) if python.install_dir else contextlib.nullcontext()
-        ):
+        with locked(python.install_dir, log) if python.install_dir else contextlib.nullcontext():
             if self._run(python.executable, arguments, variables, output):
                 raise BuildError(f"pip cannot install into {python.executable}: {output.error()}")
 
@@ -199,5 +200,37 @@ class Pip:
                 poll()
 
         command = [sys.executable, "-m", "pip", "--python", str(python), *arguments]
-        environ = {**os.environ, **_VARIABLES, **variables}
+        environ = {**self._workspace.environ, **_VARIABLES, **variables}
         return follow(command, on_output, env=environ, seconds=_SECONDS, interval=0.02)
+
+
+def configured_constraints(workspace: Workspace) -> list[str] | None:
+    """Return the constraints in pip's own settings, or None if those may ask for more than that."""
+    defaults = install_defaults(workspace.environ, workspace.python.executable.parents[1])
+    if any(option.startswith(_ASKING_OPTIONS) for option in defaults):
+        return None
+    wanted = Wanted()
+    try:
+        for name in defaults.get("--constraint", "").split():
+            wanted.read(name, constraints=True)
+    except BuildError:
+        return None
+    return None if wanted.sources else wanted.constraints
+
+
+def make_venv(python: Interpreter, folder: Path) -> Path:
+    """Make an empty venv, and return its site-packages."""
+    result = run([python.executable, "-m", "venv", "--without-pip", folder])
+    if not result.ok:
+        raise BuildError(f"cannot make a venv in {folder}: {result.error_summary}")
+    return next(folder.glob("lib/*/site-packages"))
+
+
+def write_fake_torch(site: Path, version: str) -> Path:
+    """Write a dist-info for torch with no files, so that no installer fetches one. Return it."""
+    record = site / f"torch-{version}.dist-info"
+    record.mkdir()
+    metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n"
+    (record / "METADATA").write_text(metadata, encoding="utf-8")
+    (record / "RECORD").write_text(f"{record.name}/METADATA,,\n{record.name}/RECORD,,\n")
+    return record

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,13 @@ from ..outcome import FAILED, KEPT, Outcome
 from ..sources.installed import origin_url
 from ..sources.package import BARE_URL_FOLDER, Package
 from ..sources.requirements_file import Wanted
-from ..sources.source import Source, bare_url
+from ..sources.source import Source, bare_url, parse_source
 from ..sources.uv_project import editable_sources, pinned_sources, unisolated_packages
-from ..wheels.metadata import source_metadata
 from ..workspace import Workspace
 from .candidate import Candidate, dependency_closure
 from .hashes import resolve_with_hashes
 from .keep_policy import KeepPolicy
-from .pip import Pip
+from .pip import Pip, configured_constraints
 from .pip_errors import ResolveError
 
 
@@ -33,17 +32,23 @@ class Resolution:
     """The state of one command's dependency resolution, which may take several runs of pip."""
 
     workspace: Workspace
-    pip: Pip
     wanted: Wanted
+    metadata_of: Callable[[Package], str]  # runs a source's backend, if need be
     is_repair: bool = False  # each package then fails by itself, and no project pins it
     replaced: dict[str, str] = field(default_factory=dict)  # installed packages, and why
     rejected: dict[str, str] = field(default_factory=dict)  # published wheels, and why
     failures: dict[Source, Outcome] = field(default_factory=dict)
-    wheel_metadata: dict[str, str] = field(default_factory=dict)  # by the source's digest
-    _packages: dict[str, Package] = field(default_factory=dict)
+    is_stale: bool = False  # pip would now resolve differently
+    _packages: dict[str, Package] = field(default_factory=dict)  # by name and version
+    _described: dict[object, Package] = field(default_factory=dict)  # pip asks in each of its runs
+    _builds: dict[str, str] = field(default_factory=dict)  # the identities of our wheels, by name
     _names: dict[str, str] = field(default_factory=dict)  # of the sources read so far, by URL
     _policy: KeepPolicy = field(init=False)
     _metadata_failure: Outcome | None = None  # the last source whose metadata could not be made
+
+    @cached_property
+    def pip(self) -> Pip:
+        return Pip(self.workspace)
 
     def prepare(self) -> None:
         """Read the projects' [tool.uv] pins, and decide which installed packages may stay."""
@@ -55,7 +60,9 @@ class Resolution:
                 if name not in taken:
                     editable = self.workspace.installs and name in editable_sources(project)
                     pins.setdefault(name, Source(url, name, url=url, editable=editable))
-        self._policy = KeepPolicy(self.workspace, self.wanted.sources, pins, self.replaced)
+        self._policy = KeepPolicy(
+            self.workspace, self.wanted.sources, pins, self.replaced, self.is_repair
+        )
         if self.workspace.installs:
             self._policy.start()
 
@@ -82,7 +89,8 @@ class Resolution:
         run again if its result shows that another installed package must be replaced. Outside
         `repair`, a conflict fails the whole command.
         """
-        while sources := self._sources:
+        self.is_stale = False
+        while (sources := self._sources) and not self._has_nothing_to_do(sources):
             with self.workspace.progress.task("pip", "resolving", is_brief=True) as task:
                 try:
                     before = self._hidden()
@@ -103,6 +111,13 @@ class Resolution:
                     self.workspace.progress.message(f"{source.label}: failed", important=True)
         return []
 
+    def _has_nothing_to_do(self, sources: Iterable[Source]) -> bool:
+        constraints = configured_constraints(self.workspace) if self.workspace.installs else None
+        if constraints is None or self.failures:
+            return False
+        lines = (line.partition(" --")[0] for line in (*constraints, *self.wanted.constraints))
+        return self._policy.is_satisfied(sources, list(map(parse_source, lines)))
+
     def _hidden(self) -> set[str]:
         return self._policy.hidden() & self.workspace.installed.keys()
 
@@ -111,8 +126,7 @@ class Resolution:
         extras = {source.name: source.extras for source in self.wanted.sources}
         needed = [source for each in candidates for source in each.needs(extras.get(each.name, ""))]
         new = {each.name for each in candidates}
-        digests = {c.name: self.package_of(c).digest for c in candidates if not c.is_wheel}
-        self._policy.extend((source for source in needed if source.name not in new), digests)
+        self._policy.extend((source for source in needed if source.name not in new), self._builds)
 
     def _resolve_keeping_versions(self, sources: list[Source]) -> list[Candidate]:
         """Resolve, and keep each rebuilt package at its installed version where that can be done.
@@ -133,7 +147,7 @@ class Resolution:
     def _run_pip(self, sources: list[Source], versions: Sequence[str]) -> list[Candidate]:
         """Run pip's resolver once, with `versions` as further constraints. Raises ResolveError."""
         workspace, self._metadata_failure = self.workspace, None
-        unrelated = [name for name in workspace.habits if self._true_repository(name)]
+        unrelated = [name for name in workspace.packages if self._true_repository(name)]
         options = [*self.wanted.resolver_options, *(f"--only-binary={n}" for n in unrelated)]
         options += [f"--no-binary={name}" for name in self.rejected if name not in unrelated]
         constraints = [*self.wanted.constraints, *(pin.line for pin in self._policy.places())]
@@ -191,8 +205,8 @@ class Resolution:
 
     def _true_repository(self, name: str) -> str | None:
         """Return the true repository of a package whose name on an index is someone else's."""
-        habits = self.workspace.habits.get(name)
-        return habits.source if habits and habits.source else None
+        listed = self.workspace.packages.get(name)
+        return listed.source if listed and listed.source else None
 
     def _failure(self, source: Source | None, error: ResolveError, log: Path | None) -> Outcome:
         """Return the outcome for a source that pip could not resolve."""
@@ -211,43 +225,51 @@ class Resolution:
             return Outcome("", "", FAILED, "", text)
         failed = self._metadata_failure
         name = self._name_of(source) or (failed.name if failed else "") or source.label
-        return Outcome(name, "", FAILED, source.typed, text, failed.log if failed else log)
+        return replace(
+            failed or Outcome(name, "", FAILED, "", log=log),
+            name=name,
+            source=source.typed,
+            reason=text,
+        )
 
     def _describe(
         self, folder: Path, top: Path | None, config: dict[str, Any], source: Source | None
     ) -> str:
         """Return the METADATA of the project in `folder`, which pip has fetched for `source`."""
         editable = any(source.editable and source.path == folder for source in self._places)
-        package = Package(
-            folder, top, self.workspace.cache, backend_settings=config, editable=editable
-        )
+        package = Package(folder, top, backend_settings=config, editable=editable)
+        package = self._described.get(key := (package.digest or folder, ascii(config)), package)
         is_bare_url = top is not None and top.name.startswith(BARE_URL_FOLDER)
         if top and not is_bare_url and (problem := self._substitution_error(package.name)):
             raise BuildError(problem)  # before any of its code runs
         label = package.label or (source.label if source else "")
         with self.workspace.progress.task(label, "reading", is_brief=True) as task:
             try:
-                text = self.wheel_metadata.get(package.digest) or source_metadata(
-                    self.workspace, package, needs_dependencies=self.workspace.installs
-                )
-            except BuildError:
+                if key not in self._described:
+                    package.note_metadata(self.metadata_of(package))
+                    self._described[key] = package
+            except BuildError as error:
                 self._metadata_failure = Outcome(package.name, "", FAILED, "", log=task.log)
+                self._metadata_failure.missing_module = error.missing_module
                 raise
-            else:
-                package.note_metadata(text)
             finally:
-                is_own = source is not None and (is_bare_url or source.path == package.root)
+                is_own = source is not None and (is_bare_url or source.path == folder.resolve())
                 if source and is_own and package.has_known_name:
                     self._names.setdefault(source.url, package.name)
         if is_bare_url:
             self._policy.fetched.add(package.name)
         self._packages[f"{package.name} {canonicalize_version(package.version)}"] = package
-        return text
+        return package.metadata
 
-    @property
-    def revision(self) -> int:
-        """A counter that grows whenever pip would now resolve differently."""
-        return len(self.rejected) + len(self.wheel_metadata)
+    def reject(self, name: str, problem: str) -> None:
+        """Make pip look for an sdist in place of a published wheel."""
+        self.rejected[name], self.is_stale = problem, True
+
+    def note_built(self, name: str, build: str) -> None:
+        """Replace the installed packages that were built against another build of this one."""
+        before, self._builds[name] = self._hidden(), build
+        self._policy.extend((), self._builds)
+        self.is_stale |= before != self._hidden()
 
     def why_not_reused(self, name: str) -> str | None:
         """Return why a published wheel or the installed copy was not used, if there was one."""

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ...probe.frontend import this_process
 from ...probe.installers.files import as_url, read_toml
-from ...probe.installers.pip_config import pip_defaults
+from ...probe.installers.pip_config import install_defaults
 from ...spec.pyproject import Project
 from .uv_project import pinned_indexes
 
@@ -33,8 +32,8 @@ def index_variables(project: Project, prefix: Path, of_files: Sequence[Option]) 
 
     Where only one value can count, a file's wins over pip's, and pip's over uv's.
     """
-    pips = pip_defaults(this_process(), "install", Path(sys.prefix), isolated=False)
-    pips |= pip_defaults(this_process(), "install", prefix, isolated=False)
+    pips = install_defaults(os.environ, Path(sys.prefix))
+    pips |= install_defaults(os.environ, prefix)
     uvs = list(_uv_options(project, os.environ))
     if any(name == "--index-url" for name, _ in of_files):  # as in pip, it replaces all others
         pips["--extra-index-url"] = os.devnull

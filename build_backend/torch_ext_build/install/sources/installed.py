@@ -6,8 +6,9 @@ import contextlib
 import csv
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import PathDistribution
 from pathlib import Path
@@ -16,43 +17,13 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from ..._util.files import digest_of
 from ...payload.guard import STAMP_NAME
-from ...spec.facts import Interpreter
-from ...spec.pyproject import marker_holds, requirements_among
+from ...spec.pyproject import requirements_among
 from ...wheel.files import SHARED_OBJECT, folder_binaries, is_binary
 from ...wheel.merged import Manifest, ManifestError, manifest_of
-from ..wheels.inputs import Inputs
-from .source import Source
-
-RECEIPT_NAME = "torch_ext_build.json"
-RECEIPT_FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """The settings and variables that the user gave for a build, which a rebuild repeats."""
-
-    settings: Mapping[str, str] = field(default_factory=dict)
-    backend_settings: Mapping[str, str | list[str]] = field(default_factory=dict)
-    variables: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Receipt:
-    """The record of how `install` built a distribution, kept in its dist-info folder."""
-
-    source: str  # a digest of its files
-    torch: Mapping[str, Any]  # its identity
-    torch_build: str  # tells two builds of one commit apart
-    archs: str  # as they were asked for, or of the GPUs that were visible
-    recipe: Recipe
-    inputs: Inputs
-    neighbours: Mapping[str, str]  # the source digests of its dependencies that we have built
-    modules: Sequence[str]  # that an editable install has in its folder
-    settings: Mapping[str, str]  # in effect, whether from the user, the project or a default
-
-    def as_text(self) -> str:
-        return json.dumps({"format": RECEIPT_FORMAT, **asdict(self)}, indent=1)
+from .receipt import RECEIPT_NAME, Receipt, Recipe
+from .source import Source, sources_of
 
 
 @dataclass(frozen=True)
@@ -104,13 +75,18 @@ class Installed:
 
     @cached_property
     def receipt(self) -> Receipt | None:
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            found = json.loads(self.text(RECEIPT_NAME))
-            if found["format"] == RECEIPT_FORMAT:
-                found |= {"recipe": Recipe(**found["recipe"]), "inputs": Inputs(**found["inputs"])}
-                found.setdefault("settings", found["recipe"].settings)  # older receipts lack it
-                return Receipt(*(found[each.name] for each in fields(Receipt)))
-        return None
+        return Receipt.parse(self.text(RECEIPT_NAME))
+
+    @cached_property
+    def identity(self) -> str:
+        """A digest of its version and files, which is the same staged, and in any environment."""
+        rows = [row[:2] for row in self._record if any(row[1:2])]
+        own = [r for r in rows if not re.match(r"\.\./|[^/]+\.(dist-info|data)/|.*\.pyc$", r[0])]
+        return digest_of(self.version, sorted(own))
+
+    @cached_property
+    def _record(self) -> list[list[str]]:
+        return [row for row in csv.reader(self.text("RECORD").splitlines()) if row]
 
     @cached_property
     def wheel_command(self) -> dict[str, Any]:
@@ -132,7 +108,7 @@ class Installed:
     @cached_property
     def file_names(self) -> list[str]:
         """Its files, by their path under site-packages."""
-        names = [row[0] for row in csv.reader(self.text("RECORD").splitlines()) if row]
+        names = [row[0] for row in self._record]
         legacy = self.text("installed-files.txt").splitlines()
         return names or [os.path.normpath(f"{self.info.name}/{name}") for name in legacy]
 
@@ -161,24 +137,22 @@ def origin_url(origin: Mapping[str, Any]) -> str:
     return f"{url}#subdirectory={origin['subdirectory']}" if origin.get("subdirectory") else url
 
 
-def installed_in(python: Interpreter) -> dict[str, Installed]:
+def installed_in(folders: Iterable[Path]) -> dict[str, Installed]:
     """Return the distributions by name. Of two with one name, Python takes the first."""
     found: dict[str, Installed] = {}
-    for folder in python.sys_path:
+    for folder in folders:
         for info in [*sorted(folder.glob("*.dist-info")), *sorted(folder.glob("*.egg-info"))]:
             each = Installed(info)
             found.setdefault(each.name, each)
     return found
 
 
-def dependencies_among(installed: Mapping[str, Installed], sources: Iterable[Source]) -> list[str]:
-    """Return the installed distributions that the sources name or need, apart from torch."""
-    pending = [(s.name, extra) for s in sources for extra in ("", *s.extras.strip("[]").split(","))]
-    seen: dict[tuple[str, str], None] = {}
-    for name, extra in pending:  # grows as it goes
-        if name in installed and name != "torch" and (name, extra) not in seen:
-            seen[name, extra] = None
-            for needed in installed[name].requirements:
-                if marker_holds(str(needed.marker or ""), extra.strip()):
-                    pending += [(canonicalize_name(needed.name), e) for e in ("", *needed.extras)]
-    return list(dict.fromkeys(name for name, _ in seen))
+def needed_by(installed: Mapping[str, Installed], sources: Iterable[Source]) -> list[Source]:
+    """Return the sources, and what the installed ones among them need in turn, except for torch."""
+    found, seen = list(sources), {("torch", "")}
+    for source in found:  # grows as it goes
+        for extra in map(str.strip, ("", *source.extras.strip("[]").split(","))):
+            if source.name in installed and (source.name, extra) not in seen:
+                seen.add((source.name, extra))
+                found += sources_of(installed[source.name].requirements, [extra])
+    return found

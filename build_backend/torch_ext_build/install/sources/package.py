@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import email.parser
-import json
+import os
 import re
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,12 +13,12 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from ..._util.errors import BuildError
-from ..._util.files import read_text
+from ..._util.files import digest_of, file_digest, read_text
+from ..._util.run import run
 from ...spec import ConfigSettings
+from ...spec.project_files import BuildFiles
 from ...spec.pyproject import Project, folder_name, load_project, requirements_among
 from ...wheel.archive import read_metadata
-from ..wheels.inputs import PathRoots
-from .source_tree import SourceTree, digest_of
 
 BARE_URL_FOLDER = "pip-req-build-"  # starts the name of pip's folder for a URL with no name
 _NAME_IN_SETUP = re.compile(r"""(?:PACKAGE_NAME|setup\(\s*name)\s*=\s*["']([\w.-]+)["']""")
@@ -33,15 +31,14 @@ class Package:
 
     root: Path
     top: Path | None  # a fetched source's top folder, or None for the user's own folder
-    cache: Path
     stamp_source: str = "."  # how the stamp names it
     backend_settings: ConfigSettings = field(default_factory=dict)
     editable: bool = False
+    is_published: bool = False  # an index's sdist
     metadata: str = ""
     version: str = ""
     requirements: frozenset[Requirement] = frozenset()
     _declared_name: str = ""
-    _was_edited: bool = False  # as of the end of its last build
 
     def __post_init__(self) -> None:
         self.root = self.root.resolve()
@@ -101,45 +98,28 @@ class Package:
         return [canonicalize_name(requirement.name) for requirement in requirements_among(texts)]
 
     @cached_property
-    def tree(self) -> SourceTree:
-        """The source files as first read, without the outputs of earlier builds."""
-        return self._read().without(self._outputs())
+    def build_files(self) -> BuildFiles:
+        return BuildFiles(self.root)
 
-    @property
+    @cached_property
     def digest(self) -> str:
-        return digest_of(self.tree.digest, str(self.root.relative_to(self.top or self.root)))
+        """A fetched source's identity, which must be read before it is built. A folder has none."""
+        if not self.top:
+            return ""
+        # Many projects take their version from git.
+        describe = ["git", "-C", str(self.top), "describe", "--always", "--tags", "--long"]
+        revision = run([*describe, "--abbrev=40"]).output if (self.top / ".git").exists() else ""
+        return digest_of(tree_digest(self.top), revision, str(self.root.relative_to(self.top)))
 
-    def places(self, sites: Sequence[Path]) -> PathRoots:
-        return PathRoots(self.top or self.root, sites, not self.top)
 
-    def _read(self) -> SourceTree:
-        return SourceTree.read(self.top or self.root, [self.cache.parent], may_give_up=not self.top)
-
-    @property
-    def _outputs_file(self) -> Path:
-        return self.cache / "folders" / f"{digest_of(str(self.root))}.json"
-
-    def _outputs(self) -> dict[str, str]:
-        """Return the fingerprints of the files that earlier builds left in the user's folder."""
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            return {} if self.top else dict(json.loads(self._outputs_file.read_bytes()))
-        return {}
-
-    @contextlib.contextmanager
-    def tracking_outputs(self) -> Iterator[None]:
-        """Record the files that a build in this block adds, so that they do not count as source."""
-        sources = self.tree.files
-        try:
-            yield
-        finally:
-            if not self.top and self.tree.is_whole:
-                after = self._read()
-                new = {name: mark for name, mark in after.files.items() if name not in sources}
-                self._was_edited = after.without(new).digest != self.tree.digest
-                with contextlib.suppress(OSError):
-                    self._outputs_file.parent.mkdir(parents=True, exist_ok=True)
-                    self._outputs_file.write_text(json.dumps(new), encoding="utf-8")
-
-    def has_changed(self) -> bool:
-        """Whether the user's files changed during a build, or were too many to read."""
-        return self._was_edited or not self.tree.is_whole
+def tree_digest(root: Path) -> str:
+    """Return a digest of the files under a folder, apart from git's own and Python's bytecode."""
+    marks = []
+    for folder, children, files in os.walk(root):
+        children[:] = [name for name in children if name not in (".git", "__pycache__")]
+        for path in (Path(folder, name) for name in (*files, *children) if name != ".git"):
+            content = path.is_file() and (file_digest(path), path.stat().st_mode & 0o100)
+            marks.append(
+                (str(path.relative_to(root)), path.is_symlink() and os.readlink(path), content)
+            )
+    return digest_of(sorted(marks))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -15,6 +15,7 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 
 from ..._util.errors import BuildError
 from ..._util.redact import redact, without_credentials
+from ...spec.pyproject import marker_holds
 
 ARCHIVES = (".whl", ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz", ".tar.xz", ".txz")
 _URL = re.compile(r"[a-z][a-z+]*://|(git\+)?file:")
@@ -105,6 +106,21 @@ def parse_source(text: str, *, names: Collection[str] | None = None) -> Source:
         raise BuildError(f"{typed!r} is no path, URL or requirement ({reason}).{hint}") from None
     extras = f"[{','.join(sorted(wanted.extras))}]" if wanted.extras else ""
     return Source(typed, canonicalize_name(wanted.name), extras, str(wanted.specifier), "", marker)
+
+
+def sources_of(requirements: Iterable[Requirement], extras: Sequence[str]) -> list[Source]:
+    """Return the requirements that apply here, with these extras."""
+    return [
+        Source(
+            str(r),
+            canonicalize_name(r.name),
+            f"[{','.join(r.extras)}]",
+            str(r.specifier),
+            r.url or "",
+        )
+        for r in requirements
+        if any(marker_holds(str(r.marker or ""), extra.strip()) for extra in extras)
+    ]
 
 
 def _looks_like_path(text: str) -> bool:

@@ -4,127 +4,127 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import warnings
-from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from packaging.utils import canonicalize_name
 
-from ..._util.environ import prepend
-from ..._util.errors import BuildError, pip_install
+from ..._util.errors import BuildError
 from ..._util.log import log_output
+from ..._util.run import prepend
 from ...builder.build import build_wheel
 from ...builder.request import COMMAND_VARIABLE, Request
 from ...builder.session import Session, open_session
-from ...builder.setup_py import build_folder, build_tools
+from ...builder.setup_py import build_tools, heeded_settings
 from ...probe.isolation import OWN_ENVIRONMENT_VARIABLE
 from ...probe.target import STAGE_VARIABLE
+from ...probe.tools import require_package
 from ...spec import ConfigSettings
-from ...spec.plan import Plan
-from ...spec.settings import as_variables, backend_settings
+from ...spec.build_spec import BuildSpec
+from ...spec.pyproject import Project
+from ...spec.settings import as_variables
 from ...wheel.archive import UnpackedWheel
+from ..sources.installed import Installed, installed_in
 from .build_env import BuildEnvironment, parse_requirement
 
-try:
+if TYPE_CHECKING:
     import build
-    import pyproject_hooks
-except ImportError as error:  # the other commands work without them
-    _MISSING = error.name
-else:
-    _MISSING = None
 
 _OWN_BACKENDS = ("torch_ext_build", "torch_ext_build.setuptools")
 _OWN_REQUIREMENTS = ("packaging>=23.2", "tomli; python_version < '3.11'")
 
 
+def backend_of(project: Project) -> str:
+    return str(project.table("build-system").get("build-backend", "setuptools"))
+
+
+def plans_itself(project: Project) -> bool:
+    """Whether a project's backend is ours, which plans and finishes its build by itself."""
+    return backend_of(project) in _OWN_BACKENDS
+
+
 @dataclass(frozen=True)
 class BackendCaller:
     request: Request
-    config: ConfigSettings
     venv: BuildEnvironment | None
-    python: Path
-    editable: bool
-
-    @classmethod
-    def open(
-        cls,
-        request: Request,
-        config: ConfigSettings,
-        scratch: Path,
-        *,
-        provided: Collection[str],
-        editable: bool,
-    ) -> BackendCaller:
-        """Make the build's venv in `scratch`. `provided` are requirements not to install in it."""
-        if _MISSING:
-            raise BuildError(f"{_MISSING} is not installed. Run: {pip_install('build')}")
-        target, torch_root = request.locator.locate_torch()
-        python, venv = target.interpreter, None
-        if request.isolated:
-            venv = BuildEnvironment(scratch / "env", python, torch_root, provided)
-        config = {**config, "torch.python": str(python.executable)}
-        return cls(request, config, venv, venv.python if venv else python.executable, editable)
+    scratch: Path
 
     @property
     def _backend(self) -> str:
-        return str(self.request.project.table("build-system").get("build-backend", "setuptools"))
+        return backend_of(self.request.project)
 
     @property
-    def _kind(self) -> Literal["editable", "wheel"]:
-        return "editable" if self.editable else "wheel"
+    def _python(self) -> Path:
+        return self.venv.python if self.venv else self.request.locator.target.interpreter.executable
 
-    def make_metadata(self, output: Path) -> Path:
+    def with_requirements(self, spec: BuildSpec, provided: Collection[str]) -> BuildSpec:
+        """Install the build requirements, except the `provided`, and add them to the spec."""
+        if not (venv := self.venv):
+            return spec
+        if venv.asked_for != (asking := (spec.plan and spec.plan.cuda, spec.environ)):
+            with self._builder(spec) as builder:
+                declared = builder.build_system_requires
+                venv.install({*declared, *self._extra_tools(declared)}, provided)
+                asked = builder.get_requires_for_build(_kind(spec), dict(spec.backend_settings))
+            venv.install(asked, provided)
+            venv.asked_for = asking
+        return replace(spec, requirements={n: d.identity for n, d in venv.distributions().items()})
+
+    def make_metadata(self, spec: BuildSpec) -> Path:
         """Return the project's METADATA file. A wheel is built if there is no other way."""
-        is_own = self._backend in _OWN_BACKENDS
-        config = self.config if is_own else backend_settings(self.config)
+        output = self.scratch / "metadata"
+        with self._builder(spec) as builder:
+            if folder := builder.prepare("wheel", output, dict(spec.backend_settings)):
+                return Path(folder, "METADATA")
+        return UnpackedWheel(self.make_wheel(spec, output)[0], output / "files").metadata_file
 
-        def prepare(plan: Plan | None) -> str | None:
-            with self._session(plan) as session, self._builder(session) as builder:
-                return builder.prepare("wheel", output, config)
+    def make_wheel(self, spec: BuildSpec, output: Path) -> tuple[Path, dict[str, list[str]]]:
+        """Build a finished wheel into `output`. Return it, and the inputs that were reported."""
+        config: ConfigSettings = dict(spec.backend_settings)
+        if self._backend.partition(".")[0] == "setuptools":
+            found = self._distributions().get("setuptools")
+            config = heeded_settings(config, found.version if found else "", editable=spec.editable)
 
+        def call(session: Session, folder: Path) -> str:
+            with self._calling(session) as builder:
+                return Path(builder.build(_kind(spec), folder, config)).name
+
+        if not plans_itself(spec.project):
+            return build_wheel(self._for_session(spec), self.request.locator, call, output)
+        with open_session(self._for_session(spec), writes_in_project=False) as session:
+            return output / call(session, output), session.reported()
+
+    def _distributions(self) -> Mapping[str, Installed]:
+        target = self.request.locator.target.interpreter
+        return self.venv.distributions() if self.venv else installed_in(target.sys_path)
+
+    def _for_session(self, spec: BuildSpec) -> BuildSpec:
+        """Return the spec with the build's own tools in reach.
+
+        The project's backend can import torch_ext_build, which gets the settings through variables.
+        """
+        if not (link := self.scratch / "backend/torch_ext_build").exists():
+            link.parent.mkdir()
+            link.symlink_to(Path(__file__).parents[2])
+        python = self.request.locator.target.interpreter.executable
+        environ = {
+            **spec.environ,
+            **as_variables({**self.request.config, "torch.python": str(python)}),
+        }
+        environ["PATH"] = prepend(self._python.parent, environ.get("PATH"))
+        environ["PYTHONPATH"] = prepend(environ.get("PYTHONPATH", ""), str(link.parent))
+        if spec.command:
+            environ[COMMAND_VARIABLE] = json.dumps(asdict(spec.command))
         if self.venv:
-            self._install_requirements(self.venv, is_own=is_own)
-        if folder := prepare(None) if is_own else self.request.with_plan(prepare):
-            return Path(folder, "METADATA")
-        # The backend cannot tell without building.
-        return UnpackedWheel(output / self.make_wheel(output), output / "files").metadata_file
-
-    def make_wheel(self, output: Path) -> str:
-        """Build a finished wheel into `output`, and return its file name."""
-        is_own = self._backend in _OWN_BACKENDS
-        if self.venv:
-            self._install_requirements(self.venv, is_own=is_own)
-        if is_own:  # it plans and finishes by itself
-            with self._session(None) as session, self._builder(session) as builder:
-                return Path(builder.build(self._kind, output, self.config)).name
-        scripts = self.python.parent
-        return build_wheel(
-            self.request, self._call_backend, output, editable=self.editable, scripts=scripts
+            environ[OWN_ENVIRONMENT_VARIABLE] = str(self.venv.folder)
+        else:  # before the target's older copies
+            environ["PYTHONPATH"] = prepend(environ["PYTHONPATH"], environ[STAGE_VARIABLE])
+        return replace(
+            spec, environ=environ, plan=None if plans_itself(spec.project) else spec.plan
         )
-
-    def _call_backend(self, session: Session, _plan: Plan, staging: Path) -> str:
-        with (
-            build_folder(session.root, session.build_key, session.scratch) as variables,
-            self._builder(session) as builder,
-        ):
-            session.environ |= variables
-            return Path(builder.build(self._kind, staging, backend_settings(self.config))).name
-
-    def _install_requirements(self, venv: BuildEnvironment, *, is_own: bool) -> None:
-        """Install the declared build requirements, and then those that the backend asks for."""
-
-        def ask_backend(plan: Plan | None) -> set[str]:
-            config = self.config if is_own else backend_settings(self.config)
-            with self._session(plan) as session, self._builder(session) as builder:
-                return builder.get_requires_for_build(self._kind, config)
-
-        with self._session(None) as session, self._builder(session) as builder:
-            declared = builder.build_system_requires
-        venv.install({*declared, *self._extra_tools(declared)})
-        venv.install(ask_backend(None) if is_own else self.request.with_plan(ask_backend))
 
     def _extra_tools(self, declared: set[str]) -> list[str]:
         """Return the build tools to install besides the declared ones, whose versions win."""
@@ -142,32 +142,26 @@ class BackendCaller:
             tools += [*others, "wheel", *([setuptools] if is_open else [])]
         return tools
 
-    def _session(self, plan: Plan | None) -> contextlib.AbstractContextManager[Session]:
-        scripts = self.python.parent
-        return open_session(self.request, plan, writes_in_project=plan is not None, scripts=scripts)
+    @contextlib.contextmanager
+    def _builder(self, spec: BuildSpec) -> Iterator[build.ProjectBuilder]:
+        """Yield a caller of the hooks that compile nothing."""
+        spec = self._for_session(spec)
+        with (
+            open_session(spec, writes_in_project=spec.plan is not None) as session,
+            self._calling(session) as builder,
+        ):
+            yield builder
 
     @contextlib.contextmanager
-    def _builder(self, session: Session) -> Iterator[build.ProjectBuilder]:
-        """Yield a `build.ProjectBuilder` that runs in the session, and turn its errors into ours.
+    def _calling(self, session: Session) -> Iterator[build.ProjectBuilder]:
+        """Yield a `build.ProjectBuilder` that runs in the session, and raises our errors."""
+        require_package("build", "1.0")  # imported late: the other commands work without it
+        import build
+        import pyproject_hooks
 
-        The project's backend can import torch_ext_build, which gets the settings through variables.
-        """
-        (session.scratch / "backend").mkdir()
-        (session.scratch / "backend/torch_ext_build").symlink_to(Path(__file__).parents[2])
-        environ = session.environ
-        environ["PYTHONPATH"] = prepend(
-            environ.get("PYTHONPATH", ""), str(session.scratch / "backend")
-        )
-        environ |= as_variables(self.config)
-        if command := self.request.command:
-            environ[COMMAND_VARIABLE] = json.dumps(asdict(command))
-        if self.venv:
-            environ[OWN_ENVIRONMENT_VARIABLE] = str(self.venv.folder)
-        elif stage := environ.get(STAGE_VARIABLE):  # before the target's older copies
-            environ["PYTHONPATH"] += os.pathsep + stage
         try:
             with _warnings_as_output():
-                yield build.ProjectBuilder(session.root, str(self.python), session.run)
+                yield build.ProjectBuilder(session.root, str(self._python), session.run)
         except build.BuildBackendException as error:
             if isinstance(error.exception, BuildError | OSError):
                 raise error.exception from None
@@ -180,6 +174,10 @@ class BackendCaller:
             raise BuildError(f"the build backend failed: {error.exception}") from None
         except build.BuildException as error:
             raise BuildError(f"{error}. Correct pyproject.toml.") from None
+
+
+def _kind(spec: BuildSpec) -> Literal["editable", "wheel"]:
+    return "editable" if spec.editable else "wheel"
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -13,15 +12,16 @@ from packaging.utils import canonicalize_name
 from ..._util.errors import BuildError
 from ..._util.log import log
 from ..._util.process import follow
-from ..._util.run import run
 from ...builder.output import BuildOutput
-from ...probe.frontend import this_process
-from ...probe.installers.pip_config import pip_defaults
+from ...probe.frontend import Frontend
+from ...probe.installers.pip_config import install_defaults
 from ...probe.isolation import OWN_ENVIRONMENT_VARIABLE
 from ...probe.torch import installed_version
 from ...spec.facts import Interpreter
 from ...toolkit.pip_or_uv import install_command
+from ..resolve.pip import make_venv, write_fake_torch
 from ..resolve.pip_errors import PipOutput
+from ..sources.installed import Installed, installed_in
 
 _INSTALL_SECONDS = 3600
 
@@ -30,19 +30,25 @@ class BuildEnvironment:
     """A venv of the target's Python, for build requirements. It uses the target's torch."""
 
     def __init__(
-        self, folder: Path, target: Interpreter, torch_root: Path, provided: Collection[str]
+        self, folder: Path, target: Interpreter, torch_root: Path, frontend: Frontend
     ) -> None:
-        self._provided = {"torch", "torch-ext-build", *provided}
+        self._frontend = frontend
+        self.asked_for: object = None  # the spec under which the backend has named its requirements
         self.folder, self.python = folder, folder / "bin/python"
         self._target, self._torch = target, installed_version(torch_root) or "0"
         self._installed: set[str] = set()
         self._site = make_venv(target, folder)
         self._path_file = self._site / "target.pth"
 
-    def install(self, requirements: set[str]) -> None:
-        """Install the new requirements, apart from torch and the packages that we build."""
+    def distributions(self) -> dict[str, Installed]:
+        return installed_in([self._site])
+
+    def install(self, requirements: set[str], provided: Collection[str]) -> None:
+        """Install the new requirements, except torch and the `provided` ones, which we build."""
         wanted = [
-            text for text in sorted(requirements - self._installed) if self._should_install(text)
+            text
+            for text in sorted(requirements - self._installed)
+            if self._should_install(text, provided)
         ]
         self._installed.update(requirements)
         if wanted:
@@ -54,11 +60,16 @@ class BuildEnvironment:
         log(f"installing for the build: {', '.join(map(_without_url, wanted))}")
         self._path_file.unlink(missing_ok=True)  # or the target's copies would satisfy them
         record = write_fake_torch(self._site, self._torch)
-        environ = {**os.environ, "PYTHONPATH": "", "PIP_USER": "0", "TMPDIR": str(self.folder)}
-        defaults = pip_defaults(this_process(), "install", self.folder, isolated=False)
+        environ = {
+            **self._frontend.environ,
+            "PYTHONPATH": "",
+            "PIP_USER": "0",
+            "TMPDIR": str(self.folder),
+        }
+        defaults = install_defaults(environ, self.folder)
         if constraints := defaults.get("--build-constraint") or defaults.get("--constraint"):
             environ["PIP_CONSTRAINT"] = constraints
-        self._run([*install_command(self.python, this_process(), environ), *wanted], environ)
+        self._run([*install_command(self.python, self._frontend, environ), *wanted], environ)
         shutil.rmtree(record, ignore_errors=True)
 
     def _expose_target(self) -> None:
@@ -84,14 +95,14 @@ class BuildEnvironment:
         for part in filter(Path.is_symlink, self._site.glob("nvidia/*")):
             part.unlink()
 
-    def _should_install(self, text: str) -> bool:
+    def _should_install(self, text: str, provided: Collection[str]) -> bool:
         """Whether to install a requirement: not torch, nor a package that we build for it."""
         requirement = parse_requirement(text)
         name = canonicalize_name(requirement.name)
         applies = requirement.marker is None or requirement.marker.evaluate()
         if name == "torch" and applies and not requirement.specifier.contains(self._torch, True):
             log(f"the project asks to be built with {text}, but the target has torch {self._torch}")
-        return name not in self._provided
+        return name not in ("torch", "torch-ext-build", *provided)
 
     def _run(self, command: list[str], environ: Mapping[str, str]) -> None:
         output, pip_output = BuildOutput(self.folder), PipOutput([], {})
@@ -108,24 +119,6 @@ class BuildEnvironment:
                 lines += [f"The constraints in {files} apply. PIP_BUILD_CONSTRAINT names others."]
             lines += ["With --no-isolation the target's own are used, and no index is needed."]
             raise BuildError("\n  ".join(lines))
-
-
-def make_venv(python: Interpreter, folder: Path) -> Path:
-    """Make an empty venv, and return its site-packages."""
-    result = run([python.executable, "-m", "venv", "--without-pip", folder])
-    if not result.ok:
-        raise BuildError(f"cannot make a venv in {folder}: {result.error_summary}")
-    return next(folder.glob("lib/*/site-packages"))
-
-
-def write_fake_torch(site: Path, version: str) -> Path:
-    """Write a dist-info for torch with no files, so that no installer fetches one. Return it."""
-    record = site / f"torch-{version}.dist-info"
-    record.mkdir()
-    metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n"
-    (record / "METADATA").write_text(metadata, encoding="utf-8")
-    (record / "RECORD").write_text(f"{record.name}/METADATA,,\n{record.name}/RECORD,,\n")
-    return record
 
 
 def parse_requirement(text: str) -> Requirement:

@@ -1,19 +1,17 @@
-"""The cache of wheels and metadata. An entry appears by a rename, and is checked when read."""
+"""The cache of wheels. An entry appears by a rename, and is checked when it is read."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import os
 import shutil
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..._util.errors import BuildError
-from ..._util.files import locked, make_folder_once
-from ..._util.log import log
-from ..sources.source_tree import digest_of, file_digest
+from ..._util.files import digest_of, file_digest, make_folder_once, mark_used
+from ..._util.log import warn
 from .inputs import Inputs
 
 _INDEX = "entry.json"
@@ -21,11 +19,11 @@ _INDEX = "entry.json"
 
 @dataclass(frozen=True)
 class Entry:
-    """One cached file, with the inputs that its build has read."""
+    """One cached wheel, with the digests of its inputs."""
 
     file: Path
     sha256: str
-    inputs: Inputs
+    inputs: Mapping[str, str]
 
     def copy_to(self, folder: Path) -> Path | None:
         """Copy the file into `folder`, and return the copy.
@@ -41,12 +39,11 @@ class Entry:
         with source, copy.open("wb") as file:
             shutil.copyfileobj(source, file)
         if file_digest(copy) != self.sha256:
-            log(f"warning: {self.file} is damaged, and is left out")
+            warn(f"{self.file} is damaged, and is left out")
             copy.unlink()
             self.remove()
             return None
-        with contextlib.suppress(OSError):
-            os.utime(self.file.parent)  # for `cache prune`
+        mark_used(self.file.parent)
         return copy
 
     def remove(self) -> None:
@@ -55,20 +52,29 @@ class Entry:
 
 @dataclass(frozen=True)
 class Slot:
-    """The entries under one cache key. They differ in the inputs that their builds have read."""
+    """The entries of one package and version."""
 
     folder: Path
 
-    def entries(self) -> Iterator[Entry]:
+    def look_up(self, inputs: Inputs, optional: Collection[str]) -> Entry | list[str]:
+        """Return the entry with these inputs, or else the labels in which the nearest differs."""
+        nearest: list[str] = []
+        for entry in self._entries():
+            if not (differences := inputs.differences(entry.inputs, optional)):
+                return entry
+            nearest = min(nearest or differences, differences, key=len)
+        return nearest
+
+    def _entries(self) -> Iterator[Entry]:
         for index in sorted(self.folder.glob(f"[!.]*/{_INDEX}")):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 found = json.loads(index.read_bytes())
                 file = index.with_name(found["file"])
-                yield Entry(file, found["sha256"], Inputs(**found["inputs"]))
+                yield Entry(file, found["sha256"], dict(found["inputs"]))
 
-    def add(self, file: Path, inputs: Inputs) -> None:
+    def add(self, file: Path, inputs: Mapping[str, str]) -> None:
         """Store a copy of the file. A cache that is full or read-only costs only a warning."""
-        index = {"file": file.name, "sha256": file_digest(file), "inputs": asdict(inputs)}
+        index = {"file": file.name, "sha256": file_digest(file), "inputs": inputs}
 
         def fill(new: Path) -> None:
             shutil.copyfile(file, new / file.name)
@@ -79,12 +85,4 @@ class Slot:
         try:
             make_folder_once(folder, fill)
         except (OSError, BuildError) as error:
-            log(f"warning: {file.name} was not kept in the cache: {error}")
-
-    @contextlib.contextmanager
-    def locked(self, seconds: float) -> Iterator[None]:
-        """Keep other processes from building the same wheel meanwhile."""
-        with contextlib.suppress(OSError):
-            self.folder.mkdir(parents=True, exist_ok=True)
-        with locked(self.folder, seconds):
-            yield
+            warn(f"{file.name} was not kept in the cache: {error}")

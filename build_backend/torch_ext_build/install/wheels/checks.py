@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shutil
 import zipfile
 from collections.abc import Mapping
@@ -11,11 +12,13 @@ from typing import Any
 
 from ..._util.errors import BuildError
 from ..._util.files import scratch_folder
-from ...builder.request import Request
 from ...elf.contents import Binaries
-from ...spec.plan import Plan
+from ...payload import LOADER_PREFIX
+from ...payload.guard import STAMP_NAME
+from ...spec.build_spec import BuildSpec
 from ...wheel.archive import UnpackedWheel, reading_wheel
 from ...wheel.audit.build_audit import BuildAudit
+from ...wheel.audit.findings import Finding
 from ...wheel.files import SHARED_OBJECT, folder_binaries, unpacked_code
 from ...wheel.guards import GuardWriter
 from ..resolve.freshness import (
@@ -24,7 +27,7 @@ from ..resolve.freshness import (
     missing_gpu_code,
     without_alternatives,
 )
-from ..sources.installed import RECEIPT_NAME, Receipt
+from ..sources.receipt import RECEIPT_NAME, Receipt
 from ..workspace import Workspace
 
 
@@ -58,15 +61,29 @@ def inspect_published(workspace: Workspace, wheel: Path, version: str) -> tuple[
         )
 
 
-def load_failure(workspace: Workspace, wheel: Path, request: Request, plan: Plan) -> str | None:
+def is_of_unknown_torch(wheel: Path) -> bool:
+    """Whether a wheel fits one torch only, and has no stamp, label or pin that says which."""
+    names, pinned = (
+        names_in(wheel),
+        re.search(r"(?mi)^Requires-Dist: torch *\(?[=~]=", metadata_of(wheel)),
+    )
+    if pinned or any(
+        re.search(rf"{STAMP_NAME}|{LOADER_PREFIX}|torch[-_]?\d|\+pt\d", n) for n in names
+    ):
+        return False
+    with unpacked_code(wheel) as root:
+        binaries = Binaries(folder_binaries(root))
+        return any(map(binaries.is_tied_to_torch, binaries.objects))
+
+
+def load_failure(workspace: Workspace, wheel: Path, spec: BuildSpec) -> tuple[str, Finding] | None:
     """Audit and trial-load a cached or published wheel, and return why it fails, if it does."""
     with scratch_folder() as scratch:
         unpacked = UnpackedWheel(wheel, scratch / "site-packages")
         files = without_alternatives(workspace, folder_binaries(unpacked.root))
         binaries = Binaries(files)
-        audit = BuildAudit(
-            request, plan, unpacked.metadata.get_all("Requires-Dist", []), compiled=True
-        )
+        assert spec.plan is not None
+        audit = BuildAudit(spec.settings, spec.plan, unpacked.metadata.get_all("Requires-Dist", []))
         by_path = GuardWriter(unpacked, binaries, ()).is_loaded_by_path
         verdicts = audit.verdicts(unpacked.root, files, binaries, by_path, borrow_site=True)
         return first_failure(verdicts)

@@ -1,162 +1,236 @@
-"""Tracks what a build reads besides its project: variables, and files elsewhere.
+"""Names and digests all that must be the same for a wheel to be reused.
 
-These are known only after the build, so they cannot be in the cache key. They are stored with the
-result, and compared at each lookup.
+Each input has a label, such as "variable CFLAGS", by which a miss names its cause.
 """
 
 from __future__ import annotations
 
-import itertools
+import contextlib
+import functools
 import os
+import platform
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+import zipfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ..._util.redact import redact
-from ..sources.source_tree import digest_of, files_under, fingerprint, outside_includes
+from ..._util.cache import keyed_digest
+from ..._util.files import digest_of, file_digest, read_text
+from ..._util.run import run
+from ...spec.build_spec import BuildSpec
+from ...spec.environment import hashed, is_named, is_of_tools
+from ...spec.facts import VIEWS_NVCC
+from ...spec.flags import site_dirs
+from ...spec.plan import Plan
+from ...spec.settings import wheel_settings
+from ..sources.package import Package, tree_digest
+from ..workspace import Workspace
 
-# Compilers, CMake and setuptools read these for every project.
-_TOOL_VARIABLES = re.compile(
-    r"(C|CPP|CXX|CUDA|LD|AR|NVCC_(PRE|AP)PEND_)FLAGS|CC|CXX|CPP|AR|LD(CXX)?SHARED|CUDAHOSTCXX"
-    r"|CUDAARCHS|C(_INCLUDE_|PLUS_INCLUDE_)?PATH|LIBRARY_PATH|LD_RUN_PATH|PKG_CONFIG_PATH|FORCE_CUDA"
-    r"|SOURCE_DATE_EPOCH|DIST_EXTRA_CONFIG|PYTORCH_(NVCC|ROCM_ARCH)|(CMAKE|SKBUILD|SETUPTOOLS)_\w+"
+_DATABASES = (
+    *("/var/lib/dpkg/status", "/var/lib/rpm/Packages", "/var/lib/rpm/rpmdb.sqlite"),
+    *("/lib/apk/db/installed", "/var/lib/pacman/local"),
 )
-# These affect only where and how fast a wheel is built, or are covered by the plan.
-_IRRELEVANT = re.compile(
-    r"PATH|HOME|PWD|OLDPWD|USER|LOGNAME|SHELL|SHLVL|HOSTNAME|TERM|COLUMNS|LINES|LANG|LANGUAGE|CI"
-    r"|TE?MP(DIR)?|(NO|FORCE)_COLOR|VERBOSE|MAKEFLAGS|VIRTUAL_ENV|LD_LIBRARY_PATH|(?i:\w+_proxy)"
-    r"|\w*MAX_JOBS|NVCC_THREADS|CMAKE_BUILD_PARALLEL_LEVEL|CMAKE_\w+_LAUNCHER|TORCH_CUDA_ARCH_LIST"
-    r"|CUDA_(HOME|PATH|VISIBLE_DEVICES)|(OMP|MKL|OPENBLAS)_NUM_THREADS|_\w*|PYTHON[A-Z]+"
-    r"|(LC|XDG|PIP|UV|CONDA|S?CCACHE|SSH|TORCH_EXT_BUILD|_?PYPROJECT_HOOKS|PEP517)_\w+"
-)
-_SECRET = re.compile(
-    r"(?i)TOKEN|SECRET|PASSW|CRED|AUTH|PRIVATE|KEY(_?ID)?$|(^|[-_])(PAT|PASS|PWD?)$"
-)
-_SYSTEM_FOLDER = re.compile(r"/usr(/local)?/include(/\w+-linux-gnu)?|.*/include/python[\d.t]+")
-_CPU = Path("/proc/cpuinfo")
-_MOST_FILES = 20_000  # in one outside folder; a wheel that depends on more is never reused
+_HEADER_FOLDERS = ("/usr/include", "/usr/local/include")
+_OTHER_FOLDERS = [
+    f"{prefix}/{folder}/{inner}".rstrip("/")
+    for prefix in ("/usr", "/usr/local")
+    for folder in ("lib", "lib64", "share", f"lib/{platform.machine()}-linux-gnu")
+    for inner in ("", "cmake", "pkgconfig")
+] + ["/opt", "/usr/local"]
+_MOST_FILES = 100_000  # under one header folder; with more, the wheel is never reused
+# In a label, these stand for the target's site-packages and for its venv.
+_SITE, _VENV = "<site-packages>", "<venv>"
 
 
-@dataclass
-class Reads:
-    """The variables, files and folders that a build's processes have reported reading."""
-
-    variables: set[str] = field(default_factory=set)
-    files: set[str] = field(default_factory=set)
-    folders: set[str] = field(default_factory=set)
-
-
-@dataclass(frozen=True)
-class PathRoots:
-    """The roots to which stored paths are relative, so that they match in another checkout or venv.
-
-    A stored name is `site:` and a path under site-packages, `beside:` and a path from the project,
-    or `path:` and an absolute path.
-    """
-
-    project: Path
-    sites: Sequence[Path]  # the stage first
-    has_neighbours: bool  # false for a fetched project, which has no files beside it
-
-    def name_of(self, path: Path) -> str:
-        if site := next((site for site in self.sites if path.is_relative_to(site)), None):
-            return f"site:{path.relative_to(site)}"
-        return f"path:{path}"
-
-    def paths_of(self, name: str) -> list[Path]:
-        kind, _, text = name.partition(":")
-        if kind == "site":
-            return [site / text for site in self.sites if (site / text).exists()][:1]
-        return [Path(os.path.normpath(self.project / text))]
-
-    def fingerprint(self, name: str) -> str:
-        """Return a digest of the file or folder that a stored name now refers to."""
-        if name == f"path:{_CPU}":  # for -march=native
-            return digest_of(re.findall(r"(?m)^(?:flags|Features).*", _CPU.read_text())[:1])
-        marks = []
-        for path in self.paths_of(name):
-            for file in files_under(path, [self.project]) if path.is_dir() else [path]:
-                marks.append((os.path.relpath(file, path), fingerprint(file)))
-                if len(marks) > _MOST_FILES:
-                    return os.urandom(16).hex()
-        return digest_of(marks)
-
-
-@dataclass(frozen=True)
 class Inputs:
-    """The state of the variables and outside files that a build has read."""
+    """The inputs of one spec, as they are now."""
 
-    names: Sequence[str]  # of variables, set or not
-    values: Mapping[str, str]  # digests of those that were set
-    files: Mapping[str, str]  # fingerprints, by their names in `PathRoots`
+    def __init__(self, workspace: Workspace, package: Package, spec: BuildSpec) -> None:
+        assert spec.plan is not None
+        self._workspace, self._package, self._spec, self._plan = workspace, package, spec, spec.plan
+        prefix = workspace.python.executable.parents[1]
+        self._venv = prefix.resolve() if (prefix / "pyvenv.cfg").exists() else None
+        self._sites = [site.resolve() for site in (workspace.stage, *site_dirs(spec.plan))]
+        self._states: dict[str, str] = {}
+        declared = {**self._of_spec(), **self._of_system()}
+        self.declared = {k: keyed_digest(workspace.cache, v) for k, v in declared.items()}
 
-    @classmethod
-    def of(
-        cls, names: Collection[str], paths: Iterable[str], environ: Mapping[str, str], at: PathRoots
-    ) -> Inputs:
-        kept = sorted(name for name in names if not _IRRELEVANT.fullmatch(name))
-        return cls(kept, _digests(kept, environ), {name: at.fingerprint(name) for name in paths})
+    def differences(self, stored: Mapping[str, str], optional: Collection[str]) -> list[str]:
+        """Return the labels in which a stored build differs. It may lack the `optional` ones."""
+        labels = [*(each for each in self.declared if each not in optional), *stored]
+        own = [each for each in dict.fromkeys(labels) if not _is_reported(each, self.declared)]
+        return [each for each in own if stored.get(each) != self.declared.get(each)] or [
+            each for each in stored if each not in own and stored[each] != self._state_of(each)
+        ]
 
-    def changed_variables(self, environ: Mapping[str, str]) -> list[str]:
-        now = _digests(self.names, environ)
+    def after_build(
+        self, reported: Mapping[str, Sequence[str]], wheel: Path, began: int
+    ) -> dict[str, str] | str:
+        """Return all the inputs of a build that began at that time, or why they are not known."""
+        if reported["unknown"]:
+            return reported["unknown"][0]
+        self._states.clear()
+        found = dict(self.declared)
+        kinds = {"read": "file", "included": "headers in", "searched": "folder"}
+        for kind, path in ((k, Path(os.path.realpath(p))) for k in kinds for p in reported[k]):
+            if self._is_covered(path) or (kind != "read" and self._site_of(path)):
+                continue
+            if path.exists() and path.stat().st_ctime_ns >= began and not self._site_of(path):
+                return f"{path} has changed during the build"
+            label = f"{kinds[kind]} {self._portable(str(path))}"
+            found.setdefault(label, self._state_of(label))
+        if self._venv and _mentions(wheel, self._workspace.python.executable.parents[1]):
+            found["place of the venv"] = self._state_of("place of the venv")
+        return found
+
+    def _of_spec(self) -> dict[str, object]:
+        spec, workspace = self._spec, self._workspace
+        variables = hashed(spec.environ, self._package.build_files.variables)
+        settings = {k: v for k, v in wheel_settings(spec.settings).items() if k != "archs"}
+        return {
+            "source": [spec.source, spec.command and spec.command.source],
+            "torch": [workspace.torch_build, self._plan.torch.is_broken],
+            "torch-ext-build": _own_code(),
+            "isolation": workspace.isolated,
+            "package settings": spec.package,
+            **_toolchain(self._plan, spec.environ),
+            **{f"setting {key}": value for key, value in settings.items()},
+            **{f"setting -C {key}": value for key, value in spec.backend_settings.items()},
+            **{f"variable {name}": self._portable(value) for name, value in variables.items()},
+            **{f"package {name}": build for name, build in spec.distributions.items()},
+            **{f"build requirement {name}": build for name, build in spec.requirements.items()},
+        }
+
+    def _of_system(self) -> dict[str, object]:
+        """Return the package databases, and the listings of the folders that builds search.
+
+        A compiler reports what it has read, and never what it has looked for in vain.
+        """
+        environ, cuda = self._spec.environ, self._plan.cuda
+        prefixes = [self._workspace.python.executable.parents[1], environ.get("CONDA_PREFIX", "/")]
+        databases = [*_DATABASES, *(f"{prefix}/conda-meta" for prefix in prefixes)]
+        labels = [f"headers in {folder}" for folder in _HEADER_FOLDERS]
+        labels += [
+            f"folder {f}" for f in (*_OTHER_FOLDERS, *(cuda.toolkit.tool_dirs if cuda else ()))
+        ]
+        for name, value in hashed(environ, self._package.build_files.variables).items():
+            is_read = is_of_tools(name) or is_named(name, self._package.build_files.variables)
+            paths = re.findall(r"(?:^|[:; =])(/[^:; ]+)", value) if name != "HOME" else []
+            for path in map(Path, paths if is_read or name.endswith("PATH") else ()):
+                kind = "headers in" if re.fullmatch(r"C(\w+_INCLUDE_)?PATH", name) else "folder"
+                labels += [f"{'file' if path.is_file() else kind} {self._portable(str(path))}"]
+        cpu = re.findall(r"(?m)^(?:flags|Features).*", read_text(Path("/proc/cpuinfo")))[:1]
+        return {
+            "CPU": [platform.machine(), cpu],
+            "system packages": [_listing(Path(path)) for path in databases],
+            "modules outside any package": list(self._loose_modules()),
+            **{label: self._state_of(label) for label in labels},
+        }
+
+    def _loose_modules(self) -> Iterator[tuple[str, str]]:
+        installed = self._workspace.installed.values()
+        owned = {name.partition("/")[0] for each in installed for name in each.file_names}
+        for folder in self._workspace.python.sys_path:
+            for path in sorted(folder.glob("[!.]*")) if "-packages" in folder.name else ():
+                if path.name not in owned and not re.search(r"-info$|^__pycache__$", path.name):
+                    yield path.name, _content(path)
+
+    def _state_of(self, label: str) -> str:
+        """Return a digest of the file or folder that a label names."""
+        if label not in self._states:
+            kind, text = re.split(r" (?=[/<]|venv$)", label, maxsplit=1)
+            places = [text.replace(_SITE, str(site)) for site in self._sites]
+            path = Path(next(filter(os.path.exists, places), text).replace(_VENV, str(self._venv)))
+            if kind == "file":
+                self._states[label] = _content(path)
+            elif text == "venv":
+                self._states[label] = digest_of(self._venv)
+            elif text.startswith((_SITE, _VENV)):  # where only names are the same in another venv
+                self._states[label] = digest_of(self._names_of_no_package(path, kind))
+            else:
+                self._states[label] = _listing(path, is_deep=kind == "headers in")
+        return self._states[label]
+
+    def _names_of_no_package(self, folder: Path, kind: str) -> list[str]:
+        owned = {
+            os.path.normpath(each.info.parent.resolve() / name)
+            for each in self._workspace.installed.values()
+            for name in each.file_names
+            if name.startswith("../")
+        }
+        paths = folder.glob("**/*" if kind == "headers in" else "*")
         return sorted(
-            name for name in {*now, *self.values} if now.get(name) != self.values.get(name)
+            str(p.relative_to(folder)) for p in paths if p.is_file() and str(p) not in owned
         )
 
-    def changed_files(self, at: PathRoots) -> list[str]:
-        return [n.partition(":")[2] for n, mark in self.files.items() if at.fingerprint(n) != mark]
+    def _site_of(self, path: Path) -> Path | None:
+        return next(filter(path.is_relative_to, self._sites), None)
 
-    def repeatable(self, environ: Mapping[str, str]) -> dict[str, str]:
-        """Return the variables that were set and hold no secret, to store for a later rebuild."""
-        values = {name: environ[name] for name in self.values if name in environ}
-        return {n: v for n, v in values.items() if not is_secret(n, v)}
+    def _portable(self, text: str) -> str:
+        """Return a text with the target's folders spelled as they would be for any venv."""
+        prefix = self._workspace.python.executable.parents[1]
+        names = [(site, _SITE) for site in self._sites]
+        for folder, name in [*names, *((v, _VENV) for v in (self._venv, prefix) if self._venv)]:
+            text = re.sub(rf"{re.escape(str(folder))}(?![^/:; ])", name, text)
+        return text
 
-
-def is_secret(name: str, value: object) -> bool:
-    return bool(_SECRET.search(name)) or redact(str(value)) != str(value)
-
-
-def _digests(names: Collection[str], environ: Mapping[str, str]) -> dict[str, str]:
-    """Return digests of the variables that are set and matter. A name ending in _ is a prefix."""
-    whole, prefixes = set(names), tuple(name for name in names if name.endswith("_"))
-    return {
-        name: digest_of(value)
-        for name, value in environ.items()
-        if (name in whole or name.startswith(prefixes) or _TOOL_VARIABLES.fullmatch(name))
-        and not _IRRELEVANT.fullmatch(name)
-    }
+    def _is_covered(self, path: Path) -> bool:
+        """Whether a path is of the source, the build requirements or the build's own files."""
+        own = (self._workspace.scratch, *self._spec.temporary_folders)
+        is_temporary = any(part.startswith("torch-ext-build-") for part in path.parts[:-1])
+        is_view = bool(self._plan.cuda and path.is_relative_to(self._plan.cuda.view))
+        is_own = (
+            is_view or any(map(path.is_relative_to, own)) or (is_temporary and not path.exists())
+        )
+        return is_own and not self._site_of(path)
 
 
-def outside_paths(reads: Reads, at: PathRoots, known: Sequence[Path]) -> set[str]:
-    """Return the stored names of what a build has read outside the project and `known` folders.
+def _is_reported(label: str, declared: Collection[str]) -> bool:
+    return label not in declared and label.startswith(("file ", "headers in ", "folder ", "place "))
 
-    The `known` folders are covered by the cache key. Headers in an outside folder are searched for
-    includes that lead to further folders.
-    """
-    names = set()
-    pending = list({*filter(os.path.isfile, reads.files), *reads.folders})
-    for text in pending:  # grows as it goes
-        path = Path(text)
-        if path.parent.name == "__pycache__":  # a module, which Python took from its bytecode
-            path = path.parent.with_name(f"{path.name.partition('.')[0]}.py")
-        is_in_site = any(map(path.is_relative_to, at.sites))
-        spellings = (path, Path(os.path.realpath(path)))
-        is_known = any(p.is_relative_to(f) for p in spellings for f in (at.project, *known))
-        is_staged = path.is_relative_to(at.sites[0])  # though the stage is in a known folder
-        if (
-            (is_known and not is_staged)
-            or path in at.sites
-            or _SYSTEM_FOLDER.fullmatch(text)
-            or not path.exists()
-        ):
-            continue
-        names.add(at.name_of(path))
-        if path.is_dir():
-            headers = itertools.islice(files_under(path, [at.project]), _MOST_FILES)
-            further = (f for f in outside_includes(headers) if not f.is_relative_to(path))
-            pending += set(map(str, further)).difference(pending)
-        if at.has_neighbours and not is_in_site and path != _CPU:
-            # The build may have used an absolute or a relative path, so both are checked.
-            names.add(f"beside:{os.path.relpath(path, at.project)}")
-    return names
+
+@functools.cache
+def _own_code() -> str:
+    return tree_digest(Path(__file__).parents[2])
+
+
+def _toolchain(plan: Plan, environ: Mapping[str, str]) -> dict[str, object]:
+    programs = {"C compiler": plan.compilers.cc, "C++ compiler": plan.compilers.cxx}
+    found: dict[str, object] = {}
+    if cuda := plan.cuda:
+        programs["nvcc"] = (str(cuda.view / VIEWS_NVCC),)
+        programs["host compiler"] = (str(cuda.toolkit.host_compiler),)
+        found["GPUs"] = [cuda.archs, cuda.archs_given, cuda.archs_override_project, cuda.gpus]
+    for label, words in programs.items():
+        version = run([*words, "--version"], env=environ).output if words else ""
+        found[label] = [version, [_listing(Path(word)) for word in words if "/" in word]]
+    return found
+
+
+def _content(path: Path) -> str:
+    try:
+        return file_digest(path) if path.is_file() else "no file"
+    except OSError as error:
+        return str(error.strerror)
+
+
+def _listing(path: Path, *, is_deep: bool = False) -> str:
+    """Return a digest of the names, sizes and dates of a folder's files, or of one file's."""
+    marks: list[object] = []
+    for folder, children, files in (
+        os.walk(path) if os.path.isdir(path) else [("", [], [str(path)])]
+    ):
+        for name in sorted(files):
+            with contextlib.suppress(OSError):
+                status = os.stat(os.path.join(folder, name))
+                marks.append((folder and name, status.st_size, status.st_mtime_ns))
+        children.sort()
+        marks.append(list(children))
+        if not is_deep or len(marks) > _MOST_FILES:
+            break
+    return digest_of(marks) if len(marks) <= _MOST_FILES else os.urandom(16).hex()
+
+
+def _mentions(wheel: Path, folder: Path) -> bool:
+    with zipfile.ZipFile(wheel) as archive:
+        return any(os.fsencode(folder) in archive.read(name) for name in archive.namelist())

@@ -9,9 +9,7 @@ from pathlib import Path
 
 from packaging.utils import parse_wheel_filename
 
-from ..._util.environ import patched_environ
-from ..._util.log import log
-from ...probe.target import STAGE_VARIABLE
+from ..._util.log import warn
 from ...spec.settings import Settings
 from ..outcome import FAILED, PUBLISHED, Outcome
 from ..resolve.candidate import Candidate
@@ -19,14 +17,14 @@ from ..resolve.resolution import Resolution
 from ..workspace import Workspace
 from . import checks
 
-_NEEDS_LIBRARY = re.compile(r" lib(?!cu|torch|c10)\S+: cannot open shared object file")
+_SYSTEM_LIBRARY = re.compile(r"lib(?!cu|torch|c10)\S+\.so")
 
 
 @dataclass
 class PublishedWheels:
     """The published wheels of one command.
 
-    A rejected one is added to the resolution's `rejected`, so that pip looks for an sdist.
+    A rejected one is reported to the resolution, so that pip looks for an sdist.
     """
 
     workspace: Workspace
@@ -67,10 +65,10 @@ class PublishedWheels:
 
     def _audit(self, candidate: Candidate, outcome: Outcome, wheel: Path) -> None:
         """Audit a downloaded wheel, and then reject it, stage it, or queue it for a trial load."""
-        workspace, habits = self.workspace, self.workspace.habits.get(candidate.name)
+        workspace, listed = self.workspace, self.workspace.packages.get(candidate.name)
         uses_torch, problem = checks.inspect_published(workspace, wheel, candidate.version)
-        if habits and habits.source and not uses_torch and not candidate.is_direct:
-            self.resolution.rejected[candidate.name] = "it has no module that uses torch"
+        if listed and listed.source and not uses_torch and not candidate.is_direct:
+            self.resolution.reject(candidate.name, "it has no module that uses torch")
             return
         if workspace.installs:
             checks.refuse_overwriting(workspace, wheel)
@@ -89,28 +87,28 @@ class PublishedWheels:
         assert outcome.wheel is not None
         self.unloaded.remove(candidate)
         settings = replace(workspace.request.settings, cuda=Settings().cuda)  # nothing is compiled
-        request = replace(
-            workspace.request, settings=settings, known_torch=workspace.imported_torch
-        )
-        with (
-            workspace.progress.task(candidate.name, "loading", is_brief=True),
-            patched_environ({STAGE_VARIABLE: str(workspace.stage)}),
-        ):
-            failure = checks.load_failure(workspace, outcome.wheel, request, request.plan())
-        if failure and _NEEDS_LIBRARY.search(failure):  # such as FFmpeg, which no rebuild brings
-            log(f"warning: {candidate.name}: {failure}")
-            failure = None
-        if failure:
-            self._reject(candidate, outcome, failure)
-        else:
-            checks.stage(workspace, outcome.wheel)
+        request = replace(workspace.request, settings=settings, environ=workspace.staged_environ)
+        request = replace(request, known_torch=workspace.imported_torch)
+        with workspace.progress.task(candidate.name, "loading", is_brief=True):
+            failure = checks.load_failure(workspace, outcome.wheel, request.spec(request.plan()))
+        if failure and not _SYSTEM_LIBRARY.match(failure[1].lacks):
+            self._reject(candidate, outcome, failure[0])
+            return
+        if failure:  # such as FFmpeg, which no rebuild brings
+            warn(f"{candidate.name}: {failure[0]}")
+        if checks.is_of_unknown_torch(outcome.wheel):
+            warn(
+                f"the published wheel of {candidate.name} loads, but does not name the torch that "
+                f"it is for. To build it, put --no-binary {candidate.name} in a requirements file"
+            )
+        checks.stage(workspace, outcome.wheel)
 
     def _reject(self, candidate: Candidate, outcome: Outcome, problem: str) -> None:
         if self.workspace.request.settings.audit.value == "warn":
-            log(f"warning: the wheel of {candidate.name} does not fit: {problem}")
+            warn(f"the wheel of {candidate.name} does not fit: {problem}")
             outcome.reason = "a published wheel that does not fit"
             return
         outcome.result = FAILED
         outcome.reason = f"the wheel does not fit ({problem}). Name its sdist or its repository."
         if not candidate.is_direct:
-            self.resolution.rejected[candidate.name] = problem
+            self.resolution.reject(candidate.name, problem)

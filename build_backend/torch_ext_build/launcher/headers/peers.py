@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 
+from .. import journal
 from ..command import Command
 from ..files import read_text
 
-PEERS_VARIABLE = "_TORCH_EXT_BUILD_PEERS"  # a file with setuptools' sources, as JSON lists
 # The macros that name a module, and so differ between modules whose other flags are the same.
 MODULE_MACRO = re.compile(r"TORCH_EXTENSION_NAME\b[^\s'\"]*|\w+_EXPORTS\b")
 _EDGE = re.compile(r"^build (?:\$.|[^:\n])+: (\S+) ((?:\$.|[^ \n])+).*\n((?: +.*\n)*)", re.M)
@@ -28,8 +27,7 @@ def peers_of(command: Command) -> list[str]:
 
 
 def _from_setuptools(_: Command) -> list[list[str]]:
-    groups: list[list[str]] = json.loads(read_text(os.environ.get(PEERS_VARIABLE, "")) or "[]")
-    return groups
+    return [entry.split("\t") for entry in journal.read("peers")]
 
 
 def _from_ninja(_: Command) -> list[list[str]]:

@@ -9,11 +9,11 @@ from __future__ import annotations
 import os
 
 from .. import depfile, process
-from ..command import Command
 from ..invocation import Invocation
 from ..job import Job
+from ..rewrite.reproducible import library_maps
 from .header_cache import PrecompiledHeader
-from .peers import MODULE_MACRO, peers_of
+from .peers import MODULE_MACRO
 from .prelude import HeaderChoice, Prelude, is_library
 
 TYPE_CHECKING = False
@@ -25,18 +25,17 @@ _UMBRELLA_HEADERS = (
     *("torch/extension.h", "torch/python.h", "torch/torch.h", "torch/all.h", "torch/script.h"),
     "ATen/ATen.h",
 )
-_FEWEST_SOURCES = 4  # precompiling costs as much as it saves on three sources
 _MOST_PEERS_READ = 100
 _SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C")
 # With these, each file has flags or side files of its own.
 _UNSUITABLE = ("-fmodule", "-fprofile", "--coverage", "-save-temps", "-frandom-seed", "-Xclang")
 
 
-def choose(call: Invocation, rules: Rules) -> HeaderChoice | None:
+def choose(call: Invocation, peers: list[str], fewest: int, rules: Rules) -> HeaderChoice | None:
     """Return the headers to precompile for a source, or None if that would not save time.
 
     They are the library headers that start this source and all its peers that use the same large
-    torch header. There must be enough such peers to repay the precompiling.
+    torch header. There must be `fewest` such peers.
     """
     command, roots = call.command, _library_roots(rules)
     is_unsuitable = any(word.startswith(_UNSUITABLE) for word in command.words)
@@ -45,11 +44,11 @@ def choose(call: Invocation, rules: Rules) -> HeaderChoice | None:
     own = Prelude(command.sources[0], command, roots)
     if not (largest := _largest(own)):
         return None
-    sources = sorted(path for path in peers_of(command) if path.endswith(_SUFFIXES))
+    sources = sorted(path for path in peers if path.endswith(_SUFFIXES))
     sample = sources[:: len(sources) // _MOST_PEERS_READ + 1]
     preludes = (Prelude(path, command, roots) for path in sample)
     alike = [prelude for prelude in preludes if _largest(prelude) == largest]
-    if len(alike) < _FEWEST_SOURCES:
+    if len(alike) < fewest:
         return None
     common = [name for name in alike[0].headers if all(name in each.headers for each in alike)]
     return (common, own.up_to(common)) if own.headers.keys() >= set(common) else None
@@ -64,14 +63,19 @@ def compile_with_header(
     error.
     """
     names, prelude = choice
-    flags = _flags_of(call.command)
-    shared = Invocation(call.program, _shared_flags(flags, rules))
-    header = PrecompiledHeader(str(rules["precompiled_root"]), shared, names)
+    command = call.command
+    colours = [argument for argument in command.find("switch") if "-color" in argument.value]
+    own_files = [
+        *command.find("input", "-o"),
+        *command.switches("-c"),
+        *depfile.options_in(command),
+    ]
+    flags = call.changed([*own_files, *colours])
+    header = PrecompiledHeader(f"{rules['home']}/headers", _shared_flags(flags, rules), names)
     if not (header.is_safe_for(flags, prelude) and (headers := header.make())):
         return None
-    command = call.command.copy()
-    command.append("-include", header.path, f"-ffile-prefix-map={header.folder}=precompiled")
-    outcome = Job(Invocation(call.program, command), "torch").run()
+    options = ("-include", header.path, f"-ffile-prefix-map={header.folder}=precompiled")
+    outcome = Job(call.changed([], *options), "torch").run()
     if outcome.status:
         # If the source begins with just these headers, an error that does not name ours is its own.
         signs = (os.fsencode(header.folder), b"precompiled", b"PCH", b"internal compiler error")
@@ -79,10 +83,8 @@ def compile_with_header(
         is_own = prelude == header.text and not (blames_header or outcome.was_killed)
         return outcome if is_own and outcome.status > 0 else None
     if path := depfile.named_by(command):
-        listed = depfile.Depfile(path)
-        files = (file for file in [*listed.files, *headers] if not file.startswith(header.folder))
-        listed.files = list(dict.fromkeys(files))
-        listed.write(path)
+        files = [*depfile.read(path), *headers]
+        depfile.write_for(command, [file for file in files if not file.startswith(header.folder)])
     return outcome
 
 
@@ -97,17 +99,10 @@ def _library_roots(rules: Rules) -> list[str]:
     return [*roots, *map(os.path.realpath, roots)]
 
 
-def _flags_of(command: Command) -> Command:
-    """Return a compile's flags, without those that name its source and its outputs."""
-    flags, switches = command.copy(), ("-c", "-MP", *depfile.DEPFILE_FLAGS)
-    flags.remove(flags.find("input", "-o", "-MF", "-MT"))
-    flags.remove([a for a in flags.find("switch") if a.value in switches or "-color" in a.value])
-    return flags
-
-
-def _shared_flags(flags: Command, rules: Rules) -> Command:
+def _shared_flags(flags: Invocation, rules: Rules) -> Invocation:
     """Return the flags without the project's own, so that modules and copies share one header."""
-    shared, roots = flags.copy(), _library_roots(rules)
+    result, roots = flags.changed([]), _library_roots(rules)
+    shared = result.command
     shared.remove([a for a in shared.find("-D") if MODULE_MACRO.match(a.value)])
     for folder in shared.find("-I", "-isystem", "-iquote"):
         if is_library(folder.value, roots):
@@ -115,5 +110,5 @@ def _shared_flags(flags: Command, rules: Rules) -> Command:
         else:
             shared.remove([folder])
     maps = [a for a in shared.find("switch") if "-prefix-map=" in a.value]
-    shared.remove([a for a in maps if f"={rules['torch_root']}=" not in a.value])
-    return shared
+    shared.remove([a for a in maps if a.value.partition("=")[2] not in library_maps(rules)])
+    return result

@@ -18,7 +18,7 @@ def rewrite(rules: Rules, words: list[str], files: Files, *, is_nvcc: bool) -> C
     command = Command(words, is_nvcc=is_nvcc)
     cuda = rules["cuda"]
     if cuda and is_nvcc:
-        _name_host_compiler(command, rules["shim_root"], cuda)
+        _name_host_compiler(command, f"{rules['home']}/launchers", cuda)
     if not command.find("input"):
         return command
     if cuda:
@@ -65,7 +65,7 @@ def _rewrite_compile(command: Command, rules: Rules, files: Files) -> None:
 def _choose_archs(command: Command, cuda: CudaRules, files: Files) -> None:
     """Set nvcc's architectures: from the plan for a compile, and from the objects for a link."""
     if command.compiles_cuda:
-        gencode.choose_for_compile(command, cuda)
+        gencode.choose_for_compile(command, cuda, files.text(command.sources[0]))
     elif command.links:
         # Archives do not count: a vendor's has code for every GPU.
         objects = [path for path in command.values("input") if path.endswith(".o")]
@@ -73,4 +73,4 @@ def _choose_archs(command: Command, cuda: CudaRules, files: Files) -> None:
         if any(kind != "compute" for kind, _, _ in codes):
             gencode.choose_for_device_link(command, codes)
         elif command.has("-dlink", "--device-link"):
-            gencode.choose_for_compile(command, cuda)
+            gencode.choose_for_compile(command, cuda, "")

@@ -54,48 +54,68 @@ def _covers(code: Code, number: int, suffix: str) -> bool:
     return code[1] == number and bool(code[2] or not suffix)
 
 
-def choose_for_compile(command: Command, cuda: CudaRules) -> None:
+def choose_for_compile(command: Command, cuda: CudaRules, source: str) -> None:
     """Set a compile's architecture flags from the project's own and the plan's.
 
     Flags that this nvcc cannot compile are dropped. With the `archs` setting, so are those for GPUs
     that it does not list, and the missing ones are added. Without it, the plan's are added only if
-    none of the project's is left. Nothing is added for a project that names only `a` or `f` code.
+    none of the project's is left, or if the project took its own from a GPU that is not there.
     """
     entries = _entries(command)
-    kept = [entry for entry in entries if _can_compile(entry, cuda)]
-    own = [code for entry in kept for code in entry.codes]
-    # A project that names only such code as 9.0a cannot be compiled for anything else.
-    is_specific = bool(own) and all(suffix for _, _, suffix in own)
+    usable = kept = [entry for entry in entries if _can_compile(entry, cuda)]
+    own = [code for entry in entries for code in entry.codes]
     if cuda["overrides_project"]:
-        listed = [
+        kept = [
             entry
-            for entry in kept
+            for entry in usable
             if any(_covers(code, n, s) for code in entry.codes for n, s, _ in cuda["archs"])
         ]
-        if is_specific and not listed:
-            command.notices.append(f"kept {_format(own)}: the project names no other architecture")
-        else:
-            kept = listed
-    elif own and kept == entries and set(own) != set(_missing_codes([], cuda["archs"])):
-        command.notices.append(
-            f"kept its own architectures, {_format(own)}; -C torch.archs overrides"
+    is_guess = cuda["was_guessed"] and len({number for _, number, _ in own}) == 1
+    is_settled = kept and not (cuda["overrides_project"] or is_guess)
+    added = [] if is_settled else _missing_codes(kept, _suitable(own, cuda, source))
+    if not (kept or added or (kept := usable)):
+        command.error = (
+            f"it is written for GPU {_format(own)}, which this nvcc does not support. Use another "
+            "toolkit or, if its code suits other GPUs, name the oldest with -C torch.min-arch."
         )
-    is_settled = is_specific or (kept and not cuda["overrides_project"])
-    added = [] if is_settled else _missing_codes(kept, cuda["archs"])
+    flags = _flags(added, _written_for(own, cuda))
     if added and command.compiles_cuda and command.has(*_LTO):
         # nvcc refuses -gencode beside -dlto, and has code=lto_80 for the purpose.
-        command.remove([a for a in command.find("switch") if a.value in _LTO])
-        kept, added = [], _as_lto(_missing_codes([], cuda["archs"]))
+        command.remove(command.switches(*_LTO))
+        kept, added = [], _missing_codes([], _suitable(own, cuda, source))
+        flags = _flags(_as_lto(added))
     elif any(kind == "lto" for kind, _, _ in own):
-        added = _as_lto(added)
-    _replace(command, entries, kept, added)
+        flags = _flags(_as_lto(added))
+    _replace(command, entries, kept, flags)
     if entries and (added or kept != entries):
-        before = _format([code for entry in entries for code in entry.codes]) or entries[0].virtual
         after = _format([code for entry in kept for code in entry.codes] + added)
-        why = (
-            "as -C torch.archs asks" if cuda["overrides_project"] else "to suit this machine's nvcc"
-        )
+        why = "as -C torch.archs asks" if cuda["overrides_project"] else "to follow the plan"
+        before = _format(own) or entries[0].virtual
         command.notices.append(f"replaced the architectures {before} with {after}, {why}")
+    elif own and set(own) != set(_missing_codes([], cuda["archs"])):
+        how = "" if cuda["overrides_project"] else "; -C torch.archs overrides"
+        command.notices.append(f"kept its own architectures, {_format(own)}{how}")
+
+
+def _suitable(own: list[Code], cuda: CudaRules, source: str) -> list[tuple[int, str, bool]]:
+    """Return the planned architectures for which a file with these flags may be compiled.
+
+    For any other, the kernels under its `#if __CUDA_ARCH__` could be empty.
+    """
+    if own and all(suffix for _, _, suffix in own):
+        return []
+    if not own or cuda["has_minimum"]:
+        return cuda["archs"]
+    is_one_gone = len({number for _, number, _ in own}) == 1 and own[0][1] not in cuda["supported"]
+    if is_one_gone and "__CUDA_ARCH__==" in "".join(source.split()):
+        return []
+    return [arch for arch in cuda["archs"] if arch[0] >= min(code[1] for code in own)]
+
+
+def _written_for(own: list[Code], cuda: CudaRules) -> int:
+    """Return the one architecture that a file's flags name, if it may rely on that, or else 0."""
+    first, *others = {number for _, number, _ in own} or {0}
+    return 0 if others or cuda["has_minimum"] or first not in cuda["supported"] else first
 
 
 def choose_for_device_link(command: Command, objects: set[Code]) -> None:
@@ -110,7 +130,7 @@ def choose_for_device_link(command: Command, objects: set[Code]) -> None:
     if command.has(*_LTO) and linked != set(wanted):
         kept, linked = [], set()  # beside -dlto, nvcc takes -arch or -gencode but not both
     added = [("sm", number, suffix) for number, suffix in wanted if (number, suffix) not in linked]
-    _replace(command, entries, kept, added)
+    _replace(command, entries, kept, _flags(added))
     if added or kept != entries:
         flags = " ".join(w for a in command.find("-gencode", "-arch", "-code") for w in a.words)
         command.notices.append(f"gave nvcc -dlink the architectures of its objects: {flags}")
@@ -139,17 +159,24 @@ def _as_lto(codes: list[Code]) -> list[Code]:
     return [("lto" if kind == "sm" else kind, number, suffix) for kind, number, suffix in codes]
 
 
-def _replace(command: Command, entries: list[Entry], kept: list[Entry], added: list[Code]) -> None:
+def _replace(command: Command, entries: list[Entry], kept: list[Entry], flags: list[str]) -> None:
     command.remove([a for entry in entries if entry not in kept for a in entry.arguments])
-    command.append(*_flags(added))
+    command.append(*flags)
 
 
 def flags_for(archs: list[tuple[int, str, bool]]) -> list[str]:
     return _flags(_missing_codes([], archs))
 
 
-def _flags(codes: list[Code]) -> list[str]:
-    return [f"-gencode=arch=compute_{n}{s},code={kind}_{n}{s}" for kind, n, s in codes]
+def _flags(codes: list[Code], written_for: int = 0) -> list[str]:
+    """Return nvcc's flags. Code for a GPU newer than `written_for` is made from that one's PTX."""
+    flags = []
+    for kind, number, suffix in codes:
+        virtual = real = f"{number}{suffix}"
+        if 0 < written_for < number:
+            virtual, real = str(written_for), str(written_for if kind == "compute" else number)
+        flags.append(f"-gencode=arch=compute_{virtual},code={kind}_{real}")
+    return list(dict.fromkeys(flags))
 
 
 def _format(codes: list[Code]) -> str:

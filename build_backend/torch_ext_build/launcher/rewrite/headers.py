@@ -26,6 +26,7 @@ def match_torch(command: Command, rules: Rules, files: Files) -> None:
         before = " ".join(argument.words)
         argument.set_value(_corrected(argument, rules))
         if (after := " ".join(argument.words)) != before:
+            command.raises_standard |= "std" in argument.name or "-std=" in after
             needs = f"as torch {rules['torch_version']} needs"
             needs = "for the stable-abi setting" if TARGET_VERSION_MACRO in after else needs
             command.notices.append(f"replaced {before} with {after}, {needs}")
@@ -34,7 +35,8 @@ def match_torch(command: Command, rules: Rules, files: Files) -> None:
         # A project may turn off a pybind11 macro, but no module loads in the other ABI.
         if not mentions or (name == _ABI and mentions[-1] == "-U"):
             command.append(f"-D{name}={value}")
-    if command.compiles_cxx and not command.find("-std"):
+    if command.compiles_cxx and rules["standard"] and not command.find("-std"):
+        command.raises_standard = True
         command.append(f"-std={'c' if command.is_nvcc else 'gnu'}++{rules['standard']}")
     _prefer_torch_pybind11(command, rules, files)
     named = set(command.values("-I", "-isystem"))

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 # Stands for site-packages in a RUNPATH. Only the finished wheel shows how deep a module lies, so
 # wheel/runpath.py overwrites this in place. It is long to leave room for the real path.
 SITE_PLACEHOLDER = "/torch-ext-build/makes/this/relative/to/the/site-packages"
+# The libraries of which projects often name a copy of their own, each with its version's header.
+VERSION_HEADERS = {"cudnn": "cudnn_version.h", "nccl": "nccl.h", "cublas": "cublas_api.h"}
 _USUAL_TOOLKITS = ("/usr/local/cuda/", "/usr/local/cuda-", "/opt/cuda/", "/usr/lib/cuda/")
 
 

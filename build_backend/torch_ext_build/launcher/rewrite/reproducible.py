@@ -9,12 +9,23 @@ if TYPE_CHECKING:
     from ..rules import Files, Rules
 
 
+def library_maps(rules: Rules) -> list[str]:
+    """Return the prefix maps for the folders of torch and CUDA, each as OLD=NEW."""
+    sites = dict.fromkeys([*rules["site_dirs"], rules["torch_root"].rpartition("/")[0]])
+    view = [f"{cuda['view']}=cuda"] if (cuda := rules["cuda"]) else []
+    return [*(f"{site}=site-packages" for site in sites), f"{rules['torch_root']}=torch", *view]
+
+
 def add_prefix_maps(command: Command, rules: Rules, source_root: str, files: Files) -> None:
     """Add prefix maps that keep the build's folders out of __FILE__ and debug information."""
     cwd = files.resolve(".")
     is_build_folder = files.exists(f"{cwd}/CMakeFiles") or files.exists(f"{cwd}/meson-info")
     generated = [f"{cwd}=build"] if is_build_folder and not is_inside(source_root, cwd) else []
-    for mapping in (f"{source_root}=.", *generated, f"{rules['torch_root']}=torch"):
+    named = (path.partition("/site-packages/") for path in command.values("-I", "-isystem"))
+    sites = sorted({f"{top}/site-packages=site-packages" for top, found, _ in named if found})
+    # Of two maps that apply, the later one wins.
+    own = [mapping for mapping in sites if mapping not in library_maps(rules)]
+    for mapping in (f"{source_root}=.", *generated, *own, *library_maps(rules)):
         flag = f"-ffile-prefix-map={mapping}"
         if command.is_nvcc:
             flag = f"-Xcompiler={flag}"

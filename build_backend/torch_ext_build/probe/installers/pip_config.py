@@ -26,6 +26,11 @@ def pip_defaults(frontend: Frontend, command: str, prefix: Path, isolated: bool)
     return {"--" + k.lower().replace("_", "-").lstrip("-"): v for k, v in pairs if v}
 
 
+def install_defaults(environ: Mapping[str, str], prefix: Path) -> dict[str, str]:
+    """Return the defaults of a `pip install` that we run ourselves."""
+    return pip_defaults(Frontend((), environ, Path.cwd()), "install", prefix, isolated=False)
+
+
 def _files(environ: Mapping[str, str], prefix: Path, isolated: bool) -> Iterator[Path]:
     """Yield the configuration files that pip reads. Later ones override earlier ones."""
     named = environ.get("PIP_CONFIG_FILE")

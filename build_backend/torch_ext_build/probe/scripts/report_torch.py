@@ -8,7 +8,10 @@ if __name__ == "__main__":
     torch = importlib.import_module("torch")
     native = torch._C
     macros = ("PYBIND11_COMPILER_TYPE", "PYBIND11_STDLIB", "PYBIND11_BUILD_ABI")
+    with open("/proc/self/maps", "rb") as maps:
+        mapped = {os.fsdecode(line.split(None, 5)[-1].rstrip(b"\n")) for line in maps}
     report = {
+        "libraries": sorted(path for path in mapped if path[:1] == "/" and ".so." in path),
         "version": str(torch.__version__),
         "git_version": getattr(torch.version, "git_version", None),
         "cuda": torch.version.cuda,

@@ -11,12 +11,11 @@ from pathlib import Path
 
 from ..._util.errors import BuildError, MissingCudaError
 from ..._util.log import log
-from ...builder.request import Request
 from ...elf.contents import Binaries, module_name
 from ...elf.reader import SharedObject
 from ...spec.flags import site_dirs
 from ...spec.plan import Plan
-from ...spec.project_files import force_build_variable, has_cuda_sources
+from ...spec.settings import Settings
 from .checks import Auditor, runpath_findings, unstable_findings
 from .findings import Finding, Verdict
 from .load import load_findings
@@ -25,10 +24,10 @@ from .policy import for_build
 
 @dataclass(frozen=True)
 class BuildAudit:
-    request: Request
+    settings: Settings
     plan: Plan
     requirements: Sequence[str]  # of the project
-    compiled: bool  # whether any compiler has run
+    has_kernels: bool = False  # whether the project has .cu files
 
     def audit(
         self,
@@ -75,9 +74,7 @@ class BuildAudit:
 
     def _verdicts(self, found: Mapping[str, list[Finding]]) -> list[Verdict]:
         verdicts = (Verdict(name, tuple(findings)) for name, findings in sorted(found.items()))
-        return [
-            for_build(verdict, self.request.settings) for verdict in verdicts if verdict.findings
-        ]
+        return [for_build(verdict, self.settings) for verdict in verdicts if verdict.findings]
 
     def _link_site_packages(self, root: Path, binaries: Binaries) -> None:
         """Symlink into `root` the installed packages that a RUNPATH reaches through $ORIGIN."""
@@ -120,21 +117,13 @@ class BuildAudit:
             f"the wheel does not fit torch {self.plan.torch.version}, so none was written.",
             text,
         ]
-        if not self.compiled:
-            variable = force_build_variable(self.request.project.root)
-            cure = (
-                f"Set {variable}=TRUE" if variable else "Look for its option to build from source"
-            )
-            lines.append(
-                f"Nothing was compiled: the project downloaded or reused this binary. {cure}."
-            )
         needs_cuda = self.plan.cuda is None and any(
-            f.cause == "cuda"
-            or re.search(r"undefined symbol: _*cu|libcu\w+\.so", f.message)
-            or ("undefined symbol" in f.message and has_cuda_sources(self.request.project.root))
-            for f in fatal
+            finding.cause == "cuda"
+            or re.match(r"_*cu|libcu", finding.lacks)
+            or (self.has_kernels and finding.lacks and ".so" not in finding.lacks)
+            for finding in fatal
         )
         if needs_cuda:
             lines.append(f"CUDA is off: {self.plan.why_no_cuda}.")
         lines.append("To get the wheel all the same, pass -C torch.audit=warn.")
-        return (MissingCudaError if needs_cuda and self.compiled else BuildError)("\n".join(lines))
+        return (MissingCudaError if needs_cuda else BuildError)("\n".join(lines))

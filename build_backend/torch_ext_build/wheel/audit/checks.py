@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from ..._util.versions import release_of
 from ...elf.reader import ElfError, SharedObject
 from ...elf.symbols import (
     PYBIND11_ID_PREFIX,
@@ -25,13 +24,14 @@ from ...elf.symbols import (
 from ...payload.fit import incompatibility
 from ...payload.guard import STAMP_NAME
 from ...payload.variant_loader import rejections
-from ...spec.facts import Torch
+from ...spec.facts import Torch, release_of
 from ...spec.variant import Variant, identity
 from ..merged import Manifest, ManifestError, manifest_of, with_builds_for
 from .findings import Finding, Verdict, unreadable
 
 _GPU_LIBRARY = re.compile(r"_(cuda|hip|xpu)")
-_CUDA_RUNTIME = re.compile(r"libcudart(?:[-.][0-9a-f]{8})?\.so\.(\d+)")
+_RUNTIME = re.compile(r"lib(cudart|amdhip64)(?:[-.][0-9a-f]{8})?\.so\.(\d+)")
+_REBUILD = "Rebuild it for this torch."
 _SYSTEM_FOLDER = re.compile(r"(/usr(/local)?)?/lib(64)?(/\w+-linux-gnu)?/?")
 
 
@@ -65,10 +65,8 @@ class Auditor:
         found = (incompatibility(variant["stamp"], torch) for variant in manifest.variants)
         # Report the nearest miss: "abi" and "cuda" sort before "torch-version".
         cause = min((reason[0] for reason in found if reason), default="torch-version")
-        message = (
-            f"its wheel has no build for torch {self._torch.version}. Rebuild it for this one."
-        )
-        return Finding(cause, message, tuple(rejections(manifest.variants, torch)))
+        message = f"its wheel has no build for torch {self._torch.version}."
+        return Finding(cause, message, tuple(rejections(manifest.variants, torch)), remedy=_REBUILD)
 
     @cached_property
     def _exports(self) -> set[str]:
@@ -108,29 +106,34 @@ class Auditor:
             yield Finding(
                 "abi",
                 f"it was compiled with _GLIBCXX_USE_CXX11_ABI={int(bool(abi))} and {torch} with "
-                f"{int(self._torch.cxx11_abi)}. Rebuild it for this torch.",
+                f"{int(self._torch.cxx11_abi)}.",
                 names,
+                remedy=_REBUILD,
             )
         if absent:
             yield Finding(
                 "cuda" if _GPU_LIBRARY.search(absent[0]) else "torch-version",
-                f"it needs {' and '.join(absent)}, which {torch} lacks. "
-                "Rebuild it for this torch, or install the torch it was built for.",
+                f"it needs {' and '.join(absent)}, which {torch} lacks.",
                 () if other_abi else names,
+                remedy="Rebuild it for this torch, or install the torch it was built for.",
             )
         if missing and not (other_abi or absent):
-            message = f"it needs symbols that {torch} lacks. Rebuild it for this torch."
-            yield Finding("torch-version", message, names)
+            message = f"it needs symbols that {torch} lacks."
+            yield Finding("torch-version", message, names, remedy=_REBUILD)
 
     def _runtime_findings(self, binary: SharedObject) -> Iterator[Finding]:
-        for runtime in filter(None, map(_CUDA_RUNTIME.match, binary.needed)):
-            if int(runtime[1]) != self._torch.cuda_major:
-                has = f"CUDA {self._torch.cuda}" if self._torch.cuda else "no CUDA"
-                yield Finding(
-                    "cuda",
-                    f"it links the CUDA {runtime[1]} runtime, and torch {self._torch.version} has "
-                    f"{has}. Rebuild it to match torch.",
+        torch = self._torch
+        for runtime in filter(None, map(_RUNTIME.match, binary.needed)):
+            is_cuda = runtime[1] == "cudart"
+            cause, name, has = (
+                ("cuda", "CUDA", torch.cuda) if is_cuda else ("hip", "ROCm", torch.hip)
+            )
+            if release_of(has or "")[:1] != (int(runtime[2]),):
+                message = (
+                    f"it links the {name} {runtime[2]} runtime, and torch {torch.version} has "
                 )
+                message += f"{name} {has}." if has else f"no {name}."
+                yield Finding(cause, message, remedy="Rebuild it to match torch.")
 
     def _stamp_findings(self, binary: SharedObject, *, stable: bool) -> Iterator[Finding]:
         """Yield a finding if the binary's stamp does not fit this torch.
@@ -146,11 +149,11 @@ class Auditor:
                 variant = replace(variant, stable_abi=oldest)
             found = variant.incompatibility(self._torch)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            yield Finding("unreadable", f"its {STAMP_NAME} is damaged. Rebuild it.")
+            yield Finding("unreadable", f"its {STAMP_NAME} is damaged.", remedy="Rebuild it.")
             return
         if found:
             built = f"it was built for torch {variant.torch['version']}, not {self._torch.version}"
-            yield Finding(found[0], f"{built}: {found[1]}. Rebuild it for this torch.")
+            yield Finding(found[0], f"{built}: {found[1]}.", remedy=_REBUILD)
 
     def _pybind11_findings(self, binary: SharedObject) -> list[Finding]:
         """Return a warning if a binary that may pass torch's objects has another pybind11."""

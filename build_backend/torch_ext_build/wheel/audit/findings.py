@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 # The causes that a rebuild for this torch fixes.
-FIXED_BY_REBUILD = ("abi", "torch-version", "cuda")
+FIXED_BY_REBUILD = ("abi", "torch-version", "cuda", "hip")
 _DETAILS_SHOWN = 5
 
 
@@ -17,11 +17,25 @@ class Finding:
     message: str
     details: tuple[str, ...] = ()  # demangled symbols, libraries, or RUNPATH entries
     fatal: bool = True
+    remedy: str = ""  # if it is not part of the message
+    lacks: str = ""  # the library or the symbol that a trial load did not find
+
+    @property
+    def text(self) -> str:
+        return f"{self.message} {self.remedy}".strip()
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "cause": self.cause,
+            "message": self.text,
+            "details": self.details,
+            "fatal": self.fatal,
+        }
 
     def describe(self) -> list[str]:
         shown, hidden = (self.details[:_DETAILS_SHOWN], len(self.details) - _DETAILS_SHOWN)
         return [
-            f"{'' if self.fatal else 'warning: '}{self.cause}: {self.message}",
+            f"{'' if self.fatal else 'warning: '}{self.cause}: {self.text}",
             *(f"  {detail}" for detail in shown),
             *([f"  and {hidden} more"] if hidden > 0 else []),
         ]
@@ -50,4 +64,4 @@ class Verdict:
 
 
 def unreadable(error: Exception) -> Finding:
-    return Finding("unreadable", f"{error}. Rebuild it or fetch it again.")
+    return Finding("unreadable", f"{error}.", remedy="Rebuild it or fetch it again.")

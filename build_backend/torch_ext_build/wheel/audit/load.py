@@ -12,7 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from ..._util.errors import BuildError
 from ..._util.files import scratch_folder
-from ..._util.log import log
+from ..._util.log import warn
 from ...elf.symbols import demangle
 from ...probe.interpreter import run_script
 from ...spec.facts import Interpreter
@@ -71,7 +71,7 @@ def load_findings(
         except BuildError as error:
             report = {"skipped": f"the target's Python failed ({error})"}
     if "skipped" in report:
-        log(f"warning: no module was loaded as a test, because {report['skipped']}")
+        warn(f"no module was loaded as a test, because {report['skipped']}")
         return {}
     absent, failures = not_installed(requirements, python), report["failures"]
     # A module that imports a broken one fails too, and says nothing new.
@@ -93,7 +93,7 @@ def _finding(failure: str, absent: Sequence[str], plan: Plan, *, in_other_packag
     symbols.
     """
     text = re.sub(r"\b_Z\w+", lambda symbol: demangle(symbol[0]), failure).rstrip(".")
-    if re.search(_NEEDS_GPU, failure) and not (plan.cuda and plan.cuda.has_gpu):
+    if re.search(_NEEDS_GPU, failure) and not (plan.cuda and plan.cuda.gpus):
         return Finding("load", f"it cannot be tried without a GPU: {text}.", fatal=False)
     # Installers build a package before they install what it depends on.
     lacks = f"ModuleNotFoundError|{_MISSING_LIBRARY}" + "|undefined symbol" * in_other_package
@@ -101,7 +101,9 @@ def _finding(failure: str, absent: Sequence[str], plan: Plan, *, in_other_packag
         message = f"it cannot be tried before {', '.join(absent)} is installed: {text}."
         return Finding("load", message, fatal=False)
     cure = next((cure for pattern, cure in _CURES if re.search(pattern, failure)), "")
-    return Finding("load", f"it cannot be loaded: {text}. {cure}".strip())
+    named = re.search(rf"{_MISSING_LIBRARY}|undefined symbol: (\w+)", failure)
+    lacks = "".join(named.groups("")) if named else ""
+    return Finding("load", f"it cannot be loaded: {text}.", remedy=cure, lacks=lacks)
 
 
 def not_installed(requirements: Iterable[str], python: Interpreter) -> list[str]:

@@ -51,7 +51,12 @@ class Build:
         commit = (torch["version"], commit_of(torch)) if is_development(torch) else ()
         tied = () if oldest else (torch["cxx11_abi"], commit)
         cuda = numbers(torch["cuda"])[:1] if self.stamp["cuda"]["enabled"] else []
-        return numbers(oldest or torch["version"])[:2], tied, cuda, bool(torch.get("hip"))
+        hip = (
+            numbers(torch["hip"])[:1]
+            if self.stamp.get("uses_hip")
+            else [0] * bool(torch.get("hip"))
+        )
+        return numbers(oldest or torch["version"])[:2], tied, cuda, hip
 
 
 def builds_in(wheel: Path, folder: Path) -> list[Build]:
@@ -104,9 +109,8 @@ def _whole_stamp(wheel: Path, stamps: list[dict[str, Any]]) -> dict[str, Any]:
         stamp.setdefault("binaries", {})  # Release 0.1.0 did not list them.
         if incompatibility(stamp, stamps[0]["torch"]) or not isinstance(stamp["binaries"], dict):
             raise BuildError(f"{wheel} has binaries for more than one torch. Build it again.")
-    whole: dict[str, Any] = max(stamps, key=lambda stamp: stamp["cuda"]["enabled"]) | {
-        "binaries": {}
-    }
+    whole: dict[str, Any] = max(stamps, key=lambda s: (s["cuda"]["enabled"], "uses_hip" in s))
+    whole = {**whole, "binaries": {}}
     oldest = [stamp.get("stable_abi") for stamp in stamps]
     whole.pop("stable_abi", None)
     return whole | ({"stable_abi": max(oldest, key=numbers)} if all(oldest) else {})

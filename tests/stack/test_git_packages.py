@@ -1,4 +1,4 @@
-"""Small repositories with the habits of the packages that come only from git.
+"""Small repositories that build like the packages that come only from git.
 
 They bear those packages' names, and are built with real torches and toolkits.
 """
