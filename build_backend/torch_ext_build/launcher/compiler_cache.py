@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # A shell names descriptors only up to 9.
 ON_MISS_SCRIPT = """#!/bin/sh
-echo >&8 && read -r _ <&9 && exec cat "$MESSAGES" >&2
+echo >&8 && read -r _ <&9 && { [ ! -s "$MESSAGES" ] || exec cat "$MESSAGES" >&2; }
 """
 # The user's other settings for ccache say how to hash and compile, which is not its job here.
 _SETTINGS = {

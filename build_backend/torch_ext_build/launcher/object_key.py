@@ -8,7 +8,7 @@ preprocessor mode misses nvcc's host pass and its variables, and the programs be
 from __future__ import annotations
 
 import os
-from hashlib import sha256
+from _blake2 import blake2b  # hashlib's own, without the slow start of OpenSSL
 
 from .command import Command
 from .files import read_text, scratch, which, write_atomically
@@ -19,7 +19,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .rules import Rules
 
-_FORMAT = 1
+_FORMAT = 2
 # A gcc or clang command with a switch of another family is not understood.
 _FAMILIES = (
     *("-c", "-f", "-g", "-m", "-O", "-W", "-w", "-M", "-B", "-pthread", "-pipe", "-pedantic"),
@@ -68,7 +68,7 @@ def key_of(call: Invocation, inputs: Inputs, extra: object, rules: Rules) -> str
         for folder in (f"{cuda['view']}/include/crt", f"{cuda['view']}/nvvm/libdevice"):
             files += [f"{folder}/{name}" for name in sorted(os.listdir(folder))]
     contents = [_content(p, rules["home"]) for p in dict.fromkeys(files) if os.path.isfile(p)]
-    digest = sha256(ascii([_FORMAT, extra, steps, sorted(set(contents))]).encode())
+    digest = blake2b(ascii([_FORMAT, extra, steps, sorted(set(contents))]).encode())
     quoted = [(os.fsencode(f'"{old}'), os.fsencode(f'"{new}')) for old, new in reversed(maps)]
     for piece in inputs.pieces:
         line, _, rest = piece.partition(b" ")
@@ -103,7 +103,7 @@ def _content(path: str, home: str) -> str:
     if status.st_size > _LARGE and len(known := read_text(f"{home}/tools/{name}")) == 64:
         return known
     with open(path, "rb") as file:
-        digest = sha256(file.read()).hexdigest()
+        digest = blake2b(file.read(), digest_size=32).hexdigest()
     if status.st_size > _LARGE and os.access(home, os.W_OK):
         os.makedirs(f"{home}/tools", exist_ok=True)
         write_atomically(f"{home}/tools/{name}", digest)

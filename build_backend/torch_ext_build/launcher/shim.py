@@ -27,7 +27,7 @@ def shim_text(launcher: str, words: list[str]) -> str:
     folder = f'"${{{LAUNCHER_VARIABLE}:-{launcher}}}"'
     call = f'{shlex.join(words)} "$@"'
     bypass = f'[ -z "${NESTED_VARIABLE}" ] || exec {call}'
-    return f"#!/bin/sh\n{bypass}\nexec {folder}/launch {len(words)} {call}\n"
+    return f"#!/bin/sh\n{bypass}\nset -- {len(words)} {call}\n. {folder}/launch\n"
 
 
 def write_shim(parent: str, launcher: str, words: list[str]) -> str:
