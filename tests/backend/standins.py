@@ -126,6 +126,7 @@ def write_driver(folder: Path, *capabilities: int) -> Path:
     code = f"""
 static const int gpus[] = {{{", ".join(map(str, capabilities))}}};
 extern "C" int cuInit(unsigned) {{ return 0; }}
+extern "C" int cuGetErrorName(int, const char** name) {{ *name = "error"; return 0; }}
 extern "C" int cuDeviceGetCount(int* count) {{ *count = {len(capabilities)}; return 0; }}
 extern "C" int cuDeviceGet(int* device, int ordinal) {{ *device = ordinal; return 0; }}
 extern "C" int cuDeviceGetAttribute(int* value, int attribute, int device) {{

@@ -53,7 +53,7 @@ def test_a_projects_own_flags_keep_their_ptx_beside_an_images_list(tiny):
 def test_a_device_link_is_for_its_objects(tiny, nvcc, link, settings, expected):
     flags = {"nvcc": ["-rdc=true", *nvcc], "nvcc_dlink": ["-dlink", *link]}
     tiny.write(cuda_extension("k.cu", "d.cu", extra_compile_args=flags), SPLIT_KERNEL)
-    tiny.install(*settings, env={"TORCH_CUDA_ARCH_LIST": "7.5"})
+    tiny.install(*settings, env={"TORCH_CUDA_ARCH_LIST": "7.5 9.0"})
     machine_code = {name for name in gpu_code_in(tiny.binary) if name.startswith("sm_")}
     assert machine_code == {f"sm_{arch.replace('.', '')}" for arch in expected.split()}
     assert archs_of(tiny) == expected

@@ -68,7 +68,7 @@ class Inputs:
             name, equals, value = line.partition("=")
             if equals and name.isidentifier():
                 self.environ[name] = value
-            else:
+            elif not line.startswith("rm "):
                 self._nvcc_steps.append(line)
         texts = []
         for step in (step for step in self._nvcc_steps if " -E " in step):
