@@ -5,6 +5,8 @@ import pytest
 from backend.projects import module
 from backend.standins import write_script
 from backend.support import only
+from backend.wheelhouse import top_level_paths
+from support.megatron_versions import installed
 
 COPYING = """
 class Copy(build_ext):
@@ -47,6 +49,15 @@ def test_a_build_option_reaches_an_editable_and_a_misspelt_one_is_refused(stack)
     assert "-C=--build-option=" in stack.install(project, "-Cbuild-option=--fast", status=2).stdout
     stack.install("-e", project, "-C=--build-option=--fast")
     assert stack.value("ops") == 5
+
+
+def test_a_build_option_reaches_setup_py_under_an_old_setuptools(tiny):
+    body = "sys.argv.remove('--ops') if '--ops' in sys.argv else options.pop('ext_modules')"
+    for path in top_level_paths("setuptools"):
+        (tiny.target.site / path.name).unlink()
+    tiny.target.see(installed("setuptools==59.6.0")).see(installed("wheel==0.37.1"))
+    tiny.write(body).install("-C=--build-option=--ops")
+    assert tiny.value("tiny._C.standard") == "20"
 
 
 def test_modules_that_are_built_side_by_side_share_no_object(tiny, tmp_path):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from backend.stacks import commit, rows, write
+from backend.standins import compile_library
 from backend.support import BACKEND, append, cli, edit, environment, only
 
 
@@ -73,3 +74,19 @@ def test_install_replaces_a_dependency_that_no_longer_fits_from_its_own_source(s
     torches.install(stack.target.site, "2.9.0", abi=0, standard=20)  # every symbol still resolves
     assert rows(stack.install("trainer==1.0")) == {"trainer": "reused", "ops": "built"}
     assert stack.versions()["ops"] == "1.0" and stack.value("ops") == 0
+
+
+def test_another_rocm_major_is_noticed_for_a_module_that_links_hip(stack, torches):
+    hip = compile_library(stack.root / "hip/libamdhip64.so", "")
+    torches.install(stack.target.site, hip="6.4")
+    setup = f"ext.extra_link_args = ['-Wl,--no-as-needed,-rpath,{hip.parent}', '{hip}']"
+    stack.install(stack.project("ops", setup=setup))
+    torches.install(stack.target.site, hip="7.0")
+    assert "ROCm 6.4" in stack.target.execute("import ops._C", status=1).stderr
+    assert rows(stack.command("repair", "--yes")) == {"ops": "built"} and stack.value("ops") == 0
+
+
+def test_an_editable_refuses_another_torch_at_import(stack, torches):
+    stack.install("-e", stack.project("ops"))
+    torches.install(stack.target.site, "2.9.0", abi=0)  # every symbol still resolves
+    assert "built for torch 2.8.0" in stack.target.execute("import ops._C", status=1).stderr

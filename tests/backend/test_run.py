@@ -178,3 +178,9 @@ def test_a_script_without_a_first_line_runs_as_in_a_shell(tiny, tmp_path):
     (script := tmp_path / "job").write_text("exit $1")
     script.chmod(0o755)
     cli("run", tiny.target.setting, "--", script, "7", status=7)
+
+
+def test_run_works_inside_run(real_torch):
+    inner = [sys.executable, "-m", "torch_ext_build", "run", "--", real_torch.python]
+    code = "import os, torch.utils.cpp_extension; print(os.environ['PATH'].count('/launchers/'))"
+    assert cli("run", "--", *inner, "-c", code).stdout == "1\n"

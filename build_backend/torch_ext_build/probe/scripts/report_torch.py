@@ -1,10 +1,12 @@
 """Runs in the target interpreter: imports its torch and reports how it was built."""
 
+import gc
 import importlib
 import json
 import os
 
 if __name__ == "__main__":
+    gc.disable()  # it would take a tenth of the import
     torch = importlib.import_module("torch")
     native = torch._C
     macros = ("PYBIND11_COMPILER_TYPE", "PYBIND11_STDLIB", "PYBIND11_BUILD_ABI")

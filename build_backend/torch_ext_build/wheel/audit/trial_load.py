@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import importlib
 import importlib.machinery
 import importlib.util
@@ -97,6 +98,7 @@ def try_all(job: dict[str, Any]) -> dict[str, Any]:
 
 if __name__ == "__main__":
     del sys.path[0]  # this folder
+    gc.disable()  # it would take a tenth of torch's import
     with open(sys.argv[1], encoding="utf-8") as file:
         print("\ntorch-ext-build:" + json.dumps(try_all(json.load(file))), flush=True)
     os._exit(0)  # torch's teardown only costs time
