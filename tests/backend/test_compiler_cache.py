@@ -147,7 +147,8 @@ def test_two_outside_folders_are_told_apart(tiny, tmp_path):
 
 
 def test_two_checkouts_get_their_own_system_headers(tiny, twin):
-    setup = SETUP + "options['ext_modules'][0].extra_compile_args = ['-isystem', '../deps']"
+    setup = SETUP + "options['ext_modules'][0].extra_compile_args = flags"
+    setup = "flags = ['-isystem', os.getcwd() + '/../deps']" + setup
     for value, project in enumerate((tiny, twin), 3):
         project.write(setup, {**FILES, "../deps/value.h": f"#define VALUE {value}\n"})
         (project.root / "include/value.h").unlink()

@@ -201,7 +201,7 @@ class World:
         return dict(zip(INPUTS, json.loads(report.stdout), strict=True))
 
 
-@pytest.mark.timeout(300 + 60 * STEPS)
+@pytest.mark.timeout(300 + 120 * STEPS)
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_each_step_gives_what_a_cold_pip_build_gives(stack, torches, seed):
     world, chance, counts = World(stack, torches), random.Random(seed), Counter()

@@ -223,6 +223,13 @@ def test_a_file_for_one_gpu_that_nvcc_lacks_is_not_compiled_for_another(words):
     assert "it is written for GPU" in command.error
 
 
+@pytest.mark.parametrize(("own", "is_short"), [("sm_90", True), ("sm_90a", True), ("sm_75", False)])
+def test_a_file_that_gets_no_code_for_a_listed_gpu_has_a_warning(own, is_short):
+    plan = rules("8.0 9.0", overrides_project=True)
+    warnings = rewrite(plan, ["-c", "k.cu", f"-arch={own}"], Files(), is_nvcc=True).warnings
+    assert [text.partition(",")[0] for text in warnings] == ["gets no code for 8.0"] * is_short
+
+
 def test_min_arch_lets_a_file_be_compiled_for_older_gpus_than_its_flags_name():
     plan = rules("8.0", overrides_project=True, has_minimum=True)
     assert rewritten("nvcc -ccbin g++ -c k.cu -arch=sm_90", plan)[5:] == [gencodes("sm_80")]

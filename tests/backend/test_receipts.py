@@ -53,3 +53,16 @@ def test_an_installed_sdist_stays_until_something_else_is_asked_of_it(stack):
         assert rows(result) == {"ops": "kept"} and "resolving" not in result.stderr
     assert "another TINY_VALUE" in stack.install("ops==1.0", env={"TINY_VALUE": "2"}).stdout
     assert stack.value("ops") == 2
+
+
+def test_a_published_wheel_never_stands_in_for_what_only_a_build_gives(stack):
+    stack.sdist("ops")
+    stack.command("wheel", "src/ops-1.0", "-o", stack.index, env={"TINY_VALUE": "7"})
+    assert rows(stack.install("ops==1.0", "--rebuild", "--dry-run")) == {"ops": "build"}
+    table = "[tool.torch-ext-build.packages.ops]\nvariables = { TINY_VALUE = 4 }"
+    write(stack.root, {"pyproject.toml": table})
+    stack.install("ops==1.0")
+    assert stack.value("ops") == 4
+    only(stack.target.site, "ops/*.so").unlink()
+    stack.command("repair", "--yes", cwd=stack.index)
+    assert stack.value("ops") == 4

@@ -154,6 +154,8 @@ def test_secrets_are_told_by_their_names_and_their_urls():
     secrets = ["HF_TOKEN", "GH_PAT", "MY_APIKEY", "DB_PASS", "SIGNING_KEY_B64"]
     names = [*secrets, "CUTLASS_PATH", "KEYWORDS", "BYPASS"]
     assert [name for name in names if may_be_secret(name, "1")] == secrets
+    assert may_be_secret("cmake.define.PAT", "1") and may_be_secret("cmake.args", "-DPASS=1")
+    assert may_be_secret("args", "--token 1") and not may_be_secret("args", "--fast -DPATH=1")
     assert may_be_secret("MIRROR", "https://me:word@host")
 
 

@@ -52,7 +52,7 @@ def test_a_variable_is_hashed_or_the_build_does_not_get_it(stack):
 def test_noise_that_the_build_files_name_is_passed_on_and_hashed(stack):
     stack.sdist("ops", setup="ext.define_macros = [('VALUE', os.environ['CI_PIPELINE_ID'])]")
     for value in (1, 2):
-        result_of(stack, "ops==1.0", env={"CI_PIPELINE_ID": value})
+        stack.install("ops==1.0", env={"CI_PIPELINE_ID": value})
         assert stack.value("ops") == value
 
 
@@ -79,6 +79,40 @@ def test_rebuild_builds_only_the_named_sources(stack):
     stack.builds()
     assert rows(stack.install("ops==1.0", "--rebuild")) == {"ops": "built"}
     assert stack.builds() == ["ops"]
+
+
+def test_rebuild_drops_the_wheel_that_it_replaces(stack):
+    stack.sdist("ops", setup=f"ext.define_macros = [('VALUE', open('{stack.root}/value').read())]")
+    for value in "12":
+        write(stack.root, {"value": value})
+        stack.install("ops==1.0", "--rebuild")
+    assert only(stack.cache, "v2-*/wheels/*/*/*.whl")
+    assert result_of(stack, "ops==1.0") == "reused" and stack.value("ops") == 2
+
+
+@pytest.mark.parametrize("way", ["link", "response file", "linker script", "prefix", "bypass"])
+def test_an_outside_input_counts_however_it_is_reached(stack, way):
+    sdk = stack.root / "sdk"
+    setups = {
+        "link": f"ext.extra_compile_args = ['-include', '{sdk}/now/value.h']",
+        "response file": f"ext.extra_compile_args = ['@{sdk}/flags']",
+        "linker script": f"ext.extra_link_args = ['-Wl,--version-script,{sdk}/symbols']",
+        "prefix": "",
+        "bypass": f"""
+            subprocess.run(["{shutil.which("cc")}", "-c", "{sdk}/a.c"], check=True)
+            ext.extra_objects = ["a.o"]
+            """,
+    }
+    stack.sdist("ops", setup=setups[way])
+    write(sdk, {"1/value.h": "", "2/value.h": "int other;", "lib/cmake/A/a": ""})
+    for value in "12":
+        (sdk / "now").unlink(missing_ok=True)
+        (sdk / "now").symlink_to(value)
+        texts = {"flags": f"-DN={value}", "symbols": f"V{value} {{}};", "a.c": f"int a{value};"}
+        write(sdk, {**texts, f"lib/cmake/A/{value}": ""})
+        env = {"CMAKE_PREFIX_PATH": sdk} if way == "prefix" else {}
+        assert result_of(stack, "ops==1.0", env=env) == "built"
+    assert result_of(stack, "ops==1.0", env=env) == ("built" if way == "bypass" else "reused")
 
 
 def test_a_wheel_serves_another_venv_unless_that_has_another_header(stack, torches, tmp_path):

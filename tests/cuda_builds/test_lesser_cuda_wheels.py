@@ -1,10 +1,13 @@
 """A wheel has the GPU code that the user expects, or the build fails."""
 
+import shutil
+
 import pytest
 
 from backend.projects import KERNEL, cuda_extension, module
 from backend.stacks import write
 from backend.standins import write_driver
+from backend.support import cli
 from matrix.binaries import gpu_code_in
 
 ONLY_IF = """
@@ -58,3 +61,22 @@ def test_cudnns_headers_are_those_of_the_copy_that_torch_loads(tiny, tmp_path):
     source = module("_C", "#include <cudnn.h>", "if (!cudnnGetVersion()) abort();")
     tiny.write(cuda_extension(libraries=["cudnn"], include_dirs=[str(old)]), {"m.cpp": source})
     assert "of version 8.9.7, but torch loads" in tiny.failure()
+
+
+def test_a_vendored_librarys_kernels_are_not_the_projects(tiny):
+    files = {
+        "third_party/fmt/k.cu": KERNEL,
+        "third_party/fmt/CMakeLists.txt": "add_library(k k.cu)",
+    }
+    tiny.write("", files).install()
+    assert not tiny.target.stamp("tiny")["cuda"]["enabled"]
+
+
+def test_install_follows_a_change_of_the_archs_setting(tiny):
+    plain = module().replace("if (!module)", "//")  # it uses nothing of torch's
+    tiny.write(cuda_extension("k.cu"), {"k.cu": KERNEL, "m.cpp": plain})
+    sdist = shutil.make_archive(tiny.root, "gztar", tiny.root.parent, tiny.root.name)
+    for archs, code in (("8.0", "sm_80"), ("9.0", "sm_90"), ("9.0a", "sm_90a")):
+        options = [tiny.target.setting, "--no-isolation", f"-Ctorch.archs={archs}"]
+        cli("install", sdist, *options, env=tiny.env)
+        assert gpu_code_in(tiny.binary) == {code}

@@ -20,6 +20,7 @@ from ..spec.project_files import project_files
 from ..spec.pyproject import torch_requirements_among
 from ..spec.report import describe
 from ..wheel.archive import UnpackedWheel, read_metadata
+from ..wheel.files import SHARED_OBJECT
 from ..wheel.finish import finish
 from .session import Session, open_session
 from .setup_py import clear_build_folder
@@ -73,6 +74,9 @@ def build_wheel(
         doubts = _warn_of_failed_files(session)
         unpacked = UnpackedWheel(wheel, session.scratch / "site-packages")
         check_torch(unpacked.metadata)
+        if not session.entries("linked") and any(map(SHARED_OBJECT.fullmatch, unpacked.names)):
+            doubts.append("its binaries were not seen to be linked")
+        journal.record("unknown", *doubts)
         finish(unpacked, spec, plan, session.scratch, earlier)
         if unpacked.is_changed:
             unpacked.pack(wheel)
@@ -94,5 +98,4 @@ def _warn_of_failed_files(session: Session) -> list[str]:
         if Path(path).is_relative_to(session.root) and os.path.exists(path):
             warn(f"the build has gone on without a part that failed: {error}")
             doubts.append("a part of it has failed")
-    journal.record("unknown", *doubts)
     return doubts

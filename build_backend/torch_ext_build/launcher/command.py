@@ -59,6 +59,7 @@ class Command:
         self.is_nvcc = is_nvcc
         self.arguments = self.parse(words)
         self.notices: list[str] = []
+        self.warnings: list[str] = []
         self.error = ""  # why it must not be run
         self.raises_standard = False  # which a source that includes nothing of torch's is spared
 

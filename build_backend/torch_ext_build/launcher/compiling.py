@@ -96,7 +96,7 @@ def _link(call: Invocation, *, is_reported: bool) -> process.Outcome:
     if is_reported:
         # Linkers write a member as ARCHIVE(MEMBER), (ARCHIVE)MEMBER or -lNAME (ARCHIVE).
         parts = os.fsdecode(outcome.output).replace("(", "\n").replace(")", "\n").split("\n")
-        journal.record("read", *map(os.path.realpath, filter(os.path.isfile, set(parts))))
+        journal.record("read", *map(_absolute, filter(os.path.isfile, set(parts))))
         outcome.output = b""
     return outcome
 
@@ -106,10 +106,22 @@ def _report_inputs(call: Invocation, inputs: Inputs | None) -> None:
     command = call.command
     if command.sources and (not inputs or inputs.hides_files):
         journal.record("unknown", f"what {command.sources[0]} reads is not known")
-    journal.record("read", *map(os.path.realpath, inputs.files if inputs else ()))
+    objects = {os.path.realpath(path) for path in command.values("input") if path.endswith(".o")}
+    for path in objects.difference(journal.read("made")) if objects else ():
+        journal.record("unknown", f"what {path} was made from is not known")
+    journal.record("made", os.path.realpath(command.output))
+    # A flag can name a file too, as -Wl,--version-script=FILE does.
+    flags = " ".join(command.words).replace(",", " ").replace("=", " ").replace("@", " ").split()
+    named = filter(os.path.isfile, (*command.words, *flags))
+    journal.record("read", *map(_absolute, (*named, *(inputs.files if inputs else ()))))
     included = command.values("-I", "-isystem", "-iquote", "-idirafter")
-    journal.record("included", *map(os.path.abspath, included))
-    journal.record("searched", *map(os.path.abspath, command.values("-L")))
+    journal.record("included", *map(_absolute, included))
+    journal.record("searched", *map(_absolute, command.values("-L")))
+
+
+def _absolute(path: str) -> str:
+    """Return a full path that still leads through its links, as those may change."""
+    return os.path.join(os.getcwd(), path)
 
 
 def _kind(call: Invocation, rules: Rules) -> str:

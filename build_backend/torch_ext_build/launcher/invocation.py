@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from . import journal
 from .command import Argument, Command
 from .files import scratch, which, write_atomically
 
@@ -68,4 +69,5 @@ def _words_in(path: str) -> list[str]:
     import shlex
 
     with open(path, "rb") as file:
+        journal.record("read", os.path.abspath(path))
         return shlex.split(os.fsdecode(file.read()))

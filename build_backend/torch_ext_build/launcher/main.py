@@ -5,8 +5,17 @@ from __future__ import annotations
 import os
 import sys
 
-from . import LAUNCHER_VARIABLE, NESTED_VARIABLE, SOURCE_VARIABLE, compiling, journal, process
+from . import (
+    LAUNCHER_VARIABLE,
+    NESTED_VARIABLE,
+    REPORT_VARIABLE,
+    SOURCE_VARIABLE,
+    compiling,
+    journal,
+    process,
+)
 from .command import Command, is_inside
+from .costs import name_of
 from .fatbin import Code, codes_in
 from .files import read_text, remove_scratch
 from .inputs import Inputs, inputs_of
@@ -139,6 +148,9 @@ def _report(command: Command) -> None:
         journal.record("notice", *command.notices)
     if command.compiles_cuda:
         journal.record("kernels", *command.sources)
+        journal.record("warning", *(f"{name_of(command.sources[0])} {w}" for w in command.warnings))
+    if REPORT_VARIABLE in os.environ and command.makes_object and not command.sources:
+        journal.record("unknown", f"what {command.output} was made from is not known")
     if command.links and command.has("-shared", "--shared"):
         journal.record("linked", os.path.basename(command.output))
     if command.links and links_torch(command):

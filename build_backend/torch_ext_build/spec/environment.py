@@ -41,7 +41,7 @@ _OF_TOOLS = re.compile(
 )
 _SECRET = re.compile(
     r"(?i)TOKEN|SECRET|PASSW|CRED|AUTH|PRIVATE|WEBHOOK|LICEN[CS]E|LOGIN|CONNECTION"
-    r"|KEY(?![A-Z])|(^|[-_])(PAT|PASS|PWD?)\b"
+    r"|KEY(?![A-Z])|(^|[-_.])(PAT|PASS|PWD?)\b"
 )
 
 
@@ -69,13 +69,12 @@ def hashed(environ: Mapping[str, str], named: Collection[str]) -> dict[str, str]
     }
 
 
-def requests_among(environ: Mapping[str, str]) -> dict[str, str]:
+def requests_among(environ: Mapping[str, str], named: Collection[str]) -> dict[str, str]:
     """Return the variables by which a user may be asking a build for something."""
-    kinds = (_NOISE, _UNHASHED, _AMBIENT)
     return {
         name: value
-        for name, value in environ.items()
-        if name not in _OF_SHELL and not any(kind.fullmatch(name) for kind in kinds)
+        for name, value in without_noise(environ, named).items()
+        if not (_UNHASHED.fullmatch(name) or _AMBIENT.fullmatch(name))
     }
 
 
@@ -85,5 +84,6 @@ def is_of_tools(name: str) -> bool:
 
 def may_be_secret(name: str, value: object) -> bool:
     """Whether a declared variable or a setting must not be stored all the same."""
-    definitions = re.findall(r"([\w.-]+)=", str(value))  # as in CFLAGS=-DAPI_KEY=...
-    return any(map(_SECRET.search, [name, *definitions])) or redact(str(value)) != str(value)
+    names = re.findall(r"[\w.-]+(?==)|--[\w-]+", str(value))  # as in -DAPI_KEY=... or --token ...
+    names = [name, *(each.removeprefix("-D") for each in names)]
+    return any(map(_SECRET.search, names)) or redact(str(value)) != str(value)

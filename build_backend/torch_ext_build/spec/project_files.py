@@ -18,6 +18,7 @@ _GIT = re.compile(r"\.git")
 _NOT_BUILT = re.compile(
     r"\..*|tests?|docs?|examples?|samples?|benchmarks?|tutorials?|CMakeFiles|torch_ext_build"
 )
+_VENDORED = re.compile(r"(?i)(^|/)((third|3rd)[-_]?party|vendor(ed)?|extern(al)?)/")
 _VARIABLE_PATTERNS = {
     ".py": r"""["']([A-Z][A-Z0-9]*_\w*|[A-Z]{2,})["'{]|env(?:iron(?:\.get)?)?[(\[]["'](\w+)["']""",
     ".toml": r"""\benv(?:\.|\s*=\s*["'])(\w+)""",
@@ -30,7 +31,7 @@ class BuildFiles:
     """The text of a project's build files, and of the scripts that they import or name."""
 
     def __init__(self, root: Path) -> None:
-        paths = list(project_files(root, _NOT_BUILT))
+        self._root, paths = root, list(project_files(root, _NOT_BUILT))
         self.kernels = [path for path in paths if path.suffix == ".cu"]
         scripts = {p: p.relative_to(root) for p in paths if p.suffix in (".py", ".sh")}
         self._texts: dict[Path, str] = {}
@@ -48,8 +49,12 @@ class BuildFiles:
                 if path not in self._texts and words.intersection((*name.parts, path.stem))
             ]
 
-    def mention(self, pattern: str) -> bool:
-        return any(re.search(pattern, text) for text in self._texts.values())
+    def mention(self, pattern: str, *, in_vendored: bool = True) -> bool:
+        return any(
+            re.search(pattern, text)
+            for path, text in self._texts.items()
+            if in_vendored or not _VENDORED.search(str(path.relative_to(self._root)))
+        )
 
     @cached_property
     def variables(self) -> frozenset[str]:

@@ -80,7 +80,9 @@ class Shortfalls:
     def _refuse_unused_kernels(self, files: BuildFiles, names: Collection[str]) -> None:
         # A project that ships its kernels as files compiles them while it runs.
         ships = any(name.endswith(".cu") for name in names)
-        if not files.kernels or not files.mention("CUDAExtension" + r"|\.cu\b" * (not ships)):
+        if not files.kernels or not files.mention(
+            "CUDAExtension" + r"|\.cu\b" * (not ships), in_vendored=False
+        ):
             return
         cure = "Look for the variable that turns them on, or try -C torch.cuda=on."
         raise (BuildError if self.plan.cuda else MissingCudaError)(
@@ -95,6 +97,10 @@ class Shortfalls:
         built = self.binaries.variant(self.binaries.objects, self.plan.torch).archs
         wanted = merge(arch.plain for arch in (cuda.archs if cuda.archs_given else cuda.gpus))
         if not (lacking := unsupported_gpus(built, wanted)):
+            for name in self.binaries.objects:
+                own = self.binaries.variant([name], self.plan.torch).archs
+                if lacking := unsupported_gpus(own, wanted):
+                    warn(f"{name} has no code for GPU {format_archs(lacking)}")
             return
         text = (
             f"the wheel has GPU code for {format_archs(built)}, and none for "

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from ..._util.files import file_digest
@@ -100,10 +101,13 @@ def missing_gpu_code(
     ):
         return None
     binaries = Binaries(with_builds_for(workspace.torch, files))
-    if not any(map(binaries.uses_torch, binaries.objects)):
+    if not (receipt or any(map(binaries.uses_torch, binaries.objects))):
         return None
     built = binaries.variant(binaries.objects, workspace.torch).archs
     lacking = unsupported_gpus(built, wanted)
+    if receipt and built and settings.archs_override_project:  # 9.0a and 9.0+PTX ask for more
+        have = {*built, *(replace(arch, ptx=False) for arch in built)}
+        lacking = lacking or [arch for arch in wanted if arch != arch.plain and arch not in have]
     return f"it has no code for GPU {format_archs(lacking)}" if lacking else None
 
 
@@ -159,7 +163,9 @@ def changed_request(workspace: Workspace, installed: Installed) -> str | None:
     given = {**({BUILD_OPTION: options} if options else {}), **backend_settings(workspace.config)}
     changed += [key for key, value in given.items() if before.backend_settings.get(key) != value]
     listed = workspace.packages.get(installed.name, PackageSettings()).variables_for(cuda=True)
-    for name, value in sorted(requests_among({**variables, **workspace.environ}).items()):
+    for name, value in sorted(
+        requests_among({**variables, **workspace.environ}, [*receipt.named, *listed]).items()
+    ):
         was_set = name in before.variables or name in before.withheld_variables
         # A change to our own table, in a new release, is no request of the user's.
         is_ours = listed.get(name) == value and name not in variables

@@ -13,7 +13,7 @@ from ...spec.pyproject import marker_holds
 from ..sources.installed import Installed, needed_by, origin_url
 from ..sources.source import Source
 from ..workspace import Workspace
-from .freshness import changed_request, is_current, is_from, may_use_torch, unfit
+from .freshness import changed_request, is_current, is_from, unfit
 
 
 @dataclass
@@ -39,7 +39,12 @@ class KeepPolicy:
         ):
             if source.url:
                 self._check_source(source, installed[name])
-            if workspace.rebuilds and (source.url or may_use_torch(workspace, installed[name])):
+            is_compiled = installed[name].binaries or installed[name].receipt
+            if (
+                workspace.rebuilds
+                and name not in workspace.protected
+                and (source.url or is_compiled)
+            ):
                 self.replaced.setdefault(name, "--rebuild asks for it")
 
     def extend(self, needed: Iterable[Source], new_builds: Mapping[str, str]) -> None:
@@ -127,6 +132,16 @@ class KeepPolicy:
                 url = origin_url(old.origin)
                 places[name] = Source(url, name, url=url, editable=old.is_editable)
         return list(places.values())
+
+    def to_build(self) -> list[str]:
+        """Return the packages to replace for which a published wheel would drop a request."""
+        workspace = self.workspace
+        return [
+            name
+            for name in self.replaced
+            if (receipt := workspace.installed[name].receipt)
+            and (name not in workspace.repeated or receipt.recipe.is_custom)
+        ]
 
     def preferred_versions(self) -> list[str]:
         """Return constraints that rebuild packages from an index at their installed versions.

@@ -149,7 +149,8 @@ class Resolution:
         workspace, self._metadata_failure = self.workspace, None
         unrelated = [name for name in workspace.packages if self._true_repository(name)]
         options = [*self.wanted.resolver_options, *(f"--only-binary={n}" for n in unrelated)]
-        options += [f"--no-binary={name}" for name in self.rejected if name not in unrelated]
+        built = [*self.rejected, *self._policy.to_build()]
+        options += [f"--no-binary={name}" for name in built if name not in unrelated]
         constraints = [*self.wanted.constraints, *(pin.line for pin in self._policy.places())]
         # No version is below 0, so this keeps an index from standing in for a failed source.
         barred = [self._name_of(source) for source in self.failures if source.url]
@@ -218,8 +219,13 @@ class Resolution:
             )
         elif name in self.rejected:
             text = (
-                f"the published wheel of {name} does not fit ({self.rejected[name]}), and no index "
-                "has an sdist of it. Name its repository, or pass -C torch.audit=warn to take it."
+                f"{name}: {self.rejected[name]}, and no index has an sdist of it. Name its "
+                "repository. -C torch.audit=warn takes a wheel that does not fit."
+            )
+        elif name in self._policy.to_build():
+            text = (
+                f"{name} must be built again, and no index has an sdist of it. Name its source, or "
+                "uninstall it to take a published wheel, which has none of your settings."
             )
         if source is None:
             return Outcome("", "", FAILED, "", text)
@@ -273,9 +279,7 @@ class Resolution:
 
     def why_not_reused(self, name: str) -> str | None:
         """Return why a published wheel or the installed copy was not used, if there was one."""
-        if problem := self.rejected.get(name):
-            return f"the published wheel does not fit ({problem})"
-        return self.replaced.get(name)
+        return self.rejected.get(name) or self.replaced.get(name)
 
     def package_of(self, candidate: Candidate) -> Package:
         return self._packages[f"{candidate.name} {canonicalize_version(candidate.version)}"]

@@ -28,6 +28,13 @@ class Recipe:
     withheld_variables: Sequence[str] = ()  # those that the build files name
     other_variables: Sequence[str] = ()
 
+    @property
+    def is_custom(self) -> bool:
+        """Whether it asks for more than GPUs, which is all that a published wheel can be asked."""
+        names = {*self.settings, *self.variables, *self.withheld_variables}
+        names -= {"archs", "TORCH_CUDA_ARCH_LIST"}
+        return bool(names or self.backend_settings or self.withheld_settings)
+
 
 @dataclass(frozen=True)
 class Receipt:

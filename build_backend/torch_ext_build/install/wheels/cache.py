@@ -65,6 +65,10 @@ class Slot:
             nearest = min(nearest or differences, differences, key=len)
         return nearest
 
+    def clear(self) -> None:
+        for entry in self._entries():
+            entry.remove()
+
     def _entries(self) -> Iterator[Entry]:
         for index in sorted(self.folder.glob(f"[!.]*/{_INDEX}")):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):

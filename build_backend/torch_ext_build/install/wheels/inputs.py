@@ -31,12 +31,7 @@ _DATABASES = (
     *("/lib/apk/db/installed", "/var/lib/pacman/local"),
 )
 _HEADER_FOLDERS = ("/usr/include", "/usr/local/include")
-_OTHER_FOLDERS = [
-    f"{prefix}/{folder}/{inner}".rstrip("/")
-    for prefix in ("/usr", "/usr/local")
-    for folder in ("lib", "lib64", "share", f"lib/{platform.machine()}-linux-gnu")
-    for inner in ("", "cmake", "pkgconfig")
-] + ["/opt", "/usr/local"]
+_OTHER_FOLDERS = ("/opt", "/usr/local", "/usr/share", "/usr/local/share")
 _MOST_FILES = 100_000  # under one header folder; with more, the wheel is never reused
 # In a label, these stand for the target's site-packages and for its venv.
 _SITE, _VENV = "<site-packages>", "<venv>"
@@ -71,8 +66,12 @@ class Inputs:
             return reported["unknown"][0]
         self._states.clear()
         found = dict(self.declared)
-        kinds = {"read": "file", "included": "headers in", "searched": "folder"}
-        for kind, path in ((k, Path(os.path.realpath(p))) for k in kinds for p in reported[k]):
+        kinds = {"read": "file", "included": "files in", "searched": "folder"}
+        for kind, spelled in ((k, Path(p)) for k in kinds for p in reported[k]):
+            path = Path(os.path.realpath(spelled))
+            if str(path) != os.path.normpath(spelled) and not self._is_covered(spelled):
+                label = f"link {self._portable(str(spelled))}"
+                found.setdefault(label, self._state_of(label))
             if self._is_covered(path) or (kind != "read" and self._site_of(path)):
                 continue
             if path.exists() and path.stat().st_ctime_ns >= began and not self._site_of(path):
@@ -109,16 +108,18 @@ class Inputs:
         environ, cuda = self._spec.environ, self._plan.cuda
         prefixes = [self._workspace.python.executable.parents[1], environ.get("CONDA_PREFIX", "/")]
         databases = [*_DATABASES, *(f"{prefix}/conda-meta" for prefix in prefixes)]
-        labels = [f"headers in {folder}" for folder in _HEADER_FOLDERS]
+        labels = [f"files in {folder}" for folder in _HEADER_FOLDERS]
         labels += [
             f"folder {f}" for f in (*_OTHER_FOLDERS, *(cuda.toolkit.tool_dirs if cuda else ()))
         ]
+        labels += self._under_prefix(Path("/usr")) + self._under_prefix(Path("/usr/local"))
         for name, value in hashed(environ, self._package.build_files.variables).items():
             is_read = is_of_tools(name) or is_named(name, self._package.build_files.variables)
             paths = re.findall(r"(?:^|[:; =])(/[^:; ]+)", value) if name != "HOME" else []
             for path in map(Path, paths if is_read or name.endswith("PATH") else ()):
-                kind = "headers in" if re.fullmatch(r"C(\w+_INCLUDE_)?PATH", name) else "folder"
+                kind = "files in" if re.fullmatch(r"C(\w+_INCLUDE_)?PATH", name) else "folder"
                 labels += [f"{'file' if path.is_file() else kind} {self._portable(str(path))}"]
+                labels += self._under_prefix(path.parent if path.name == "bin" else path)
         cpu = re.findall(r"(?m)^(?:flags|Features).*", read_text(Path("/proc/cpuinfo")))[:1]
         return {
             "CPU": [platform.machine(), cpu],
@@ -126,6 +127,18 @@ class Inputs:
             "modules outside any package": list(self._loose_modules()),
             **{label: self._state_of(label) for label in labels},
         }
+
+    def _under_prefix(self, prefix: Path) -> list[str]:
+        """Return the labels of the folders in which CMake and pkg-config look for a package."""
+        libraries = ("lib", "lib64", f"lib/{platform.machine()}-linux-gnu")
+        packages = [f"{a}/{b}" for a in (*libraries, "share") for b in ("cmake", "pkgconfig")]
+        kinds = {"folder": ("include", *libraries), "files in": packages}
+        return [
+            f"{kind} {self._portable(str(prefix / name))}"
+            for kind, names in kinds.items()
+            for name in names
+            if os.path.isdir(prefix / name)
+        ]
 
     def _loose_modules(self) -> Iterator[tuple[str, str]]:
         installed = self._workspace.installed.values()
@@ -143,12 +156,14 @@ class Inputs:
             path = Path(next(filter(os.path.exists, places), text).replace(_VENV, str(self._venv)))
             if kind == "file":
                 self._states[label] = _content(path)
+            elif kind == "link":
+                self._states[label] = digest_of(self._portable(os.path.realpath(path)))
             elif text == "venv":
                 self._states[label] = digest_of(self._venv)
             elif text.startswith((_SITE, _VENV)):  # where only names are the same in another venv
                 self._states[label] = digest_of(self._names_of_no_package(path, kind))
             else:
-                self._states[label] = _listing(path, is_deep=kind == "headers in")
+                self._states[label] = _listing(path, is_deep=kind == "files in")
         return self._states[label]
 
     def _names_of_no_package(self, folder: Path, kind: str) -> list[str]:
@@ -158,7 +173,7 @@ class Inputs:
             for name in each.file_names
             if name.startswith("../")
         }
-        paths = folder.glob("**/*" if kind == "headers in" else "*")
+        paths = folder.glob("**/*" if kind == "files in" else "*")
         return sorted(
             str(p.relative_to(folder)) for p in paths if p.is_file() and str(p) not in owned
         )
@@ -186,7 +201,9 @@ class Inputs:
 
 
 def _is_reported(label: str, declared: Collection[str]) -> bool:
-    return label not in declared and label.startswith(("file ", "headers in ", "folder ", "place "))
+    return label not in declared and label.startswith(
+        ("file ", "files in ", "folder ", "link ", "place ")
+    )
 
 
 @functools.cache

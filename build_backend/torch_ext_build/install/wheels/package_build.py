@@ -190,6 +190,8 @@ class PackageBuild:
         # Of two processes that want one wheel, one builds and the other waits.
         with locked(slot.folder, partial(log, important=True)) if not dry_run else nullcontext():
             began, inputs = time.time_ns(), Inputs(workspace, package, spec)
+            if rebuild and not dry_run:
+                slot.clear()  # the user knows of a change that we cannot see
             found = [] if rebuild else slot.look_up(inputs, optional)
             if not isinstance(found, Entry):
                 more = f" and {len(found) - 3} more" * (len(found) > 3)

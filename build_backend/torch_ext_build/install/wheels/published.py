@@ -10,6 +10,7 @@ from pathlib import Path
 from packaging.utils import parse_wheel_filename
 
 from ..._util.log import warn
+from ...builder.setup_py import BUILD_OPTION
 from ...spec.settings import Settings
 from ..outcome import FAILED, PUBLISHED, Outcome
 from ..resolve.candidate import Candidate
@@ -68,7 +69,10 @@ class PublishedWheels:
         workspace, listed = self.workspace, self.workspace.packages.get(candidate.name)
         uses_torch, problem = checks.inspect_published(workspace, wheel, candidate.version)
         if listed and listed.source and not uses_torch and not candidate.is_direct:
-            self.resolution.reject(candidate.name, "it has no module that uses torch")
+            self.resolution.reject(candidate.name, "the published wheel does not use torch")
+            return
+        if uses_torch and not candidate.is_direct and (ignored := self._would_ignore(candidate)):
+            self.resolution.reject(candidate.name, f"the published wheel would ignore {ignored}")
             return
         if workspace.installs:
             checks.refuse_overwriting(workspace, wheel)
@@ -80,6 +84,15 @@ class PublishedWheels:
             self.unloaded.add(candidate)
         elif not self.dry_run:
             checks.stage(workspace, wheel)
+
+    def _would_ignore(self, candidate: Candidate) -> str | None:
+        """Return what the user asks of this package that only a build can give."""
+        workspace = self.workspace
+        if candidate.is_requested and workspace.rebuilds:
+            return "--rebuild"
+        if candidate.is_requested and BUILD_OPTION in workspace.config:
+            return BUILD_OPTION
+        return "your package settings" if any(workspace.declared_by_user(candidate.name)) else None
 
     def load(self, candidate: Candidate, outcome: Outcome) -> None:
         """Trial-load a wheel, and then stage it or reject it."""
@@ -99,7 +112,7 @@ class PublishedWheels:
         if checks.is_of_unknown_torch(outcome.wheel):
             warn(
                 f"the published wheel of {candidate.name} loads, but does not name the torch that "
-                f"it is for. To build it, put --no-binary {candidate.name} in a requirements file"
+                "it is for. To build it, install it by name with --rebuild"
             )
         checks.stage(workspace, outcome.wheel)
 
@@ -111,4 +124,4 @@ class PublishedWheels:
         outcome.result = FAILED
         outcome.reason = f"the wheel does not fit ({problem}). Name its sdist or its repository."
         if not candidate.is_direct:
-            self.resolution.reject(candidate.name, problem)
+            self.resolution.reject(candidate.name, f"the published wheel does not fit ({problem})")

@@ -100,7 +100,13 @@ class Asked:
         settings = load_settings(self.config, self.environ, package.project, package.root)
         listed = workspace.packages.get(package.name, PackageSettings()).variables_for(cuda=True)
         given = {**self._repeated, **self._own, **workspace.environ}
-        variables = {name: value for name, value in requests_among(given).items() if value}
+        variables = {
+            name: value
+            for name, value in requests_among(
+                given, [*files.variables, *listed, *self._repeated]
+            ).items()
+            if value
+        }
         declared = {n for n in variables if n in listed or n in self._repeated or is_of_tools(n)}
         stored = {n: variables[n] for n in sorted(declared) if not may_be_secret(n, variables[n])}
         if settings.archs and not settings.archs_override_project:

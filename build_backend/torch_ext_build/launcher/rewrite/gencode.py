@@ -78,6 +78,13 @@ def choose_for_compile(command: Command, cuda: CudaRules, source: str) -> None:
             f"it is written for GPU {_format(own)}, which this nvcc does not support. Use another "
             "toolkit or, if its code suits other GPUs, name the oldest with -C torch.min-arch."
         )
+    have = [code for entry in kept for code in entry.codes]
+    left_out = [arch for arch in cuda["archs"] if arch not in _suitable(own, cuda, source)]
+    lacking = [("sm", n, s) for n, s, _ in left_out if not any(_covers(c, n, s) for c in have)]
+    if lacking and cuda["overrides_project"]:
+        command.warnings.append(
+            f"gets no code for {_format(lacking)}, as its own flags are for {_format(own)}"
+        )
     flags = _flags(added, _written_for(own, cuda))
     if added and command.compiles_cuda and command.has(*_LTO):
         # nvcc refuses -gencode beside -dlto, and has code=lto_80 for the purpose.
