@@ -203,6 +203,12 @@ def test_a_hit_repeats_the_warnings_and_a_miss_shows_an_error_once(tiny, twin):
     assert "error: #error not this" in twin.failure()
 
 
+def test_a_hit_with_more_warnings_than_a_pipe_holds_ends(tiny):
+    append(tiny.root / "other.cpp", f"#warning {'long ' * 50}\n" * 500)
+    for expected in ("0 of 2", "2 of 2"):
+        assert hits(tiny.build(seconds=120)) == expected
+
+
 @needs("redis-server")
 def test_two_machines_share_through_redis_and_outlive_it(tiny, twin, tmp_path):
     def build(project, local):

@@ -52,7 +52,7 @@ def through_ccache(
     os.close(to_us)
     os.close(from_us)
     child = process.Child([ccache, stand_in, "-c", source, "-o", stored], environ, ends)
-    outcome = compile_it() if os.read(missed, 1) else None
+    outcome = compile_it() if child.read_byte(missed) else None
     if outcome and not (outcome.status or outcome.output or inputs.have_changed()):
         try:
             copy(call.command.output, stored)

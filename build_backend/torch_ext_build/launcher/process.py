@@ -79,6 +79,20 @@ class Child:
                 os.close(descriptor)
         _children.append(self._pid)
 
+    def read_byte(self, pipe: int) -> bytes:
+        """Read from another pipe of its, and collect its output meanwhile, or it could block."""
+        outputs = list(self._chunks)
+        while pipe not in (ready := select.select([pipe, *outputs], [], [])[0]):
+            self._collect(ready, outputs)
+        return os.read(pipe, 1)
+
+    def _collect(self, ready: list[int], pipes: list[int]) -> None:
+        """Read the `ready` pipes, and remove from `pipes` those that have ended."""
+        for pipe in ready:
+            self._chunks[pipe].append(data := os.read(pipe, 1 << 20))
+            if not data:
+                pipes.remove(pipe)
+
     def wait(self, reservation: Reservation | None = None) -> Outcome:
         """Return its outcome. There is no timeout here, because the whole build has one.
 
@@ -88,10 +102,7 @@ class Child:
         ended, polled = None, os.times().elapsed
         while pipes:
             ready = select.select(pipes, [], [], 0 if ended else tick)[0]
-            for pipe in ready:
-                self._chunks[pipe].append(data := os.read(pipe, 1 << 20))
-                if not data:
-                    pipes.remove(pipe)
+            self._collect(ready, pipes)
             if not ready and ended:
                 break  # a server that it has started holds the pipes
             if not ready and (found := os.wait4(self._pid, os.WNOHANG))[0]:
