@@ -86,7 +86,10 @@ def test_another_rocm_major_is_noticed_for_a_module_that_links_hip(stack, torche
     assert rows(stack.command("repair", "--yes")) == {"ops": "built"} and stack.value("ops") == 0
 
 
-def test_an_editable_refuses_another_torch_at_import(stack, torches):
+def test_an_editable_refuses_another_torch_at_import_but_no_other_copy_does(stack, torches):
     stack.install("-e", stack.project("ops"))
+    shutil.copytree(stack.root / "src/ops/ops", stack.root / "copy/ops")
+    (stack.root / "copy/ops/_torch_guard.py").unlink()
     torches.install(stack.target.site, "2.9.0", abi=0)  # every symbol still resolves
     assert "built for torch 2.8.0" in stack.target.execute("import ops._C", status=1).stderr
+    stack.target.execute("import torch, ops._C", cwd=stack.root / "copy")

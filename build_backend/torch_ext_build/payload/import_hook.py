@@ -37,7 +37,8 @@ class _Finder:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, *arguments) for finder in later)), None)
-        is_ours = spec and f"{os.path.dirname(spec.origin or '')}/{last}".endswith(self._stems)
+        paths = (spec.origin, os.path.realpath(spec.origin)) if spec and spec.origin else ()
+        is_ours = any(f"{os.path.dirname(path)}/{last}".endswith(self._stems) for path in paths)
         if spec and is_ours and isinstance(spec.loader, ExtensionFileLoader):
             spec.loader = _Loader(name, spec.loader.path)
         return spec
@@ -49,4 +50,6 @@ def _install(names: list[str]) -> None:
 
 
 def _install_for_editable(stems: list[str]) -> None:
-    sys.meta_path.insert(0, _Finder(stems))
+    """Guard these very files, and no other copy. A relative stem starts from site-packages."""
+    site = os.path.dirname(os.path.dirname(__file__))
+    sys.meta_path.insert(0, _Finder([os.path.join(site, stem).lstrip("/") for stem in stems]))

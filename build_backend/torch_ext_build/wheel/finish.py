@@ -60,7 +60,7 @@ def finish(
         guards.add(stamp, activate=activate, also_stable=bool(plan.stable_abi))
         audit.audit(root, files, binaries, guards.is_loaded_by_path, borrow_site=True)
     if spec.editable and spec.settings.guard.value:
-        guard_editable(unpacked, binaries, stamp)
+        guard_editable(unpacked, root, binaries, stamp)
     shortfalls.check_cuda(build_files, unpacked.names)
 
 

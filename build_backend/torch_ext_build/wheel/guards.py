@@ -171,15 +171,16 @@ def stamp_in_place(root: Path, binaries: Binaries, stamp: Callable[[Sequence[str
 
 
 def guard_editable(
-    wheel: UnpackedWheel, binaries: Binaries, stamp: Callable[[Sequence[str]], str]
+    wheel: UnpackedWheel, root: Path, binaries: Binaries, stamp: Callable[[Sequence[str]], str]
 ) -> None:
-    """Make the guard run before an editable's modules, from a .pth file. No source changes."""
+    """Make the guard run before an editable's modules in `root`, from a .pth file."""
+    place = Path() if root == wheel.root else root.resolve()
     names = [n for n in binaries.objects if binaries.is_module(n) and binaries.is_tied_to_torch(n)]
     package = f"_torch_editable_{str(wheel.dist_info).partition('-')[0].replace('.', '_')}"
     files = {
         f"{package}.pth": f"import {package}\n".encode(),
         f"{package}/__init__.py": editable_hook_source(
-            [module_name(n).replace(".", "/") for n in names]
+            [str((place / n).with_name(Path(n).name.partition(".")[0])) for n in names]
         ),
         f"{package}/{GUARD_NAME}": guard_source(),
         f"{package}/{STAMP_NAME}": stamp(names).encode(),
