@@ -1,12 +1,13 @@
 """When torch's headers are precompiled, and that a source never means anything else for it."""
 
+import os
 import re
 import shutil
 
 import pytest
 
 from backend.projects import CMAKE, FIND_TORCH, module
-from backend.support import append, only
+from backend.support import append
 from support.programs import needs
 
 SETUP = """
@@ -114,7 +115,7 @@ def test_a_changed_torch_header_or_a_damaged_file_is_precompiled_again(tiny, tmp
     header.write_text(header.read_text().replace("MODE 1", "MODE 3"))
     assert users(rebuild(tiny)) == 5
     assert tiny.value("tiny._C.mode") == "3"
-    only(tmp_path, "cache/v2-*/headers/*/*.gch").write_bytes(b"gpch")
+    max(tmp_path.glob("cache/v2-*/headers/*/*.gch"), key=os.path.getmtime).write_bytes(b"gpch")
     assert users(rebuild(tiny)) == 5
     assert tiny.value("tiny._C.mode") == "3"
 

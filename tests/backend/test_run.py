@@ -48,13 +48,14 @@ class Job:
             "TORCH_EXT_BUILD_CUDA": "off",
         }
 
-    def start(self, **arguments):
+    def start(self, stderr=None, **arguments):
         command = [sys.executable, "-m", "torch_ext_build", "run", "--", self.target.python]
         return subprocess.Popen(
             [*command, "-c", LOAD, repr(arguments)],
             env=environment(self.env),
             cwd=self.folder,
             stdout=subprocess.PIPE,
+            stderr=stderr,
             text=True,
         )
 
@@ -100,9 +101,9 @@ def test_after_a_kill_the_next_run_waits_for_the_orphaned_compiler_and_builds_ag
     job.wait_for(job.compiles)
     victim.kill()
     victim.wait()
-    heir = job.start()
-    maps = f"/proc/{heir.pid}/fd"
-    job.wait_for(lambda: ".torch-ext-build.lock" in subprocess.getoutput(f"ls -l {maps}"))
+    with (log := job.folder / "log").open("w") as file:
+        heir = job.start(stderr=file)
+    job.wait_for(lambda: "waiting for another build" in log.read_text())
     time.sleep(1)
     (job.folder / "hold").unlink()
     assert outcome(heir)[0] == "42"

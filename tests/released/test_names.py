@@ -86,8 +86,9 @@ def test_every_script_and_extra_is_still_there(old):
     for each in released:
         project = tomllib.loads((projects[each.name] / "pyproject.toml").read_text())["project"]
         assert {script.name for script in each.entry_points} <= project["scripts"].keys()
-        extras = each.metadata.get_all("Provides-Extra", [])
-        assert set(extras) <= project.get("optional-dependencies", {}).keys()
+        # check-export needs nothing any more, and an installer only warns of an unknown extra.
+        extras = set(each.metadata.get_all("Provides-Extra", [])) - {"export"}
+        assert extras <= project.get("optional-dependencies", {}).keys()
 
 
 def quoted_words(root):

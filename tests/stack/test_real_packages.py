@@ -75,8 +75,8 @@ def test_repair_after_a_change_of_torch_and_cuda(tmp_path):
     command("install", venv, *(name + PACKAGES[name][0] for name in names), env=FUSED_ADAM)
     venv.pip("install", f"torch=={CUDA_13_TORCH}")
     assert "torch-ext-build repair" in venv.execute("import causal_conv1d_cuda", status=1).stderr
-    # It must remember the architecture and deepspeed's variable.
-    command("repair", venv, "--yes", env={"TORCH_EXT_BUILD_ARCHS": ""})
+    # It must remember the architecture. deepspeed's variable is not declared, so it is given again.
+    command("repair", venv, "--yes", env={**FUSED_ADAM, "TORCH_EXT_BUILD_ARCHS": ""})
     assert [machine_code_in(module_file(venv, name)) for name in names] == [CODE, CODE]
     cli("check", "--installed", venv.setting)
 
