@@ -38,7 +38,7 @@ def sharded(folder, tensors, indexed=None):
         save_file(
             {n: t for n, t in tensors.items() if places.get(n, SECOND) == file}, folder / file
         )
-    (folder / INDEX).write_text(json.dumps({"weight_map": places}))
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}))
     return folder
 
 
@@ -107,23 +107,117 @@ def test_a_causal_mask_is_derived_and_a_learned_bias_is_not(check, tmp_path, exp
     )
 
 
+TIED, UNTIED = {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
+GPT2, LLAMA = {"model_type": "gpt2"}, {"model_type": "llama"}
+
+
 @pytest.mark.parametrize(
     ("before", "after", "is_tied"),
     [
-        ({"tie_word_embeddings": True}, {"tie_word_embeddings": True}, True),
-        ({"model_type": "gpt2"}, None, True),
-        ({"tie_word_embeddings": False}, {"tie_word_embeddings": True}, False),
-        ({"tie_word_embeddings": True}, {"tie_word_embeddings": False}, False),
-        (None, {"text_config": {"tie_word_embeddings": False}}, False),
+        (TIED, TIED, True),
+        (GPT2, None, True),
+        (LLAMA, LLAMA | TIED, True),
+        (None, {"text_config": {"model_type": "gemma2"}}, True),
+        (None, {"text_config": LLAMA} | TIED, True),
+        (UNTIED, TIED, False),
+        (TIED, UNTIED, False),
+        (LLAMA, LLAMA, False),
+        (LLAMA | TIED, LLAMA, False),
+        (None, GPT2 | {"tie_word_embeddings": None}, False),
+        (None, {"text_config": UNTIED}, False),
+        (None, {"llm_config": UNTIED} | TIED, False),
+        (None, {"thinker_config": {"text_config": UNTIED}}, False),
+        (None, {"text_config": LLAMA, "vision_config": TIED}, False),
         (None, None, False),
     ],
 )
-def test_the_configs_decide_whether_an_absent_head_is_tied(check, tmp_path, before, after, is_tied):
+def test_a_copy_of_the_embedding_is_spared_only_if_the_configs_tie_it(
+    check, tmp_path, before, after, is_tied
+):
     result = check(
         single(tmp_path / "a", weights(), before), single(tmp_path / "b", weights(HEAD), after)
     )
     tied, lost = (0, {("note", "tied", HEAD)}), (1, {("failure", "missing", HEAD)})
     assert result == (tied if is_tied else lost)
+
+
+@pytest.mark.parametrize("config", [TIED, GPT2, LLAMA])
+@pytest.mark.parametrize("lost", [HEAD, EMBEDDING])
+def test_a_head_that_differs_in_its_last_value_is_never_tied(check, tmp_path, config, lost):
+    tensors = {name: torch.ones(1 << 17, 3) for name in (HEAD, EMBEDDING)}
+    tensors[HEAD][-1, -1] = 2
+    source = single(tmp_path / "a", tensors, config)
+    assert check(source, source) == (0, set())
+    del tensors[lost]
+    assert check(source, single(tmp_path / "b", tensors, config)) == (
+        1,
+        {("failure", "missing", lost)},
+    )
+
+
+def test_a_head_is_compared_across_shards(check, source, export):
+    single(export, weights(HEAD), TIED)
+    assert check(source, export)[0] == 0
+    save_file({EMBEDDING: torch.zeros(8, 4)}, source / FIRST)
+    assert check(source, export) == (1, {("failure", "missing", HEAD)})
+
+
+@pytest.mark.parametrize(("before", "after"), [(TIED, UNTIED), (GPT2, UNTIED), (TIED, LLAMA)])
+def test_a_config_that_unties_a_head_which_is_not_stored_fails(check, tmp_path, before, after):
+    source = single(tmp_path / "a", weights(HEAD), before)
+    assert check(source, single(tmp_path / "b", weights(HEAD), after)) == (
+        1,
+        {("failure", "config", "config.json")},
+    )
+    assert check(source, single(tmp_path / "c", weights(), after))[0] == 0
+
+
+def test_a_model_that_never_had_a_head_passes(check, export):
+    assert check(single(export, weights(HEAD), UNTIED), export) == (0, set())
+
+
+def test_a_config_that_ties_a_head_of_its_own_fails(check, tmp_path):
+    tensors = weights() | {HEAD: torch.zeros(8, 4)}
+    result = check(single(tmp_path / "a", tensors, UNTIED), single(tmp_path / "b", tensors, TIED))
+    assert result == (1, {("failure", "config", "config.json")})
+
+
+def test_a_renamed_embedding_is_not_taken_for_a_tie(check, tmp_path):
+    renamed = weights(HEAD, EMBEDDING) | {"model.word_embeddings.weight": torch.ones(8, 4)}
+    source = single(tmp_path / "a", weights(HEAD), TIED)
+    status, findings = check(source, single(tmp_path / "b", renamed, TIED))
+    assert status == 1 and ("failure", "missing", EMBEDDING) in findings
+
+
+@pytest.mark.parametrize(("value", "config"), [(2.0, None), (1.0, UNTIED)])
+def test_a_recorded_tie_does_not_excuse_a_lost_head(check, tmp_path, export, value, config):
+    source = single(tmp_path / "a", weights() | {HEAD: torch.full((8, 4), value)})
+    single(export, {}, config)
+    save_file(weights(HEAD), export / "model.safetensors", {HEAD: EMBEDDING})
+    assert check(source, export) == (1, {("failure", "missing", HEAD)})
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "status"),
+    [
+        (torch.float32, torch.bool, 1),
+        (torch.bfloat16, torch.bool, 1),
+        (torch.bfloat16, torch.int16, 1),
+        (torch.float16, torch.uint8, 1),
+        (torch.float32, torch.complex64, 1),
+        (torch.int64, torch.bfloat16, 1),
+        (torch.bfloat16, torch.float16, 0),
+        (torch.int64, torch.uint8, 0),
+    ],
+    ids=str,
+)
+def test_only_a_buffer_may_become_another_kind_of_value(check, tmp_path, before, after, status):
+    source, export = (
+        single(tmp_path / name, {n: torch.ones(2, dtype=dtype) for n in (QUERY, BUFFER)})
+        for name, dtype in (("a", before), ("b", after))
+    )
+    level = "failure" if status else "note"
+    assert check(source, export) == (status, {(level, "dtype", QUERY), ("note", "dtype", BUFFER)})
 
 
 def test_tied_weights_that_are_both_absent_fail(check, source, export):
@@ -167,8 +261,29 @@ def test_the_index_is_compared_with_the_shards(check, source, export):
     sharded(export, weights(), indexed=[*weights(QUERY), "ghost"])
     assert check(source, export) == (
         1,
-        {("failure", "dangling", "ghost"), ("warning", "unindexed", QUERY)},
+        {("failure", "dangling", "ghost"), ("failure", "unindexed", QUERY)},
     )
+
+
+def test_a_weight_that_the_index_lacks_fails_and_a_buffer_does_not(check, source, export):
+    sharded(export, weights(), indexed=weights(QUERY, BUFFER))
+    assert check(source, export) == (1, {("failure", "unindexed", QUERY)})
+
+
+@pytest.mark.parametrize("rest", [{}, {"metadata": None}, {"metadata": []}])
+def test_an_index_without_metadata_fails_only_in_the_export(check, source, export, rest):
+    index = sharded(export, weights()) / INDEX
+    index.write_text(json.dumps({"weight_map": json.loads(index.read_text())["weight_map"]} | rest))
+    assert check(source, export) == (1, {("failure", "bad-index", INDEX)})
+    assert check(export, source) == (0, set())
+
+
+def test_only_three_notes_of_a_kind_are_printed(tmp_path, export, capsys):
+    buffers = {f"{layer}.inv_freq": torch.ones(2) for layer in range(5)}
+    source = single(tmp_path / "a", weights() | buffers)
+    assert main(["check-export", str(source), str(single(export, weights()))]) == 0
+    *shown, rest, _verdict = capsys.readouterr().out.splitlines()
+    assert len(shown) == 3 and rest == "note    derived    and 2 more, which --json lists"
 
 
 def test_shards_without_their_index_fail(check, source, export):

@@ -4,6 +4,7 @@ import argparse
 import json
 from collections import Counter
 from dataclasses import asdict
+from itertools import groupby
 
 from .._checks.export.checkpoint import Checkpoint, read_checkpoint
 from .._checks.export.findings import Finding, compare, is_derived
@@ -17,9 +18,8 @@ _NOTES_SHOWN_PER_KIND = 3
 def run(arguments: argparse.Namespace) -> int:
     source = _read_source(arguments.source)
     export = read_checkpoint(arguments.export)
-    findings = sorted(
-        compare(source, export), key=lambda f: (_FAILURES_LAST.index(f.level), f.kind, f.name)
-    )
+    findings = list(compare(source, export))
+    findings.sort(key=lambda f: (_FAILURES_LAST.index(f.level), f.kind, f.name))
     failures = Counter(finding.kind for finding in findings if finding.level == "failure")
     if arguments.json:
         report = {
@@ -38,32 +38,26 @@ def run(arguments: argparse.Namespace) -> int:
 def _read_source(location: str) -> Checkpoint:
     """Reads the source, and raises if it is damaged: its missing weights would go unnoticed."""
     source = read_checkpoint(location)
-    flaws = [f"{file}: {why}" for file, (kind, why) in source.damage.items() if kind != "no-index"]
+    flaws = [f"{f}: {why}" for f, (kind, why) in source.damage.items() if "index" not in kind]
     flaws += [
         f"its index places {name} in {file}, which does not provide it"
         for name, file in source.dangling().items()
         if not is_derived(name, None)
     ]
     if flaws or not source.tensors:
-        raise ShmTensorError(
-            f"the source {location} is not a whole checkpoint "
-            f"({flaws[0] if flaws else 'it has no tensors'})",
-            "Give the original safetensors checkpoint first, and download it again if it is "
-            "damaged",
-        )
+        flaw = flaws[0] if flaws else "it has no tensors"
+        remedy = "Give the original safetensors checkpoint first, and download it again if damaged"
+        raise ShmTensorError(f"the source {location} is not a whole checkpoint ({flaw})", remedy)
     return source
 
 
 def _print_findings(findings: list[Finding]) -> None:
-    notes = Counter(finding.kind for finding in findings if finding.level == "note")
-    seen: Counter[str] = Counter()
-    for finding in findings:
-        label = f"{finding.level:8}{finding.kind:11}"
-        seen[label] += 1
-        if finding.level != "note" or seen[label] <= _NOTES_SHOWN_PER_KIND:
-            print_line(f"{label}{finding.name}: {finding.detail}")
-        elif seen[label] == notes[finding.kind]:
-            print(f"{label}and {seen[label] - _NOTES_SHOWN_PER_KIND} more, which --json lists")
+    for label, group in groupby(findings, lambda finding: f"{finding.level:8}{finding.kind:11}"):
+        lines = [f"{finding.name}: {finding.detail}" for finding in group]
+        if label.startswith("note") and (more := len(lines[_NOTES_SHOWN_PER_KIND:])):
+            lines[-more:] = [f"and {more} more, which --json lists"]
+        for line in lines:
+            print_line(label + line)
 
 
 def _verdict(failures: Counter[str], source: Checkpoint, export: Checkpoint) -> str:
@@ -71,7 +65,5 @@ def _verdict(failures: Counter[str], source: Checkpoint, export: Checkpoint) -> 
     if not failures:
         return f"The export has every weight ({counts}). Values were not compared."
     summary = ", ".join(f"{count} {kind}" for kind, count in failures.items())
-    return (
-        f"The export is not whole: {summary} ({counts}). Keep the checkpoint it was made from, "
-        "and export or copy it again."
-    )
+    remedy = "Keep the checkpoint it was made from, and export or copy it again"
+    return f"The export is not whole: {summary} ({counts}). {remedy}."

@@ -1,22 +1,21 @@
 """Compares two checkpoints, and sorts the differences into lost weights and harmless ones."""
 
+import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from .checkpoint import Checkpoint
 from .header import Header
+from .quantised import WIDE_FLOATS, dequantised
+from .ties import HEAD, find_twin, wrong_tie
 
 _DERIVED = re.compile(
     r"(^|\.)((original_)?inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask)$"
 )
 _MASK = re.compile(r"(^|\.)(attn|attention)\.bias$")
-_VOCABULARY = re.compile(
-    r"(^|\.)(lm_head(\.decoder)?|embed_out|output_layer|predictions\.decoder|vocab_projector"
-    r"|embed_tokens|embed_in|wte|word_embeddings|tok_embeddings|shared)\.weight$"
-)
-_SHARED_BY_DESIGN = re.compile(r"(en|de)coder\.embed_tokens\.weight$")
+_HOW_TO_TIE = "; only a copy of the embedding may be left out, with tie_word_embeddings true"
 
 
 @dataclass(frozen=True)
@@ -41,28 +40,39 @@ def compare(source: Checkpoint, export: Checkpoint) -> Iterator[Finding]:
     if prefix := added or dropped:
         detail = f"the export {'adds' if added else 'drops'} it; transformers loads either form"
         yield Finding("note", "prefix", prefix, detail)
+    if why := wrong_tie(source, export):
+        yield Finding("failure", "config", "config.json", why)
 
-    matched, spared = set(), set()
-    for name, header in source.tensors.items():
-        exported = added + name if added + name in export.tensors else name.removeprefix(dropped)
-        if exported in export.tensors:
+    def counterpart(name: str) -> str:
+        return added + name if added + name in export.tensors else name.removeprefix(dropped)
+
+    expected, matched, spared = dict(source.tensors), set(), set()
+    for name, (plain, shape, scales) in dequantised(source).items():
+        if (after := export.tensors.get(counterpart(plain))) and after.dtype in WIDE_FLOATS:
+            # A flattened weight gives only its size.
+            shape = after.shape if shape == (math.prod(after.shape),) else shape
+            expected[plain] = replace(expected.pop(name), shape=shape, dtype=after.dtype)
+            spared.update(scales)
+            yield Finding("note", "unpacked", name, f"became {after.dtype}, which needs no scales")
+    if spared and export.config.get("quantization_config"):
+        why = "it has a quantization_config, but weights were dequantised; remove that key"
+        yield Finding("failure", "config", "config.json", why)
+    for name, header in expected.items():
+        if (exported := counterpart(name)) in export.tensors:
             matched.add(exported)
             yield from _changes(name, header, export.tensors[exported])
-        elif note := _harmless(name, header, "only in the source", export, source):
+        elif note := _harmless(name, "only in the source", source, export):
             spared.add(name)
             yield note
-        else:
-            yield Finding(
-                "failure", "missing", name, _describe_missing(name, header, source, export)
-            )
+        elif name not in spared:
+            hint = _HOW_TO_TIE if HEAD.search(name) else ""
+            yield Finding("failure", "missing", name, f"{header} of the source{hint}")
     for name, header in export.tensors.items():
         if name not in matched:
-            note = _harmless(name, header, "only in the export", source, export)
-            yield note or Finding("warning", "unexpected", name, _describe(header))
-        if export.index and name not in export.index:
-            yield Finding(
-                "warning", "unindexed", name, f"is in {header.file}, but not in the index"
-            )
+            note = _harmless(name, "only in the export", export, source)
+            yield note or Finding("warning", "unexpected", name, str(header))
+        if export.index and name not in export.index and not is_derived(name, header):
+            yield Finding("failure", "unindexed", name, f"is in {header.file}, but not indexed")
     for name, file in export.dangling().items():
         is_needless = name in spared or is_derived(name, source.tensors.get(name))
         detail = f"the index places it in {file}, which does not provide it"
@@ -71,57 +81,29 @@ def compare(source: Checkpoint, export: Checkpoint) -> Iterator[Finding]:
 
 def _base_prefix(bare: Checkpoint, full: Checkpoint) -> str:
     """Returns the prefix under which `full`, a model with a head, keeps the tensors of `bare`."""
-    model_type = (full.config or {}).get("model_type", "model")
+    model_type = full.config.get("model_type", "model")
     for prefix in ("model.", "transformer.", f"{model_type}."):
-        if not any(name.startswith(prefix) for name in bare.tensors) and any(
-            prefix + name in full.tensors for name in bare.tensors
-        ):
+        is_bare = not any(name.startswith(prefix) for name in bare.tensors)
+        if is_bare and any(prefix + name in full.tensors for name in bare.tensors):
             return prefix
     return ""
 
 
 def _changes(name: str, before: Header, after: Header) -> Iterator[Finding]:
+    is_needless = is_derived(name, before)
     if before.shape != after.shape:
         detail = f"{list(before.shape)} became {list(after.shape)}"
-        yield Finding("note" if is_derived(name, before) else "failure", "reshaped", name, detail)
+        yield Finding("note" if is_needless else "failure", "reshaped", name, detail)
     if before.dtype != after.dtype:
-        yield Finding("note", "dtype", name, f"{before.dtype} became {after.dtype}")
+        # The first letter gives the kind of value: float, integer, bool or complex.
+        old, new = (re.sub("^U", "I", h.dtype.replace("BF", "F"))[0] for h in (before, after))
+        detail = f"{before.dtype} became {after.dtype}"
+        yield Finding("note" if is_needless or old == new else "failure", "dtype", name, detail)
 
 
-def _harmless(
-    name: str, header: Header, where: str, lacking: Checkpoint, holding: Checkpoint
-) -> Finding | None:
+def _harmless(name: str, where: str, holding: Checkpoint, lacking: Checkpoint) -> Finding | None:
     """Returns a note if `lacking` does not need this tensor, as it is derived or tied."""
-    if is_derived(name, header):
+    if is_derived(name, holding.tensors[name]):
         return Finding("note", "derived", name, f"{where}; the model computes it")
-    twins = [lacking.metadata.get(name, "")]
-    if _SHARED_BY_DESIGN.search(name):
-        twins.append(_SHARED_BY_DESIGN.sub("shared.weight", name))
-    if _VOCABULARY.search(name) and _ties_embeddings(lacking, holding):
-        twins += filter(_VOCABULARY.search, lacking.tensors)
-    for twin in twins:
-        if twin in lacking.tensors and lacking.tensors[twin].shape == header.shape:
-            return Finding("note", "tied", name, f"{where}; tied to {twin}")
-    return None
-
-
-def _ties_embeddings(*checkpoints: Checkpoint) -> bool:
-    """Whether the configs tie the output layer to the embedding. The shapes cannot tell."""
-    verdicts = []
-    for config in filter(None, (checkpoint.config for checkpoint in checkpoints)):
-        text = config.get("text_config")
-        settings = {**text, **config} if isinstance(text, dict) else config
-        # transformers leaves the key out when it is true.
-        verdicts.append(settings.get("tie_word_embeddings", True) is True)
-    return bool(verdicts) and all(verdicts)
-
-
-def _describe_missing(name: str, header: Header, source: Checkpoint, export: Checkpoint) -> str:
-    detail = f"{_describe(header)} of the source"
-    if _VOCABULARY.search(name) and not (source.config or export.config):
-        return f"{detail}; if it is tied, put the model's config.json beside the weights"
-    return detail
-
-
-def _describe(header: Header) -> str:
-    return f"{header.dtype} {list(header.shape)} in {header.file}"
+    twin = find_twin(name, holding, lacking)
+    return Finding("note", "tied", name, f"{where}; tied to {twin}") if twin else None

@@ -1,9 +1,10 @@
-"""Reads and validates the header of one safetensors file.
+"""Reads one safetensors file, and validates its header.
 
 The safetensors library maps the whole file to do so, which fails under a memory limit.
 """
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ DTYPE_BITS = {
     **dict.fromkeys(("I32", "U32", "F32"), 32),
     **dict.fromkeys(("I64", "U64", "F64", "C64"), 64),
 }
+_PIECE_BYTES = 1 << 20
 _METADATA = "__metadata__"
 _FIELDS = ("dtype", "shape", "data_offsets")
 
@@ -30,13 +32,12 @@ class Header:
     file: str
     offsets: tuple[int, int]
 
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)} in {self.file}"
+
 
 class Damaged(Exception):
-    """A file is not a complete safetensors file. `kind` becomes the finding's kind."""
-
-    def __init__(self, kind: str, detail: str) -> None:
-        super().__init__(detail)
-        self.kind, self.detail = kind, detail
+    """A file is not a complete safetensors file. Its args are a finding's kind and detail."""
 
 
 def read_header(path: Path, file: str = "") -> tuple[dict[str, Header], dict[str, str]]:
@@ -63,6 +64,15 @@ def read_header(path: Path, file: str = "") -> tuple[dict[str, Header], dict[str
     if size > whole:
         raise Damaged("unreadable", f"is not safetensors ({size - whole:,} bytes follow its data)")
     return tensors, metadata
+
+
+def read_values(path: Path, header: Header) -> Iterator[bytes]:
+    """Yields the bytes of one tensor, a piece at a time."""
+    start, end = header.offsets
+    with path.open("rb") as stream:
+        stream.seek(8 + int.from_bytes(stream.read(8), "little") + start)
+        for offset in range(start, end, _PIECE_BYTES):
+            yield stream.read(min(_PIECE_BYTES, end - offset))
 
 
 def _parse(text: str, file: str) -> tuple[dict[str, Header], dict[str, str]]:
