@@ -1,6 +1,7 @@
 """Launches that plain torch accepts: each is run with it, and then with the check."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import socket
@@ -16,7 +17,8 @@ import torch
 import torch.distributed as dist
 from kit.processes import LAUNCHER_VARIABLE, Outcome, assert_all_say, free_port
 
-from shm_tensor._checks.launch import check_every_init
+from shm_tensor import Timeout
+from shm_tensor._checks.launch import check_every_init, waiting
 
 LIMIT = timedelta(seconds=20)
 LOCAL = "MASTER_ADDR=127.0.0.1 MASTER_PORT={port}"
@@ -64,6 +66,26 @@ def launch(tmp_path_factory):
         return [Outcome(os.waitpid(pid, 0)[1], log.read_text()) for pid, log in children.items()]
 
     return launch
+
+
+@pytest.fixture
+def under_torchrun(monkeypatch):
+    """Yields the variables of a torchrun's ranks. Other ranks have 1 s to come, and not 90."""
+    monkeypatch.setattr(waiting, "_OUTSIDER_SECONDS", 1, raising=False)
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+
+    def serve():  # Not in this process, whose forks could inherit a lock of the store's thread.
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+        theirs.send(store.port)
+        time.sleep(120)
+
+    (server := context.Process(target=serve, daemon=True)).start()
+    assert ours.poll(30)
+    shared = f"{LOCAL} MASTER_PORT={ours.recv()} TORCHELASTIC_USE_AGENT_STORE=True WORLD_SIZE=2"
+    yield [f"{shared} TORCHELASTIC_RESTART_COUNT=0 RANK={rank}" for rank in (0, 1)]
+    server.kill()
+    server.join(30)
 
 
 def rank():
@@ -114,7 +136,7 @@ def join_lazily(seconds=20, **keywords):
 
     is_extended = dist.Backend._plugins["FAKE"].extended_api
     dist.Backend.register_backend("lazy", fake_pg._create_fake_pg, is_extended, ["cpu"])
-    dist.init_process_group("lazy", timeout=timedelta(seconds=seconds), **keywords)
+    dist.init_process_group("lazy", timeout=seconds and timedelta(seconds=seconds), **keywords)
 
 
 def though_rank_1_never_comes():
@@ -208,18 +230,78 @@ def test_a_rank_whose_call_has_returned_is_not_called_missing(launch):
 @pytest.mark.parametrize(
     ("present", "reporter", "missing"), [((0, 2), 0, 1), ((1, 2), 2, 0), ((0, 1, 2), None, None)]
 )
-def test_ranks_are_missed_even_where_torch_does_not_wait(launch, present, reporter, missing):
+def test_ranks_are_missed_even_where_torch_does_not_wait(
+    launch, under_torchrun, present, reporter, missing
+):
     def body():
         join_lazily(4)
         for thread in set(threading.enumerate()) - {threading.current_thread()}:
             thread.join(10)
             assert not thread.is_alive()
 
-    torchruns = dist.TCPStore("127.0.0.1", 0, is_master=True)
-    shared = f"{LOCAL} MASTER_PORT={torchruns.port} WORLD_SIZE=3 TORCHELASTIC_USE_AGENT_STORE=True"
-    environments = [f"{shared} TORCHELASTIC_RESTART_COUNT=0 RANK={rank}" for rank in present]
+    environments = [f"{under_torchrun[0]} WORLD_SIZE=3 RANK={rank}" for rank in present]
     for number, outcome in zip(present, launch(environments, body, range(3)), strict=True):
         if number == reporter:
             assert_all_say([outcome], f"missing rank {missing} in a world of 3")
         else:
             assert outcome == Outcome(0, "")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: join(world_size=8, timeout=None),
+        lambda: join(init_method="env://?world_size=8", timeout=None),
+        lambda: join_lazily(None, world_size=8),
+    ],
+    ids=["gloo", "url", "lazy"],
+)
+def test_a_world_larger_than_torchruns_stops_early(launch, under_torchrun, call):
+    def body():
+        with pytest.raises(Timeout, match="world_size=8 contradicts WORLD_SIZE=2") as error:
+            call()
+        assert isinstance(error.value, dist.DistStoreError) and not dist.is_initialized()
+
+    assert_all_say(launch(under_torchrun, body, checked=(0, 1)), "")
+
+
+# The arguments of the first torchrun's ranks, the ranks that run the check, and after how many
+# seconds ranks 2 and 3 come.
+JOINED = {
+    "ranks are passed": (lambda: {"rank": rank()}, range(4), (2, 2)),
+    "a timeout is passed": (lambda: {"timeout": LIMIT}, range(4), (2, 2)),
+    "one comes in time": (dict, range(4), (0, 2)),
+    "one comes in time, with plain torch": (dict, (0, 1), (2, 0)),
+}
+
+
+@pytest.mark.parametrize("is_checked", [False, True])
+@pytest.mark.parametrize("name", JOINED)
+def test_a_second_torchrun_may_join_late(launch, under_torchrun, name, is_checked):
+    arguments, checked, delays = JOINED[name]
+
+    def body():
+        if "SECOND" in os.environ:
+            time.sleep(delays[rank()])
+            return join(world_size=4, rank=2 + rank(), timeout=None)
+        return join(**{"world_size": 4, "timeout": None, **arguments()})
+
+    environments = under_torchrun + [f"{variables} SECOND=1" for variables in under_torchrun]
+    assert_all_say(launch(environments, body, checked if is_checked else ()), "")
+
+
+def test_a_rank_that_signs_in_is_awaited_on_a_lazy_backend(launch, under_torchrun):
+    def body():
+        join_lazily(None, world_size=3)
+        assert dist.get_world_size() == 3
+
+    environments = [*under_torchrun, f"{under_torchrun[0]} RANK=2"]
+    assert_all_say(launch(environments, body, checked=range(3)), "")
+
+
+def test_a_late_rank_of_a_consistent_launch_is_awaited(launch, under_torchrun):
+    def body():
+        time.sleep(2 * rank())
+        join(world_size=2, timeout=None)
+
+    assert launch(under_torchrun, body, checked=(0, 1)) == [Outcome(0, "")] * 2

@@ -1,8 +1,11 @@
 """Describes which ranks have not arrived."""
 
 import itertools
+import os
 from collections import Counter
 
+from .address import read_address
+from .environment import uses_torchrun_store
 from .problems import Problem
 
 
@@ -20,6 +23,17 @@ def describe_absence(arrivals: Counter[int], size: int) -> Problem | None:
         "Check in their logs that they started and reached this call, with the same address, port "
         "and world size. A rank that does not run this check counts as missing",
     )
+
+
+def describe_unopened(url: str, error: OSError) -> Problem:
+    """Says which store could not be opened."""
+    cause, remedy = "the store cannot be opened", "Check that every rank reaches it"
+    if url.startswith(("env:", "tcp:")):
+        host, port, _ = read_address(os.environ, url)
+        owner = "torchrun" if uses_torchrun_store(os.environ) else "rank 0"
+        cause = f"{owner} has not opened the store at {host}:{port}"
+        remedy = "Check that it was started, and that this address and port reach its node"
+    return Problem("warning", f"{cause} ({error.strerror or error})", remedy)
 
 
 def _name_ranks(ranks: list[int]) -> str:

@@ -1,57 +1,48 @@
 """Reads and checks the address at which the ranks meet."""
 
+import contextlib
 import ipaddress
 import os
 import re
 import socket
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from urllib.parse import urlparse
 
 from .environment import read_number, sign_of_several_nodes
+from .place import Place
 from .problems import Problem, Refusal
 
 _USUAL_HOST = re.compile(r"[\w.-]+|[\da-fA-F.]*(:[\da-fA-F.]*){2,}(%[\w.-]+)?")
 
 
-@dataclass(frozen=True)
-class Address:
-    host: str
-    port: int
-    setting: str  # Where the host was given.
-
-    def problems(
-        self, rank: int | None, size: int, environ: Mapping[str, str]
-    ) -> Iterator[Problem]:
-        remedy = _how_to_address(environ)
-        # A well-formed name may resolve later, as a pod's does. An odd one may be in /etc/hosts.
-        if not _USUAL_HOST.fullmatch(self.host) and not _resolves(self.host):
-            yield Problem("failure", f"{self.setting} is not one host name or address", remedy)
-        if size > 1 and self.port == 0:
-            cause = f"port 0 stands for any free port, so {size} ranks cannot meet at it"
-            yield Problem("failure", cause, remedy)
-        if size > 1 and _is_localhost(self.host) and (sign := sign_of_several_nodes(environ)):
-            cause = f"{self.setting} points each node at itself, but the job has several nodes"
-            # Rank 0 listens on every interface, whatever it calls itself.
-            yield Problem("hint" if rank == 0 else "warning", f"{cause} ({sign})", remedy)
-
-
-def read_address(environ: Mapping[str, str], url: str = "env://") -> Address:
-    """Returns the address of an env:// or tcp:// method. Raises Refusal where torch would raise."""
-    parts = urlparse(url)
-    if parts.scheme == "env":
-        return _master_address(environ)
+def address_problems(place: Place, url: str, environ: Mapping[str, str]) -> Iterator[Problem]:
+    """Yields what is wrong with the address of an env:// or tcp:// method."""
     try:
-        host, port = parts.hostname, parts.port
-    except ValueError:
-        host = port = None
-    if host is None or port is None:
+        host, port, setting = read_address(environ, url)
+    except Refusal as error:
+        yield Problem("failure", error.cause, error.remedy)
+        return
+    remedy = _how_to_address(environ)
+    # A well-formed name may resolve later, as a pod's does. An odd one may be in /etc/hosts.
+    if not _USUAL_HOST.fullmatch(host) and not _resolves(host):
+        yield Problem("failure", f"{setting} is not one host name or address", remedy)
+    if place.size > 1 and port == 0:
+        cause = f"port 0 stands for any free port, so {place.size} ranks cannot meet at it"
+        yield Problem("failure", cause, remedy)
+    if place.size > 1 and _is_localhost(host) and (sign := sign_of_several_nodes(environ)):
+        cause = f"{setting} points each node at itself, but the job has several nodes ({sign})"
+        # Rank 0 listens on every interface, whatever it calls itself.
+        yield Problem("hint" if place.ranks and place.rank == 0 else "warning", cause, remedy)
+
+
+def read_address(environ: Mapping[str, str], url: str) -> tuple[str, int, str]:
+    """Returns the host, the port and the setting that names the host. Raises where torch would."""
+    if (parts := urlparse(url)).scheme == "tcp":
+        with contextlib.suppress(ValueError):
+            if parts.hostname is not None and parts.port is not None:
+                return parts.hostname, parts.port, f"init_method={url!r}"
         cause = f"init_method={url!r} lacks a host or a valid port"
         raise Refusal(cause, "Write it as tcp://node0:29500")
-    return Address(host, port, f"init_method={url!r}")
-
-
-def _master_address(environ: Mapping[str, str]) -> Address:
     if unset := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not environ.get(name)]:
         cause = f"{' and '.join(unset)} must be set for the ranks to find each other"
         raise Refusal(cause, _how_to_address(environ))
@@ -62,7 +53,7 @@ def _master_address(environ: Mapping[str, str]) -> Address:
     if not 0 <= port.value < 65536:
         raise Refusal(f"{port} is not a port", "Choose a free one up to 65535")
     shown = host if _USUAL_HOST.fullmatch(host) else repr(host)
-    return Address(host, port.value, f"MASTER_ADDR={shown}")
+    return host, port.value, f"MASTER_ADDR={shown}"
 
 
 def _resolves(host: str) -> bool:

@@ -58,7 +58,10 @@ def read_task(environ: Mapping[str, str]) -> Task:
     if rank := read_number(environ, "OMPI_COMM_WORLD_RANK"):
         spread = _sign_of_spread(environ, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
         return Task(rank, read_number(environ, "OMPI_COMM_WORLD_SIZE"), spread)
-    if not _is_slurm_shell(environ) and (rank := read_number(environ, "SLURM_PROCID")):
+    # The shell of sbatch or salloc has a task count, but is no task.
+    step = read_number(environ, "SLURM_STEP_ID")
+    is_shell = step.value >= _FIRST_SPECIAL_STEP if step else "SLURM_TASK_PID" in environ
+    if not is_shell and (rank := read_number(environ, "SLURM_PROCID")):
         size = _slurm_count(environ, "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS")
         nodes = _slurm_count(environ, "SLURM_JOB_NUM_NODES", "SLURM_NNODES", "SLURM_STEP_NUM_NODES")
         return Task(rank, size, str(nodes) if nodes and nodes.value > 1 else None)
@@ -67,21 +70,13 @@ def read_task(environ: Mapping[str, str]) -> Task:
 
 def sign_of_several_nodes(environ: Mapping[str, str]) -> str | None:
     """Returns the variables that show the job to have several nodes, if any do."""
-    if sign := read_task(environ).sign_of_several_nodes:
+    if (sign := read_task(environ).sign_of_several_nodes) or _torchrun_store_is_here(environ):
         return sign
-    if _torchrun_store_is_here(environ):
-        return None
     return _sign_of_spread(environ, "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 def uses_torchrun_store(environ: Mapping[str, str]) -> bool:
     return environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-
-
-def _is_slurm_shell(environ: Mapping[str, str]) -> bool:
-    """Whether this is the shell of sbatch or salloc, which has a task count but is no task."""
-    step = read_number(environ, "SLURM_STEP_ID")
-    return step.value >= _FIRST_SPECIAL_STEP if step else "SLURM_TASK_PID" in environ
 
 
 def _slurm_count(environ: Mapping[str, str], *names: str) -> Sourced | None:

@@ -12,10 +12,12 @@ import torch.distributed as dist
 from torch.distributed import constants, device_mesh, distributed_c10d
 
 from ..._settings import parse_switch, read_variable
+from .environment import uses_torchrun_store
 from .place import read_place
 from .problems import Problem, Refusal, merge, warn_once
 from .review import review_call
-from .waiting import init_with_roll_call
+from .roll_call import RollCall
+from .waiting import init_with_roll_call, wait_for_an_outsider
 
 
 def init_distributed(backend: str | None = None, **kwargs: Any) -> None:
@@ -89,7 +91,10 @@ def _check_and_init(
     for problem in problems:
         if problem.level == "warning":
             warn_once(problem)
-    return init_with_roll_call(init, place, url, store, limit, problems)
+    roll_call = RollCall(place, url, store, limit, problems)
+    if timeout is None and uses_torchrun_store(os.environ) and place.only_enlarges_the_world():
+        wait_for_an_outsider(place, roll_call)
+    return init_with_roll_call(init, roll_call)
 
 
 def _is_turned_off() -> bool:

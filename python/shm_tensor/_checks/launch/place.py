@@ -30,6 +30,10 @@ class Place:
     def size(self) -> int:
         return self.sizes[-1].value
 
+    def only_enlarges_the_world(self) -> bool:
+        """Whether the caller asks for more ranks than were started, but does not number them."""
+        return self.ranks[-1].source == "RANK" and self.rank < self.sizes[0].value < self.size
+
     def problems(self) -> Iterator[Problem]:
         for numbers, meaning, alternative in (
             (self.sizes, "the number of processes that were started", "start that many processes"),
@@ -38,34 +42,25 @@ class Place:
             for other in numbers[1:]:
                 if other.value != numbers[0].value:
                     cause = f"{other} contradicts {numbers[0]}, {meaning}"
-                    remedy = _remedy(numbers[0], other, alternative)
-                    yield Problem(self._level_of_contradicting(other), cause, remedy)
+                    cure = f"Unset {other.source} or set it from {numbers[0].source} in each task"
+                    cure = cure if other.source in VARIABLES else "Leave the argument out"
+                    yield Problem(self._level(other), cause, f"{cure}, or {alternative}")
         if self.sizes and self.size < 1:
             cause = f"{self.sizes[-1]} leaves no room for a rank"
             yield Problem("failure", cause, "Set it to the number of processes")
         elif self.sizes and self.ranks and not 0 <= self.rank < self.size:
-            yield Problem(
-                "failure",
-                f"{self.ranks[-1]} is outside the world: {self.sizes[-1]} allows ranks 0 to "
-                f"{self.size - 1}",
-                "The world size must count the processes of all nodes",
-            )
+            allowed = f"{self.sizes[-1]} allows ranks 0 to {self.size - 1}"
+            remedy = "The world size must count the processes of all nodes"
+            yield Problem("failure", f"{self.ranks[-1]} is outside the world: {allowed}", remedy)
 
-    def _level_of_contradicting(self, number: Sourced) -> Level:
+    def _level(self, number: Sourced) -> Level:
+        """Says how serious it is that this number contradicts the launcher's."""
         if self.is_filled_in:
             return "failure"  # torch alone would refuse, and we do not guess.
-        return (
-            "hint"
-            if number.source in VARIABLES and self._fits_several_ranks_per_task()
-            else "warning"
-        )
-
-    def _fits_several_ranks_per_task(self) -> bool:
-        """Whether the numbers fit a job whose tasks each start several ranks, as with DeepSpeed."""
-        if not (self.ranks and self.sizes) or self.sizes[0].value < 1:
-            return False
-        per_task, rest = divmod(self.size, self.sizes[0].value)
-        return per_task > 1 and rest == 0 and self.rank // per_task == self.ranks[0].value
+        # The numbers may fit a job whose tasks each start several ranks, as with DeepSpeed.
+        per_task, rest = divmod(self.size, tasks) if (tasks := self.sizes[0].value) > 0 else (0, 0)
+        fits = per_task > 1 and rest == 0 and self.rank // per_task == self.ranks[0].value
+        return "hint" if fits and number.source in VARIABLES else "warning"
 
 
 def read_place(
@@ -96,9 +91,3 @@ def _argument(name: str, value: Any, query: Mapping[str, str]) -> Sourced | None
         return None if value is None or value == -1 else Sourced(source, operator.index(value))
     except (TypeError, ValueError):
         raise Refusal(f"{source}={query.get(name, value)!r} is not an int", "Convert it") from None
-
-
-def _remedy(first: Sourced, other: Sourced, alternative: str) -> str:
-    if other.source in VARIABLES:
-        return f"Unset {other.source} or set it from {first.source} in each task, or {alternative}"
-    return f"Leave the argument out, or {alternative}"

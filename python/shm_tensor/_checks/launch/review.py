@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from urllib.parse import urlparse
 
-from .address import read_address
+from .address import address_problems
 from .place import Place, read_place
 from .problems import Problem, Refusal
 
@@ -17,7 +17,7 @@ def launch_problems(environ: Mapping[str, str]) -> list[Problem]:
         return [Problem("failure", error.cause, error.remedy)]
     problems = list(place.problems())
     if place.sizes and place.size > 1:
-        problems += _address_problems(place, "env://", environ)
+        problems += address_problems(place, "env://", environ)
     return [problem for problem in problems if problem.level != "hint"]
 
 
@@ -27,24 +27,11 @@ def review_call(place: Place, url: str, environ: Mapping[str, str]) -> Iterator[
     parts = urlparse(url)
     if not (place.ranks and place.sizes):
         unknown = [n for n, v in (("RANK", place.ranks), ("WORLD_SIZE", place.sizes)) if not v]
-        yield Problem(
-            "failure",
-            f"no launcher has set {' or '.join(unknown)}",
-            "Start the script with torchrun, srun or mpirun, or pass rank and world_size",
-        )
+        remedy = "Start the script with torchrun, srun or mpirun, or pass rank and world_size"
+        yield Problem("failure", f"no launcher has set {' or '.join(unknown)}", remedy)
     elif parts.scheme in ("env", "tcp"):
-        yield from _address_problems(place, url, environ)
+        yield from address_problems(place, url, environ)
     elif parts.scheme == "file" and not os.path.isdir(os.path.dirname(parts.path) or "."):
-        yield Problem(
-            "warning",  # torch waits for it, and another rank may make it.
-            f"the folder of init_method's file {parts.path!r} does not exist",
-            "Create it where all ranks see it, and write the method as file:///shared/folder/name",
-        )
-
-
-def _address_problems(place: Place, url: str, environ: Mapping[str, str]) -> list[Problem]:
-    try:
-        address = read_address(environ, url)
-    except Refusal as error:
-        return [Problem("failure", error.cause, error.remedy)]
-    return list(address.problems(place.rank if place.ranks else None, place.size, environ))
+        cause = f"the folder of init_method's file {parts.path!r} does not exist"
+        remedy = "Create it where all ranks see it, and write the method as file:///shared/dir/name"
+        yield Problem("warning", cause, remedy)  # torch waits for it, and another rank may make it.

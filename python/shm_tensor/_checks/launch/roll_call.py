@@ -7,39 +7,37 @@ watches: torch does the waiting, so no launch depends on the roll call.
 import atexit
 import contextlib
 import math
+import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch.distributed as dist
 
-from .absence import describe_absence
+from .absence import describe_absence, describe_unopened
+from .place import Place
 from .problems import Problem, merge, report
-from .stores import CONNECT_SECONDS
+from .stores import CONNECT_SECONDS, open_store
 
 _SIGN_IN_SECONDS = 1.0
 _FIRST_REPORT_SECONDS = 10.0
 _LONGEST_SILENCE_SECONDS = 60.0
+# Groups formed so far, by world size. A store may outlive a group, so each needs its own key.
+groups_formed: Counter[int] = Counter()
 
 
 class RollCall:
     """Watches for missing ranks during its `with` block, and after it if linger() is called."""
 
     def __init__(
-        self,
-        rank: int,
-        size: int,
-        limit: float,
-        key: str,
-        open_store: Callable[[], dist.Store],
-        unopened: Problem,
-        problems: Sequence[Problem],
+        self, place: Place, url: str, own: dist.Store | None, limit: float, problems: list[Problem]
     ) -> None:
         self.absence: Problem | None = None  # As of the last look.
-        self._rank, self._size, self._limit, self._key = rank, size, limit, key
-        self._open_store, self._unopened, self._problems = open_store, unopened, problems
+        self.rank, self.size, self.limit, self.problems = place.rank, place.size, limit, problems
+        self.url, self._given = url, own
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+        self.key = f"shm_tensor/roll_call/{self.size}/{restarts}/{groups_formed[self.size]}"
         self._store: dist.Store | None = None
         self._has_signed_in = False
         self._is_reporter = True
@@ -49,7 +47,7 @@ class RollCall:
         self._thread: threading.Thread | None = None
 
     def __enter__(self) -> None:
-        if self._size > 1:
+        if self.size > 1:
             self._thread = threading.Thread(target=self._watch, name="shm_tensor roll", daemon=True)
             with contextlib.suppress(RuntimeError):  # The process may have no more threads.
                 self._thread.start()
@@ -71,24 +69,15 @@ class RollCall:
     def waited(self) -> float:
         return time.monotonic() - self._start
 
-    def sign_in_late(self, store: dist.Store) -> None:
-        """Signs in a rank that did not have to wait, so that no other reports it missing."""
-        with contextlib.suppress(RuntimeError):
-            self._sign_in(store)
-
-    def _sign_in(self, store: dist.Store) -> None:
+    def sign_in(self, store: dist.Store) -> None:
         if not self._has_signed_in:
-            cast(Any, store).append(self._key, f"{self._rank} ")  # torch's stubs lack this method.
+            cast(Any, store).append(self.key, f"{self.rank} ")  # torch's stubs lack this method.
             self._has_signed_in = True
-            # A rank of release 0.1.0 waits for every rank under these keys. Without them it would
-            # time out, and never reach the handshake that names the two versions.
-            cast(Any, store).append(f"shm_tensor/roll_call/{self._size}/names", f"{self._rank} ")
-            store.add(f"shm_tensor/roll_call/{self._size}/n", 1)
 
     def _watch(self) -> None:
-        first_report = next_report = min(_FIRST_REPORT_SECONDS, self._limit / 4)
-        pause = min(_SIGN_IN_SECONDS, self._limit / 8)
-        while not self._ended.wait(pause) and (waited := self.waited()) < self._limit:
+        first_report = next_report = min(_FIRST_REPORT_SECONDS, self.limit / 4)
+        pause = min(_SIGN_IN_SECONDS, self.limit / 8)
+        while not self._ended.wait(pause) and (waited := self.waited()) < self.limit:
             if self._is_lingering and not dist.is_initialized():
                 break
             # The list grows with the job, so it is read only once the wait is a long one.
@@ -98,29 +87,28 @@ class RollCall:
             if waited >= next_report and not self._ended.is_set():
                 next_report = waited + min(waited, _LONGEST_SILENCE_SECONDS)
                 self._report(waited)
-            pause = max(min(waited / 4, next_report - waited, (self._limit - waited) / 2), 0.02)
+            pause = max(min(waited / 4, next_report - waited, (self.limit - waited) / 2), 0.02)
         self._store = None
 
     def _look(self, read_names: bool) -> None:
         try:
             if self._store is None:
-                store = self._open_store()
-                self._sign_in(store)
+                store = open_store(self.url, self._given, self.size)
+                self.sign_in(store)
                 self._store, self.absence = store, None
             if read_names:
-                arrivals = Counter(map(int, self._store.get(self._key).split()))
+                arrivals = Counter(map(int, self._store.get(self.key).split()))
                 stands_in_for_rank_0 = self._is_lingering and 0 not in arrivals
-                self._is_reporter = self._rank == min(arrivals) or stands_in_for_rank_0
-                self.absence = describe_absence(arrivals, self._size)
+                self._is_reporter = self.rank == min(arrivals) or stands_in_for_rank_0
+                self.absence = describe_absence(arrivals, self.size)
         except Exception as error:  # A script's own store may raise anything.
             if not self._has_signed_in and isinstance(error, OSError):
-                cause = f"{self._unopened.cause} ({error.strerror or error})"
-                self.absence = Problem("warning", cause, self._unopened.remedy)
+                self.absence = describe_unopened(self.url, error)
             self._store = None
 
     def _report(self, waited: float) -> None:
         if self.absence is not None and self._is_reporter:
-            of_limit = f" of {self._limit:g}" if math.isfinite(self._limit) else ""
+            of_limit = f" of {self.limit:g}" if math.isfinite(self.limit) else ""
             verb = "has run ahead for" if self._is_lingering else "has waited"
-            cause, remedy = merge([self.absence, *self._problems])
-            report(f"rank {self._rank} {verb} {waited:.0f}{of_limit} s: {cause}. {remedy}")
+            cause, remedy = merge([self.absence, *self.problems])
+            report(f"rank {self.rank} {verb} {waited:.0f}{of_limit} s: {cause}. {remedy}")

@@ -22,18 +22,15 @@ def innermost(store: dist.Store) -> dist.Store:
 def open_store(url: str, given: dist.Store | None, size: int) -> dist.Store:
     """Opens the store as a client. Raises OSError or RuntimeError if it is not there yet."""
     if given is not None:
-        store = innermost(given)
         # A TCPStore serves one call at a time, and torch is waiting in one.
-        return _connect(store.host, store.port) if isinstance(store, dist.TCPStore) else store
-    parts = urlparse(url)
-    if parts.scheme == "file":
+        if not isinstance(store := innermost(given), dist.TCPStore):
+            return store
+        host, port = store.host, store.port
+    elif (parts := urlparse(url)).scheme == "file":
         os.stat(parts.path)  # FileStore would wait for the folder, and create the file.
         return dist.FileStore(parts.path, size)
-    address = read_address(os.environ, url)
-    return _connect(address.host, address.port)
-
-
-def _connect(host: str, port: int) -> dist.Store:
+    else:
+        host, port, _ = read_address(os.environ, url)
     # TCPStore would retry by itself, and fill the log meanwhile.
     socket.create_connection((host, port), CONNECT_SECONDS).close()
     # With no world size, so that torch does not count this connection as a rank.
