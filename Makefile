@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-backend test-package test-native test-rdma test-old-abi test-matrix lint \
 	test-cuda-build test-torch-suite test-stack test-check test-merge test-released test-differential \
 	test-gpu gpu-kit test-cuda-stand-in test-cuda-mutants build/cuda-stand-in \
-	lint-python lint-cpp format fuzz bench-rdma bench-mpi bench-build dev install guest build/plain build/asan build/tsan
+	lint-python lint-cpp format fuzz bench-copies bench-rdma bench-mpi bench-build dev install guest build/plain build/asan build/tsan
 
 demo:
 	PYTHON="$(PYTHON)" examples/demo.sh "$(CACHE)/demo"
@@ -138,6 +138,9 @@ guest:
 test-rdma: guest build/plain install
 	tests/rdma/run build/plain "$(CACHE)/rdma-guest" "$(CURDIR)/$(INSTALLED)/python"
 
+bench-copies: build/plain
+	build/plain/copy_strategies $(ARGS)
+
 bench-rdma: guest build/plain
 	LIMIT=900 tests/rdma/guest "$(CACHE)/rdma-guest" benchmarks/rdma_stream build/plain/rdma_stream
 
@@ -165,7 +168,7 @@ lint-python: dev
 lint-cpp: install build/plain
 	"$(DEV)/clang-format" --dry-run --Werror $(CPP_FILES)
 	"$(DEV)/clang-tidy" --quiet --config-file=.clang-tidy -p $$(ls -dt build/venv/cmake/*/ | head -1) \
-		csrc/binding/module.cpp
+		$$(ls -dt build/venv/cmake/*/ | head -1)CMakeFiles/_C.dir/Unity/unity_*.cxx
 	"$(DEV)/clang-tidy" --quiet --config-file=.clang-tidy -p build/plain \
 		$$(find build/plain -name 'unity_*.cxx') tests/rdma/*.cpp benchmarks/*.cpp
 

@@ -25,6 +25,7 @@ add_library(shm_tensor_core STATIC
   transport/shm/shm.cpp
   channel/channel.cpp
   channel/closing.cpp
+  channel/connecting.cpp
   channel/eager.cpp
   channel/progress.cpp
   channel/receiver_copying.cpp
@@ -39,6 +40,7 @@ add_library(shm_tensor_core STATIC
   device/device_link.cpp
   device/gpu.cpp
   device/own_pool.cpp
+  device/peer_access.cpp
   device/peer_pool.cpp
   device/staging.cpp
   trace/channel_trace.cpp

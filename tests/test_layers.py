@@ -6,7 +6,19 @@ import re
 
 from support.commands import ROOT, python
 
-LAYERS = ["os", "wire", "driver", "kernels", "transport", "channel", "device", "trace", "binding"]
+LAYERS = [
+    "os",
+    "wire",
+    "driver",
+    "kernels",
+    "transport",
+    "channel",
+    "device",
+    "trace",
+    "endpoint",
+    "c10d",
+    "python",
+]
 # The parts in one set do not import each other.
 PYTHON_LAYERS = [
     {"errors", "_settings", "_C", "_torch_guard"},
@@ -37,9 +49,29 @@ def test_a_folder_includes_only_those_above_it_and_no_transport_includes_another
             assert source[1] == target[1], (source, target)
 
 
-def test_only_the_binding_includes_torch_or_python():
-    foreign = {"torch", "ATen", "c10", "pybind11", "Python.h"}
-    assert {source[0] for source, target, _ in includes() if target[0] in foreign} == {"binding"}
+def folders_that_include(*names):
+    return {source[0] for source, target, _ in includes() if set(target) & set(names)}
+
+
+def test_the_core_includes_no_torch_and_only_one_folder_includes_python():
+    assert folders_that_include("torch", "ATen", "c10") == {"endpoint", "c10d", "python"}
+    assert folders_that_include("pybind11", "Python.h", "pybind.h", "python_variable.h") == {
+        "python"
+    }
+
+
+def test_the_integrations_use_only_the_public_channel():
+    package = ROOT / "python/shm_tensor"
+    private = set(re.findall(r"self\.(_[a-z]\w*)", (package / "channel.py").read_text()))
+    assert {"_send", "_end"} <= private
+    for path in (
+        package / "pipeline.py",
+        *package.glob("megatron/*.py"),
+        *package.glob("_legacy/*.py"),
+    ):
+        assert not private & set(
+            re.findall(r"(?<!self)\.(_[a-z]\w*)\b(?![\w.]* import)", path.read_text())
+        ), path
 
 
 def imports():

@@ -6,22 +6,13 @@
 #include "channel/wait_loop.h"
 
 namespace shm_tensor {
-namespace {
-
-[[noreturn]] void time_out(Operation& operation, bool backlog_full, const Error& error) {
-  operation.timeout_text = error.what();
-  operation.timed_out_at = Clock::now();
-  operation.backlog_full = backlog_full;
-  throw error;
-}
-
-}  // namespace
 
 void Channel::start(const std::shared_ptr<Send>& send) {
   send->descriptor.payload_bytes();  // Throws past the limits.
   Call call(*this);
   if (shared_.is_closing) throw explain(kSending, *send, closed_error());
   sender_.start(send);
+  if (!shared_.transport) return;
   // Copy on this thread, which is faster than waking another. Stop after one pool's worth, beyond
   // which the peer sets the pace.
   const std::size_t max_steps = pool_bytes_ / shared_.transport->chunk_bytes() + 1;
@@ -40,6 +31,8 @@ void Channel::start(const std::shared_ptr<Receive>& receive) {
 
 bool Channel::test(Operation& operation) {
   const Call call(*this);
+  if (!operation.done && operation.direction == Direction::kReceive)
+    receiver_.resume(operation.tag);
   if (!operation.done) delegate_progress();
   if (operation.done) return true;
   operation.last_polled = Clock::now();
@@ -57,6 +50,7 @@ std::shared_ptr<Receive> Channel::try_receive(const Subject& subject, const Dead
                                               bool host_only) {
   Call call(*this);
   if (shared_.is_closing) throw explain(kReceiving, subject, closed_error());
+  receiver_.resume(subject.tag);
   if (!receiver_.has_message(subject.tag)) delegate_progress();
   if (!receiver_.has_message(subject.tag)) {
     shared_.recorder.note_poll(subject, deadline.start());
@@ -71,15 +65,24 @@ std::shared_ptr<Receive> Channel::try_receive(const Subject& subject, const Dead
   return receive;
 }
 
+// Throws an operation's error, if it has one. A caller who hears of the channel's end knows that
+// its sends have failed too.
+void Channel::throw_error(const Operation& operation) {
+  if (!operation.error) return;
+  if (ending_ && ending_->fault() == operation.error->fault() && operation.is_recorded())
+    shared_.lost_send.reset();
+  throw Error(*operation.error);
+}
+
 // Waits for a started operation, and throws its error or a timeout that says why it is stalled.
 void Channel::await(Call& call, Send& send, const Deadline& deadline) {
   const Counted waiting(send.waiters);
   send.timeout_text.clear();
   if (!wait_until(call, deadline, &send, [&] { return send.done.load(); }, [] {})) {
-    time_out(send, sender_.is_peer_backlog_full(),
-             explain(kSending, send, timeout_error(deadline, sender_.why_stalled())));
+    send.time_out(sender_.is_peer_backlog_full(),
+                  explain(kSending, send, timeout_error(deadline, sender_.why_stalled())));
   }
-  if (send.error) throw Error(*send.error);
+  throw_error(send);
 }
 
 void Channel::await(Call& call, Receive& receive, const Deadline& deadline,
@@ -97,10 +100,11 @@ void Channel::await(Call& call, Receive& receive, const Deadline& deadline,
   const Counted waiting(receive.waiters);
   receive.timeout_text.clear();
   if (!wait_until(call, deadline, &receive, [&] { return receive.done.load(); }, report)) {
-    time_out(receive, receiver_.is_backlog_full(),
-             explain(kReceiving, receive, timeout_error(deadline, receiver_.why_stalled(receive))));
+    receive.time_out(
+        receiver_.is_backlog_full(),
+        explain(kReceiving, receive, timeout_error(deadline, receiver_.why_stalled(receive))));
   }
-  if (receive.error) throw Error(*receive.error);
+  throw_error(receive);
 }
 
 void Channel::wait(const std::shared_ptr<Send>& send, const Deadline& deadline) {
@@ -113,6 +117,7 @@ void Channel::wait(const std::shared_ptr<Receive>& receive, const Deadline& dead
                    const OnArrival& on_arrival) {
   Call call(*this);
   const Finally leave{[&] { delegate_progress(); }};
+  if (!receive->done) receiver_.resume(receive->tag);
   await(call, *receive, deadline, on_arrival);
 }
 
@@ -122,18 +127,36 @@ std::exception_ptr Channel::run(const std::shared_ptr<Send>& send, const Deadlin
   if (shared_.is_closing) throw explain(kSending, *send, closed_error());
   const Finally leave{[&] { delegate_progress(); }};
   sender_.start(send);
-  // A send whose last frame is posted cannot be withdrawn, and counts as sent. Throwing then would
-  // make the caller send it twice.
-  const auto is_sent = [&] { return send->done ? !send->error : !sender_.cancel(send); };
   try {
     await(call, *send, deadline);
   } catch (const Error&) {
-    if (!is_sent()) throw;
+    if (sender_.cancel(send) || !settle(call, send)) throw;
   } catch (...) {
-    if (!is_sent()) throw;
+    // A send whose last frame is posted goes on. Throwing would make the caller send it twice.
+    if (sender_.cancel(send) || send->error) throw;
     return std::current_exception();
   }
   return nullptr;
+}
+
+bool Channel::settle(const std::shared_ptr<Send>& send) {
+  Call call(*this);
+  const Finally leave{[&] { delegate_progress(); }};
+  return settle(call, send);
+}
+
+bool Channel::settle(Call& call, const std::shared_ptr<Send>& send) {
+  if (sender_.is_queued(*send)) return false;
+  const auto is_done = [&] { return send->done.load(); };
+  if (!wait_until(call, Deadline(1), send.get(), is_done, [] {})) {
+    break_off({Fault::kOther, "the channel was closed when a send timed out", "Connect again"});
+    shared_.lost_send.reset();
+    changed_->wake_all();
+    throw Error(Fault::kTimeout, send->timeout_text,
+                "A part of the tensor had left, so it may still arrive, and the channel is closed");
+  }
+  throw_error(*send);
+  return true;
 }
 
 std::exception_ptr Channel::run(const std::shared_ptr<Receive>& receive, const Deadline& deadline,
@@ -169,15 +192,22 @@ bool Channel::withdraw(const std::shared_ptr<Send>& send) {
 
 bool Channel::withdraw(const std::shared_ptr<Receive>& receive) {
   const Call call(*this);
-  if (receive->done || receiver_.has_successor(*receive)) return false;
+  if (receive->done) return false;
+  if (!receive->any_source) receiver_.hold(receive->tag);
   receiver_.cancel(receive);
   delegate_progress();
   return true;
 }
 
-bool Channel::is_committed(const std::shared_ptr<Send>& send) {
+void Channel::give_back(Receive& receive) {
   const Call call(*this);
-  return send->done ? !send->error : !sender_.is_queued(send);
+  receiver_.give_back(receive);
+  delegate_progress();
+}
+
+bool Channel::is_sending() {
+  const Call call(*this);
+  return sender_.busy();
 }
 
 void Channel::drop_finished() { const Call call(*this); }
@@ -191,6 +221,7 @@ void Channel::lift_backlog_limit() {
 Buffer Channel::allocate(std::size_t size) {
   const Call call(*this);
   if (shared_.is_closing) throw closed_error();
+  if (!shared_.transport) return nullptr;
   delegate_progress();  // Reads the releases that have come.
   const auto offset = sender_.hold_block(size);
   return offset ? lease(shared_.transport->outbox(), {*offset, size}, false) : nullptr;
@@ -201,7 +232,7 @@ void Channel::set_control_handler(std::function<void()> handler) {
   if (stopping_) return;
   control_handler_ = std::move(handler);
   shared_.control_is_due = true;
-  shared_.transport->wake();
+  if (shared_.transport) shared_.transport->wake();
 }
 
 std::optional<Error> Channel::ending() {
@@ -212,6 +243,11 @@ std::optional<Error> Channel::ending() {
 bool Channel::peer_died() {
   const Call call(*this);
   return peer_state_ == PeerState::kDied;
+}
+
+std::shared_ptr<Socket> Channel::lifeline() {
+  const Call call(*this);
+  return shared_.transport ? shared_.transport->lifeline() : nullptr;
 }
 
 Stats Channel::stats() {

@@ -23,9 +23,19 @@ class Channel : public std::enable_shared_from_this<Channel> {
   // Called with the first bytes of a staged GPU tensor, while the rest is still arriving.
   using OnArrival = std::function<void(const Descriptor&, const Arrival&)>;
 
-  // Opens a channel. It must be closed: the progress thread keeps it alive until then.
-  static std::shared_ptr<Channel> open(std::unique_ptr<Transport> transport,
-                                       const ChannelOptions& options);
+  // Creates a channel that is connecting. Operations can start at once, and queue as any others do.
+  explicit Channel(ChannelOptions options);
+
+  // Ends the handshake. The channel must then be closed: the progress thread keeps it alive. Both
+  // ranks pass the same `verify`. Throws if the channel has been closed meanwhile.
+  void attach(std::unique_ptr<Transport> transport, bool verify);
+  // Ends the handshake with an error, which every operation then gets.
+  void fail(const Error& cause);
+  // Waits for the handshake's end, and throws its error. `or_until` ends the wait once it is set.
+  void wait_connected(const Deadline& deadline, const std::atomic<bool>* or_until = nullptr);
+  // Makes the waiting callers look at their conditions again.
+  void wake_callers();
+  bool has_connected() const { return has_connected_; }
 
   // Start an operation, or test whether it is done. These never wait for the peer.
   void start(const std::shared_ptr<Send>& send);
@@ -52,16 +62,26 @@ class Channel : public std::enable_shared_from_this<Channel> {
   // The eager path for small tensors (see eager.cpp). What it refuses must go through run().
   enum class Eager : std::uint8_t { kDone, kNothingYet, kRefused };
   bool send_eagerly(const EagerTensor& tensor);
-  Eager receive_eagerly(const EagerTensor& out, Clock::time_point wait_began = {});
-  // Spins for a frame after kNothingYet, for microseconds at most. Returns when the spin began.
-  Clock::time_point spin_for_frame();
+  // With `wait_began`, it spins for two microseconds if that is zero, and then sets it.
+  Eager receive_eagerly(const EagerTensor& out, Clock::time_point* wait_began = nullptr);
+  // Spins for a frame after kNothingYet, for microseconds at most.
+  void spin_for_frame();
 
-  // Cancel a pending operation. They return false if it is too late, or if a later operation with
-  // the same tag is queued.
+  // Cancel a pending operation. They return false if it is too late. A send also stays if a later
+  // one with its tag is queued, which the peer would take for it. Later receives with a withdrawn
+  // one's tag take no message until they are asked for, since it may be posted again.
   bool withdraw(const std::shared_ptr<Send>& send);
   bool withdraw(const std::shared_ptr<Receive>& receive);
-  // Whether a send has succeeded, or its last frame is posted and only a failure can stop it.
-  bool is_committed(const std::shared_ptr<Send>& send);
+  // Settles a send that has timed out and cannot be withdrawn. Returns whether it has been sent.
+  //
+  // If its last frame is posted and does not leave within a second, this ends the channel and
+  // throws, since a second try could make the tensor arrive twice.
+  bool settle(const std::shared_ptr<Send>& send);
+  // Requeues the message of a finished receive that could not be delivered. The next receive gets
+  // it, with its `progress`.
+  void give_back(Receive& receive);
+  // Whether a send is pending.
+  bool is_sending();
   // Destroys what finished operations still hold. Every other call does that too.
   void drop_finished();
   // Buffers whatever the peer still sends. For a peer that is closing, and has little left to send.
@@ -70,7 +90,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   // Allocates pool memory, which can be sent without a copy. Returns null if the pool is full.
   Buffer allocate(std::size_t size);
 
-  // Waits for pending sends, tells the peer, and shuts down. It closes even if it throws.
+  // Waits for pending sends, tells the peer, and shuts down. It throws if a send has not left and
+  // no caller has heard why, and closes all the same.
   void close(const Deadline& deadline);
   // Closes at once. To the peer it looks as if we had died.
   void abort();
@@ -93,7 +114,11 @@ class Channel : public std::enable_shared_from_this<Channel> {
   // Increments a counter, for copies and pool misses that happen outside the channel.
   void count(std::uint64_t Stats::* counter);
   std::pair<Pool, Pool> outbox_and_inbox();
+  // These three are for a channel that has connected.
   std::size_t pool_bytes() const { return pool_bytes_; }
+  bool verifies() const { return shared_.verify; }
+  std::shared_ptr<Socket> lifeline();
+
   const ChannelOptions& options() const { return shared_.options; }
   bool in_forked_child() const { return fork_guard_.in_child(); }
   Error explain(const char* doing, const Subject& subject, const Error& cause) const {
@@ -105,8 +130,6 @@ class Channel : public std::enable_shared_from_this<Channel> {
   class HeldBlock;
   using Lock = std::unique_lock<std::mutex>;
 
-  Channel(std::unique_ptr<Transport> transport, const ChannelOptions& options);
-
   bool step();
   bool read_frames();
   void on_frame(const Frame& frame);
@@ -114,10 +137,14 @@ class Channel : public std::enable_shared_from_this<Channel> {
   bool peek();
   bool join_next_chunk(std::size_t size);
   template <typename Condition>
-  bool spin_until(const Condition& condition, Clock::time_point began);
+  bool spin_until(const Condition& condition, Clock::time_point& now,
+                  std::chrono::microseconds limit = std::chrono::microseconds(20));
   Snapshot take_snapshot() const;
   void begin_closing();
   void end(const Error& cause);
+  void break_off(const Error& cause);
+  void throw_error(const Operation& operation);
+  bool settle(Call& call, const std::shared_ptr<Send>& send);
   Interest interest() const;
   void delegate_progress();
   void run_progress_thread();
@@ -138,18 +165,19 @@ class Channel : public std::enable_shared_from_this<Channel> {
   ForkGuard fork_guard_;
   FairMutex mutex_;
   SharedState shared_;
-  std::shared_ptr<Wakeup> changed_;  // Sleeping callers wait on it.
-  const std::size_t pool_bytes_;
-  const bool spins_;
-  const bool shares_memory_;
-  FrameReader reader_;
+  std::shared_ptr<Wakeup> changed_ = std::make_shared<Wakeup>();  // Sleeping callers wait on it.
+  std::atomic<bool> has_connected_{false};
+  std::size_t pool_bytes_ = 0;
+  bool spins_ = false;
+  bool shares_memory_ = false;
+  FrameReader reader_{0};
   Sender sender_;
   Receiver receiver_;
-  std::uint64_t frames_read_;
+  std::uint64_t frames_read_ = 0;
   Frame next_frame_;  // If `has_next_frame_`, it has been polled but not yet handled.
   bool has_next_frame_ = false;
   std::optional<Error> ending_;
-  PeerState peer_state_ = PeerState::kConnected;
+  PeerState peer_state_ = PeerState::kUnknown;
   std::shared_ptr<ChannelObserver> observer_;
   std::vector<Record> left_at_close_;  // Messages never received, and polls, as of the close.
   std::function<void()> control_handler_;

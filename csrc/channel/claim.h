@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <optional>
 
 #include "os/wakeup.h"
 
@@ -20,17 +19,19 @@ class Claim {
     return true;
   }
 
-  // Closes the claim, so that no message is taken. Returns false if one has been taken already.
-  bool withdraw() { return take(kWithdrawn) || source_ == kWithdrawn; }
+  // Closes the claim, so that no message is taken, unless one has been already.
+  void withdraw() { take(kWithdrawn); }
 
+  bool is_open() const { return source_ == kOpen; }
   bool is_taken() const { return source_ >= 0; }
+  std::int64_t source() const { return source_; }
 
-  // Waits for a message to be taken, and returns its sender. Returns nothing at the deadline.
-  std::optional<std::int64_t> await(const Deadline& deadline) {
+  // Waits for a message to be taken, and returns false at the deadline.
+  bool await(const Deadline& deadline) {
     while (true) {
       const std::uint32_t epoch = taken_.epoch();
-      if (const std::int64_t source = source_; source >= 0) return source;
-      if (deadline.expired()) return std::nullopt;
+      if (is_taken()) return true;
+      if (deadline.expired()) return false;
       taken_.sleep(epoch, deadline.slice());
       deadline.check_interrupt();
     }

@@ -57,12 +57,13 @@ void Channel::close(const Deadline& deadline) {
   const Finally finish{[&] { shut_down(call); }};
   begin_closing();
   const auto flushed = [&] { return !sender_.busy(); };
-  if (!wait_until(call, deadline, nullptr, flushed, [] {})) {
-    throw timeout_error(deadline, sender_.why_stalled())
-        .after("rank " + std::to_string(options().rank) +
-               " closed its channel with tensors unsent: ");
+  const bool in_time = wait_until(call, deadline, nullptr, flushed, [] {});
+  if (!in_time) shared_.lost_send = timeout_error(deadline, sender_.why_stalled());
+  if (shared_.lost_send) {
+    throw shared_.lost_send->after("rank " + std::to_string(options().rank) +
+                                   " closed its channel with tensors unsent: ");
   }
-  if (ending_) return;
+  if (ending_ || !shared_.transport) return;
   // Wait only briefly for kClose to be delivered. Without it the peer reports that we died, but
   // still gets every message.
   const std::uint64_t close_frame = shared_.post(FrameKind::kClose, true, {}, frames_read_);
@@ -99,6 +100,7 @@ void Channel::shut_down(Call& call) {
   stopping_ = true;
   changed_->wake_all();
   if (observer_) std::exchange(observer_, nullptr)->on_close(take_snapshot());
+  if (!shared_.transport) return;
   shared_.transport->wake();
   call.unlocked([&] { progress_thread_.join(); });
   discard_unused_pages();
@@ -113,11 +115,11 @@ void Channel::shut_down(Call& call) {
 // Frees the pool pages that no tensor holds. One held tensor keeps its whole pool mapped.
 //
 // In shared memory each side frees only what it owns: the sender its free blocks, and the receiver
-// those lent to it.
+// those lent to it. A dead sender's pool is the receiver's to free.
 void Channel::discard_unused_pages() {
   const Transport& transport = *shared_.transport;
   for (const Extent& unused : sender_.unused()) transport.outbox().discard(unused);
-  if (!transport.shares_memory() && transport.inbox().region) {
+  if (transport.owns_inbox() && transport.inbox().region) {
     Lease::discard_unleased(*transport.inbox().region);
   }
 }

@@ -15,9 +15,10 @@ namespace {
 // Returns the address of a message's bytes, if `frame` begins a valid message that matches `out`
 // exactly. Otherwise returns null.
 const std::byte* find_bytes(const Frame& frame, const EagerTensor& out, const Pool& inbox) {
-  const bool fits = frame.tag == out.tag && frame.placement == Placement::kHost &&
-                    frame.dtype == out.dtype && frame.item_bytes == out.item_bytes &&
-                    frame.data.length <= out.size && frame.dim_count == out.dim_count &&
+  const bool fits = frame.tag == out.tag && !frame.step.conflicts_with(out.step) &&
+                    frame.placement == Placement::kHost && frame.dtype == out.dtype &&
+                    frame.item_bytes == out.item_bytes && frame.data.length <= out.size &&
+                    frame.dim_count == out.dim_count &&
                     std::equal(out.dims, out.dims + out.dim_count, frame.dims);
   if (!fits) return nullptr;
   if (frame.kind == FrameKind::kInline) {
@@ -34,7 +35,7 @@ const std::byte* find_bytes(const Frame& frame, const EagerTensor& out, const Po
 
 // Locks the mutex if it is free and the channel is open and idle. Otherwise returns an empty lock.
 Channel::Lock Channel::lock_if_idle() {
-  if (!shares_memory_ || in_forked_child()) return {};
+  if (!has_connected_ || !shares_memory_ || in_forked_child()) return {};
   Lock lock = mutex_.try_acquire();
   const bool is_idle = lock && !shared_.is_closing && !ending_ && active_waiters_ == 0 &&
                        sleeping_waiters_ == 0 && !sender_.busy() && !shared_.backed_up() &&
@@ -60,20 +61,27 @@ bool Channel::send_eagerly(const EagerTensor& tensor) {
 
 // Copies the next message into `out`, if it is the very next frame and matches. The frame is
 // consumed only on success, so after kRefused the general path receives it from the start.
-Channel::Eager Channel::receive_eagerly(const EagerTensor& out, Clock::time_point wait_began) {
+Channel::Eager Channel::receive_eagerly(const EagerTensor& out, Clock::time_point* wait_began) {
   const Lock lock = lock_if_idle();
   if (!lock || !reader_.is_between_messages() || !receiver_.is_idle(out.tag)) {
     return Eager::kRefused;
   }
-  if (!peek()) return Eager::kNothingYet;
+  Clock::time_point now;
+  if (!peek()) {
+    if (wait_began == nullptr || *wait_began != now) return Eager::kNothingYet;
+    *wait_began = now = Clock::now();
+    if (!spin_until([this] { return peek(); }, now, std::chrono::microseconds(2)))
+      return Eager::kNothingYet;
+  }
   const std::byte* const source = find_bytes(next_frame_, out, shared_.transport->inbox());
   if (source == nullptr) return Eager::kRefused;
   constexpr std::size_t kHeadStart = 512;
   for (std::size_t at = 0; at < std::min(out.size, kHeadStart); at += kAlignment) {
     __builtin_prefetch(source + at);
   }
-  Clock::time_point now = shared_.recorder.now();  // Read the clock while the prefetch runs.
-  const Clock::time_point started = wait_began == Clock::time_point() ? now : wait_began;
+  if (now == Clock::time_point()) now = shared_.recorder.now();  // Or else the spin's last reading.
+  const Clock::time_point waited = wait_began != nullptr ? *wait_began : Clock::time_point();
+  const Clock::time_point started = waited == Clock::time_point() ? now : waited;
 
   std::uint64_t checksum = 0;
   for (std::size_t copied = 0;;) {
@@ -89,7 +97,7 @@ Channel::Eager Channel::receive_eagerly(const EagerTensor& out, Clock::time_poin
   has_next_frame_ = false;
   ++frames_read_;
   const auto [route, number] = receiver_.finish_eagerly(next_frame_);
-  shared_.recorder.add({out, Direction::kReceive, route, false, false, number, started, wait_began},
+  shared_.recorder.add({out, Direction::kReceive, route, false, false, number, started, waited},
                        out, now);
   if (shared_.backed_up()) delegate_progress();
   return Eager::kDone;
@@ -103,7 +111,9 @@ Channel::Eager Channel::receive_eagerly(const EagerTensor& out, Clock::time_poin
 bool Channel::join_next_chunk(std::size_t size) {
   Transport& transport = *shared_.transport;
   const auto has_frame = [&] { return transport.next_kind() != FrameKind{}; };
-  if (!has_frame() && !spin_until(has_frame, Clock::now())) return false;
+  if (!has_frame()) {
+    if (Clock::time_point now = Clock::now(); !spin_until(has_frame, now)) return false;
+  }
   Frame chunk;
   if (transport.next_kind() != FrameKind::kData || !transport.poll(chunk)) return false;
   ++frames_read_;
@@ -116,26 +126,25 @@ bool Channel::join_next_chunk(std::size_t size) {
   return follows;
 }
 
-Clock::time_point Channel::spin_for_frame() {
-  const Clock::time_point began = Clock::now();
-  if (const Lock lock = lock_if_idle()) spin_until([this] { return peek(); }, began);
-  return began;
+void Channel::spin_for_frame() {
+  Clock::time_point now = Clock::now();
+  if (const Lock lock = lock_if_idle()) spin_until([this] { return peek(); }, now);
 }
 
-// Spins until `condition` holds, with the mutex held. Returns false once the general path would be
-// cheaper, or another thread wants the mutex.
+// Spins until `condition` holds, with the mutex held, and keeps `now` up to date. Returns false
+// once the general path would be cheaper, or another thread wants the mutex.
 template <typename Condition>
-bool Channel::spin_until(const Condition& condition, Clock::time_point began) {
-  constexpr auto kLimit = std::chrono::microseconds(20);
+bool Channel::spin_until(const Condition& condition, Clock::time_point& now,
+                         std::chrono::microseconds limit) {
   constexpr int kPollsPerLook = 16;
   if (shared_.transport->peer_needs_this_core()) return false;
-  for (Clock::time_point last = began; last - began < kLimit && !mutex_.is_wanted();) {
+  for (const Clock::time_point end = now + limit; now < end && !mutex_.is_wanted();) {
     for (int polls = 0; polls < kPollsPerLook; ++polls) {
       if (condition()) return true;
       cpu_relax();
     }
-    const Clock::time_point now = Clock::now();
-    shared_.stats.waited += now - std::exchange(last, now);
+    const Clock::time_point before = std::exchange(now, Clock::now());
+    shared_.stats.waited += now - before;
   }
   return false;
 }
@@ -156,6 +165,7 @@ bool Sender::send_eagerly(const EagerTensor& tensor) {
   frame.kind = is_inline ? FrameKind::kInline : FrameKind::kBeginBlock;
   frame.tag = tensor.tag;
   frame.count = tensor.label.bits();
+  frame.step = tensor.step;
   frame.dtype = tensor.dtype;
   frame.item_bytes = tensor.item_bytes;
   frame.dim_count = tensor.dim_count;

@@ -13,7 +13,7 @@ namespace shm_tensor {
 
 // An incoming message, from its first frame until it is delivered or dropped. Its bytes may still
 // be arriving in any state but kDelivered.
-class Message {
+class Message : public Subject {
  public:
   enum class State : std::uint8_t {
     kQueued,     // No receive is matched yet. Its pieces go to the backlog.
@@ -59,8 +59,6 @@ class Message {
     return route_of(descriptor.placement, block ? Route::kBlock : Route::kPieces);
   }
 
-  std::int64_t tag = 0;
-  Label label;
   std::uint64_t number = 0;      // Its position among the peer's messages, from 1.
   Clock::time_point arrived_at;  // Set only if no receive was waiting.
   Descriptor descriptor;
@@ -76,6 +74,7 @@ class Message {
   Memory memory = Memory::kNone;
   Buffer buffer;
   std::shared_ptr<Receive> receive;  // Set while it is matched.
+  std::shared_ptr<void> progress;    // See Channel::give_back().
   bool in_run_queue = false;
 
  private:

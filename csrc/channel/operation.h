@@ -27,10 +27,19 @@ struct Operation : RecordHeader {
     if (wait_began == Clock::time_point()) wait_began = now;
   }
 
+  // Notes for the record that a wait has timed out, and throws.
+  [[noreturn]] void time_out(bool is_backlog_full, const Error& timeout) {
+    timeout_text = timeout.what();
+    timed_out_at = Clock::now();
+    backlog_full = is_backlog_full;
+    throw timeout;
+  }
+
   std::shared_ptr<void> keepalive;  // Owns the caller's memory until the operation is done.
 
   std::atomic<bool> done{false};
   std::optional<Error> error;
+  bool is_withdrawn = false;
   bool under_way = false;
   bool wants_pieces = false;  // A receive that has sent kWaiting.
 
@@ -48,7 +57,7 @@ struct EagerTensor : Subject {
 
   std::uint8_t dtype;
   std::uint8_t item_bytes;
-  std::uint32_t dim_count;  // Frame::kInlineDims at most.
+  std::uint8_t dim_count;  // Frame::kInlineDims at most.
   const std::int64_t* dims;
   std::byte* data;
   std::size_t size;
@@ -59,6 +68,7 @@ struct Send : Operation {
 
   Descriptor descriptor;
   const std::byte* data = nullptr;
+  bool may_hand_over = true;  // If `data` is a block of the pool, the peer gets that very block.
   // If set, returns how much of `data` is ready, as while a GPU writes it. It must not block.
   std::function<std::size_t()> bytes_ready;
 };
@@ -71,13 +81,21 @@ struct Arrival {
 
 struct Receive : Operation {
   std::optional<Descriptor> expected;  // Another dtype or shape fails and leaves the message.
-  bool as_bytes = false;               // Takes any message that is no larger than `expected`.
   std::byte* out = nullptr;            // Where to write it. Needs `expected`.
   bool host_only = false;              // A GPU tensor fails, and leaves the message.
   std::shared_ptr<Claim> claim;        // Shared with receives on other channels.
 
-  Descriptor descriptor;  // The message's. Also set on a mismatch.
-  Arrival arrival;        // Its payload is empty if the bytes went to `out`.
+  // Its place among the receives that were pending together with one tag. A receive that replaces a
+  // withdrawn one is given that one's place.
+  struct Place {
+    std::uint64_t number = 0;
+    std::shared_ptr<std::uint64_t> last_served;  // The highest number among them with a message.
+  } place;
+
+  Descriptor descriptor;           // The message's. Also set on a mismatch.
+  bool is_unfit = false;           // It failed because it does not accept the message.
+  Arrival arrival;                 // Its payload is empty if the bytes went to `out`.
+  std::shared_ptr<void> progress;  // What an earlier receive gave back with the message.
 
   const Descriptor* known_tensor() const override {
     if (under_way) return &descriptor;
@@ -86,9 +104,7 @@ struct Receive : Operation {
 
   bool accepts(const Descriptor& message) const {
     if (host_only && message.placement != Placement::kHost) return false;
-    if (!expected) return true;
-    return as_bytes ? message.tensor_bytes() <= expected->tensor_bytes()
-                    : expected->same_tensor_type(message);
+    return !expected || expected->same_tensor_type(message);
   }
 };
 

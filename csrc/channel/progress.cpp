@@ -6,30 +6,6 @@
 
 namespace shm_tensor {
 
-std::shared_ptr<Channel> Channel::open(std::unique_ptr<Transport> transport,
-                                       const ChannelOptions& options) {
-  std::shared_ptr<Channel> channel(new Channel(std::move(transport), options));
-  const Lock lock = channel->mutex_.acquire();
-  try {
-    channel->progress_thread_ = std::thread([channel] { channel->run_progress_thread(); });
-  } catch (const std::system_error& error) {
-    throw_errno("start a thread (see `ulimit -u`)", error.code().value());
-  }
-  return channel;
-}
-
-Channel::Channel(std::unique_ptr<Transport> transport, const ChannelOptions& options)
-    : shared_(std::move(transport), options),
-      changed_(shared_.transport->callers_wakeup()),
-      pool_bytes_(shared_.transport->outbox().pool_bytes),
-      spins_(shared_.transport->worth_spinning()),
-      shares_memory_(shared_.transport->shares_memory()),
-      reader_(shared_.transport->inbox().pool_bytes),
-      sender_(shared_),
-      receiver_(shared_,
-                [this](Extent block) { return lease(shared_.transport->inbox(), block, true); }),
-      frames_read_(shared_.transport->delivered()) {}  // The peer sent as many probes as we did.
-
 // Does one round of work without waiting. Returns whether anything changed.
 //
 // It handles the frames that have arrived, posts those that were queued, and moves about one chunk
@@ -38,7 +14,7 @@ Channel::Channel(std::unique_ptr<Transport> transport, const ChannelOptions& opt
 //
 // A failure is not thrown. It ends the channel, and so fails the pending operations.
 bool Channel::step() {
-  if (stopping_) return false;
+  if (stopping_ || !shared_.transport) return false;
   bool progressed = false;
   try {
     if (!ending_) {
@@ -50,12 +26,12 @@ bool Channel::step() {
   } catch (const std::exception& failure) {
     const auto* error = dynamic_cast<const Error*>(&failure);
     if (error != nullptr && error->fault() == Fault::kIntegrity) {
-      end({Fault::kIntegrity, shared_.peer_name() + " broke the protocol (" + failure.what() + ")",
-           "Check that both ranks run the same shm-tensor"});
+      break_off({Fault::kIntegrity,
+                 shared_.peer_name() + " broke the protocol (" + failure.what() + ")",
+                 "Check that both ranks run the same shm-tensor"});
     } else {
-      end({Fault::kOther, std::string("the channel failed: ") + failure.what()});
+      break_off({Fault::kOther, std::string("the channel failed: ") + failure.what()});
     }
-    shared_.post(FrameKind::kClose, true, {}, frames_read_);
     progressed = true;
   }
   if (std::exchange(shared_.finished_any, false) && sleeping_waiters_ > 0) changed_->wake_all();
@@ -125,6 +101,12 @@ void Channel::end(const Error& cause) {
   shared_.finished_any = true;
 }
 
+// Ends the channel for a fault on this side, and tells the peer.
+void Channel::break_off(const Error& cause) {
+  end(cause);
+  shared_.post(FrameKind::kClose, true, {}, frames_read_);
+}
+
 // Returns which frames should cause a wake-up. An idle channel needs only the urgent ones.
 Interest Channel::interest() const {
   if (ending_) return Interest::kUrgentFrames;
@@ -150,7 +132,7 @@ bool Channel::sleep(Call& call, Clock::duration limit, const std::function<bool(
 // a few steps do not exhaust the work, or a GPU must be polled, it wakes the thread at once.
 void Channel::delegate_progress() {
   constexpr int kMaxSteps = 4;
-  if (stopping_ || active_waiters_ > 0) return;
+  if (stopping_ || !shared_.transport || active_waiters_ > 0) return;
   for (int steps = 0; steps < kMaxSteps; ++steps) {
     shared_.transport->arm(interest());
     if (step()) continue;

@@ -33,9 +33,13 @@ class Receiver {
   // whose caller stays to do the copying.
   void ask_for_pieces(Receive& receive);
   // Withdraws a pending receive. Its message, if it has one, is requeued for the next receive.
-  void cancel(const std::shared_ptr<Receive>& receive);
-  // Whether a later receive waits for the same tag.
-  bool has_successor(const Receive& receive) const;
+  void cancel(const std::shared_ptr<Receive>& receive, bool leaves_record = true);
+  // Keeps a tag's pending receives from being matched, unless a thread waits for one. A new receive
+  // with the tag ends that, and so does resume().
+  void hold(std::int64_t tag);
+  void resume(std::int64_t tag);
+  // Requeues the message of a finished receive, which is in its `arrival`.
+  void give_back(Receive& receive);
   // Whether a receive would finish without the peer's help. It also exempts the tag's next message
   // from the backlog's limit, so that polling cannot starve.
   bool has_message(std::int64_t tag);
@@ -75,14 +79,18 @@ class Receiver {
     Line receives;
     Line shared_receives;  // Receives from any source. As on gloo, the others go first.
 
+    bool is_held = false;
+
     Line& line_of(const Receive& receive) { return receive.claim ? shared_receives : receives; }
   };
   using Tags = std::unordered_map<std::int64_t, TagQueue>;
 
   void match(Tags::iterator tag);
   void finish(const std::shared_ptr<Receive>& receive, const std::optional<Error>& cause = {});
-  void withdraw(const std::shared_ptr<Receive>& receive, const Error& cause);
+  void withdraw(const std::shared_ptr<Receive>& receive, const Error& cause, bool leaves_record);
+  std::optional<Error> why_refused(Receive& receive, const Message& message) const;
   void put_back(const MessagePtr& message);
+  void requeue(const MessagePtr& message);
   void drop(const MessagePtr& message);
 
   void schedule(const MessagePtr& message);
@@ -103,6 +111,7 @@ class Receiver {
   std::deque<MessagePtr> runnable_;
   std::deque<MessagePtr> throttled_;  // Waiting for room in the backlog.
   std::uint64_t begun_ = 0;
+  std::uint64_t places_ = 0;
   std::size_t unfinished_ = 0;
   std::uint64_t inline_messages_ = 0;  // Arrived, and not yet delivered or dropped.
   std::uint64_t credits_owed_ = 0;
@@ -110,6 +119,7 @@ class Receiver {
   std::uint64_t backlog_ = 0;
   std::uint64_t backlog_limit_;
   std::optional<Error> ended_;
+  bool is_out_of_memory_ = false;  // That, and not the limit, last throttled a message.
   bool closed_ = false;
   bool sender_is_gone_ = false;
 };

@@ -14,7 +14,7 @@ void Receiver::schedule(const MessagePtr& message) {
 // Pieces go from cache to cache, whereas a large block would go out to memory and come back.
 void Receiver::ask_for_pieces(Receive& receive) {
   constexpr std::size_t kWorthwhile = 2 << 20;
-  if (receive.out == nullptr || receive.under_way || receive.done ||
+  if (receive.out == nullptr || receive.under_way || receive.done || !shared_.transport ||
       !shared_.transport->shares_memory() || receive.expected->tensor_bytes() < kWorthwhile) {
     return;
   }
@@ -55,7 +55,7 @@ std::size_t Receiver::advance(const MessagePtr& pointer) {
     chunk.length = message.size;
   } else if (message.block) {
     chunk = {*message.block + message.consumed, message.arrived - message.consumed};
-    if (!is_view || shared_.options.verify) {
+    if (!is_view || shared_.verify) {
       chunk.length = std::min<std::size_t>(chunk.length, shared_.transport->chunk_bytes());
     }
   } else if (!message.pieces.empty()) {
@@ -109,9 +109,8 @@ bool Receiver::find_room(const MessagePtr& pointer) {
   }
 
   const bool unasked = message.is(State::kQueued) && message.tag >= 0;
-  if (!unasked || backlog_ + message.backlog_cost() <= backlog_limit_) {
-    message.buffer = allocate_heap(message.size);
-  }
+  const bool is_allowed = !unasked || backlog_ + message.backlog_cost() <= backlog_limit_;
+  if (is_allowed) message.buffer = allocate_heap(message.size);
   if (message.buffer) {
     message.memory = unasked ? Memory::kBacklog : Memory::kHeap;
     if (unasked) backlog_ += message.backlog_cost();
@@ -124,6 +123,7 @@ bool Receiver::find_room(const MessagePtr& pointer) {
     return false;
   }
   // Its pieces stay in the staging area, and the sender waits once that is full.
+  is_out_of_memory_ = is_allowed;
   message.become(State::kThrottled);
   throttled_.push_back(pointer);
   report_full_backlog();
@@ -136,7 +136,8 @@ bool Receiver::is_backlog_full() const {
 }
 
 void Receiver::report_full_backlog() {
-  shared_.post(FrameKind::kBacklogFull, false, {}, shared_.options.backlog_bytes);
+  shared_.post(FrameKind::kBacklogFull, false, {},
+               is_out_of_memory_ ? kOutOfMemory : shared_.options.backlog_bytes);
 }
 
 // Takes a message out of the backlog's count, and resumes the throttled messages that now fit.
@@ -174,6 +175,7 @@ void Receiver::complete(Message& message) {
     return_credit();
   }
   message.buffer.reset();  // The receive has it.
+  receive->progress = std::move(message.progress);
   message.become(State::kDelivered);
   if (message.checksum != message.senders_checksum) {
     return finish(receive, checksum_error());

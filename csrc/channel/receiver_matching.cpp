@@ -16,9 +16,38 @@ void Receiver::start(const std::shared_ptr<Receive>& receive) {
   receive->direction = Direction::kReceive;
   receive->any_source = receive->claim != nullptr;
   if (receive->started == Clock::time_point()) receive->started = shared_.recorder.now();
+  Receive::Place& place = receive->place;
+  if (place.last_served && *place.last_served > place.number) {
+    return finish(
+        receive,
+        Error(Fault::kOther,
+              "it timed out, and a later receive with this tag has taken its message since",
+              "After a timeout, wait for one tag's receives in the order posted"));
+  }
+  if (place.number == 0) place.number = ++places_;
   const auto tag = tags_.try_emplace(receive->tag).first;
-  tag->second.line_of(*receive).push_back(receive);
+  Line& line = tag->second.line_of(*receive);
+  if (!receive->claim && !line.empty() && !place.last_served) {
+    auto& shared = line.back()->place.last_served;
+    place.last_served = shared ? shared : shared = std::make_shared<std::uint64_t>(0);
+  }
+  const auto is_earlier = [&](const auto& other) { return other->place.number < place.number; };
+  line.insert(std::find_if(line.rbegin(), line.rend(), is_earlier).base(), receive);
+  tag->second.is_held = false;
   match(tag);
+}
+
+// Returns why a receive must leave a message to the next one, if it must.
+std::optional<Error> Receiver::why_refused(Receive& receive, const Message& message) const {
+  if (message.step.conflicts_with(receive.step)) {
+    return Error(Fault::kOther,
+                 "the stages disagree on the number of microbatches: " + shared_.peer_name() +
+                     " runs " + message.step.text() + ", and this rank " + receive.step.text(),
+                 "Run the same steps on every stage, each with the same num_microbatches");
+  }
+  receive.is_unfit = !receive.accepts(message.descriptor);
+  if (receive.is_unfit) return Error(Fault::kInvalid, "`out` does not fit the message");
+  return std::nullopt;
 }
 
 // Pairs one tag's queued messages with its pending receives, each in order of arrival.
@@ -27,8 +56,9 @@ void Receiver::start(const std::shared_ptr<Receive>& receive) {
 // channel has won its claim. Once the channel has ended, receives with no message left fail too. An
 // empty queue is erased, so `tag` may be invalid afterwards.
 void Receiver::match(Tags::iterator tag) {
-  auto& [messages, receives, shared_receives] = tag->second;
-  while (!messages.empty() || ended_) {
+  auto& [messages, receives, shared_receives, is_held] = tag->second;
+  is_held &= !receives.empty() && !closed_;
+  while (!is_held && (!messages.empty() || ended_)) {
     auto& line = receives.empty() ? shared_receives : receives;
     if (line.empty()) break;
     const std::shared_ptr<Receive> receive = std::move(line.front());
@@ -38,17 +68,19 @@ void Receiver::match(Tags::iterator tag) {
       continue;
     }
     if (receive->claim && !receive->claim->take(shared_.options.peer)) {
-      withdraw(receive, Error(Fault::kOther, "another rank's message came first"));
+      withdraw(receive, Error(Fault::kOther, "another rank's message came first"), true);
       continue;
     }
     receive->claim.reset();
     const MessagePtr message = messages.front();
     receive->descriptor = message->descriptor;
-    if (!receive->accepts(message->descriptor)) {
-      finish(receive, Error(Fault::kInvalid, "`out` does not fit the message"));
+    if (const auto refusal = why_refused(*receive, *message)) {
+      finish(receive, refusal);
       continue;
     }
     messages.pop_front();
+    if (const auto& last = receive->place.last_served)
+      *last = std::max(*last, receive->place.number);
     receive->under_way = true;
     receive->message = message->number;
     receive->route = message->route();
@@ -70,16 +102,19 @@ void Receiver::finish(const std::shared_ptr<Receive>& receive, const std::option
 }
 
 // Ends a receive as withdrawn. An any-source receive that another channel served leaves no record.
-void Receiver::withdraw(const std::shared_ptr<Receive>& receive, const Error& cause) {
+void Receiver::withdraw(const std::shared_ptr<Receive>& receive, const Error& cause,
+                        bool leaves_record) {
   --unfinished_;
   matched_.erase(receive.get());
   shared_.discard(std::move(receive->arrival.payload));
+  receive->is_withdrawn = true;
   const bool is_served = receive->claim && receive->claim->is_taken();
-  shared_.finish(receive, shared_.explain(kReceiving, *receive, cause),
-                 is_served ? std::nullopt : std::optional(RecordState::kWithdrawn));
+  shared_.finish(
+      receive, shared_.explain(kReceiving, *receive, cause),
+      is_served || !leaves_record ? std::nullopt : std::optional(RecordState::kWithdrawn));
 }
 
-void Receiver::cancel(const std::shared_ptr<Receive>& receive) {
+void Receiver::cancel(const std::shared_ptr<Receive>& receive, bool leaves_record) {
   if (const auto matched = matched_.find(receive.get()); matched != matched_.end()) {
     put_back(MessagePtr(matched->second));
   } else {
@@ -87,13 +122,37 @@ void Receiver::cancel(const std::shared_ptr<Receive>& receive) {
     tag->second.line_of(*receive).remove(receive);
     match(tag);
   }
-  withdraw(receive, Error(Fault::kOther, "the receive was cancelled"));
+  withdraw(receive, Error(Fault::kOther, "the receive was cancelled"), leaves_record);
 }
 
-bool Receiver::has_successor(const Receive& receive) const {
-  const auto tag = tags_.find(receive.tag);
-  if (receive.claim || tag == tags_.end() || tag->second.receives.empty()) return false;
-  return tag->second.receives.back().get() != &receive;
+void Receiver::hold(std::int64_t tag) {
+  const auto found = tags_.find(tag);
+  if (found == tags_.end()) return;
+  const Line& line = found->second.receives;
+  found->second.is_held =
+      std::none_of(line.begin(), line.end(), [](const auto& one) { return one->waiters > 0; });
+}
+
+void Receiver::resume(std::int64_t tag) {
+  const auto found = tags_.find(tag);
+  if (found != tags_.end() && std::exchange(found->second.is_held, false)) match(found);
+}
+
+void Receiver::give_back(Receive& receive) {
+  if (closed_) return;
+  const auto message = std::make_shared<Message>();
+  static_cast<Subject&>(*message) = receive;
+  message->number = receive.message;
+  message->arrived_at = receive.started;
+  message->descriptor = receive.descriptor;
+  message->size = message->arrived = message->consumed = receive.arrival.length;
+  message->buffer = std::exchange(receive.arrival, {}).payload;
+  message->memory = Memory::kHeap;
+  message->progress = std::move(receive.progress);
+  receive.place.last_served.reset();  // Its message is still there, whatever was served since.
+  --shared_.stats.messages_received;
+  shared_.stats.bytes_received -= receive.descriptor.tensor_bytes();
+  requeue(message);
 }
 
 // Unmatches a message, and requeues it at the front of its tag.
@@ -111,6 +170,10 @@ void Receiver::put_back(const MessagePtr& message) {
   message->arrived_at = message->receive->started;
   message->receive.reset();
   message->become(State::kQueued);
+  requeue(message);
+}
+
+void Receiver::requeue(const MessagePtr& message) {
   const auto tag = tags_.try_emplace(message->tag).first;
   tag->second.messages.push_front(message);
   match(tag);
@@ -131,6 +194,7 @@ void Receiver::on_begin(const Frame& frame, FrameReader& reader) {
   arriving_ = std::make_shared<Message>();
   arriving_->tag = frame.tag;
   arriving_->label = Label(frame.count);
+  arriving_->step = frame.step;
   arriving_->number = ++begun_;
   arriving_->descriptor = reader.take_descriptor();
   arriving_->size = reader.payload_bytes();
@@ -195,6 +259,7 @@ void Receiver::drop(const MessagePtr& message) {
   }
   // Keep a view of an unfinished block: destroying it would release the block.
   if (!message->block) shared_.discard(std::move(message->buffer));
+  shared_.discard(std::move(message->progress));
   leave_backlog(*message);
 }
 

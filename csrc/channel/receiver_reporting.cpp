@@ -5,12 +5,14 @@
 namespace shm_tensor {
 
 Error Receiver::why_stalled(const Receive& receive) const {
+  if (!shared_.transport) return shared_.options.absence;
   const std::string peer = shared_.peer_name();
   if (receive.under_way) {
     return {Fault::kTimeout, peer + " began the message and did not finish it",
             "Check whether it is stopped, cut off, or has timed out itself"};
   }
   if (is_backlog_full()) {
+    if (is_out_of_memory_) return out_of_memory_error("this rank");
     return {Fault::kTimeout,
             peer + " has to wait, because the backlog of " +
                 bytes_text(shared_.options.backlog_bytes) +

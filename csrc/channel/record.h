@@ -37,6 +37,9 @@ enum class RecordState : std::uint8_t {
 // The fields that an operation fills in as it goes, and that its Record copies. A time of zero
 // means that the event has not happened.
 struct RecordHeader : Subject {
+  // Other negative tags are internal.
+  bool is_recorded() const { return tag >= 0 || tag == kConnectTag; }
+
   Direction direction = Direction::kSend;
   Route route = Route::kUnknown;
   bool any_source = false;

@@ -33,7 +33,7 @@ void mark_timeout(Record& record, const Operation& operation) {
 }  // namespace
 
 Record* Recorder::overwrite(const RecordHeader& header) {
-  if (header.tag < 0 || length_ == 0) return nullptr;
+  if (!header.is_recorded() || length_ == 0) return nullptr;
   if (header.direction == Direction::kReceive && !polls_.empty()) polls_.erase(header.tag);
   if (next_ == length_) next_ = 0;
   if (next_ == ring_.size()) ring_.emplace_back();
@@ -101,7 +101,7 @@ void Recorder::list_polls(std::vector<Record>& pending) const {
 }
 
 void Recorder::list(const Operation& operation, bool backlog_full, std::vector<Record>& pending) {
-  if (operation.tag < 0) return;
+  if (!operation.is_recorded()) return;
   Record& record = pending.emplace_back();
   static_cast<RecordHeader&>(record) = operation;
   record.backlog_full = backlog_full;

@@ -7,8 +7,8 @@
 
 namespace shm_tensor {
 
-// Keeps a channel's last operations, and the tags that callers poll for. Negative tags are
-// internal, and are left out. The channel's mutex guards it.
+// Keeps a channel's last operations, and the tags that callers poll for. The channel's mutex guards
+// it.
 class Recorder {
  public:
   // Keeps `length` operations. 0 turns recording off, to measure what it costs.

@@ -7,11 +7,12 @@
 
 namespace shm_tensor {
 
-Sender::Sender(SharedState& shared)
-    : shared_(shared),
-      pool_bytes_(shared.transport->outbox().pool_bytes),
-      blocks_({0, pool_bytes_}),
-      staging_(shared.transport->outbox().staging()) {}
+void Sender::attach() {
+  const Pool& outbox = shared_.transport->outbox();
+  pool_bytes_ = outbox.pool_bytes;
+  blocks_ = Allocator({0, pool_bytes_});
+  staging_ = Allocator(outbox.staging());
+}
 
 void Sender::start(const std::shared_ptr<Send>& send) {
   send->started = shared_.recorder.now();
@@ -19,27 +20,26 @@ void Sender::start(const std::shared_ptr<Send>& send) {
 }
 
 void Sender::enqueue(const std::shared_ptr<Send>& send) {
-  if (ended_) return shared_.finish(send, shared_.explain(kSending, *send, *ended_));
-  queue_.push_back(send);
+  if (!ended_) return queue_.push_back(send);
+  shared_.finish(send, shared_.explain(kSending, *send, *ended_));
+  if (send->tag >= 0) shared_.lost_send = send->error;
 }
 
 bool Sender::cancel(const std::shared_ptr<Send>& send) {
-  const auto found = find_queued(send);
+  const auto found = std::find(queue_.begin(), queue_.end(), send);
   if (found == queue_.end()) return false;
   if (send->under_way) shared_.post(FrameKind::kAbort, true);
   queue_.erase(found);
+  send->is_withdrawn = true;
   shared_.finish(send, Error(Fault::kOther, "the send was cancelled"), RecordState::kWithdrawn);
   return true;
 }
 
-Sender::Queue::const_iterator Sender::find_queued(const std::shared_ptr<Send>& send) const {
-  return std::find(queue_.begin(), queue_.end(), send);
-}
-
 bool Sender::has_successor(const Send& send) const {
-  const auto last = std::find_if(queue_.rbegin(), queue_.rend(),
-                                 [&](const auto& other) { return other->tag == send.tag; });
-  return last != queue_.rend() && last->get() != &send;
+  for (auto other = queue_.rbegin(); other != queue_.rend() && other->get() != &send; ++other) {
+    if ((*other)->tag == send.tag && (*other)->waiters == 0) return true;
+  }
+  return false;
 }
 
 bool Sender::step() {
@@ -79,15 +79,17 @@ bool Sender::bring_ready_send_forward() {
 // Chooses how a send travels. In order of preference: in the pool block where it already lies,
 // inside its frame, in a new block, or in pieces. Pieces come before a new block if the receiver
 // has asked for them.
-void Sender::place(const Send& send) {
+//
+// Returns false if it should wait for a block instead.
+bool Sender::place(const Send& send) {
   progress_ = {};
   progress_.size = send.descriptor.payload_bytes();
   const std::uint64_t offset =
       reinterpret_cast<std::uintptr_t>(send.data) -
       reinterpret_cast<std::uintptr_t>(shared_.transport->outbox().bytes.get());
   const auto use = uses_.find(offset);
-  progress_.handed_over = use != uses_.end() && use->second.held && !use->second.lent &&
-                          use->second.length == progress_.size;
+  progress_.handed_over = send.may_hand_over && use != uses_.end() && use->second.held &&
+                          !use->second.lent && use->second.length == progress_.size;
   if (progress_.handed_over) {
     use->second.lent = true;
     progress_.block = offset;
@@ -96,7 +98,21 @@ void Sender::place(const Send& send) {
     progress_.is_inline = true;
   } else if (pieces_requested_ != std::pair(send.tag, begun_)) {
     progress_.block = lend(blocks_, progress_.size);
+    return progress_.block || !waits_for_room(send);
   }
+  return true;
+}
+
+// Whether a send waits for the peer to release a block. Nothing else holds a forward-only step
+// back, so it would fill the next stage's backlog. Internal messages must never be held up.
+bool Sender::waits_for_room(const Send& send) const {
+  const auto is_lent = [this](const auto& use) {
+    return use.first < pool_bytes_ && use.second.lent;
+  };
+  const auto is_internal = [](const auto& other) { return other->tag < 0; };
+  return send.step.is_forward_only() && !shared_.is_closing && progress_.size <= pool_bytes_ &&
+         std::any_of(uses_.begin(), uses_.end(), is_lent) &&
+         std::none_of(queue_.begin(), queue_.end(), is_internal);
 }
 
 // Returns a message's first frame. Dimensions that do not fit into it are posted beforehand.
@@ -114,6 +130,7 @@ Frame Sender::describe(const Send& send, FrameKind kind) {
   frame.kind = kind;
   frame.tag = send.tag;
   frame.count = send.label.bits();
+  frame.step = send.step;
   frame.placement = descriptor.placement;
   frame.dtype = descriptor.dtype;
   frame.item_bytes = descriptor.item_bytes;
@@ -132,11 +149,10 @@ std::size_t Sender::chunk_length(std::size_t size) const {
 // Writes and posts a send's next chunk. Returns the pool space that the chunk takes, or 0 if the
 // send must wait for room or for a GPU.
 std::size_t Sender::advance(Send& send) {
-  if (!send.under_way) place(send);
+  if (!send.under_way && !place(send)) return 0;
   if (progress_.is_inline) return advance_inline(send);
   const Transport& transport = *shared_.transport;
-  const bool at_once =
-      progress_.handed_over && transport.shares_memory() && !shared_.options.verify;
+  const bool at_once = progress_.handed_over && transport.shares_memory() && !shared_.verify;
   const std::size_t left =
       (send.bytes_ready ? send.bytes_ready() : progress_.size) - progress_.sent;
   gpu_is_late_ = send.bytes_ready && left == 0;
@@ -242,6 +258,8 @@ void Sender::list_pending(std::vector<Record>& pending) const {
 }
 
 Error Sender::why_stalled() const {
+  if (!shared_.transport) return shared_.options.absence;
+  if (peer_backlog_ == kOutOfMemory) return out_of_memory_error(shared_.peer_name());
   if (peer_backlog_) {
     return {Fault::kTimeout,
             shared_.peer_name() + "'s backlog of " + bytes_text(*peer_backlog_) +

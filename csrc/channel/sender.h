@@ -19,17 +19,20 @@ namespace shm_tensor {
 // staging area.
 class Sender {
  public:
-  explicit Sender(SharedState& shared);
+  explicit Sender(SharedState& shared) : shared_(shared) {}
+  // Takes over the outbox of the newly attached transport. Sends queue until then.
+  void attach();
 
   void start(const std::shared_ptr<Send>& send);
   // Withdraws a queued send, which is then never delivered. Returns false if it is too late.
   bool cancel(const std::shared_ptr<Send>& send);
   // Sends a whole tensor at once, or returns false if there is no room. The queue must be empty.
   bool send_eagerly(const EagerTensor& tensor);
-  bool is_queued(const std::shared_ptr<Send>& send) const {
-    return find_queued(send) != queue_.end();
+  bool is_queued(const Send& send) const {
+    return std::any_of(queue_.begin(), queue_.end(),
+                       [&](const auto& one) { return one.get() == &send; });
   }
-  // Whether a later send with the same tag is queued.
+  // Whether a later send with the same tag is queued, other than another thread's blocking one.
   bool has_successor(const Send& send) const;
   // Moves up to about one chunk. Returns whether anything changed.
   bool step();
@@ -47,7 +50,7 @@ class Sender {
   // Ends the caller's hold on a block. Returns whether it is now free, and not still lent.
   bool drop_block(std::uint64_t offset);
   // Returns the parts of the outbox that are neither held nor lent.
-  std::vector<Extent> unused() const;
+  std::vector<Extent> unused();
 
   bool busy() const { return !queue_.empty() || !posted_.empty(); }
   // Whether the sends wait for a GPU. Nothing signals its progress, so somebody must poll.
@@ -76,7 +79,6 @@ class Sender {
     std::shared_ptr<Send> send;
   };
 
-  Queue::const_iterator find_queued(const std::shared_ptr<Send>& send) const;
   bool bring_ready_send_forward();
   std::optional<std::uint64_t> allocate(Allocator& from, Use use);
   std::optional<std::uint64_t> lend(Allocator& from, std::size_t length);
@@ -84,7 +86,8 @@ class Sender {
   bool fits_in_frame(std::size_t size) const {
     return size <= Frame::kInlineBytes && inline_credits_ > 0;
   }
-  void place(const Send& send);
+  bool place(const Send& send);
+  bool waits_for_room(const Send& send) const;
   Frame describe(const Send& send, FrameKind kind);
   std::size_t chunk_length(std::size_t size) const;
   std::size_t advance(Send& send);
@@ -92,14 +95,17 @@ class Sender {
   void fill(const Send& send, const Extent& chunk);
   void begin(Send& send, Route route);
   void retire_front(std::uint64_t last_frame);
+  void free_spare();
   void enqueue(const std::shared_ptr<Send>& send);
   bool free_if_unused(std::unordered_map<std::uint64_t, Use>::iterator use);
 
   SharedState& shared_;
-  const std::size_t pool_bytes_;
-  Allocator blocks_;
-  Allocator staging_;
+  std::size_t pool_bytes_ = 0;
+  Allocator blocks_{{}};
+  Allocator staging_{{}};
   std::unordered_map<std::uint64_t, Use> uses_;
+  // The last block to be released stays allocated, for the next message of its size.
+  std::unordered_map<std::uint64_t, Use>::node_type spare_;
   Queue queue_;
   Progress progress_;  // Of the queue's front, once that is under way.
   bool gpu_is_late_ = false;

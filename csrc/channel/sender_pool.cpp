@@ -5,6 +5,11 @@
 namespace shm_tensor {
 
 std::optional<std::uint64_t> Sender::allocate(Allocator& from, Use use) {
+  if (spare_ && &from == &blocks_ && spare_.mapped().length == use.length) {
+    spare_.mapped() = use;
+    return uses_.insert(std::move(spare_)).position->first;
+  }
+  free_spare();
   const auto offset = from.allocate(use.length);
   if (!offset) return std::nullopt;
   try {
@@ -52,12 +57,21 @@ bool Sender::drop_block(std::uint64_t offset) {
 
 bool Sender::free_if_unused(std::unordered_map<std::uint64_t, Use>::iterator use) {
   if (use->second.held || use->second.lent) return false;
-  (use->first >= pool_bytes_ ? staging_ : blocks_).release({use->first, use->second.length});
-  uses_.erase(use);
+  free_spare();
+  spare_ = uses_.extract(use);
+  if (spare_.key() >= pool_bytes_) free_spare();
   return true;
 }
 
-std::vector<Extent> Sender::unused() const {
+void Sender::free_spare() {
+  if (!spare_) return;
+  (spare_.key() >= pool_bytes_ ? staging_ : blocks_)
+      .release({spare_.key(), spare_.mapped().length});
+  spare_ = {};
+}
+
+std::vector<Extent> Sender::unused() {
+  free_spare();
   std::vector<Extent> parts;
   for (const Allocator* allocator : {&blocks_, &staging_}) {
     for (const auto& [offset, length] : allocator->free_runs()) parts.push_back({offset, length});

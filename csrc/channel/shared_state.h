@@ -17,8 +17,10 @@ struct ChannelOptions {
   std::int64_t rank = 0;
   std::int64_t peer = 1;
   std::uint64_t backlog_bytes = std::uint64_t{4} << 30;
-  bool verify = false;  // Both sides must pass the same.
   std::size_t history_length = 256;
+  // For errors: what this rank is doing in the handshake, and why a peer may not have come to it.
+  std::string connecting = "connecting";
+  Error absence{Fault::kTimeout, "the peer has not come"};
 };
 
 struct Stats {
@@ -34,11 +36,13 @@ struct Stats {
 // The state that a channel's Sender and Receiver share. The channel's mutex guards it.
 class SharedState {
  public:
-  SharedState(std::unique_ptr<Transport> carrier, const ChannelOptions& chosen)
-      : transport(std::move(carrier)),
-        options(chosen),
-        recorder(chosen.history_length),
-        posted_(transport->delivered()) {}
+  explicit SharedState(ChannelOptions chosen)
+      : options(std::move(chosen)), recorder(options.history_length) {}
+
+  void attach(std::unique_ptr<Transport> carrier) {
+    transport = std::move(carrier);
+    posted_ = transport->delivered();
+  }
 
   // Posts a frame, or queues it while the transport is full. Returns the frame's number, to compare
   // with Transport::delivered().
@@ -74,7 +78,7 @@ class SharedState {
   std::uint64_t move_bytes(std::byte* to, const std::byte* from, Extent part,
                            std::size_t whole_size) const {
     const Stores stores = stores_for(to, whole_size);
-    if (options.verify) return checksum(to, from, part.length, part.offset, stores);
+    if (verify) return checksum(to, from, part.length, part.offset, stores);
     if (to != nullptr) copy_bytes(to, from, part.length, stores);
     return 0;
   }
@@ -83,6 +87,7 @@ class SharedState {
     RecordState state = RecordState::kDone;
     if (error) state = is_closing ? RecordState::kClosed : RecordState::kFailed;
     if (error && error->fault() == Fault::kPeerLost) state = RecordState::kPeerLost;
+    if (error && error->fault() == Fault::kTimeout) state = RecordState::kTimeout;
     finish(operation, std::move(error), state);
   }
 
@@ -107,22 +112,25 @@ class SharedState {
 
   // Adds the operation to an error, as in "rank 0, sending to rank 1 with tag 3: ...".
   Error explain(const char* doing, const Subject& subject, const Error& cause) const {
+    if (subject.tag == kConnectTag) return cause.after(options.connecting + ": ");
     return cause.after("rank " + std::to_string(options.rank) + ", " + doing + " " + peer_name() +
                        " with " + subject.text() + ": ");
   }
 
-  std::unique_ptr<Transport> transport;  // Empty once the channel is closed.
+  std::unique_ptr<Transport> transport;  // Empty before the handshake's end, and once closed.
   const ChannelOptions options;
+  bool verify = false;
   Recorder recorder;
   Stats stats;
   bool is_closing = false;
+  std::optional<Error> lost_send;  // Why a send failed, until a caller has heard of the failure.
   std::vector<std::shared_ptr<void>> discarded;
   bool finished_any = false;
   bool control_is_due = false;
 
  private:
   std::deque<std::pair<Frame, bool>> waiting_;
-  std::uint64_t posted_;
+  std::uint64_t posted_ = 0;
 };
 
 constexpr const char* kSending = "sending to";
@@ -132,6 +140,11 @@ inline Error checksum_error() {
   return {Fault::kIntegrity, "the checksum does not match, so the tensor changed on its way",
           "Check that nothing writes to a tensor that is being sent or was handed over; otherwise "
           "suspect the hardware"};
+}
+
+inline Error out_of_memory_error(const std::string& rank) {
+  return {Fault::kTimeout, rank + " has run out of memory for messages that it has not asked for",
+          "Receive those first, or raise its memory limit (see `ulimit -v`)"};
 }
 
 inline Error closed_error() { return {Fault::kOther, "the channel is closed", "Connect again"}; }

@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "os/error.h"
 #include "os/fd.h"
 #include "os/thread.h"
 
@@ -52,6 +53,16 @@ class AsyncDeleter {
 
   std::shared_ptr<Counts> counts_ = std::make_shared<Counts>();
 };
+
+// Waits, in the destructor of such an object, for the queued copies that use it.
+template <typename Condition>
+void await_before_freeing(const Condition& is_unused) {
+  constexpr double kAnHour = 3600;
+  try {
+    poll_until(Deadline(kAnHour), is_unused);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a broken context copies nothing more.
+  }
+}
 
 inline void keep_until_exit(std::shared_ptr<void> thing) {
   static std::mutex mutex;

@@ -5,26 +5,18 @@
 // 1. Send kLeaving, and wait for its acknowledgement. No ticket is used after that.
 // 2. Resend through the host the tensors that the peer has not taken out of our pool.
 // 3. Wait for the queued GPU copies.
-// 4. Close our imports, and exchange kImportsClosed.
-// 5. Free our exports.
+// 4. Once the channel has ended, close our imports, and hang up the lifeline.
+// 5. Once the peer has hung up too, or died, free our exports.
 //
-// The peer's progress thread answers by itself, so the peer need not be in a call. Whatever it does
-// not confirm is kept until the process ends.
+// The peer's progress thread answers by itself, so the peer need not be in a call. The last two
+// steps run on a thread of their own, on both ranks, however the channel ended.
 
 #include "device/device_link.h"
 #include "device/records.h"
 
 namespace shm_tensor {
-namespace {
 
-// Returns a short deadline, for the steps that only save memory.
-Deadline short_deadline(const Deadline& deadline) {
-  return deadline.within(std::min(5.0, deadline.seconds_left() / 2));
-}
-
-}  // namespace
-
-void DeviceLink::close(const Deadline& deadline, bool frees_memory) {
+void DeviceLink::close(const Deadline& deadline) {
   if (channel_->in_forked_child()) return;
   if (const std::lock_guard lock(mutex_); std::exchange(is_leaving_, true)) return;
   const bool peer_has_stopped = stop_tickets(deadline);
@@ -34,7 +26,6 @@ void DeviceLink::close(const Deadline& deadline, bool frees_memory) {
     if (error.fault() == Fault::kTimeout) throw;  // Otherwise the peer is gone.
   }
   drain(deadline);
-  if (frees_memory) free_memory(peer_has_stopped, short_deadline(deadline));
 }
 
 DeviceLink::~DeviceLink() {
@@ -43,22 +34,18 @@ DeviceLink::~DeviceLink() {
   cuda::keep_until_exit(staging_);
 }
 
-// The channel's control handler: answers the peer's close notices, and handles its death.
+// The channel's control handler: answers the peer's close notice, and handles the channel's end.
 void DeviceLink::handle_control() {
   const std::lock_guard lock(mutex_);
   try {
     while (const auto notice = poll_record<CloseNotice>(*channel_, kDeviceCloseTag)) {
       peer_is_leaving_ = true;
-      if (notice->step == CloseNotice::Step::kLeaving) {
-        // A receive may now wait for a resent tensor, which is queued behind unasked messages.
-        channel_->lift_backlog_limit();
-        answer_offer();
-        send_record(*channel_, kDeviceCloseAckTag, *notice);
-      } else {
-        peers_imports_closed_ = true;
-        close_imports();
-      }
+      // A receive may now wait for a resent tensor, which is queued behind unasked messages.
+      channel_->lift_backlog_limit();
+      answer_offer();
+      send_record(*channel_, kDeviceCloseAckTag, *notice);
     }
+    if (channel_->ending()) start_releasing_pools();
     if (peers_ && channel_->peer_died()) peers_->on_peer_death();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
     // There is no caller to tell. A broken context or channel fails the next call too.
@@ -67,33 +54,36 @@ void DeviceLink::handle_control() {
 
 // Whether the peer has, or may yet open, a handle to our memory or events.
 bool DeviceLink::peer_may_import() {
-  if (peers_imports_closed_) return false;
+  if (is_releasing_) return false;
   // Read this first: a peer that has opened the pool answers before it closes.
   const auto ending = channel_->ending();
   read_answer();
   const bool has_closed = ending && ending->fault() == Fault::kPeerLost && !channel_->peer_died();
-  const bool is_unopened = ipc_ == Ipc::kUntried || (ipc_ == Ipc::kOffered && has_closed);
-  return peers_ || (own_ && !is_unopened);
+  return peers_ || (own_ && !(ipc_ == Ipc::kOffered && has_closed));
 }
 
 // Sends kLeaving. Returns whether the peer has confirmed that it neither sends nor uses any more
 // tickets. Throws on a timeout only if tensors would be lost.
 bool DeviceLink::stop_tickets(const Deadline& deadline) {
   std::unique_lock lock(mutex_);
-  if (ipc_ == Ipc::kOffered && channel_->withdraw(offer_)) ipc_ = Ipc::kUntried;
+  if (ipc_ == Ipc::kOffered && channel_->withdraw(offer_)) {
+    ipc_ = Ipc::kUntried;
+    own_.reset();
+  }
   if (peer_is_leaving_) return true;
   if (channel_->ending() || !peer_may_import()) return false;
   if (ipc_ == Ipc::kWorking) collect_returns();
   const bool has_loans = own_ && !own_->loans().empty();
-  send_record(*channel_, kDeviceCloseTag, CloseNotice{CloseNotice::Step::kLeaving});
+  send_record(*channel_, kDeviceCloseTag, CloseNotice{});
   lock.unlock();
 
   bool confirmed = false;
-  const bool in_time = poll_until(has_loans ? deadline : short_deadline(deadline), [&] {
-    const std::lock_guard polling(mutex_);
-    confirmed = poll_record<CloseNotice>(*channel_, kDeviceCloseAckTag).has_value();
-    return confirmed || channel_->ending() || !peer_may_import();
-  });
+  const bool in_time = poll_until(
+      has_loans ? deadline : deadline.within(std::min(5.0, deadline.seconds_left() / 2)), [&] {
+        const std::lock_guard polling(mutex_);
+        confirmed = poll_record<CloseNotice>(*channel_, kDeviceCloseAckTag).has_value();
+        return confirmed || channel_->ending() || !peer_may_import();
+      });
   if (in_time || !has_loans) return confirmed;
   throw Error(
       Fault::kTimeout,
@@ -107,7 +97,7 @@ bool DeviceLink::stop_tickets(const Deadline& deadline) {
 // the peer may receive its tensors much later.
 void DeviceLink::resend_loans(const Deadline& deadline) {
   std::unique_lock lock(mutex_);
-  if (ipc_ != Ipc::kWorking || peer_is_leaving_) return;
+  if (ipc_ != Ipc::kWorking || peer_is_leaving_ || is_releasing_) return;
   collect_returns();
   const std::shared_ptr<cuda::OwnPool> pool = own_;
   for (const cuda::OwnPool::Loan& loan : pool->loans()) {
@@ -142,37 +132,55 @@ void DeviceLink::drain(const Deadline& deadline) {
               "Look for a stuck kernel or collective");
 }
 
-// Starts closing our imports, and sends kImportsClosed once they are gone.
-void DeviceLink::close_imports() {
-  if (std::exchange(imports_closed_, true)) return;
-  if (own_) own_->close_imports();
-  if (peers_) peers_->close_imports();
-  send_record_when(*channel_, kDeviceCloseTag, CloseNotice{CloseNotice::Step::kImportsClosed},
-                   [imports = imports_](const CloseNotice&) { return imports.all_are_gone(); });
-}
-
-// Closes our imports, waits for the peer to close its own, and frees what it can no longer use.
-void DeviceLink::free_memory(bool peer_has_stopped, const Deadline& deadline) {
+void DeviceLink::free_memory(const Deadline& deadline) {
+  channel_->drop_finished();  // First, so that the staging's thread frees their pinned buffers.
   std::unique_lock lock(mutex_);
-  const bool can_confirm = peer_has_stopped || peer_is_leaving_;
-  if (can_confirm || channel_->ending()) close_imports();
-  lock.unlock();
-  poll_until(deadline, [&] {
-    const bool has_ended = channel_->ending().has_value();
-    handle_control();
-    const std::lock_guard polling(mutex_);
-    return (peers_imports_closed_ || has_ended || !can_confirm) && !imports_.is_busy();
-  });
-
-  lock.lock();
-  if (!peer_may_import()) {
-    own_.reset();
-    peers_.reset();
-  }
+  closed_ = true;
+  start_releasing_pools();
   staging_.reset();
   lock.unlock();
-  channel_->drop_finished();
-  poll_until(deadline, [this] { return !memory_.is_busy(); });
+  poll_until(deadline, [this] { return is_released_ && !memory_.is_busy(); });
+}
+
+void DeviceLink::start_releasing_pools() {
+  if (std::exchange(is_releasing_, true)) return;
+  try {
+    std::thread([self = shared_from_this()] { self->release_pools(); }).detach();
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): they stay until exit.
+  }
+}
+
+// Takes the last two steps. What is still in use after an hour is kept until the process ends.
+void DeviceLink::release_pools() {
+  block_signals_and_name_thread("shm_tensor free");
+  Channel::mark_background_thread();
+  const Deadline deadline(3600);
+  const auto await = [&](const auto& condition) {
+    for (; !deadline.expired(); std::this_thread::sleep_for(std::chrono::milliseconds(2))) {
+      if (const std::lock_guard lock(mutex_); condition()) return true;
+    }
+    return false;
+  };
+  const auto close_imports = [this] {
+    if (peers_ && !peers_->is_read()) return false;
+    if (own_) own_->close_imports();
+    if (peers_) peers_->close_imports();
+    return imports_.all_are_gone();
+  };
+  const auto free_exports = [this] {
+    if ((own_ || peers_) && !lifeline_->peer_hung_up()) return false;
+    if (own_ && !own_->is_written()) return false;
+    has_received_by_ipc_ = peers_ && peers_->works();
+    own_.reset();
+    peers_.reset();
+    return true;
+  };
+  try {
+    if (!await(close_imports)) return;
+    if (lifeline_) lifeline_->hang_up();
+    is_released_ = await(free_exports);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a broken context frees nothing.
+  }
 }
 
 }  // namespace shm_tensor

@@ -111,7 +111,8 @@ std::optional<std::string> DeviceLink::newly_settled_route() {
 }
 
 std::string DeviceLink::describe_route() const {
-  if (ipc_ == Ipc::kWorking || (ipc_ != Ipc::kFailed && peers_ && peers_->works())) return "ipc";
+  const bool receives = has_received_by_ipc_ || (peers_ && peers_->works());
+  if (ipc_ == Ipc::kWorking || (ipc_ != Ipc::kFailed && receives)) return "ipc";
   return "staged: " + (why_staged_.empty() ? "the IPC handshake has not finished" : why_staged_);
 }
 

@@ -15,7 +15,10 @@ std::shared_ptr<DeviceLink> DeviceLink::open(std::shared_ptr<Channel> channel, c
 
 DeviceLink::DeviceLink(std::shared_ptr<Channel> channel, cuda::GpuPtr gpu,
                        const std::string& why_no_ipc)
-    : channel_(std::move(channel)), gpu_(std::move(gpu)), forbids_ipc_(why_no_ipc) {
+    : channel_(std::move(channel)),
+      lifeline_(channel_->lifeline()),
+      gpu_(std::move(gpu)),
+      forbids_ipc_(why_no_ipc) {
   if (!why_no_ipc.empty()) give_up_ipc(why_no_ipc);
 }
 
@@ -46,17 +49,19 @@ cuda::Staging& DeviceLink::staging() {
 // which waits for the peer, which waits for this tensor.
 void DeviceLink::stage(Send& send, cuda::Pointer data, const cuda::Event& produced) {
   send.descriptor.placement = Placement::kDeviceStaged;
+  send.may_hand_over = true;
   const std::size_t size = send.descriptor.tensor_bytes();
   if (size > 0) staging().download(send, channel_->allocate(size), data, produced);
 }
 
-// Puts a tensor into the device pool, and makes `send` carry its ticket. Returns false if the pool
-// is full.
-bool DeviceLink::lend(const std::shared_ptr<Send>& send, cuda::Pointer data, cuda::Stream stream) {
+// Puts a tensor into the device pool, and makes `send` carry its ticket. Returns the loan's
+// number, or 0 if the pool is full.
+std::uint64_t DeviceLink::lend(const std::shared_ptr<Send>& send, cuda::Pointer data,
+                               cuda::Stream stream) {
   collect_returns();
-  const auto loan =
-      own_->lend(data, send->descriptor.tensor_bytes(), channel_->options().verify, stream);
-  if (!loan) return false;
+  const auto loan = own_->lend(data, send->descriptor.tensor_bytes(), send->may_hand_over,
+                               channel_->verifies(), stream);
+  if (!loan) return 0;
   const auto kept =
       std::make_shared<std::pair<Ticket, std::shared_ptr<void>>>(loan->ticket, send->keepalive);
   send->descriptor.placement = Placement::kDeviceTicket;
@@ -64,34 +69,48 @@ bool DeviceLink::lend(const std::shared_ptr<Send>& send, cuda::Pointer data, cud
   send->keepalive = kept;
   unsent_tickets_.emplace_back(send, loan->ticket);
   if (loan->copied) channel_->count(&Stats::copies);
-  return true;
+  return loan->number;
 }
 
-void DeviceLink::prepare(const std::shared_ptr<Send>& send, cuda::Pointer data, cuda::Stream stream,
-                         bool is_blocking) {
+DeviceLink::Prepared DeviceLink::prepare(const std::shared_ptr<Send>& send, cuda::Pointer data,
+                                         cuda::Stream stream, bool is_blocking) {
   const std::size_t size = send->descriptor.tensor_bytes();
   if (const auto ending = channel_->ending()) throw channel_->explain(kSending, *send, *ending);
   // If the host has run ahead of the GPUs, a short wait for room costs less than staging.
   constexpr double kSecondsForRoom = 0.005;
-  bool is_lent = false;
-  bool is_missed = false;
+  Prepared prepared;
   poll_until(Deadline(is_blocking ? kSecondsForRoom : 0), [&] {
     const std::lock_guard lock(mutex_);
     if (staging_) staging_->release_finished();
     offer_pool();
     read_answer();
     if (ipc_ != Ipc::kWorking || is_ending() || size == 0) return true;
-    is_lent = lend(send, data, stream);
-    is_missed = !is_lent;
-    return is_lent || size > channel_->pool_bytes() || !own_->has_pending_frees();
+    prepared.loan = lend(send, data, stream);
+    prepared.found_pool_full = prepared.loan == 0;
+    return prepared.loan != 0 || size > channel_->pool_bytes() || !own_->has_pending_frees();
   });
-  if (is_lent) return;
-  if (is_missed) channel_->count(&Stats::pool_misses);
+  if (prepared.loan != 0) return prepared;
+  if (prepared.found_pool_full) channel_->count(&Stats::pool_misses);
   const std::lock_guard lock(mutex_);
   const cuda::Event produced(gpu_, false);
   produced.record(stream);
   stage(*send, data, produced);
   if (size > 0) channel_->count(&Stats::copies);
+  return prepared;
+}
+
+void DeviceLink::await_room(const Send& send, std::uint64_t loan, const Deadline& deadline) {
+  const bool in_time = poll_until(deadline, [&] {
+    const std::lock_guard lock(mutex_);
+    if (is_ending()) return true;
+    collect_returns();
+    return own_->has_room_or_freed(send.descriptor.tensor_bytes(), loan);
+  });
+  if (in_time) return;
+  throw channel_->explain(
+      kSending, send,
+      timeout_error(deadline, {Fault::kTimeout, "the peer takes no tensors out of the GPU's pool",
+                               "Check that it gets to its receive"}));
 }
 
 void DeviceLink::upload(Delivery& delivery, const Arrival& arrival, cuda::Pointer to,
@@ -149,7 +168,7 @@ bool DeviceLink::copy_from_peer(const Receive& receive, const Ticket& ticket, De
     if (const auto ending = channel_->ending()) throw fail(*ending);
     return true;
   };
-  const bool verify = channel_->options().verify;
+  const bool verify = channel_->verifies();
   std::unique_lock lock(mutex_);
   const std::shared_ptr<cuda::PeerPool> pool = peers_;
   if (!delivery.awaits_checksum) {

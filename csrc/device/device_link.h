@@ -24,7 +24,7 @@ namespace shm_tensor {
 //
 // The first send offers the pool, and the first receive answers. Until the answer comes, tensors
 // are staged through the host, so a send never waits for the peer.
-class DeviceLink {
+class DeviceLink : public std::enable_shared_from_this<DeviceLink> {
  public:
   // Tracks how much of one message's copy to the GPU has been queued.
   struct Delivery {
@@ -43,10 +43,17 @@ class DeviceLink {
                                           const std::string& why_no_ipc);
   ~DeviceLink();
 
+  // What became of a send: the number of its loan, or 0 if it is staged.
+  struct Prepared {
+    std::uint64_t loan = 0;
+    bool found_pool_full = false;
+  };
   // Queues the GPU's work for `send` behind the work on `stream`, and sets its payload. The tag and
   // descriptor must be set. A blocking send waits a moment for room in the pool.
-  void prepare(const std::shared_ptr<Send>& send, cuda::Pointer data, cuda::Stream stream,
-               bool is_blocking);
+  Prepared prepare(const std::shared_ptr<Send>& send, cuda::Pointer data, cuda::Stream stream,
+                   bool is_blocking);
+  // Waits until the pool has room for another tensor like that of `send`, or the peer has read it.
+  void await_room(const Send& send, std::uint64_t loan, const Deadline& deadline);
   // Queues the upload of the part of a message that has arrived since the last call.
   void upload(Delivery& delivery, const Arrival& arrival, cuda::Pointer to, cuda::Stream stream);
   // Queues on `stream` the remaining copies of a finished receive. Retry it after kTimeout.
@@ -65,9 +72,11 @@ class DeviceLink {
   // decided. Call it before each send.
   std::optional<std::string> newly_settled_route();
 
-  // Closes the link. Call it before closing the channel, and abort the channel if this throws.
-  // Without `frees_memory`, the memory is kept until the process ends.
-  void close(const Deadline& deadline, bool frees_memory);
+  // Stops all transfers. Call it before closing the channel, and abort the channel if this throws.
+  void close(const Deadline& deadline);
+  // Frees the link's memory on another thread, as soon as neither GPU uses it. Call it once the
+  // channel is closed or aborted. It waits for that until the deadline at most.
+  void free_memory(const Deadline& deadline);
 
  private:
   enum class Ipc : std::uint8_t { kUntried, kOffered, kWorking, kFailed };
@@ -75,19 +84,19 @@ class DeviceLink {
   DeviceLink(std::shared_ptr<Channel> channel, cuda::GpuPtr gpu, const std::string& why_no_ipc);
 
   // The caller of these holds the mutex.
-  bool is_ending() const { return is_leaving_ || peer_is_leaving_; }
+  bool is_ending() const { return is_leaving_ || peer_is_leaving_ || is_releasing_; }
   void offer_pool();
   void read_answer();
   void answer_offer();
   void give_up_ipc(const std::string& why);
   std::string describe_route() const;
   void collect_returns();
-  bool lend(const std::shared_ptr<Send>& send, cuda::Pointer data, cuda::Stream stream);
+  std::uint64_t lend(const std::shared_ptr<Send>& send, cuda::Pointer data, cuda::Stream stream);
   cuda::Staging& staging();
   void stage(Send& send, cuda::Pointer data, const cuda::Event& produced);
   bool peer_may_import();
   bool gpus_are_done();
-  void close_imports();
+  void start_releasing_pools();
 
   // The caller of these does not hold it.
   bool copy_from_peer(const Receive& receive, const Ticket& ticket, Delivery& delivery,
@@ -97,12 +106,14 @@ class DeviceLink {
   bool stop_tickets(const Deadline& deadline);
   void resend_loans(const Deadline& deadline);
   void drain(const Deadline& deadline);
-  void free_memory(bool peer_has_stopped, const Deadline& deadline);
+  void release_pools();
 
   const std::shared_ptr<Channel> channel_;
+  const std::shared_ptr<Socket> lifeline_;  // Null unless the peer is on this host.
   const cuda::GpuPtr gpu_;
   const std::string forbids_ipc_;
   std::atomic<bool> route_is_settled_{false};
+  std::atomic<bool> is_released_{false};
   cuda::AsyncDeleter imports_;
   cuda::AsyncDeleter memory_;
 
@@ -117,8 +128,8 @@ class DeviceLink {
   bool answered_ = false;
   bool is_leaving_ = false;
   bool peer_is_leaving_ = false;
-  bool imports_closed_ = false;
-  bool peers_imports_closed_ = false;
+  bool is_releasing_ = false;
+  bool has_received_by_ipc_ = false;  // Set as `peers_` is freed.
   bool closed_ = false;
 };
 

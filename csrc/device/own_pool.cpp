@@ -51,20 +51,20 @@ Buffer OwnPool::hold(std::size_t size, Stream stream) {
   return {reinterpret_cast<std::byte*>(memory_.at(*offset)), drop};  // NOLINT(*-int-to-ptr)
 }
 
-std::optional<OwnPool::Loan> OwnPool::lend(Pointer data, std::size_t size, bool verify,
-                                           Stream stream) {
+std::optional<OwnPool::Loan> OwnPool::lend(Pointer data, std::size_t size, bool may_hand_over,
+                                           bool verify, Stream stream) {
   const std::lock_guard lock(mutex_);
   reclaim_finished();
   if (free_slots_.empty()) return std::nullopt;
 
   const auto held = blocks_.find(data - memory_.at(0));
-  const bool handed_over =
-      held != blocks_.end() && held->second.held && !held->second.lent && held->second.size == size;
+  const bool handed_over = may_hand_over && held != blocks_.end() && held->second.held &&
+                           !held->second.lent && held->second.size == size;
   const auto offset = handed_over ? held->first : allocate(size, stream);
   if (!offset) return std::nullopt;
   blocks_.try_emplace(*offset, Block{size, false, false});
 
-  const Loan loan{{*offset, free_slots_.back()}, size, !handed_over};
+  const Loan loan{{*offset, free_slots_.back()}, size, !handed_over, loans_made_ + 1};
   try {
     const Pointer sum = verify ? memory_.at(sum_offset(offer_.pool_bytes, loan.ticket.slot)) : 0;
     gpu_->copy(handed_over ? 0 : memory_.at(*offset), data, size, sum, stream);
@@ -73,6 +73,7 @@ std::optional<OwnPool::Loan> OwnPool::lend(Pointer data, std::size_t size, bool 
     free_if_unused(*offset);
     throw;
   }
+  ++loans_made_;
   free_slots_.pop_back();
   blocks_.at(*offset).lent = true;
   loans_.emplace(loan.ticket.slot, loan);
@@ -150,6 +151,15 @@ std::vector<OwnPool::Loan> OwnPool::loans() {
   all.reserve(loans_.size());
   for (const auto& [slot, loan] : loans_) all.push_back(loan);
   return all;
+}
+
+bool OwnPool::has_room_or_freed(std::size_t size, std::uint64_t loan) {
+  const std::lock_guard lock(mutex_);
+  reclaim_finished();
+  if (loans_made_ - (kDeviceSlots - free_slots_.size()) >= loan) return true;
+  const auto fits = [&](const auto& run) { return run.second >= block_bytes(size); };
+  return !free_slots_.empty() &&
+         std::any_of(allocator_.free_runs().begin(), allocator_.free_runs().end(), fits);
 }
 
 bool OwnPool::has_pending_frees() {

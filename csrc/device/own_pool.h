@@ -27,6 +27,7 @@ class OwnPool : public std::enable_shared_from_this<OwnPool> {
     Ticket ticket;
     std::size_t size = 0;
     bool copied = false;
+    std::uint64_t number = 0;  // Its place among all loans, from 1.
   };
 
   OwnPool(const GpuPtr& gpu, std::size_t pool_bytes);
@@ -38,8 +39,11 @@ class OwnPool : public std::enable_shared_from_this<OwnPool> {
   // Allocates a block for the caller to fill on `stream`. Returns null if there is no room.
   Buffer hold(std::size_t size, Stream stream);
   // Lends a block with these bytes to the peer. It queues their copy on `stream`, unless `data` is
-  // a held block already. Returns nothing if no block or slot is free.
-  std::optional<Loan> lend(Pointer data, std::size_t size, bool verify, Stream stream);
+  // a held block that `may_hand_over`. Returns nothing if no block or slot is free.
+  std::optional<Loan> lend(Pointer data, std::size_t size, bool may_hand_over, bool verify,
+                           Stream stream);
+  // Whether `size` bytes could be lent now, or as many loans have been freed as `loan` says.
+  bool has_room_or_freed(std::size_t size, std::uint64_t loan);
   // Whether a block will be free as soon as the queued GPU work is done.
   bool has_pending_frees();
   // Ends a loan whose ticket came back: the peer has queued its copy, and recorded `read` after it.
@@ -91,6 +95,7 @@ class OwnPool : public std::enable_shared_from_this<OwnPool> {
   Allocator allocator_;
   std::unordered_map<std::uint64_t, Block> blocks_;
   std::vector<std::uint64_t> free_slots_;
+  std::uint64_t loans_made_ = 0;
   std::unordered_map<std::uint64_t, Loan> loans_;
   std::deque<PendingFree> pending_frees_;
   std::deque<std::pair<std::uint64_t, Stream>> dropped_;

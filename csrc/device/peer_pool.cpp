@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "device/peer_access.h"
 #include "device/pool_layout.h"
 #include "os/error.h"
 
@@ -12,6 +13,7 @@ constexpr std::size_t kSumBytes = sizeof(std::uint64_t);
 
 const IpcHandle& reachable_memory(const Gpu& gpu, const DeviceOffer& offer) {
   if (!gpu.may_reach(offer.gpu)) throw Error(Fault::kOther, "the two GPUs have no peer access");
+  check_peer_level(gpu.uuid(), offer.gpu);
   return offer.memory;
 }
 
@@ -23,11 +25,7 @@ PeerPool::Imports::Imports(const GpuPtr& gpu, const DeviceOffer& offer, Events c
       read(std::move(copies)) {}
 
 PeerPool::Imports::~Imports() {
-  constexpr double kAnHour = 3600;
-  try {
-    poll_until(Deadline(kAnHour), [this] { return all_reached(*read); });
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a broken context copies nothing more.
-  }
+  await_before_freeing([this] { return all_reached(*read); });
 }
 
 PeerPool::PeerPool(const GpuPtr& gpu, const DeviceOffer& offer, DeviceAnswer& answer,

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "device/async_deleter.h"
+
 namespace shm_tensor::cuda {
 namespace {
 
@@ -35,8 +37,11 @@ Staging::Staging(GpuPtr gpu, const std::pair<Pool, Pool>& pools) : gpu_(std::mov
 }
 
 Staging::~Staging() {
+  await_before_freeing([this] { return release_finished(); });
   const Gpu::Use use(*gpu_);
-  for (const auto& [pool, alias] : aliases_) gpu_->driver.cuMemHostUnregister(alias.get());
+  for (const auto& [pool, alias] : aliases_) {
+    if (gpu_->driver.cuMemHostUnregister(alias.get()) != kSuccess) keep_until_exit(alias);
+  }
 }
 
 std::byte* Staging::pinned(const std::byte* bytes) const {
@@ -60,8 +65,9 @@ Buffer Staging::take_spare(std::size_t size) {
   }
   if (!spare) spare = allocate_pinned(gpu_, capacity);
   std::byte* const bytes = spare.get();
-  return {bytes, [self = shared_from_this(), capacity, spare](std::byte*) mutable {
-            if (self->gpu_->in_forked_child()) return;
+  return {bytes, [weak = weak_from_this(), capacity, spare](std::byte*) mutable {
+            const auto self = weak.lock();
+            if (!self || self->gpu_->in_forked_child()) return;
             const std::lock_guard lock(self->spares_mutex_);
             self->spares_.emplace(capacity, std::move(spare));
           }};

@@ -40,6 +40,7 @@ constexpr int kCapabilityMinor = 76;
   X(cuDeviceCanAccessPeer, (int*, int, int))                                              \
   X(cuDevicePrimaryCtxRetain, (Context*, int))                                            \
   X(cuDevicePrimaryCtxRelease_v2, (int))                                                  \
+  X(cuCtxGetCurrent, (Context*))                                                          \
   X(cuCtxPushCurrent_v2, (Context))                                                       \
   X(cuCtxPopCurrent_v2, (Context*))                                                       \
   X(cuMemAlloc_v2, (Pointer*, std::size_t))                                               \

@@ -2,8 +2,10 @@
 
 #include <poll.h>
 
+#include <atomic>
 #include <cstddef>
 #include <functional>
+#include <memory>
 
 #include "os/deadline.h"
 
@@ -18,6 +20,18 @@ class ForkGuard {
  private:
   unsigned generation_;
 };
+
+// Returns the process's one object of a type. It is never destroyed, and a forked child gets a new
+// one.
+template <typename Thing>
+Thing& per_process() {
+  using Guarded = std::pair<ForkGuard, Thing>;
+  static std::atomic<Guarded*> shared{new Guarded};
+  Guarded* current = shared;
+  if (!current->first.in_child()) return current->second;
+  auto fresh = std::make_unique<Guarded>();
+  return (shared.compare_exchange_strong(current, fresh.get()) ? fresh.release() : current)->second;
+}
 
 // An owned file descriptor, which a forked child closes at once.
 //

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -63,6 +64,13 @@ Region::Region(const Fd& fd, std::size_t size, bool populate) : size_(size) {
 Region::~Region() { ::munmap(data_, size_); }
 
 std::shared_ptr<Region> Region::create(std::size_t size, Reservation when) {
+  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) {
+    throw Error(Fault::kOther,
+                "cannot create a pool of " + bytes_text(size) +
+                    ": it counts as a file, and files " + "are limited to " +
+                    bytes_text(limit.rlim_cur),
+                "Raise the limit with `ulimit -f`, or lower pool_bytes or SHM_TENSOR_POOL_BYTES");
+  }
   Fd fd = Fd::open("create shared memory",
                    [] { return ::memfd_create("shm_tensor", MFD_CLOEXEC | MFD_ALLOW_SEALING); });
   const bool at_once = when == Reservation::kAtOnce;

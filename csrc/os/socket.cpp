@@ -139,6 +139,21 @@ std::size_t Socket::read_available(void* data, std::size_t size) const {
   return transferred(::recv(fd(), data, size, 0));
 }
 
+std::pair<Fd, Fd> Socket::pair() {
+  int ends[2];
+  Fd one = Fd::open("create a socket", [&] {
+    return ::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0 ? ends[0] : -1;
+  });
+  return {std::move(one), Fd::adopt([&] { return ends[1]; })};
+}
+
+void Socket::hang_up() const { ::shutdown(fd(), SHUT_WR); }
+
+bool Socket::peer_hung_up() const {
+  pollfd watched{fd(), POLLRDHUP, 0};
+  return poll_for(&watched, 1, {});
+}
+
 void Socket::send_fd(const Fd& fd, const Deadline& deadline) const {
   FdMessage message;
   message.rights()->cmsg_len = sizeof message.control;

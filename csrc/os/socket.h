@@ -25,6 +25,9 @@ class Socket {
   // Connects. Throws kUnavailable if nobody listens at the address.
   static Socket dial(const Address& address, const Deadline& deadline);
 
+  // Returns two connected Unix sockets.
+  static std::pair<Fd, Fd> pair();
+
   void write(const void* data, std::size_t size, const Deadline& deadline) const;
   void read(void* data, std::size_t size, const Deadline& deadline) const;
   // Reads what has arrived, without blocking. Returns the number of bytes.
@@ -35,6 +38,9 @@ class Socket {
 
   // Whether the other end of a Unix socket runs as another user. Always false for TCP.
   bool peer_is_other_user() const;
+  // Tells the other end that we will write no more, as closing does. We can still hear from it.
+  void hang_up() const;
+  bool peer_hung_up() const;
   int fd() const { return fd_.get(); }
 
  private:

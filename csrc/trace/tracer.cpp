@@ -1,7 +1,6 @@
 #include "trace/tracer.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cstdio>
 #include <map>
 
@@ -44,14 +43,6 @@ std::map<std::int64_t, std::string> by_rank(
 }
 
 }  // namespace
-
-Tracer& Tracer::get() {
-  static std::atomic<Tracer*> shared{new Tracer};
-  Tracer* current = shared;
-  if (!current->fork_guard_.in_child()) return *current;
-  auto fresh = std::make_unique<Tracer>();
-  return shared.compare_exchange_strong(current, fresh.get()) ? *fresh.release() : *current;
-}
 
 void Tracer::add(std::shared_ptr<ChannelTrace> channel) {
   const Lock lock(mutex_);

@@ -28,8 +28,7 @@ class Tracer {
     std::string header;       // JSON members that describe this process.
   };
 
-  // Returns the process's tracer. It is never destroyed, and a forked child gets a new one.
-  static Tracer& get();
+  static Tracer& get() { return per_process<Tracer>(); }
 
   void add(std::shared_ptr<ChannelTrace> channel);
   // Sets where to write, and starts the thread. Nothing is written before this.
@@ -55,7 +54,6 @@ class Tracer {
   void write(Lock& lock, Reason reason, TraceFolder& folder);
   std::string fetch_stack(Lock& lock);
 
-  ForkGuard fork_guard_;
   std::mutex mutex_;  // Never held while a channel's is taken.
   std::condition_variable changed_;
   std::vector<std::shared_ptr<ChannelTrace>> channels_;

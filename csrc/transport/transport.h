@@ -7,6 +7,7 @@
 
 #include "os/deadline.h"
 #include "os/region.h"
+#include "os/socket.h"
 #include "os/wakeup.h"
 #include "wire/frame.h"
 
@@ -64,6 +65,11 @@ class Transport {
 
   // Whether our outbox is the peer's inbox, so that a payload of any size moves in no time.
   virtual bool shares_memory() const { return false; }
+  // Whether no other process can hold a tensor in the inbox, so that we may free its pages.
+  virtual bool owns_inbox() const { return true; }
+  // Returns a socket to the peer that outlives the transport, if shares_memory(). Each rank hangs
+  // up once it has nothing of the other's GPU open, and so does its death.
+  virtual std::shared_ptr<Socket> lifeline() const { return nullptr; }
   // Whether a waiter should spin. False if frames come by other threads, which need the core.
   virtual bool worth_spinning() const { return true; }
   // Whether the peer last ran on the core that we are on, where spinning would only delay it.

@@ -51,17 +51,11 @@ struct DeviceAnswer {
   void validate() const {}
 };
 
-// One of the two steps of closing. See device/device_closing.cpp.
+// Says that no more tickets will be sent or used. The peer acknowledges it.
 struct CloseNotice {
-  enum class Step : std::uint8_t {
-    kLeaving,        // No more tickets will be sent or used. The peer acknowledges it.
-    kImportsClosed,  // The peer may free its exports, and must close its own imports.
-  };
-  Step step = Step::kLeaving;
+  std::uint8_t unused = 0;
 
-  void validate() const {
-    if (step > Step::kImportsClosed) throw_malformed("an impossible farewell");
-  }
+  void validate() const {}
 };
 
 // Where a tensor lies in the sender's device pool, and which slot's events guard it.

@@ -5,12 +5,14 @@
 #include <string>
 #include <vector>
 
+#include "wire/label.h"
+
 namespace shm_tensor {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "records cross the wire as they are");
 
 // The version of everything in wire/, of the shared ring's layout and of the rendezvous keys.
-constexpr std::uint32_t kProtocolVersion = 3;
+constexpr std::uint32_t kProtocolVersion = 4;
 
 constexpr std::size_t kAlignment = 64;
 constexpr std::size_t kMaxDims = 64;
@@ -23,6 +25,8 @@ constexpr std::size_t kStagingBytes = 4 << 20;
 // The tag of a control message that must be handled even if no caller is waiting. Users' tags are
 // never negative.
 constexpr std::int64_t kUrgentTag = -1;
+// The tag of a wait for the handshake itself. No message has it.
+constexpr std::int64_t kConnectTag = INT64_MIN;
 
 struct Extent {
   std::uint64_t offset = 0;
@@ -66,7 +70,7 @@ enum class FrameKind : std::uint8_t {
   kData,         // The next part of the current message.
   kAbort,        // The current message is withdrawn.
   kRelease,      // The block or piece at `data.offset` is the sender's again.
-  kBacklogFull,  // The receiver holds back pieces; `count` is its limit in bytes.
+  kBacklogFull,  // The receiver holds back pieces; `count` is its limit, or kOutOfMemory.
   kClose,        // `count` frames were read, and no more will be.
   kWaiting,      // A caller is blocked on `tag`, and wants message `count` + 1 in pieces.
   kProbe,        // Only in the handshake.
@@ -78,6 +82,7 @@ enum class FrameKind : std::uint8_t {
 // How many kInline messages may be in transit or waiting for a receive. They take no pool space, so
 // they need flow control of their own.
 constexpr std::uint64_t kInlineCredits = 256;
+constexpr std::uint64_t kOutOfMemory = UINT64_MAX;
 
 // The unit that a transport carries. Which fields count depends on `kind`.
 struct Frame {
@@ -88,7 +93,8 @@ struct Frame {
   Placement placement{};
   std::uint8_t dtype = 0;
   std::uint8_t item_bytes = 0;
-  std::uint32_t dim_count = 0;
+  std::uint8_t dim_count = 0;
+  Step step;
   std::int64_t tag = 0;
   Extent data;
   std::uint64_t checksum = 0;  // Of the message up to the end of `data`.

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <string>
 
@@ -69,10 +71,37 @@ class Label {
   std::uint64_t bits_ = 0;
 };
 
+// The kind and length of the schedule's step that a message belongs to, if that is known. A receive
+// refuses a message of another step: it would meet the wrong microbatch's labels.
+class Step {
+ public:
+  Step() = default;
+  Step(std::int64_t microbatches, bool is_forward_only) {
+    const std::int64_t bits = 2 * microbatches + (is_forward_only ? 1 : 0);
+    std::memcpy(bytes_.data(), &bits, bytes_.size());
+  }
+
+  bool is_forward_only() const { return bits() % 2 != 0; }
+  bool conflicts_with(const Step& other) const {
+    return bits() != 0 && other.bits() != 0 && bits() != other.bits();
+  }
+  // For example "3 microbatches in a forward-only step".
+  std::string text() const {
+    return std::to_string(bits() / 2) + " microbatches in a " +
+           (is_forward_only() ? "forward-only step" : "training step");
+  }
+
+ private:
+  unsigned bits() const { return bytes_[0] | bytes_[1] << 8 | bytes_[2] << 16; }
+
+  std::array<std::uint8_t, 3> bytes_{};  // All the room that a frame's first cache line has left.
+};
+
 // An operation's tag and label, by which records and errors name it.
 struct Subject {
   std::int64_t tag = 0;
   Label label;
+  Step step;
 
   // For example "tag 6 (stage 2, forward microbatch 3)".
   std::string text() const {

@@ -11,8 +11,7 @@ if TYPE_CHECKING:
     from . import megatron, pipeline
     from ._checks.launch import init_distributed
     from ._native.dumps import dump
-    from ._native.work import Work
-    from .channel import Channel, channels, connect
+    from .channel import Channel, Work, channels, connect
 
 __all__ = [
     "Channel",
@@ -32,7 +31,7 @@ __all__ = [
 # Loaded on first use, so that the checks work without the compiled module.
 _LAZY_NAMES = {
     "Channel": ".channel",
-    "Work": "._native.work",
+    "Work": ".channel",
     "channels": ".channel",
     "connect": ".channel",
     "dump": "._native.dumps",

@@ -1,30 +1,41 @@
 """Tagged tensors to and from one other rank."""
 
-import atexit
-import contextlib
+import json
 import operator
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import TracebackType
-from typing import Any
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import torch
 import torch.distributed as dist
 
-from ._connect.early_endpoint import EarlyEndpoint
+from ._connect.connector import Connector
+from ._connect.endings import close_at_exit, report_lost_sends
 from ._connect.options import Options
 from ._connect.peers import Peers
-from ._connect.pending import PendingEnd
-from ._connect.records import Record, parse_records
 from ._native.extension import _C, uninterrupted
-from ._native.work import WithdrawableWork, Work
 from ._settings import set_up_logging
 from .errors import ShmTensorError
 
-_open_ends: "weakref.WeakSet[PendingEnd]" = weakref.WeakSet()
+Record = dict[str, Any]
+_Result_co = TypeVar("_Result_co", covariant=True)
+_COLUMNS = json.loads(_C.RECORD_COLUMNS)
+_TIMES = ("started", "wait_began", "finished")
+
 _channels: "weakref.WeakKeyDictionary[Channel, None]" = weakref.WeakKeyDictionary()
+
+
+@runtime_checkable
+class Work(Protocol[_Result_co]):
+    """A transfer that goes on whether or not anybody waits for it."""
+
+    def wait(self, timeout: float | timedelta | None = None) -> _Result_co:
+        """Returns the received tensor, or None for a send. After a Timeout it is still pending."""
+
+    def is_completed(self) -> bool:
+        """Whether wait() would end at once. A failed send, or receive into `out`, raises."""
 
 
 class TransportInfo(str):
@@ -46,36 +57,29 @@ class Channel:
 
     def __init__(self, store: dist.Store, options: Options) -> None:
         set_up_logging()
-        self._timeout = options.timeout
-        self._pending = PendingEnd(store, options)
-        self._use(EarlyEndpoint(self._pending))
-        _open_ends.add(self._pending)
+        self._connector = Connector(store, options)
+        self._end = self._connector.endpoint
+        self._send, self._isend, self._recv, self._irecv, self._try_recv = self._end.transfers()
+        close_at_exit(self._connector)
         try:
-            self._pending.wait_unless_peer_is_busy()
+            if not options.in_background:
+                self._connector.wait_unless_peer_is_busy()
         except BaseException:
-            self._pending.close(0)
+            self._connector.abort()
             raise
         _channels[self] = None
-        this = weakref.ref(self)
-
-        def go_native(_: object) -> None:
-            with contextlib.suppress(Exception):
-                if (channel := this()) is not None:
-                    channel._use(channel._pending.connection().endpoint)
-
-        self._pending.result.add_done_callback(go_native)
 
     def wait_connected(self, timeout: float | timedelta | None = None) -> None:
         """Waits for the end of the handshake, and raises its error if it failed."""
-        self._pending.connection(timeout)
+        self._connector.wait(timeout)
 
     def send(self, t: torch.Tensor, tag: int = 0) -> None:
         """Sends `t`, which may then be overwritten. After a Timeout it has not been sent."""
-        return uninterrupted[self._send, t, tag, 0]
+        return uninterrupted[self._send, t, tag]
 
     def isend(self, t: torch.Tensor, tag: int = 0) -> Work[None]:
         """Starts a send, without waiting for the peer. Do not write to `t` before wait()."""
-        return uninterrupted[self._end.isend, t, tag, 0]
+        return uninterrupted[self._isend, t, tag]
 
     def recv(
         self,
@@ -85,7 +89,7 @@ class Channel:
         timeout: float | timedelta | None = None,
     ) -> torch.Tensor:
         """Returns the next tensor with this tag, in `out` if that is given."""
-        return uninterrupted[self._recv, tag, out, timeout, 0]
+        return uninterrupted[self._recv, tag, out, timeout]
 
     def irecv(
         self,
@@ -95,15 +99,11 @@ class Channel:
         timeout: float | timedelta | None = None,
     ) -> Work[torch.Tensor]:
         """Starts a receive. `timeout` is for a wait() that is given none."""
-        if timeout is None:
-            return uninterrupted[self._end.irecv, tag, out, 0]
-        work = _WorkWithTimeout(_C.to_seconds(timeout, self._timeout))
-        work._work = uninterrupted[self._end.irecv, tag, out, 0]
-        return work
+        return uninterrupted[self._irecv, tag, out, timeout]
 
     def try_recv(self, tag: int = 0) -> torch.Tensor | None:
         """Returns the next tensor with this tag if all of it is here, and otherwise None."""
-        return uninterrupted[self._try_recv, tag, 0]
+        return uninterrupted[self._try_recv, tag]
 
     def empty(
         self,
@@ -111,21 +111,24 @@ class Channel:
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
     ) -> torch.Tensor:
-        """Returns a tensor in the pool. Sending it needs no copy, but then do not touch it again.
+        """Returns a tensor in the pool. Sending it needs no copy, and leaves it with no elements.
 
         While the pool is full this returns an ordinary tensor, and counts a miss in stats().
         """
         sizes = shape if isinstance(shape, Sequence) else (shape,)
         like = torch.empty(0, dtype=dtype, device=device)
+        self.wait_connected()
         return self._end.empty([operator.index(size) for size in sizes], like)
 
     @property
     def transport(self) -> TransportInfo:
         """The transport's name, "shm", "rdma" or "distributed", with `reasons` and `cuda`."""
-        connection = self._pending.connection()
-        info = TransportInfo(connection.transport)
+        self.wait_connected()
+        connection = self._connector.connection
+        assert connection is not None
+        info = TransportInfo(connection.name)
         info.reasons = dict(connection.reasons)
-        info.cuda = connection.endpoint.cuda_route()
+        info.cuda = self._end.cuda_route()
         return info
 
     def stats(self) -> dict[str, float]:
@@ -134,34 +137,15 @@ class Channel:
 
     def pending(self) -> list[Record]:
         """Returns the unfinished operations, and the messages that nobody has asked for."""
-        return parse_records(self._pending.trace.pending())
+        return _parse_records(self._end.records(True))
 
     def history(self) -> list[Record]:
         """Returns the last 256 operations that have ended, oldest first."""
-        return parse_records(self._pending.trace.history())
+        return _parse_records(self._end.records(False))
 
     def close(self) -> None:
         """Finishes pending sends and frees the channel. Received tensors stay valid."""
-        self._pending.close(self._timeout)
-
-    def _use(self, end: EarlyEndpoint | _C.Endpoint) -> None:
-        # These methods, _isend and _irecv take a label as their last argument. 0 means none.
-        self._end, self._send, self._recv, self._try_recv = end, end.send, end.recv, end.try_recv
-
-    def _isend(self, t: torch.Tensor, tag: int, label: int = 0) -> WithdrawableWork[None]:
-        return uninterrupted[self._end.isend, t, tag, label]
-
-    def _irecv(self, tag: int, out: torch.Tensor | None, label: int) -> Work[torch.Tensor]:
-        return uninterrupted[self._end.irecv, tag, out, label]
-
-    def _irecv_bytes(
-        self, tag: int, out: torch.Tensor, claim: _C.Claim | None = None
-    ) -> WithdrawableWork[torch.Tensor]:
-        """Starts a receive as gloo does: any message that fits is written to the start of `out`."""
-        return self._end.irecv_bytes(tag, out, claim)
-
-    def _abort(self) -> None:
-        self._pending.abort()
+        self._connector.close(self._connector.options.timeout)
 
     def __enter__(self) -> "Channel":
         return self
@@ -172,25 +156,20 @@ class Channel:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
             return self.close()
         # Flush only briefly, and let no error of the close replace the caller's.
-        with contextlib.suppress(ShmTensorError):
-            self._pending.close(0.1 if kind is KeyboardInterrupt else min(self._timeout, 1.0))
+        seconds = 0.1 if kind is KeyboardInterrupt else min(self._connector.options.timeout, 1.0)
+        with report_lost_sends(is_known=isinstance(error, ShmTensorError)):
+            self._connector.close(seconds)
         return None
 
 
-class _WorkWithTimeout:
-    _work: Work[torch.Tensor]
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-
-    def wait(self, timeout: float | timedelta | None = None) -> torch.Tensor:
-        return self._work.wait(self._seconds if timeout is None else timeout)
-
-    def is_completed(self) -> bool:
-        return self._work.is_completed()
+def _parse_records(rows: str) -> list[Record]:
+    records = [dict(zip(_COLUMNS, row, strict=True)) for row in json.loads(rows)]
+    for record in records:
+        record.update({name: record[name] / 1e9 for name in _TIMES if record[name] is not None})
+    return records
 
 
 def resolve_store(store: dist.Store | None, rank: int | None, peer: int) -> tuple[dist.Store, int]:
@@ -268,14 +247,4 @@ def open_peers(
 
 def channels() -> list[Channel]:
     """Returns every open channel of this process, whoever opened it, oldest first."""
-    return [channel for channel in list(_channels) if channel._pending.is_open]
-
-
-@atexit.register
-def _close_open_channels() -> None:
-    for end in list(_open_ends):
-        try:
-            end.close(_C.LAST_CHANCE_SECONDS)
-        except ShmTensorError as error:
-            print(f"shm_tensor: {error}", file=sys.stderr)
-    _C.dump(_C.DumpReason.EXIT)
+    return [channel for channel in list(_channels) if channel._connector.is_open]

@@ -1,5 +1,6 @@
 """A pipeline stage's two neighbours, with tensors by direction and microbatch."""
 
+import contextlib
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Literal
@@ -9,10 +10,8 @@ import torch.distributed as dist
 
 from ._connect.options import whole_number
 from ._connect.peers import Peers
-from ._native.extension import uninterrupted
-from ._native.labels import make_label
-from ._native.work import Work
-from .channel import Channel, open_peers, resolve_store
+from ._native.labels import labelled
+from .channel import Channel, Work, open_peers, resolve_store
 
 __all__ = ["Direction", "Pipeline", "connect"]
 
@@ -44,12 +43,12 @@ class Pipeline:
         return dict(self._peers.channels)
 
     def send(self, direction: Direction, microbatch: int, t: torch.Tensor) -> None:
-        channel, tag, label = self._route(direction, microbatch, sending=True)
-        return uninterrupted[channel._send, t, tag, label]
+        channel, tag = self._route(direction, microbatch, sending=True)
+        return channel.send(t, tag)
 
     def isend(self, direction: Direction, microbatch: int, t: torch.Tensor) -> Work[None]:
-        channel, tag, label = self._route(direction, microbatch, sending=True)
-        return channel._isend(t, tag, label)
+        channel, tag = self._route(direction, microbatch, sending=True)
+        return channel.isend(t, tag)
 
     def recv(
         self,
@@ -59,18 +58,18 @@ class Pipeline:
         out: torch.Tensor | None = None,
         timeout: float | timedelta | None = None,
     ) -> torch.Tensor:
-        channel, tag, label = self._route(direction, microbatch, sending=False)
-        return uninterrupted[channel._recv, tag, out, timeout, label]
+        channel, tag = self._route(direction, microbatch, sending=False)
+        return channel.recv(tag, out=out, timeout=timeout)
 
     def irecv(
         self, direction: Direction, microbatch: int, *, out: torch.Tensor | None = None
     ) -> Work[torch.Tensor]:
-        channel, tag, label = self._route(direction, microbatch, sending=False)
-        return channel._irecv(tag, out, label)
+        channel, tag = self._route(direction, microbatch, sending=False)
+        return channel.irecv(tag, out=out)
 
     def try_recv(self, direction: Direction, microbatch: int) -> torch.Tensor | None:
-        channel, tag, label = self._route(direction, microbatch, sending=False)
-        return uninterrupted[channel._try_recv, tag, label]
+        channel, tag = self._route(direction, microbatch, sending=False)
+        return channel.try_recv(tag)
 
     def close(self) -> None:
         self._peers.close()
@@ -84,22 +83,22 @@ class Pipeline:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is None:
-            self.close()
-        else:
-            for channel in self._peers.channels.values():
-                channel.__exit__(kind, error, traceback)
+        with contextlib.ExitStack() as stack:  # Closes them all, even if one raises.
+            for channel in self._peers.retire():
+                stack.callback(channel.__exit__, kind, error, traceback)
 
     def _route(
         self, direction: Direction, microbatch: int, *, sending: bool
-    ) -> tuple[Channel, int, int]:
-        """Returns the channel, the tag and the label of a transfer."""
+    ) -> tuple[Channel, int]:
+        """Returns the channel and the tag of a transfer."""
         channel = self._channel(direction, sending=sending)
         microbatch = whole_number("microbatch", microbatch, 0, 2**62 - 1)
         is_forward = direction == "forward"
-        label = make_label(is_forward=is_forward, stage=self._stage, microbatch=microbatch)
         # Each direction has its own tags, because with two stages both use one channel.
-        return channel, 2 * microbatch + (not is_forward), label
+        tag = 2 * microbatch + (not is_forward)
+        return channel, labelled(
+            tag, is_forward=is_forward, stage=self._stage, microbatch=microbatch
+        )
 
     def _channel(self, direction: Direction, *, sending: bool) -> Channel:
         if direction not in _OPPOSITE:

@@ -1,5 +1,6 @@
 """The channel's contract, for every transport and device."""
 
+import ctypes
 import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -296,8 +297,9 @@ def test_verify_on_one_rank_catches_a_write_to_a_tensor_that_was_handed_over():
         with rank.connect(verify=rank.number == 1) as channel:
             if rank.number == 0:
                 tensor = channel.empty(100).zero_()
+                address = tensor.data_ptr()
                 channel.send(tensor)
-                tensor[50] = 1
+                ctypes.memset(address + 50, 1, 1)
                 channel.send(torch.ones(1))
             rank.meet()
             if rank.number == 1:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import shm_tensor
+from shm_tensor._connect import gloo_relay
 from shm_tensor._native.extension import _C
 from support.ranks import run_ranks
 
@@ -141,3 +142,32 @@ def test_another_user_gets_no_shared_memory_and_both_ranks_fall_back_alike():
     first, second = run_ranks(body)
     assert first == second
     assert first[0] == "distributed" and "another user" in first[1]["shm"]
+
+
+@pytest.mark.parametrize("transport", ["shm", "distributed"])
+def test_connecting_again_leaves_nothing_more_in_the_store(transport):
+    def body(rank):
+        store, counts = join_tcp_store(rank), []
+        for turn in range(3):
+            options = {"transport": transport, "pool_bytes": 4096}
+            shm_tensor.connect(rank.peer, store=store, rank=rank.number, **options).close()
+            rank.meet(f"closed {turn}")
+            counts.append(store.num_keys())
+            rank.meet(f"counted {turn}")
+        return len(set(counts))
+
+    assert run_ranks(body) == [1, 1]
+
+
+def test_the_fallback_refuses_a_gloo_peer_that_lacks_the_secret():
+    def body(rank):
+        if rank.number == 1:
+            wrap = gloo_relay._as_tensor
+            gloo_relay._as_tensor = lambda data: wrap(bytearray(len(data)) if any(data) else data)
+        try:
+            rank.connect(transport="distributed")
+        except shm_tensor.ShmTensorError as error:
+            return str(error)
+        return "connected"
+
+    assert "not from the peer" in run_ranks(body)[0]

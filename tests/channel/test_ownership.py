@@ -1,5 +1,6 @@
 """Whose a tensor's memory is, across forks, moves, dropped Works and closes."""
 
+import contextlib
 import gc
 import os
 import threading
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 import shm_tensor
-from support.ranks import both_ends, eventually, memory_mib, run_ranks
+from support.ranks import both_ends, die, eventually, memory_mib, run_ranks
 from support.tensors import MIB, assert_identical, noise
 
 
@@ -69,6 +70,53 @@ def test_a_forked_childs_tensor_outlives_the_parents_channel(in_one_process):
         assert reads()
 
     in_one_process(body)
+
+
+@pytest.mark.parametrize("call", ["send", "isend"])
+def test_a_tensor_from_the_pool_is_handed_over_and_cannot_be_sent_again(in_one_process, call):
+    def body(sender, receiver):
+        getattr(sender, call)(tensor := sender.empty(1000).fill_(1))
+        assert tensor.numel() == 0 and sender.stats()["copies"] == 0
+        tensor.fill_(2)
+        with pytest.raises(TypeError, match="handed over"):
+            sender.send(tensor)
+        assert_identical(receiver.recv(), torch.ones(1000))
+
+    in_one_process(body)
+
+
+ALIASES = {
+    "view": lambda t: t[:500],
+    "numpy": lambda t: torch.from_numpy(t.numpy()),
+    "dlpack": torch.from_dlpack,
+    "detached": lambda t: t.detach(),
+}
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+def test_a_tensor_from_the_pool_that_has_an_alias_is_copied(in_one_process, alias):
+    def body(sender, receiver):
+        tensor = sender.empty(1000).fill_(1)
+        other = ALIASES[alias](tensor)
+        sender.send(tensor)
+        got = receiver.recv()
+        other.fill_(2)
+        assert got.max() == 1 and got.fill_(3).any() and tensor[0] == 2
+
+    in_one_process(body)
+
+
+def test_a_tensor_from_the_pool_is_kept_if_its_send_times_out():
+    def body(_):
+        sender, receiver = both_ends(backlog_bytes=0, timeout=1)
+        sender.isend(torch.ones(4 * MIB))
+        with pytest.raises(shm_tensor.Timeout):
+            sender.send(tensor := sender.empty(1000).fill_(5))
+        receiver.recv()
+        sender.send(tensor)
+        assert receiver.recv().tolist() == [5] * 1000
+
+    run_ranks(body, 1)
 
 
 MOVES = {
@@ -190,7 +238,8 @@ def test_a_close_in_mid_message_frees_the_pool(transport):
             time.sleep(0.002 * attempt)
             receiver.close()
             sending.join()
-            sender.close()
+            with contextlib.suppress(shm_tensor.PeerLost):
+                sender.close()
             del sender, receiver, sending
             assert eventually(lambda: pools() == 0)
 
@@ -207,6 +256,22 @@ def test_a_small_tensor_that_is_kept_does_not_keep_the_pool(in_one_process):
         assert eventually(lambda: memory_mib("RssShmem") < 4) and kept == 7
 
     in_one_process(body, pool_bytes=64 * MIB)
+
+
+def test_a_tensor_that_is_kept_does_not_keep_a_killed_peers_pool():
+    def body(rank):
+        channel = rank.connect(pool_bytes=64 * MIB)
+        if rank.number == 1:
+            channel.send(noise(10_000))
+            die()
+        kept = channel.recv()
+        with pytest.raises(shm_tensor.PeerLost):
+            channel.recv()
+        channel.close()
+        assert memory_mib("RssShmem") < 4
+        assert_identical(kept, noise(10_000))
+
+    run_ranks(body, may_die=[1])
 
 
 def test_a_timeout_behind_a_full_backlog_names_the_backlog(in_one_process):

@@ -2,7 +2,6 @@
 
 import random
 import signal
-import sys
 import threading
 import time
 
@@ -11,9 +10,6 @@ import torch
 
 from support.ranks import both_ends, eventually, run_ranks
 
-pytestmark = pytest.mark.skipif(
-    sys.version_info < (3, 11), reason="this Python runs handlers before it stores a call's result"
-)
 ROUNDS = 400
 SIZES = [1, 1, 5_000, 100_000, 400_000]  # The last two do not fit the pool.
 
@@ -123,7 +119,8 @@ def test_an_interrupted_send_has_not_been_sent(exchange, call):
     assert exchange(sender, receiver, pool_bytes=1 << 19, backlog_bytes=0)[0] > ROUNDS / 10
 
 
-def test_a_signal_is_not_lost_when_the_call_completes_first():
+@pytest.mark.parametrize("call", ["plain", "with *args"])
+def test_a_signal_is_not_lost_when_the_call_completes_first(call):
     def body(_):
         sender, receiver = both_ends()
         signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -132,9 +129,24 @@ def test_a_signal_is_not_lost_when_the_call_completes_first():
             got = None
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, 0.02)
-                got = receiver.recv()
+                got = receiver.recv() if call == "plain" else receiver.recv(*[0])
                 eventually(lambda: False)
             assert (receiver.recv(timeout=5) if got is None else got) == index
         return receiver.try_recv()
 
     assert run_ranks(body, 1) == [None]
+
+
+def test_a_signal_that_comes_during_the_copy_is_raised_after_the_result_is_stored():
+    def body(_):
+        sender, receiver = both_ends(pool_bytes=128 << 20)
+        tensor, out, got = torch.ones(16 << 20), torch.empty(16 << 20), None
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        sender.send(tensor)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.002)
+            got = receiver.recv(out=out)  # Such a call looks for signals as it returns.
+            eventually(lambda: False)
+        return (got is out) != (receiver.try_recv() is not None)
+
+    assert run_ranks(body, 1) == [True]

@@ -35,7 +35,7 @@ int create_event(Call& call, void* result, unsigned flags) {
 int destroy_event(Call& call, void* handle) {
   const Event* const event = &event_of(call, handle);
   if (call.is_strict && event->shared && !event->shared->is_imported) {
-    call.require((*event->shared)->importers == 0, "another process still uses the event");
+    call.require(!event->shared->is_open_elsewhere(), "another process still uses the event");
   }
   delete event;
   return kSuccess;

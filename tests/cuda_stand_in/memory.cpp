@@ -30,6 +30,7 @@ int add(Allocation made, void* result) {
   std::byte* const address = made.address;
   if (result != nullptr) std::memcpy(result, static_cast<const void*>(&address), sizeof address);
   ++made.context->process->allocations;
+  if (made.kind == Allocation::kDevice) made.context->process->device_bytes += made.size;
   allocations().emplace(address, std::make_shared<Allocation>(std::move(made)));
   return kSuccess;
 }
@@ -94,10 +95,11 @@ int release(Call& call, const void* address, Allocation::Kind kind) {
     call.require(kind == Allocation::kDevice || gone.use_count() == 1,
                  "queued work still uses the memory");
     const bool is_exported = kind == Allocation::kDevice && gone->shared;
-    call.require(!is_exported || (*gone->shared)->importers == 0, "another process has it open");
+    call.require(!is_exported || !gone->shared->is_open_elsewhere(), "another process has it open");
   }
   call.await_context();
   --gone->context->process->allocations;
+  if (kind == Allocation::kDevice) gone->context->process->device_bytes -= gone->size;
   if (kind != Allocation::kRegistered) ::munmap(gone->bytes, gone->size);
   if (gone->address != gone->bytes) ::munmap(gone->address, gone->size);
   if (gone->fd >= 0) ::close(gone->fd);

@@ -45,9 +45,9 @@ MUTANTS = {
     "close: the imported pool": (
         "device/device_closing.cpp", "if (peers_) peers_->close_imports();", ""),
     "close: confirm only when done": (
-        "device/device_closing.cpp", "imports.all_are_gone()", "true"),
+        "device/device_closing.cpp", "imports_.all_are_gone()", "true"),
     "close: keep what is unconfirmed": (
-        "device/device_closing.cpp", "if (!peer_may_import()) {", "{"),
+        "device/device_closing.cpp", "!lifeline_->peer_hung_up()", "false"),
     "close: let copies end before their import": (
         "device/peer_pool.cpp", "return all_reached(*read);", "return read != nullptr;"),
     "close: allocate nothing afterwards": (
@@ -55,17 +55,17 @@ MUTANTS = {
     "close: free a dead peer's waiters": (
         "device/peer_pool.cpp", "if (imports_) release_waiters(*gpu_, imports_->written);", ""),
     "irecv: wait for earlier work": (
-        "binding/side_copy.h", "copy.posted_->make_wait(side);", ""),
+        "endpoint/side_copy.h", "copy.origin_.posted->make_wait(side);", ""),
     "irecv: wait for the last copy with its tag": (
-        "binding/side_copy.h", "previous->make_wait(*copy.target_.gpu, side);", ""),
+        "endpoint/side_copy.h", "previous->make_wait(*copy.target_.gpu, side);", ""),
     "irecv: wait for the copy": (
-        "binding/side_copy.h", "finished_->make_wait(target_.current_stream());", ""),
+        "endpoint/side_copy.h", "finished_->make_wait(target_.current_stream());", ""),
     "irecv: wait for a dropped one's copy": (
-        "binding/side_copy.h", "finished_->make_wait(origin_);", ""),
+        "endpoint/side_copy.h", "finished_->make_wait(origin_.stream);", ""),
     "irecv: queue no wait in the background": (
-        "binding/side_copy.h", "(!slot || link->is_written(*slot))", "true"),
-    "binding: wait for the starting stream": ("binding/devices.h", "event.block(current);", ""),
-    "binding: keep a sent tensor's memory": ("binding/endpoint.h", "record_use(tensor);", ""),
+        "endpoint/side_copy.h", "(!slot || link->is_written(*slot))", "true"),
+    "endpoint: wait for the starting stream": ("endpoint/devices.cpp", "event.block(current);", ""),
+    "endpoint: keep a sent tensor's memory": ("endpoint/sending.cpp", "record_use(tensor);", ""),
 }  # fmt: skip
 
 
@@ -85,7 +85,7 @@ def native_tests_pass():
     return run("native/native_tests", "--test-suite=device", "--abort-after=1").returncode == 0
 
 
-def binding_tests_pass():
+def endpoint_tests_pass():
     install = ["install", "--no-build-isolation", "--no-deps", "--upgrade", "--target", "site"]
     unoptimised = ["-C", "build-dir=cmake", "-C", "cmake.build-type=None"]
     build(sys.executable, "-m", "pip", *install, *unoptimised, ".")
@@ -95,7 +95,7 @@ def binding_tests_pass():
 
 
 def check_for(file):
-    return binding_tests_pass if file.startswith("binding") else native_tests_pass
+    return endpoint_tests_pass if file.startswith("endpoint") else native_tests_pass
 
 
 def main():

@@ -72,6 +72,7 @@ struct Process {
   std::map<std::string, Failure> failures;  // By the call's name. "*" is a sticky error.
   std::map<std::string, int> calls;
   int allocations = 0;  // Of device and pinned memory, imports included.
+  std::size_t device_bytes = 0;
   std::array<std::unique_ptr<Context>, kGpus> contexts;
 
   Context& context(int ordinal);

@@ -106,7 +106,9 @@ cudaError_t cudaDeviceSynchronize() {
 // Memory
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-  *free = *total = kGpuBytes;
+  const Lock lock = lock_all();
+  *total = kGpuBytes;
+  *free = kGpuBytes - current_process().device_bytes;
   return cudaSuccess;
 }
 

@@ -96,11 +96,17 @@ Shared::Shared(const Handle& exported)
       is_imported(true),
       table_(&table_of(handle.pid, handle.table_fd)),
       state_(&table_->states[handle.index]) {
+  state_->importer_pid = ::getpid();
   ++state_->importers;
 }
 
 Shared::~Shared() {
   if (is_imported) --state_->importers;
+}
+
+bool Shared::is_open_elsewhere() const {
+  const std::string program = "/proc/" + std::to_string(state_->importer_pid) + "/exe";
+  return state_->importers > 0 && ::access(program.c_str(), F_OK) == 0;
 }
 
 void Shared::record(Stream& stream) const {

@@ -14,6 +14,7 @@ struct SharedState {
   std::atomic<std::uint64_t> reached;
   std::atomic<std::uint64_t> wanted;
   std::atomic<int> importers;
+  std::atomic<int> importer_pid;
 };
 
 // Fills the start of CUDA's 64 bytes.
@@ -40,6 +41,8 @@ class Shared {
   static bool can_import(const Handle& exported, const Process& importer);
 
   SharedState* operator->() const { return state_; }
+  // Whether a process that is still alive has imported it.
+  bool is_open_elsewhere() const;
   void record(Stream& stream) const;
   // Has the recording process run its queue up to that record. True if it has got there.
   bool try_to_reach(std::uint64_t number) const;

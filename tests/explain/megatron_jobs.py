@@ -54,7 +54,14 @@ def hang(rank, work):
 
 def one_stage_evaluates(rank):
     model = make_model(rank)
-    hang(rank, lambda: step(model, forward_only=rank.number == 1))
+    try:
+        step(model, forward_only=rank.number == 1)
+    except shm_tensor.ShmTensorError:
+        for channel in shm_tensor.channels():
+            channel.close()
+        shm_tensor.dump()
+        return rank.meet()
+    raise AssertionError("the step ended")
 
 
 def one_chunk_is_stuck(rank):

@@ -18,11 +18,10 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_a_stage_that_evaluates_while_the_other_trains_makes_a_cycle(folder):
+def test_a_stage_that_evaluates_while_the_other_trains_is_named(folder):
     report = explain(folder / "one_stage_evaluates")
-    assert causes(report)[0][0] == "cycle", report["text"]
-    assert "for backward microbatch 0 from stage 1 (rank 1)" in report["text"]
-    assert "for forward microbatch 2 from stage 0 (rank 0)" in report["text"]
+    assert not report["ok"]
+    assert "the stages disagree on the number of microbatches" in report["text"], report["text"]
 
 
 def test_a_stuck_chunk_of_the_interleaved_schedule_is_named(folder):

@@ -49,7 +49,8 @@ def steps(is_quick):
     install += ["--upgrade", "--target", str(SITE), "-C", "build-dir=build/gpu/cmake", "."]
     bench = ["-m", "shm_tensor", "bench", "--device", "cuda"]
     bench += ["--quick", "--sizes", "4KiB,1MiB"] if is_quick else []
-    conformance = "tests/channel/test_conformance.py", "tests/process_group/test_basics.py"
+    conformance = ["tests/channel/test_conformance.py", "tests/training/test_megatron_steps.py"]
+    conformance += [f"tests/process_group/test_{name}.py" for name in ("basics", "without_python")]
     return [
         Step("GPUs", 60, ["-c", DESCRIBE_GPUS], is_vital=True),
         Step("build", 240, install, is_vital=True),
@@ -86,7 +87,8 @@ def execute(command, seconds, environment):
 
 
 def forbidden_skips(results):
-    reasons = {skip.get("message") for skip in ElementTree.parse(results).iter("skipped")}
+    skips = ElementTree.parse(results).iter("skipped")
+    reasons = {skip.get("message") for skip in skips if skip.get("type") != "pytest.xfail"}
     return sorted(reasons - {ALLOWED_SKIP})
 
 

@@ -282,7 +282,14 @@ def test_no_wait_on_a_stuck_gpu_outlasts_its_timeout(route):
     run_ranks(body, transport=route, seconds=45)
 
 
-@pytest.mark.parametrize("queues", ["8", "1"])
+STAYS_STUCK = pytest.mark.xfail(
+    raises=TimeoutError,
+    strict=ON_STAND_IN,
+    reason="with one queue, what would free the stream is queued behind its wait",
+)
+
+
+@pytest.mark.parametrize("queues", ["8", pytest.param("1", marks=STAYS_STUCK)])
 def test_a_peer_is_killed_under_a_waiting_stream(queues, monkeypatch):
     monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", queues)
     gate = Gate()
@@ -300,7 +307,9 @@ def test_a_peer_is_killed_under_a_waiting_stream(queues, monkeypatch):
         rank.tell("queued")
         with pytest.raises(shm_tensor.PeerLost):
             channel.recv()
-        # With one queue, what would free the stream is queued behind its wait.
-        assert queues == "1" or eventually(torch.cuda.current_stream().query)
+        return eventually(torch.cuda.current_stream().query)
 
-    assert run_ranks(body, may_die=[0], seconds=45) == [KILLED, None]
+    killed, is_free = run_ranks(body, may_die=[0], seconds=45)
+    assert killed == KILLED
+    if not is_free:
+        raise TimeoutError("the stream still waits for the dead peer")

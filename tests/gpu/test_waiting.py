@@ -1,7 +1,10 @@
 """A GPU that is late holds up only the receive that needs it, and only for the time allowed."""
 
+from datetime import timedelta
+
 import pytest
 import torch
+import torch.distributed as dist
 
 import shm_tensor
 from support.gpu import Gate, full, needs_gpu, shake_hands, values
@@ -109,19 +112,50 @@ def test_polls_and_short_waits_do_not_wait_for_the_senders_gpu(verify, device):
     run_ranks(body, seconds=45)
 
 
-def test_a_blocking_receive_that_gives_up_on_the_gpu_says_that_the_tensor_is_lost():
+@pytest.mark.parametrize("way", ["channel", "backend"])
+@pytest.mark.parametrize(("verify", "device"), [(False, "cpu"), (True, "cpu"), (True, "cuda")])
+def test_a_receive_that_gives_up_on_the_gpu_keeps_the_message(way, verify, device, monkeypatch):
+    monkeypatch.setenv("SHM_TENSOR_VERIFY", str(int(verify)))
     gate = Gate()
 
     def body(rank):
-        with rank.connect(timeout=4) as channel:
-            shake_hands(channel)
-            if rank.number == 0:
-                gate.hold_current_stream()
-                channel.send(full(7))
+        rank.init_process_group("shm_tensor")
+        (dist.recv if rank.number else dist.send)(torch.ones(1), rank.peer)
+        (channel,) = shm_tensor.channels()
+        shake_hands(channel)
+        if rank.number == 0:
+            gate.hold_current_stream()
+            for value in (7, 8):
+                channel.send(full(value))
+            return rank.meet("sent"), rank.meet()
+        abandoned = torch.zeros(1000, device=device)
+        rank.meet("sent")
+        with pytest.raises(shm_tensor.Timeout, match="waiting for a GPU"):
+            if way == "channel":
+                channel.recv(out=abandoned, timeout=0.1)
             else:
-                with pytest.raises(shm_tensor.Timeout, match="The tensor is lost"):
-                    channel.recv(out=torch.zeros(1000))
-                gate.open()
-            rank.meet()
+                dist.irecv(abandoned, 0).wait(timedelta(seconds=0.1))
+        gate.open()
+        assert values(channel.recv(out=full(0))) == [7] and values(channel.recv()) == [8]
+        torch.cuda.synchronize()
+        assert values(abandoned) == [0]
+        return rank.meet()
+
+    run_ranks(body, seconds=45)
+
+
+def test_a_receive_that_is_posted_before_the_handshake_needs_no_wait():
+    def body(rank):
+        rank.init_process_group("shm_tensor")
+        out = full(rank.number * 7)
+        work = None if rank.number else dist.irecv(out, 1)
+        rank.meet("posted")
+        if rank.number:
+            dist.send(out, 0)
+        else:
+            assert eventually(lambda: shm_tensor.channels()[0].stats()["copies"] > 0)
+            torch.cuda.synchronize()
+            assert values(out) == [7] and work.wait()
+        rank.meet()
 
     run_ranks(body, seconds=45)

@@ -23,6 +23,7 @@ add_executable(native_tests
   test_allocator.cpp
   test_checksum.cpp
   test_conformance.cpp
+  test_connecting.cpp
   test_device.cpp
   test_device_closing.cpp
   test_eager.cpp
@@ -44,9 +45,10 @@ if(SHM_TENSOR_RDMA STREQUAL "ON")
 endif()
 
 if(NOT SANITIZE)
-  set(guest_programs ../rdma/cut_link.cpp ../../benchmarks/rdma_stream.cpp)
+  set(programs ../rdma/cut_link.cpp ../../benchmarks/rdma_stream.cpp
+    ../../benchmarks/copy_strategies.cpp)
 endif()
-foreach(source IN LISTS guest_programs)
+foreach(source IN LISTS programs)
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_include_directories(${name} PRIVATE .)

@@ -23,7 +23,7 @@ void receive_frames(std::uint8_t mode, const std::uint8_t* data, std::size_t siz
     data += sizeof frame;
   }
   const End end(std::make_unique<ScriptedPeer>(std::move(script)),
-                {0, 1, (mode & 1) != 0 ? 0 : kMiB, (mode & 2) != 0});
+                {0, 1, (mode & 1) != 0 ? 0 : kMiB}, (mode & 2) != 0);
   Bytes out(128);
   std::vector<std::shared_ptr<Receive>> held;
   for (int i = 0; i < 8; ++i) {

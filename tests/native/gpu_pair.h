@@ -6,6 +6,7 @@
 #include "cuda_stand_in/driver.h"
 #include "cuda_stand_in/memory.h"
 #include "device/device_link.h"
+#include "os/finally.h"
 #include "pair.h"
 
 // Two ranks with a GPU each, on the stand-in for CUDA.
@@ -64,8 +65,14 @@ class GpuRank {
   }
 
   void close(double seconds = 20) const {
-    link->close(Deadline(seconds), true);
+    double seconds_to_free = 0;
+    const Finally finish{[&] {
+      end->abort();
+      link->free_memory(Deadline(seconds_to_free));
+    }};
+    link->close(Deadline(seconds));
     end->close(Deadline(seconds));
+    seconds_to_free = seconds / 2;
   }
 
   // Runs `action` inside the stand-in, as this rank.

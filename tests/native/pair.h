@@ -106,10 +106,12 @@ class End {
       : End(over_rdma()
                 ? connect_rdma(std::move(socket), setup.pool_bytes, {}, rank == 0, patiently())
                       .transport
-                : connect_shm(std::move(socket), setup.pool_bytes, patiently()),
-            {rank, 1 - rank, setup.backlog_bytes, setup.verify}) {}
-  End(std::unique_ptr<Transport> transport, const ChannelOptions& options)
-      : channel(Channel::open(std::move(transport), options)) {}
+                : connect_shm(std::move(socket), setup.pool_bytes, rank == 0, patiently()),
+            {rank, 1 - rank, setup.backlog_bytes}, setup.verify) {}
+  End(std::unique_ptr<Transport> transport, const ChannelOptions& options, bool verify = false)
+      : channel(std::make_shared<Channel>(options)) {
+    channel->attach(std::move(transport), verify);
+  }
   End(End&&) = default;
   End& operator=(End&&) = default;
   ~End() {

@@ -180,9 +180,11 @@ TEST_CASE("two ends that close with unsent messages do not wait for each other")
   const Pair pair({kMiB, 0, false});
   pair.a.isend(pattern(6 * kMiB, 1));
   pair.b.isend(pattern(6 * kMiB, 2));
-  auto other = std::async(std::launch::async, [&] { pair.b->close(patiently()); });
-  CHECK_NOTHROW(pair.a->close(patiently()));
-  CHECK_NOTHROW(other.get());
+  auto other = std::async(std::launch::async,
+                          [&] { return failure_of([&] { pair.b->close(patiently()); }); });
+  // The slower one's send may not have left, and then it says so.
+  CHECK(failure_of([&] { pair.a->close(patiently()); }).fault() != Fault::kTimeout);
+  CHECK(other.get().fault() != Fault::kTimeout);
 }
 
 TEST_CASE("close ends another thread's wait") {

@@ -61,7 +61,7 @@ TEST_CASE("a sender's close waits for the copies that the peer has queued") {
   gpus.a.send(gpus.a.filled(9000, 1));
   const GpuTensor got = gpus.b.recv(9000);
   // As at exit, when the memory is left to the end of the process.
-  auto closing = std::async(std::launch::async, [&] { gpus.a.link->close(patiently(), false); });
+  auto closing = std::async(std::launch::async, [&] { gpus.a.link->close(patiently()); });
   CHECK(closing.wait_for(std::chrono::milliseconds(100)) == std::future_status::timeout);
   finish_kernel();
   closing.get();
@@ -91,6 +91,28 @@ TEST_CASE("a peer that cannot close its imports in time leaves the pool allocate
   CHECK(gpus.a.allocations() == 1);
 }
 
+TEST_CASE("a close that times out behind a stuck GPU frees the pools once that goes on") {
+  GpuPair gpus;
+  gpus.shake_hands();
+  const auto finish_kernel = gpus.b.hold_stream();
+  gpus.a.send(gpus.a.filled(9000, 1));
+  const GpuTensor got = gpus.b.recv(9000);
+  CHECK(failure_of([&] { gpus.a.close(0.2); }).fault() == Fault::kTimeout);
+  sleep_ms(50);
+  CHECK(gpus.a.allocations() >= 1);
+  finish_kernel();
+  CHECK(gpus.b.holds(got, 1));
+  CHECK(eventually([&] { return gpus.a.allocations() == 0; }));
+}
+
+TEST_CASE("an abort frees the pool too, after the peer has closed its import") {
+  GpuPair gpus;
+  gpus.shake_hands();
+  gpus.a.end->abort();
+  gpus.a.link->free_memory(patiently());
+  CHECK(gpus.a.allocations() == 0);
+}
+
 TEST_CASE("an import stays open while the read of its pattern is queued") {
   GpuPair gpus({false, "", true});
   gpus.a.send(gpus.a.filled(9000, 1));
@@ -117,7 +139,7 @@ TEST_CASE("after the peer has closed, nothing is allocated or sent through its e
   GpuPair gpus;
   gpus.shake_hands();
   REQUIRE(gpus.arrives(1000, 1));
-  gpus.b.link->close(patiently(), true);
+  gpus.b.link->close(patiently());
   CHECK(!gpus.a.link->allocate(1000, gpus.a.stream));
   CHECK(gpus.a.isend(gpus.a.filled(1000, 2))->descriptor.placement == Placement::kDeviceStaged);
 }

@@ -17,9 +17,11 @@ bool send_either_way(const End& end, Bytes bytes, std::int64_t tag) {
 bool receive_either_way(const End& end, Bytes& out, std::int64_t tag) {
   const auto size = static_cast<std::int64_t>(out.size());
   const EagerTensor tensor{{tag}, 0, 1, 1, &size, out.data(), out.size()};
-  auto outcome = end->receive_eagerly(tensor);
+  Clock::time_point began;
+  auto outcome = end->receive_eagerly(tensor, &began);
   if (outcome == Channel::Eager::kNothingYet) {
-    outcome = end->receive_eagerly(tensor, end->spin_for_frame());
+    end->spin_for_frame();
+    outcome = end->receive_eagerly(tensor, &began);
   }
   if (outcome == Channel::Eager::kDone) return true;
   end->run(receiving(tag, &out), patiently());
@@ -48,8 +50,8 @@ TEST_CASE("an idle channel takes the eager path for as long as it is used") {
 TEST_CASE("threads mix both ways while their records are read") {
   const Pair pair;
   for (const End* end : {&pair.a, &pair.b}) {
-    const auto records = std::make_shared<trace::ChannelTrace>((*end)->options(), "\"test\"");
-    records->connect(end->channel, "id", "shm");
+    const auto records = std::make_shared<trace::ChannelTrace>(end->channel, "\"test\"");
+    (*end)->set_observer(records);
   }
   const auto play = [](const End& end, bool serves, std::int64_t tag) {
     bool is_intact = true;

@@ -40,17 +40,33 @@ TEST_CASE("a receive that is withdrawn at any moment leaves its message whole") 
   }
 }
 
-TEST_CASE("an operation is not withdrawn from before another with its tag") {
+TEST_CASE("a withdrawn receive that is posted again keeps its place, unless it was overtaken") {
   const Pair pair;
   const auto first = receiving();
   const auto second = receiving();
   pair.b->start(first);
   pair.b->start(second);
-  CHECK_FALSE(pair.b->withdraw(first));
-  CHECK(pair.b->withdraw(second));
-  pair.a.send(pattern(10, 1));
-  pair.b->wait(first, patiently());
-  CHECK(same(bytes_of(*first), pattern(10, 1)));
+  REQUIRE(pair.b->withdraw(first));
+  for (const int seed : {1, 2}) pair.a.send(pattern(10, seed));
+  const auto again = receiving();
+  again->place = first->place;
+  SUBCASE("at once") {
+    pair.b->run(again, patiently());
+    CHECK(same(bytes_of(*again), pattern(10, 1)));
+  }
+  SUBCASE("too late") {
+    pair.b->wait(second, patiently());
+    CHECK(same(bytes_of(*second), pattern(10, 1)));
+    CHECK(mentions(failure_of([&] { pair.b->run(again, patiently()); }), "has taken its message"));
+  }
+}
+
+TEST_CASE("a message that is given back goes to the next receive, before later ones") {
+  const Pair pair({kMiB, kMiB, true});
+  for (const int seed : {1, 2}) pair.a.send(pattern(1000, seed));
+  pair.b->give_back(*pair.b.take());
+  for (const int seed : {1, 2}) CHECK(same(pair.b.recv(), pattern(1000, seed)));
+  CHECK(pair.b->stats().messages_received == 2);
 }
 
 TEST_CASE("of two messages that race for one claim, one is taken and the other stays") {
@@ -68,8 +84,8 @@ TEST_CASE("of two messages that race for one claim, one is taken and the other s
     auto other = std::async(std::launch::async, [&] { senders[1]->send(pattern(64, round + 1)); });
     senders[0]->send(pattern(64, round));
     other.get();
-    const std::int64_t won = claim->await(patiently()).value_or(-1);
-    REQUIRE(won >= 0);
+    REQUIRE(claim->await(patiently()));
+    const std::int64_t won = claim->source();
     (*receivers[won])->wait(receives[won], patiently());
     CHECK(same(bytes_of(*receives[won]), pattern(64, round + won)));
     CHECK(same(receivers[1 - won]->recv(), pattern(64, round + 1 - won)));
@@ -78,8 +94,10 @@ TEST_CASE("of two messages that race for one claim, one is taken and the other s
 }
 
 TEST_CASE("a request for pieces that crosses the first chunk of its message begins that anew") {
-  SharedState shared(connect_shm_to_self(8 * kMiB, Reservation::kOnDemand), {});
+  SharedState shared({});
+  shared.attach(connect_shm_to_self(8 * kMiB, Reservation::kOnDemand));
   Sender sender(shared);
+  sender.attach();
   const auto send = sending(Bytes(4 * kMiB), 5);
   sender.start(send);
   sender.step();

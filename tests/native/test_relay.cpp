@@ -92,7 +92,7 @@ struct RelayedPair {
   RelayedPair() {
     for (const int rank : {0, 1}) {
       const auto relay = std::make_shared<Relay>(kMiB, kMiB, Reservation::kOnDemand, Socket());
-      ends[rank] = End(relay->transport(), {rank, 1 - rank, 64 * kMiB, true});
+      ends[rank] = End(relay->transport(), {rank, 1 - rank, 64 * kMiB}, true);
       for (const auto carry : {&Relay::receive_loop, &Relay::send_loop}) {
         threads.emplace_back([this, relay, rank, carry] {
           Wire::Side side(wire, rank);

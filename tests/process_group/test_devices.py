@@ -127,7 +127,7 @@ LEFT = {
 def test_each_method_of_this_torchs_backend_is_served_or_known_to_be_left():
     header = Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d/Backend.hpp"
     declared = set(re.findall(r"virtual [^;{(~]*?(\w+)\(", header.read_text()))
-    binding = "".join(path.read_text() for path in (ROOT / "csrc/binding").glob("*backend.h"))
+    binding = "".join(path.read_text() for path in (ROOT / "csrc/c10d").glob("*backend.h"))
     served = set(re.findall(r"X\((\w+)\)|^  [\w: ]+ (\w+)\(", binding, re.MULTILINE))
     assert {"allreduce", "send"} <= declared
     assert declared - {name for names in served for name in names} <= LEFT

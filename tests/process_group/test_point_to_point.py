@@ -103,15 +103,13 @@ def test_a_finished_work_reports_success(beside_gloo):
     assert beside_gloo(body) == [(True, True, True)] * 2
 
 
-def test_a_message_is_only_bytes_that_fill_the_start_of_the_tensor(beside_gloo, transport):
-    outs = [torch.zeros(4), torch.zeros(2, dtype=torch.int32), torch.zeros(2, 1), torch.zeros(3)]
-
+def test_the_shapes_and_strides_may_differ(beside_gloo, transport):
     def body(rank):
-        for out, sent in zip(outs, [*[torch.ones(2)] * 3, torch.ones(0)], strict=True):
-            dist.recv(out, 0) if rank.number else dist.send(sent, 1)
-        return [out.tolist() for out in outs]
+        out = torch.zeros(3, 2)
+        dist.recv(out, 0) if rank.number else dist.send(torch.arange(6.0).view(2, 3), 1)
+        return out.tolist()
 
-    assert beside_gloo(body)[1] == [[1, 1, 0, 0], [0x3F800000] * 2, [[1], [1]], [0, 0, 0]]
+    assert beside_gloo(body)[1] == [[0, 1], [2, 3], [4, 5]]
 
 
 def test_a_buffer_that_autograd_saved_may_be_received_into(beside_gloo):
@@ -220,14 +218,21 @@ def test_a_send_that_timed_out_is_not_doubled_by_a_second_try():
 
 
 @pytest.mark.parametrize("source", [0, None])
-def test_a_tensor_that_is_too_small_leaves_the_message_in_place(transport, source):
+def test_another_dtype_or_size_is_refused_and_the_message_stays(transport, source):
     def body(rank):
         rank.init_process_group("shm_tensor", 20)
         if rank.number == 0:
             dist.send(torch.ones(3), 1)
         else:
-            with pytest.raises(ValueError, match=r"holds 8 bytes.*has 12"):
-                received(source, size=2)
+            for out in (
+                torch.zeros(2),
+                torch.zeros(4),
+                torch.zeros(3).int(),
+                torch.zeros(6).half(),
+            ):
+                with pytest.raises(ValueError, match=r"the message is Float\[3\]"):
+                    dist.recv(out, source)
+                assert not out.any()
             assert received(source, size=3) == (0, [1, 1, 1])
         dist.barrier()
 

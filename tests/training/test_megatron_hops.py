@@ -2,7 +2,9 @@
 
 import sys
 import threading
+import time
 import types
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -11,11 +13,9 @@ import torch.distributed as dist
 from torch.distributed import destroy_process_group
 
 import shm_tensor
+from support.megatron_hook import enable, start
 from support.ranks import run_ranks
 
-PIPELINE = "megatron.core.pipeline_parallel.p2p_communication"
-TENSORS = ("tensor_send_prev", "tensor_recv_prev", "tensor_send_next", "tensor_recv_next")
-KEYWORDS = f"*, {', '.join(TENSORS)}, group, prev_pipeline_rank, next_pipeline_rank"
 LARGE = 1 << 22  # Elements that, with no backlog, leave only as the peer receives them.
 abort = getattr(dist.distributed_c10d, "_abort_process_group", None)
 needs_abort = pytest.mark.skipif(abort is None, reason="this torch cannot abort a group")
@@ -23,26 +23,6 @@ each_end = pytest.mark.parametrize(
     "end", [destroy_process_group, pytest.param(abort, marks=needs_abort)], ids=["destroy", "abort"]
 )
 each_backend = pytest.mark.parametrize("backend", ["gloo", "shm_tensor"])
-
-
-def enable(batched_extra="", **options):
-    """Returns a module with Megatron's signatures, patched."""
-    module = sys.modules[PIPELINE] = types.ModuleType(PIPELINE)
-    source = f"""
-def _p2p_ops({KEYWORDS}): ...
-def _batched_p2p_ops({KEYWORDS}{batched_extra}): ...
-def _communicate_shapes(tensor_send_next, tensor_send_prev, recv_prev, recv_next, config): ...
-"""
-    exec(source, vars(module))
-    shm_tensor.megatron.enable(**options)
-    return module
-
-
-def start(module, **arguments):
-    peer = 1 - dist.get_rank()
-    ranks = {"group": None, "prev_pipeline_rank": peer, "next_pipeline_rank": peer}
-    (work,) = module._batched_p2p_ops(**dict.fromkeys(TENSORS) | ranks | arguments)
-    return work
 
 
 def pass_gradient(module, value=1.0, **extra):
@@ -141,6 +121,40 @@ def test_a_hop_waits_as_long_as_the_world_would(backend):
         rank.meet()
 
     run_ranks(body, seconds=30)
+
+
+@each_backend
+@pytest.mark.parametrize("is_world", [False, True])
+def test_a_hop_follows_its_groups_new_timeout_unless_one_was_set(backend, is_world):
+    def body(rank):
+        module = enable()
+        rank.init_process_group(backend, seconds=600)
+        group = None if is_world else dist.new_group()
+        pass_gradient(module, group=group)
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.25), group)
+        with pytest.raises(shm_tensor.Timeout, match=r"after 0\.25 s"):
+            start(module, tensor_recv_next=torch.empty(4), group=group).wait()
+        rank.meet()
+        enable(timeout=20)
+        time.sleep(rank.number)
+        start(
+            module,
+            **{["tensor_recv_prev", "tensor_send_next"][rank.number]: torch.ones(4)},
+            group=group,
+        ).wait()
+
+    run_ranks(body, seconds=30)
+
+
+def test_a_neighbour_that_never_comes_may_lack_the_launcher():
+    def body(rank):
+        rank.init_process_group()
+        if rank.number == 0:
+            with pytest.raises(shm_tensor.Timeout, match=r"started with `-m shm_tensor\.megatron`"):
+                pass_gradient(enable(timeout=0.2))
+        rank.meet()
+
+    run_ranks(body)
 
 
 def test_a_hop_outlives_a_subgroup_and_delivers_what_was_sent_before_the_end():

@@ -74,11 +74,6 @@ Relay::Relay(std::size_t pool_bytes, std::size_t peer_pool_bytes, Reservation wh
   inbox_.region->close_fd();
 }
 
-bool Relay::peer_hung_up() const {
-  pollfd watched{liveness_.socket().fd(), POLLRDHUP, 0};
-  return poll_for(&watched, 1, {});
-}
-
 std::unique_ptr<Transport> Relay::transport() { return std::make_unique<End>(shared_from_this()); }
 
 void Relay::receive_loop(Carrier& carrier) {

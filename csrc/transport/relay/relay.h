@@ -32,7 +32,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
   std::unique_ptr<Transport> transport();
 
   // Whether the peer's end of the socket is closed.
-  bool peer_hung_up() const;
+  bool peer_hung_up() const { return liveness_.socket().peer_hung_up(); }
 
   // The two threads' loops. Each runs until the last batch or a failure. A failure is not thrown,
   // but reported to the channel as the loss of the peer.

@@ -30,6 +30,7 @@ struct SharedRing {
   alignas(128) std::atomic<std::uint32_t> reader_interest;  // An Interest, or 0 once woken.
   alignas(128) Wakeup readers_callers;
   alignas(128) std::atomic<int> writers_core;  // The core of its last post, plus one.
+  std::atomic<bool> writer_has_left;           // It closed or aborted the channel, and did not die.
   alignas(4096) Slot slots[kSlots];
 };
 
@@ -37,7 +38,8 @@ struct SharedRing {
 // frames have to be moved.
 class ShmTransport final : public Transport {
  public:
-  ShmTransport(Socket socket, std::size_t pool_bytes, Reservation when, const Deadline& deadline)
+  ShmTransport(Socket socket, std::size_t pool_bytes, bool is_lower, Reservation when,
+               const Deadline& deadline)
       : socket_(std::move(socket)) {
     inbox_.pool_bytes = exchange(socket_, PoolInfo{pool_bytes}, deadline).pool_bytes;
     agree(socket_, deadline, [&] { create_outbox(pool_bytes, when); });
@@ -51,6 +53,13 @@ class ShmTransport final : public Transport {
       inbox_ = Pool::in(Region::map(their_region, kRingBytes + inbox_.size()), kRingBytes);
       in_ = reinterpret_cast<SharedRing*>(inbox_.region->data());
     });
+    std::pair<Fd, Fd> ends;
+    agree(socket_, deadline, [&] {
+      if (is_lower) ends = Socket::pair();
+    });
+    if (is_lower) socket_.send_fd(ends.second, deadline);
+    lifeline_ =
+        std::make_shared<Socket>(is_lower ? std::move(ends.first) : socket_.receive_fd(deadline));
     agree(socket_, deadline, [&] { probe(*this, deadline); });
   }
 
@@ -62,7 +71,13 @@ class ShmTransport final : public Transport {
     peer_bell_ = bell_;
   }
 
+  ~ShmTransport() override {
+    if (!fork_guard_.in_child()) out_->writer_has_left = true;
+  }
+
   bool shares_memory() const override { return true; }
+  bool owns_inbox() const override { return lost_ && !in_->writer_has_left; }
+  std::shared_ptr<Socket> lifeline() const override { return lifeline_; }
   bool peer_needs_this_core() const override {
     return in_ != out_ && in_->writers_core.load(std::memory_order_relaxed) == ::sched_getcpu() + 1;
   }
@@ -178,7 +193,9 @@ class ShmTransport final : public Transport {
     }
   }
 
+  ForkGuard fork_guard_;
   Socket socket_;
+  std::shared_ptr<Socket> lifeline_;
   std::shared_ptr<Doorbell> bell_;
   std::shared_ptr<Doorbell> peer_bell_;
   SharedRing* out_ = nullptr;
@@ -191,9 +208,9 @@ class ShmTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> connect_shm(Socket socket, std::size_t pool_bytes,
+std::unique_ptr<Transport> connect_shm(Socket socket, std::size_t pool_bytes, bool is_lower,
                                        const Deadline& deadline, Reservation when) {
-  return std::make_unique<ShmTransport>(std::move(socket), pool_bytes, when, deadline);
+  return std::make_unique<ShmTransport>(std::move(socket), pool_bytes, is_lower, when, deadline);
 }
 
 std::unique_ptr<Transport> connect_shm_to_self(std::size_t pool_bytes, Reservation when) {

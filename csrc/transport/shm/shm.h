@@ -8,8 +8,8 @@
 namespace shm_tensor {
 
 // Connects through shared memory. Both sides call this on an authenticated Unix socket, over which
-// each passes one memfd.
-std::unique_ptr<Transport> connect_shm(Socket socket, std::size_t pool_bytes,
+// each passes one memfd. `is_lower` is true on exactly one of them.
+std::unique_ptr<Transport> connect_shm(Socket socket, std::size_t pool_bytes, bool is_lower,
                                        const Deadline& deadline,
                                        Reservation when = Reservation::kAtOnce);
 

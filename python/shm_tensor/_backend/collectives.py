@@ -22,6 +22,11 @@ def create_nccl(group: Any, options: Any) -> Any:
     """Returns NCCL's backend, set up as torch sets it up, or None without NCCL or a GPU."""
     if not (torch.cuda.is_available() and dist.is_nccl_available()):
         return None
+    backends: Any = dist.Backend
+    if hasattr(distributed_c10d, "_create_nccl_process_group"):  # It may choose another class.
+        backends._ensure_backend_registered("nccl")
+        is_nccls = isinstance(options, dist.ProcessGroupNCCL.Options)
+        return backends._plugins["NCCL"].creator_fn(group, options if is_nccls else None)
     nccl: Any = dist.ProcessGroupNCCL
     if not isinstance(options, nccl.Options):
         options = nccl.Options()

@@ -52,7 +52,7 @@ def _get_split_source(original: _Patch, group: Any) -> Any:
 def _set_pg_timeout(original: _Patch, timeout: timedelta, group: Any = None) -> None:
     backend = our_backend(group)
     if backend is not None:
-        backend.group.set_timeout(timeout)
+        backend.group.set_timeout(timeout / timedelta(milliseconds=1))
     group = dist.group.WORLD if group is None else group
     if backend is None or not all(our_backend(group, str(d)) for d in group._device_types):
         original(timeout, group)

@@ -1,1 +1,1 @@
-"""Finds a peer, agrees on a transport with it, and queues operations until that is done."""
+"""Finds a peer, agrees on a transport with it, and attaches that to the native endpoint."""

@@ -6,6 +6,7 @@ where a timeout breaks the connection and nothing interrupts a wait.
 
 import concurrent.futures
 import contextlib
+import hmac
 import threading
 import time
 from collections.abc import Callable
@@ -69,10 +70,15 @@ def _gloo_pair(store: dist.Store, rank: int, limit: timedelta, ip: str | None) -
 
 
 def _connect_gloo(rendezvous: Rendezvous, other: int, connected: threading.Event) -> Any:
-    """Creates the two-rank gloo group, and returns it once a test pattern has gone both ways."""
+    """Creates the two-rank gloo group, and returns it once the secrets have gone both ways.
+
+    Gloo accepts any connection, so they show both that it works and that the peer is at its end.
+    """
     store = _RendezvousStore(rendezvous)
     limit = timedelta(seconds=min(max(rendezvous.seconds_left(), 0.01), _CONNECT_SECONDS))
-    pattern = bytearray(range(251)) * 32
+    pattern, expected = (
+        bytearray(hello.secret.encode() * 128) for hello in (rendezvous.peer_hello, rendezvous.ours)
+    )
     echo = bytearray(len(pattern))
     try:
         group = _gloo_pair(store, 1 - other, limit, rendezvous.options.ip)
@@ -92,8 +98,8 @@ def _connect_gloo(rendezvous: Rendezvous, other: int, connected: threading.Event
             f"gloo cannot connect ({_first_line(error)})",
             "Set GLOO_SOCKET_IFNAME to an interface that reaches the peer",
         ) from None
-    if pattern != echo:
-        raise Unavailable("a test message arrived damaged")
+    if not hmac.compare_digest(echo, expected):
+        raise Unavailable("a test message arrived damaged, or not from the peer")
     return group
 
 
@@ -158,16 +164,18 @@ class _RelayThreads:
 
 
 def open_relay(
-    rendezvous: Rendezvous, config: _C.EndpointConfig, watch: _C.Socket
-) -> tuple[_C.Endpoint, Callable[[float], None]]:
-    """Connects the relay. Returns the endpoint, and the function to call after closing it.
+    rendezvous: Rendezvous, watch: _C.Socket
+) -> tuple[_C.Transport, Callable[[float], None]]:
+    """Connects the relay. Returns the transport, and the function to call after closing it.
 
     `watch` is a socket to the peer, whose closing reports its death. It may be empty.
     """
     if not dist.is_gloo_available():
         raise Unavailable("this torch was built without gloo")
-    other = int(rendezvous.options.rank < rendezvous.options.peer)
-    relay = _C.Relay(config, rendezvous.peer_hello.pool_bytes, watch)
+    options = rendezvous.options
+    other = int(options.rank < options.peer)
+    relay = _C.Relay(
+        options.pool_bytes, rendezvous.peer_hello.pool_bytes, options.pool_grows, watch
+    )
     group = _connect_gloo_unless_peer_dies(rendezvous, other, relay)
-    endpoint = relay.open(config)
-    return endpoint, _RelayThreads(relay, group, other).stop
+    return relay.open(), _RelayThreads(relay, group, other).stop

@@ -5,9 +5,8 @@ import functools
 import secrets
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from .._native.cuda import device_in_use, warn_of_staging
 from .._native.extension import _C
 from .._settings import TRANSPORTS, log
 from ..errors import NoTransport, Unavailable
@@ -23,44 +22,24 @@ _DIAL_SECONDS = 20.0
 class Connection:
     """The result of a handshake."""
 
-    endpoint: _C.Endpoint
+    transport: _C.Transport
+    name: str
     id: str  # The same on both ranks.
-    transport: str
+    verify: bool
     reasons: dict[str, str]  # Why each other transport is not used.
     finish: Callable[[float], None]  # Call it after closing the endpoint, with a timeout.
-    ports: str = ""  # The two RDMA ports.
-
-    def close(self, seconds: float) -> None:
-        try:
-            self.endpoint.close(seconds)
-        except BaseException:
-            self.finish(0)
-            raise
-        self.finish(seconds)
-
-
-def native_config(options: Options, verify: bool) -> _C.EndpointConfig:
-    return _C.EndpointConfig(
-        options.rank,
-        options.peer,
-        options.pool_bytes,
-        options.backlog_bytes,
-        verify,
-        options.timeout,
-        options.pool_grows,
-        options.history_length,
-    )
 
 
 def connect_to_self(options: Options) -> Connection:
-    endpoint = _C.open_shm_to_self(native_config(options, options.verify))
-    endpoint.expect_cuda(device_in_use(), functools.partial(_report_cuda_route, options))
+    transport = _C.open_shm(None, options.pool_bytes, options.pool_grows, True, 0)
     reasons = dict.fromkeys(TRANSPORTS[1:], "the peer is this rank")
-    return Connection(endpoint, secrets.token_hex(16), "shm", reasons, lambda _: None)
+    id_ = secrets.token_hex(16)
+    return Connection(transport, "shm", id_, options.verify, reasons, lambda _: None)
 
 
 def _log_connection(options: Options, connection: Connection) -> None:
-    route = connection.transport + (f" ({connection.ports})" if connection.ports else "")
+    ports = connection.transport.ports
+    route = connection.name + (f" ({ports})" if ports else "")
     if route == "distributed":
         route += f" (not rdma: {connection.reasons['rdma']})"
     if options.rank < options.peer:
@@ -68,18 +47,6 @@ def _log_connection(options: Options, connection: Connection) -> None:
             "shm_tensor: %s %d <-> %d uses %s", options.label, options.rank, options.peer, route
         )
     log.debug("shm_tensor: connected with %s; passed over: %s", options, connection.reasons)
-
-
-def _report_cuda_route(options: Options, route: str, expects_ipc: bool) -> None:
-    log.info(
-        "shm_tensor: %s %d -> %d sends CUDA tensors %s",
-        options.label,
-        options.rank,
-        options.peer,
-        "by ipc" if route == "ipc" else route,
-    )
-    if expects_ipc and route != "ipc":
-        warn_of_staging(route.removeprefix("staged: "))
 
 
 @functools.cache
@@ -98,11 +65,10 @@ class Handshake:
     ranks or on neither, so both fall back together. Any other error ends the handshake.
     """
 
-    def __init__(self, rendezvous: Rendezvous) -> None:
+    def __init__(self, rendezvous: Rendezvous, gpu: int) -> None:
         self._rendezvous = rendezvous
         self._options = rendezvous.options
-        # Read on the caller's thread: the current device is per thread.
-        self._gpu = device_in_use()
+        self._gpu = gpu
         self._listens = self._options.rank < self._options.peer
         self._cleanup = contextlib.ExitStack()
         self._reasons: dict[str, str] = {}
@@ -118,8 +84,7 @@ class Handshake:
             except Exception as error:
                 self._rendezvous.leave(str(error))
                 raise
-        on_route = functools.partial(_report_cuda_route, self._options)
-        connection.endpoint.expect_cuda(self._gpu, on_route)
+        self._rendezvous.delete_keys()
         _log_connection(self._options, connection)
         return connection
 
@@ -132,8 +97,7 @@ class Handshake:
                 f"it asks for transport={theirs.transport!r} and this rank for "
                 f"{ours.transport!r}. Pass the same on both"
             )
-        self._secrets = _C.Secrets(bytes.fromhex(ours.secret), bytes.fromhex(theirs.secret))
-        self._config = native_config(self._options, ours.verify or theirs.verify)
+        self._secrets = bytes.fromhex(ours.secret + theirs.secret)
         attempts = {"shm": self._shm, "rdma": self._rdma, "distributed": self._distributed}
         for name in named or TRANSPORTS:
             try:
@@ -147,20 +111,25 @@ class Handshake:
         raise failure
 
     def _connected(
-        self, name: str, endpoint: _C.Endpoint, finish: Callable[[float], None] = lambda _: None
+        self, name: str, transport: _C.Transport, finish: Callable[[float], None] = lambda _: None
     ) -> Connection:
-        was_named = {self._rendezvous.ours.transport, self._rendezvous.peer_hello.transport} != {
-            "auto"
-        }
+        ours, theirs = self._rendezvous.ours, self._rendezvous.peer_hello
+        was_named = {ours.transport, theirs.transport} != {"auto"}
         untried = f"{name} was asked for" if was_named else f"{name} works and is faster"
         reasons = {
             other: self._reasons.get(other, untried) for other in TRANSPORTS if other != name
         }
-        return Connection(endpoint, self._rendezvous.shared_nonce, name, reasons, finish)
+        verify = ours.verify or theirs.verify
+        return Connection(transport, name, self._rendezvous.shared_nonce, verify, reasons, finish)
 
     def _shm(self) -> Connection:
-        control = self._local_socket("shm")
-        return self._connected("shm", _C.open_shm(control, self._config, self._seconds_left()))
+        control, pool = (
+            self._local_socket("shm"),
+            (self._options.pool_bytes, self._options.pool_grows),
+        )
+        return self._connected(
+            "shm", _C.open_shm(control, *pool, self._listens, self._seconds_left())
+        )
 
     def _rdma(self) -> Connection:
         ip, listener = "", None
@@ -175,10 +144,9 @@ class Handshake:
         host, port = self._rendezvous.agree("rdma-port", prepare)
         control = self._socket("rdma", listener, host, port)
         place = local_rank(self._gpu if self._gpu >= 0 else self._options.rank) % (1 << 16)
-        endpoint, ports = _C.open_rdma(
-            control, self._config, self._gpu, ip, place, self._seconds_left()
-        )
-        return replace(self._connected("rdma", endpoint), ports=ports)
+        where = (self._listens, self._gpu, ip, place)
+        transport = _C.open_rdma(control, self._options.pool_bytes, *where, self._seconds_left())
+        return self._connected("rdma", transport)
 
     def _distributed(self) -> Connection:
         why_not_rdma = self._reasons.get("rdma")
@@ -188,7 +156,7 @@ class Handshake:
             watch = self._local_socket("watch")
         except Unavailable:
             watch = _C.Socket()
-        return self._connected("distributed", *open_relay(self._rendezvous, self._config, watch))
+        return self._connected("distributed", *open_relay(self._rendezvous, watch))
 
     def _listen(self, where: str, *, is_ip: bool) -> _C.Listener:
         listener = _C.Listener(where, is_ip)
@@ -204,10 +172,8 @@ class Handshake:
         control = _C.Socket()
 
         def call() -> None:
-            nonlocal control
             if listener is None:
-                seconds = min(self._seconds_left(), _DIAL_SECONDS)
-                control = _C.Socket.call(host, port, self._secrets, seconds)
+                control.call(host, port, self._secrets, min(self._seconds_left(), _DIAL_SECONDS))
                 self._cleanup.callback(control.close)
 
         self._rendezvous.agree(step, call)

@@ -91,6 +91,7 @@ class Options:
     in_background: bool  # connect() does not wait for the handshake.
     pool_grows: bool  # The pool's pages are allocated on demand.
     peer_is_gone: Callable[[int], bool] | None = field(repr=False)  # Polled until the peer arrives.
+    if_absent: str | None  # The remedy for a peer that never comes, if no call of its connects.
     transport: str
     timeout: float
     pool_bytes: int
@@ -110,6 +111,7 @@ class Options:
         in_background: bool = False,
         pool_grows: bool = False,
         peer_is_gone: Callable[[int], bool] | None = None,
+        if_absent: str | None = None,
         may_be_self: bool = False,
         defaults: Mapping[str, Any] | None = None,
         **settings: Any,
@@ -129,8 +131,19 @@ class Options:
             in_background,
             pool_grows,
             peer_is_gone,
+            if_absent,
             **resolve_settings(settings, defaults),
         )
 
     def describe(self) -> str:
         return f"rank {self.rank}, connecting to rank {self.peer} under the name {self.name!r}"
+
+    def why_absent(self) -> tuple[str, str]:
+        """Returns the cause and the remedy for a peer that has not come to the handshake."""
+        if self.if_absent is not None:
+            cause = f"rank {self.peer} has not begun to send to this rank or to receive from it"
+            return cause, self.if_absent
+        return (
+            f"rank {self.peer} has not called connect({self.rank}, name={self.name!r})",
+            "Check that it gets there and uses the same store, or pass a longer timeout",
+        )

@@ -79,23 +79,10 @@ def is_calling(keys: KeySpace, name: str, caller: int, callee: int) -> bool:
     return bool(keys.get(f"{_pair(name, caller, callee)}/hello/{caller}"))
 
 
-def why_absent(options: Options, is_transfer: bool = False) -> tuple[str, str]:
-    """Returns the cause and the remedy for a peer that has not arrived."""
-    if options.in_background and is_transfer:
-        return (
-            f"rank {options.peer} has not begun to send to this rank or to receive from it",
-            "Check that it gets there, or pass a longer timeout",
-        )
-    return (
-        f"rank {options.peer} has not called connect({options.rank}, name={options.name!r})",
-        "Check that it gets there and uses the same store, or pass a longer timeout",
-    )
-
-
 class Rendezvous:
-    """One attempt to meet one peer. Every method but cancel() is for one thread."""
+    """One attempt to meet one peer. It is for one thread, and ends once `cancelled` is set."""
 
-    def __init__(self, store: dist.Store, options: Options) -> None:
+    def __init__(self, store: dist.Store, options: Options, cancelled: threading.Event) -> None:
         self.options = options
         self.ours = Hello(
             _C.PROTOCOL_VERSION,
@@ -109,7 +96,8 @@ class Rendezvous:
         )
         self.theirs: Hello | None = None
         self._start = time.monotonic()
-        self._cancelled = threading.Event()
+        self._cancelled = cancelled
+        self._keys_read: set[str] = set()
         self._is_waiting = False
         self._pair = _pair(options.name, options.rank, options.peer)
         self._seconds = options.timeout
@@ -118,9 +106,6 @@ class Rendezvous:
             self._seconds = max(options.timeout, _BACKGROUND_SECONDS)
             self._keys.use_own_connection(self._seconds)
         self.identity = (self._keys.prefix, self._pair, options.rank)
-
-    def cancel(self) -> None:
-        self._cancelled.set()
 
     def seconds_left(self) -> float:
         return max(self._start + self._seconds - time.monotonic(), 0.0)
@@ -171,7 +156,7 @@ class Rendezvous:
                     raise self.peer_died()
             return None
 
-        self.theirs = self._poll(look, *why_absent(self.options))
+        self.theirs = self._poll(look, *self.options.why_absent())
         self._set_waiting(False)
         # Clear our Hello, or a peer that reconnects would take it for a dead process's.
         self.put(f"{self._pair}/hello/{rank}", b"")
@@ -240,7 +225,15 @@ class Rendezvous:
         self._keys.put(key, value)
 
     def get(self, key: str) -> bytes:
-        return self._keys.get(key)
+        if value := self._keys.get(key):
+            self._keys_read.add(key)
+        return value
+
+    def delete_keys(self) -> None:
+        """Deletes the keys of this attempt that we have read, once the ranks are connected."""
+        for key in self._keys_read:
+            if key.startswith((self.ours.nonce, self.peer_hello.nonce)):
+                self._keys.delete(key)
 
     def _poll(self, look: Callable[[], _T | None], cause: str, remedy: str = "") -> _T:
         began = time.monotonic()

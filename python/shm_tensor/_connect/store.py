@@ -64,3 +64,7 @@ class KeySpace:
     def clear_if(self, key: str, value: bytes) -> None:
         with _store_errors():
             self._store.compare_set(self.prefix + key, value.decode(), "")
+
+    def delete(self, key: str) -> None:
+        with contextlib.suppress(RuntimeError):  # Not every store can, and its host may have ended.
+            self._store.delete_key(self.prefix + key)

@@ -1,15 +1,16 @@
 """The transfers of one direction, forward or backward, on one stage."""
 
 from collections import deque
+from functools import partial
 
 import torch
 
 from .._connect.options import whole_number
-from .._native.extension import _C, uninterrupted
-from .._native.work import Work
-from ..channel import Channel
+from .._native.extension import _C
+from ..channel import Channel, Work
 from ..pipeline import Direction
 from .slots import Slots
+from .stalls import StallWatch
 
 
 def check_capacity(what: str, elements: int, numel: int) -> None:
@@ -32,30 +33,26 @@ class Lane:
         direction: Direction,
         slots: Slots,
         numel: int,
+        watch: StallWatch,
         *,
         stage: int,
         source: Channel | None,
         destination: Channel | None,
-        receives_across_wrap: bool,
-        sends_across_wrap: bool,
+        wraps: tuple[bool, bool],
     ) -> None:
+        """`wraps` says whether its sends, and its receives, pass between the two end stages."""
         self._direction = direction
         self._total = slots.total
         self._numel = numel
         self._source = source
         self._destination = destination
-        is_forward = direction == "forward"
-        self._labels = [
-            slots.label(k, is_forward=is_forward, stage=stage) for k in range(slots.total)
-        ]
+        self._watch = watch
+        label = partial(slots.label, is_forward=direction == "forward", stage=stage)
         # With two stages, both directions share a channel.
         first_tag = slots.total if direction == "backward" else 0
-        self._send_tags = {
-            k: first_tag + arrival for k, arrival in slots.arrivals(wraps=sends_across_wrap).items()
-        }
-        self._receive_tags = {
-            k: first_tag + k for k in slots.arrivals(wraps=receives_across_wrap).values()
-        }
+        sent, received = (slots.arrivals(wraps=way) for way in wraps)
+        self._send_tags = {k: label(first_tag + arrival, k) for k, arrival in sent.items()}
+        self._receive_tags = {k: label(first_tag + k, k) for k in received.values()}
         # Forward slots must be returned in order within a chunk: the caller pairs each tensor with
         # the chunk's next training labels. Gradients need none, so backward slots have no order.
         self._predecessors = slots.predecessors() if direction == "forward" else {}
@@ -81,12 +78,18 @@ class Lane:
     def first_awaited(self) -> str:
         """Describes the lowest slot that has yet to arrive."""
         k = min(self._awaited)
-        return f"slot k={k}, {_C.describe_subject(self._awaited[k], self._labels[k])}"
+        return f"slot k={k}, {_C.describe_subject(self._awaited[k])}"
+
+    def describe_wait(self) -> str:
+        return (
+            f"polling for {self._direction} tensors, of which the first is {self.first_awaited()}"
+        )
 
     def sent(self) -> int:
         """Returns how many of this iteration's tensors have left. Raises if one has failed."""
         while self._sends and self._sends[0].is_completed():
             self._sends.popleft().wait()
+            self._watch.note_progress()
         return len(self._put) - len(self._sends)
 
     def put(self, k: int, tensor: torch.Tensor) -> None:
@@ -103,7 +106,8 @@ class Lane:
                 f"{self._direction} slot k={k} has been put already in this iteration. End one "
                 "with join_threads(), or in the pre_alloc module with check_send_finish()"
             )
-        self._sends.append(self._destination._isend(tensor, self._send_tags[k], self._labels[k]))
+        self._sends.append(self._destination.isend(tensor, self._send_tags[k]))
+        self._watch.note_progress()
         self._put.add(k)
         self.sent()
 
@@ -115,6 +119,8 @@ class Lane:
             return None
         tensor = self._poll(k) if k in self._awaited else self._collected.pop(k, None)
         if tensor is None:
+            if k in self._awaited:
+                self._watch.note_wait(self.describe_wait)
             return None
         self._given.add(k)
         # Detached, because Megatron refuses to free a tensor that is a view.
@@ -134,12 +140,14 @@ class Lane:
         self._awaited = dict(self._receive_tags)
         self._collected.clear()
         self._given.clear()
+        self._watch.note_progress()
 
     def _poll(self, k: int) -> torch.Tensor | None:
         assert self._source is not None  # Without a source, no slot is awaited.
-        tensor = uninterrupted[self._source._try_recv, self._awaited[k], self._labels[k]]
+        tensor = self._source.try_recv(self._awaited[k])
         if tensor is not None:
             del self._awaited[k]
+            self._watch.note_progress()
         return tensor
 
     def _checked(self, k: int) -> int:

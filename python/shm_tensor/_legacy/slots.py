@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from .._connect.options import whole_number
-from .._native.labels import make_label
+from .._native.labels import labelled
 
 
 @dataclass(frozen=True)
@@ -31,16 +31,18 @@ class Slots:
             )
         return slots
 
-    def label(self, k: int, *, is_forward: bool, stage: int) -> int:
-        """Returns slot k's label, for records and errors."""
+    def label(self, tag: int, k: int, *, is_forward: bool, stage: int) -> int:
+        """Returns the tag with slot k's label, for records and errors."""
         group, place = divmod(k, self.stages * self.chunks)
         turn, offset = divmod(place, self.stages)
         chunk = turn if is_forward else self.chunks - 1 - turn
-        return make_label(
+        return labelled(
+            tag,
             is_forward=is_forward,
             stage=stage,
             microbatch=group * self.stages + offset,
             chunk=chunk if self.chunks > 1 else None,
+            microbatches=self.total // self.chunks,
         )
 
     def arrivals(self, *, wraps: bool) -> dict[int, int]:

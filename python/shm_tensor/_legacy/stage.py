@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -12,6 +13,7 @@ from ..channel import Channel, open_peers, resolve_store
 from ..errors import ShmTensorError
 from .lane import Lane
 from .slots import Slots
+from .stalls import StallWatch
 
 NodeIps = Sequence[str] | str | None
 
@@ -86,27 +88,11 @@ class Stage:
         self._peers = peers
         before = peers[whole_number("prev_rank", prev_rank)] if is_ring or not is_first else None
         after = peers[whole_number("next_rank", next_rank)] if is_ring or not is_last else None
+        self.watch = StallWatch(self.timeout)
+        lane = partial(Lane, slots=slots, numel=self.numel, watch=self.watch, stage=stage)
         self._lanes = (
-            Lane(
-                "forward",
-                slots,
-                self.numel,
-                stage=stage,
-                source=before,
-                destination=after,
-                receives_across_wrap=is_first,
-                sends_across_wrap=is_last,
-            ),
-            Lane(
-                "backward",
-                slots,
-                self.numel,
-                stage=stage,
-                source=after,
-                destination=before,
-                receives_across_wrap=is_last,
-                sends_across_wrap=is_first,
-            ),
+            lane("forward", source=before, destination=after, wraps=(is_last, is_first)),
+            lane("backward", source=after, destination=before, wraps=(is_first, is_last)),
         )
 
     def init_backward_rdma(

@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from ..errors import ShmTensorError
+from .._settings import log
 from .stamp import read_stamp
 
 
@@ -30,19 +30,6 @@ def receiving_device(known: int) -> int:
     current = torch.cuda.current_device()
     is_used = vars(torch._C)["_cuda_hasPrimaryContext"]
     return current if known in (-1, current) or is_used(current) else known
-
-
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-def refuse_capture() -> None:
-    if is_capturing():
-        raise ShmTensorError(
-            "CUDA tensors cannot be sent or received during CUDA graph capture, because a replay "
-            "would not repeat the transfer. Nothing has been sent or taken",
-            "Capture only the work between transfers. In Megatron, do not graph the full iteration",
-        )
 
 
 def empty_cache() -> None:
@@ -79,10 +66,7 @@ def warn_of_staging(reason: str) -> None:
     )
 
 
-_small_pools: set[str] = set()
-
-
-def warn_of_large_tensor(size: str, pool: str) -> None:
-    if pool not in _small_pools:
-        _small_pools.add(pool)
-        warn_of_staging(f"a tensor of {size} does not fit the pool of {pool}. Raise pool_bytes")
+def report_route(title: str, route: str, expects_ipc: bool) -> None:
+    log.info("shm_tensor: %s sends CUDA tensors %s", title, "by ipc" if route == "ipc" else route)
+    if expects_ipc and route != "ipc":
+        warn_of_staging(route.removeprefix("staged: "))

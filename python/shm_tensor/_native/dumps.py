@@ -58,14 +58,14 @@ def dump() -> Path | None:
     if not set_up_dumps():
         log.warning("shm_tensor: dump() has nowhere to write. Set SHM_TENSOR_TRACE_DIR")
         return None
-    file = _C.dump(_C.DumpReason.DUMP)
-    return None if file is None else Path(os.fsdecode(file))
+    file = _C.dump(_C.DUMP)
+    return Path(os.fsdecode(file)) if file else None
 
 
 def dump_for(error: BaseException) -> None:
     """Writes the records if `error` is a timeout or a lost peer. Native errors already have."""
     if isinstance(error, (Timeout, PeerLost)):
-        _C.dump(_C.DumpReason.TIMEOUT if isinstance(error, Timeout) else _C.DumpReason.PEER_LOST)
+        _C.dump(_C.TIMEOUT if isinstance(error, Timeout) else _C.PEER_LOST)
 
 
 @functools.cache  # So that a later chdir() does not move the folder.

@@ -5,15 +5,29 @@ import functools
 from .extension import _C
 
 
+class LabelledTag(int):
+    """A tag that carries a label. A channel takes it wherever it takes a tag."""
+
+    _subject: bytes
+
+
 @functools.lru_cache(maxsize=4096)
-def make_label(
+def labelled(
+    tag: int,
     *,
     is_forward: bool,
     stage: int | None,
     microbatch: int | None,
     chunk: int | None = None,
     is_shape: bool = False,
-) -> int:
-    """Returns the label, packed into a number. What is None is left out."""
+    microbatches: int = 0,
+    is_forward_only: bool = False,
+) -> LabelledTag:
+    """Returns the tag with a label. What is None is left out.
+
+    If both ranks give `microbatches`, a receive refuses a tensor from another kind of step.
+    """
     numbers = (-1 if number is None else number for number in (stage, chunk, microbatch))
-    return _C.make_label(is_forward, is_shape, *numbers)
+    made = LabelledTag(tag)
+    made._subject = _C.pack_subject(is_forward, is_shape, *numbers, microbatches, is_forward_only)
+    return made

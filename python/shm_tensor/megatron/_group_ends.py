@@ -27,7 +27,7 @@ def after_group_ends(listener: Listener) -> None:
 
 def name_of(group: Any) -> str | None:
     """Returns the name that a listener will get for this group, or None if it has none."""
-    return distributed_c10d._world.pg_names.get(group)
+    return None if isinstance(group, list) else distributed_c10d._world.pg_names.get(group)
 
 
 def _wrap(name: str, after: Callable[[Any, BaseException | None], None]) -> None:
@@ -44,8 +44,6 @@ def _wrap(name: str, after: Callable[[Any, BaseException | None], None]) -> None
         failure = sys.exc_info()[1]
         if sys._getframe(1).f_code.co_name == "_abort_process_group":
             failure = ShmTensorError("the process group was aborted")
-        elif isinstance(failure, SystemExit) and not failure.code:
-            failure = None
         after(group, failure)
 
     setattr(distributed_c10d, name, functools.update_wrapper(wrapper, original))

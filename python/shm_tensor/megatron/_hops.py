@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._settings import log
+from .._connect.endings import report_lost_sends
+from .._settings import read_variable
 from ..channel import Channel, open_peers, resolve_store
-from ..errors import ShmTensorError
 from ._group_ends import after_group_ends, name_of
 
 
@@ -36,24 +36,30 @@ _open: dict[int, _Hop] = {}
 _channels: dict[int, Channel] = {}
 
 
-def hop(peer: int) -> Channel:
-    """Returns the channel to a global rank, opening it on first use."""
+def hop(peer: int, group: object) -> Channel:
+    """Returns the channel to a global rank, opening it on first use.
+
+    It closes with the last process group that has used it.
+    """
     with _lock:
         if peer not in _open:
             store, rank = resolve_store(None, None, 0)
-            names = {"name": "megatron", "label": "pipeline hop"}
-            channel = open_peers(store, rank, defaults=_world_timeout(), **names, **options)[peer]
+            timeout = _group_timeout(group)
+            channel = open_peers(
+                store,
+                rank,
+                name="megatron",
+                label="pipeline hop",
+                if_absent="Check that it gets there, and that it too was started with `-m "
+                "shm_tensor.megatron` or calls enable()",
+                defaults={"timeout": timeout} if timeout else {},
+                **options,
+            )[peer]
             if not _open:
                 _channels.clear()
             _open[peer], _channels[peer] = _Hop(channel), channel
+        _open[peer].groups.add(name_of(group))
         return _open[peer].channel
-
-
-def tie_to_group(peer: int, group: object) -> None:
-    """Records that `group` uses the hop to `peer`. A hop closes with the last such group."""
-    with _lock:
-        if peer in _open:
-            _open[peer].groups.add(name_of(group))
 
 
 def channels() -> dict[int, Channel]:
@@ -79,17 +85,24 @@ def _close_unused(group: str | None, failure: BaseException | None) -> None:
 
 def _close(channel: Channel, failure: BaseException | None) -> None:
     """Closes a channel. After a failure, pending sends get only a moment to leave."""
-    try:
+    # Raising would leave torch's tables half cleared, and no later init could succeed.
+    with report_lost_sends():
         channel.__exit__(None if failure is None else type(failure), failure, None)
-    except ShmTensorError as error:
-        # Raising would leave torch's tables half cleared, and no later init could succeed.
-        log.warning("shm_tensor: closing a pipeline hop: %s", error)
 
 
-def _world_timeout() -> dict[str, timedelta]:
-    """Returns the group's timeout as a default, so that --distributed-timeout-minutes applies."""
-    world: Any = dist.group.WORLD
+def current_timeout(group: object) -> timedelta | None:
+    """Returns the timeout for a wait, or None if the user has set one for the hops.
+
+    Megatron shortens its groups' timeouts after the first iteration.
+    """
+    is_set = options.get("timeout") is not None or read_variable("SHM_TENSOR_TIMEOUT", bool)
+    return None if is_set else _group_timeout(group)
+
+
+def _group_timeout(group: object) -> timedelta | None:
+    chosen: Any = group if isinstance(group, dist.ProcessGroup) else dist.group.WORLD
     for device in ("cuda", "cpu"):
         with contextlib.suppress(RuntimeError, AttributeError):
-            return {"timeout": world._get_backend(torch.device(device)).options._timeout}
-    return {}
+            timeout: timedelta = chosen._get_backend(torch.device(device)).options._timeout
+            return timeout
+    return None

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from .._native.labels import make_label
+from .._native.labels import labelled
 
 MODULE = "megatron.core.pipeline_parallel.schedules"
 _SCHEDULES = (
@@ -21,11 +21,12 @@ _SCHEDULES = (
 
 
 class _Step:
-    """The transfers left in one step. `order` lists (microbatch, chunk) in forward order."""
+    """The transfers left in one step."""
 
-    def __init__(self, order: list[tuple[int, int]], chunks: int) -> None:
-        self.chunks = chunks
-        self._order = order
+    def __init__(self, microbatches: int, is_forward_only: bool) -> None:
+        self.microbatches, self.is_forward_only = microbatches, is_forward_only
+        self.chunks = 1
+        self.order: list[tuple[int, int]] = []  # (microbatch, chunk), in forward order, if known.
         self._remaining: dict[tuple[bool, bool, bool], Iterator[tuple[int, int]]] = {}
 
     def next_of(
@@ -41,24 +42,32 @@ class _Step:
     ) -> Iterator[tuple[int, int]]:
         # The model's first part has no neighbour before it, and its last none after it.
         open_end = (stages - 1, self.chunks - 1) if is_send == is_forward else (0, 0)
-        for microbatch, turn in self._order:
+        for microbatch, turn in self.order:
             chunk = turn if is_forward else self.chunks - 1 - turn
             if (stage, chunk) != open_end:
                 yield microbatch, chunk
 
 
-_step: _Step | None = None
+_NO_STEP = _Step(0, False)
+_step = _NO_STEP
 
 
-def next_label(*, is_send: bool, is_forward: bool, is_shape: bool, group: Any) -> int:
-    """Returns the label of the transfer that is about to start, with as much as is known."""
+def next_tag(tag: int, *, is_send: bool, is_forward: bool, is_shape: bool, group: Any) -> int:
+    """Returns the tag of the transfer that is about to start, labelled with what is known."""
     stage = microbatch = chunk = None
     with contextlib.suppress(AttributeError):  # Encoder-decoder models pass a list of groups.
         stage, stages = group.rank(), group.size()
-        if _step and (place := _step.next_of(is_send, is_forward, is_shape, stage, stages)):
+        if place := _step.next_of(is_send, is_forward, is_shape, stage, stages):
             microbatch, chunk = place[0], place[1] if _step.chunks > 1 else None
-    return make_label(
-        is_forward=is_forward, is_shape=is_shape, stage=stage, microbatch=microbatch, chunk=chunk
+    return labelled(
+        tag,
+        is_forward=is_forward,
+        is_shape=is_shape,
+        stage=stage,
+        microbatch=microbatch,
+        chunk=chunk,
+        microbatches=_step.microbatches,
+        is_forward_only=_step.is_forward_only,
     )
 
 
@@ -75,9 +84,10 @@ def _watched(module: ModuleType, schedule: Callable[..., Any]) -> Callable[..., 
     @functools.wraps(schedule)
     def run(*positional: Any, **arguments: Any) -> Any:
         global _step
-        outer, _step = _step, None
+        count = int(arguments.get("num_microbatches", 0))
+        outer, _step = _step, _Step(count, bool(arguments.get("forward_only")))
         with contextlib.suppress(Exception):  # A missing label must not fail a step.
-            _step = _plan_step(module, arguments)
+            _plan(_step, module, arguments)
         try:
             return schedule(*positional, **arguments)
         finally:
@@ -87,14 +97,16 @@ def _watched(module: ModuleType, schedule: Callable[..., Any]) -> Callable[..., 
     return run
 
 
-def _plan_step(module: ModuleType, arguments: dict[str, Any]) -> _Step | None:
-    """Returns the step's order, or None if a microbatch may have several tensors."""
-    model, count = arguments["model"], arguments["num_microbatches"]
+def _plan(step: _Step, module: ModuleType, arguments: dict[str, Any]) -> None:
+    """Fills in the step's order, unless a microbatch may have several tensors."""
+    model, count = arguments["model"], step.microbatches
     chunks = model if isinstance(model, list) else [model]
     is_split = module.get_model_type(chunks[0]).name == "encoder_and_decoder"
     if is_split or arguments.get("adjust_tensor_shapes_fn"):
-        return None
-    if len(chunks) == 1:
-        return _Step([(microbatch, 0) for microbatch in range(count)], 1)
-    group_size = module.get_model_config(chunks[0]).microbatch_group_size_per_vp_stage
-    return _Step(module.get_schedule_table(count, len(chunks), group_size), len(chunks))
+        return
+    step.chunks = len(chunks)
+    if step.chunks == 1:
+        step.order = [(microbatch, 0) for microbatch in range(count)]
+    else:
+        group_size = module.get_model_config(chunks[0]).microbatch_group_size_per_vp_stage
+        step.order = module.get_schedule_table(count, step.chunks, group_size)

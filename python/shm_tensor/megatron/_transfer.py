@@ -1,17 +1,19 @@
 """Sends and receives over a hop, with errors that say what was under way."""
 
 import enum
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Generic, TypeVar
 
 import torch
 
-from .._native.work import Work
+from ..channel import Work
 from ..errors import ShmTensorError, with_context
-from ._hops import hop
-from ._schedule import next_label
+from ._hops import current_timeout, hop
+from ._schedule import next_tag
 
 _T = TypeVar("_T")
+_Result = TypeVar("_Result")
 
 
 class Kind(enum.IntEnum):
@@ -37,41 +39,39 @@ _RECEIVING = {
 
 
 class Transfer(Generic[_T]):
-    """A Work whose errors begin with `action`."""
+    """A Work whose errors begin with `action`, and whose waits follow the group's timeout."""
 
-    def __init__(self, work: Work[_T], action: str) -> None:
-        self._work = work
-        self._action = action
+    def __init__(self, start: Callable[[], Work[_T]], action: str, group: object) -> None:
+        self._action, self._group = action, group
+        self._work = self._explained(start)
 
     def wait(self, timeout: float | timedelta | None = None) -> _T:
+        timeout = current_timeout(self._group) if timeout is None else timeout
+        return self._explained(lambda: self._work.wait(timeout))
+
+    def is_completed(self) -> bool:
+        return self._explained(self._work.is_completed)
+
+    def _explained(self, call: Callable[[], _Result]) -> _Result:
         try:
-            return self._work.wait(timeout)
+            return call()
         except ShmTensorError as error:
             raise with_context(error, self._action) from None
 
-    def is_completed(self) -> bool:
-        return self._work.is_completed()
-
 
 def send(kind: Kind, peer: int, tensor: torch.Tensor, group: object) -> Transfer[None]:
-    label = _label(kind, group, is_send=True)
-    try:
-        return Transfer(hop(peer)._isend(tensor, kind, label), _SENDING[kind])
-    except ShmTensorError as error:
-        raise with_context(error, _SENDING[kind]) from None
+    tag = _tag(kind, group, is_send=True)
+    return Transfer(lambda: hop(peer, group).isend(tensor, tag), _SENDING[kind], group)
 
 
 def receive(
     kind: Kind, peer: int, out: torch.Tensor | None, group: object
 ) -> Transfer[torch.Tensor]:
-    label = _label(kind, group, is_send=False)
-    try:
-        return Transfer(hop(peer)._irecv(kind, out, label), _RECEIVING[kind])
-    except ShmTensorError as error:
-        raise with_context(error, _RECEIVING[kind]) from None
+    tag = _tag(kind, group, is_send=False)
+    return Transfer(lambda: hop(peer, group).irecv(tag, out=out), _RECEIVING[kind], group)
 
 
-def _label(kind: Kind, group: object, *, is_send: bool) -> int:
+def _tag(kind: Kind, group: object, *, is_send: bool) -> int:
     is_forward = kind in (Kind.ACTIVATION, Kind.ACTIVATION_SHAPE)
     is_shape = kind in (Kind.ACTIVATION_SHAPE, Kind.GRADIENT_SHAPE)
-    return next_label(is_send=is_send, is_forward=is_forward, is_shape=is_shape, group=group)
+    return next_tag(kind, is_send=is_send, is_forward=is_forward, is_shape=is_shape, group=group)

@@ -11,15 +11,11 @@ from typing import Any
 import torch
 
 from .._connect.options import resolve_settings
-from .._native.tensors import contiguous_destination, flat
 from .._settings import set_up_logging
 from ..errors import ShmTensorError
 from . import _hops
-from ._hops import channels
 from ._schedule import watch_schedules
 from ._transfer import Kind, Transfer, receive, send
-
-__all__ = ["channels", "enable"]
 
 MODULE = "megatron.core.pipeline_parallel.p2p_communication"
 
@@ -49,11 +45,13 @@ def _p2p_ops(
     ):
         if tensor is None:
             continue
-        if name.startswith("send"):
-            transfers[name] = send(kind, peer, flat(tensor), group)
-        else:
-            transfers[name] = receive(kind, peer, flat(contiguous_destination(tensor)), group)
-        _hops.tie_to_group(peer, group)
+        is_send = name.startswith("send")
+        if not is_send and not tensor.is_contiguous():
+            raise ValueError("the tensor to receive into must be contiguous")
+        # Flat, since with NCCL and gloo the two ranks need agree only on the number of elements.
+        transfers[name] = (send if is_send else receive)(
+            kind, peer, tensor.detach().reshape(-1), group
+        )
     return transfers
 
 
