@@ -13,7 +13,7 @@ unexport MAKEFLAGS
 # The tests start thousands of Pythons, and without bytecode each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-backend test-package test-native test-rdma test-old-abi test-matrix lint \
+.PHONY: demo test test-backend test-package test-native test-sanitized test-rdma test-old-abi test-matrix lint \
 	test-cuda-build test-torch-suite test-stack test-check test-merge test-released test-differential \
 	test-gpu gpu-kit test-cuda-stand-in test-cuda-mutants build/cuda-stand-in \
 	lint-python lint-cpp format fuzz bench-copies bench-rdma bench-mpi bench-build dev install guest build/plain build/asan build/tsan
@@ -79,6 +79,16 @@ test-old-abi: dev
 	build/torch-2.4.0/bin/shm-tensor selftest
 	build/torch-2.4.0/bin/python -m pip install --quiet pytest pytest-timeout
 	build/torch-2.4.0/bin/python -m pytest tests/process_group tests/channel/test_connecting.py
+
+# Python is not instrumented, so the runtime is preloaded, and what Python keeps is no leak.
+test-sanitized: dev
+	@$(call layer,$(CACHE)/dev,build/sanitized)
+	export CXXFLAGS="-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -g1" \
+		TORCH_EXT_BUILD_AUDIT=warn && $(call pip_install,build/sanitized)
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(SANITIZED) build/sanitized/bin/python -m pytest $(or $(ARGS), \
+		$(addprefix tests/process_group/test_,basics.py point_to_point.py timed_out.py) \
+		$(addprefix tests/channel/test_,conformance.py connecting.py lost_sends.py signals.py))
 
 test-cuda-build: dev
 	export TORCH_EXT_BUILD_CUDA=on TORCH_CUDA_ARCH_LIST="8.0 9.0a" && $(call with_torch,2.14.1)

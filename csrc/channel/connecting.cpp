@@ -56,7 +56,7 @@ void Channel::wait_connected(const Deadline& deadline, const std::atomic<bool>* 
   if (!wait_until(call, deadline, wait.get(), [&] { return wait->done || is_over(); }, [] {})) {
     wait->time_out(false, explain(kReceiving, *wait, timeout_error(deadline, options().absence)));
   }
-  if (!has_connected_) throw_error(*wait);
+  if (!has_connected_ && wait->error) throw Error(*wait->error);
 }
 
 void Channel::wake_callers() {

@@ -95,8 +95,10 @@ void Endpoint::close(double seconds, double handshake_seconds, bool is_exit) {
   }
   double seconds_to_free = 0;
   const Finally finish{[&] { finish_closing(Deadline(seconds_to_free), is_exit); }};
-  poll_until(interruptible(handshake_seconds),
-             [this] { return channel->has_connected() || channel->ending(); });
+  try {
+    if (handshake_seconds > 0) channel->wait_connected(interruptible(handshake_seconds));
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it matters only if sends are queued.
+  }
   const Deadline deadline = interruptible(channel->has_connected() ? seconds : 0);
   background.deliver_all(deadline);
   if (const auto open = link()) open->close(deadline);

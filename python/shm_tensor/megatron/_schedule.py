@@ -84,7 +84,7 @@ def _watched(module: ModuleType, schedule: Callable[..., Any]) -> Callable[..., 
     @functools.wraps(schedule)
     def run(*positional: Any, **arguments: Any) -> Any:
         global _step
-        count = int(arguments.get("num_microbatches", 0))
+        count = int(arguments.get("num_microbatches") or 0)
         outer, _step = _step, _Step(count, bool(arguments.get("forward_only")))
         with contextlib.suppress(Exception):  # A missing label must not fail a step.
             _plan(_step, module, arguments)
