@@ -16,10 +16,8 @@ add_library(shm_tensor_core STATIC
   wire/frame.cpp
   driver/cuda.cpp
   transport/control.cpp
-  transport/rdma/pairing.cpp
   transport/rdma/ports.cpp
   transport/rdma/settings.cpp
-  transport/rdma/sysfs.cpp
   transport/relay/relay.cpp
   transport/relay/relay_sending.cpp
   transport/shm/shm.cpp

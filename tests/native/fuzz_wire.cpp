@@ -1,7 +1,7 @@
 // Feeds arbitrary bytes to everything that parses what a peer sends. Run it with `make fuzz`.
 
 #include "scripted_peer.h"
-#include "transport/rdma/pairing.h"
+#include "transport/rdma/ports.h"
 #include "wire/batch.h"
 #include "wire/device.h"
 

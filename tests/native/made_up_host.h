@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "scratch.h"
-#include "transport/rdma/pairing.h"
 #include "transport/rdma/ports.h"
 
 namespace shm_tensor::testing {

@@ -1,14 +1,15 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <vector>
 
 #include "transport/rdma/settings.h"
-#include "transport/rdma/sysfs.h"
 #include "wire/handshake.h"
 
-// Ranks one host's ports, and chooses a GID for each. Nothing here needs a verbs device.
+// Ranks each host's ports, and chooses which ports of two ranks to connect and the route between
+// them. Nothing here needs a verbs device.
 namespace shm_tensor::rdma {
 
 struct Gid {
@@ -19,7 +20,7 @@ struct Gid {
 // A port, as libibverbs reports it.
 struct Port {
   std::string adapter;
-  std::string folder;  // The adapter's folder in sysfs.
+  std::string folder;  // The adapter's folder in sysfs, such as /sys/class/infiniband/mlx5_0.
   int number = 1;
   bool active = false;
   bool is_ethernet = false;
@@ -28,6 +29,15 @@ struct Port {
   std::uint8_t mtu = 0;
   std::vector<Gid> gids;
 };
+
+// Where a PCI device sits. Unknown parts keep their defaults.
+struct Position {
+  std::string path;  // Under /sys/devices.
+  int numa_node = -1;
+};
+
+// Reads a device's position. `device` is a link such as /sys/bus/pci/devices/0000:3b:00.0.
+Position read_position(const std::string& device);
 
 // Where this rank runs, which decides its best port.
 struct Locality {
@@ -48,9 +58,21 @@ struct Choice {
 std::vector<Choice> rank_ports(const std::vector<Port>& ports, const Settings& settings,
                                const Locality& near);
 
-// Returns the LID by which other InfiniBand subnets reach this GID's port, or 0.
-inline std::uint16_t floating_lid(const GidBytes& gid) {
-  return static_cast<std::uint16_t>(gid[4] << 8 | gid[5]);
-}
+// Indexes into the two ranks' port lists.
+struct PortPair {
+  std::size_t ours;
+  std::size_t theirs;
+};
+
+// Returns the pairs to try, in the same order on both ranks. Exactly one rank passes `leads`.
+// Throws kUnavailable if no two ports have the same link type.
+std::vector<PortPair> pair_ports(const PortList& ours, const PortList& theirs, bool leads);
+
+struct Route {
+  bool is_global;  // Packets carry a global routing header.
+  std::uint16_t lid;
+};
+
+Route route_between(const PortInfo& ours, const PortInfo& theirs);
 
 }  // namespace shm_tensor::rdma

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <thread>
 
-#include "transport/rdma/pairing.h"
+#include "transport/rdma/ports.h"
 
 namespace shm_tensor::rdma {
 namespace {

@@ -5,7 +5,7 @@
 #include <cctype>
 
 #include "transport/control.h"
-#include "transport/rdma/pairing.h"
+#include "transport/rdma/ports.h"
 #include "transport/rdma/rdma_transport.h"
 
 namespace shm_tensor {
