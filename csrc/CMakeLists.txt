@@ -69,7 +69,6 @@ find_path(SHM_TENSOR_VERBS_INCLUDE_DIR infiniband/verbs.h)
 if(rdma AND SHM_TENSOR_VERBS_INCLUDE_DIR)
   target_sources(shm_tensor_core PRIVATE
     driver/verbs.cpp
-    transport/rdma/adapter.cpp
     transport/rdma/queue_pair.cpp
     transport/rdma/rdma.cpp)
   target_include_directories(shm_tensor_core SYSTEM PRIVATE "${SHM_TENSOR_VERBS_INCLUDE_DIR}")

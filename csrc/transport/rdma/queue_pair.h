@@ -1,12 +1,20 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
+#include "driver/verbs.h"
 #include "os/deadline.h"
-#include "transport/rdma/adapter.h"
+#include "transport/rdma/ports.h"
 #include "wire/handshake.h"
 
+// The set-up calls to libibverbs: listing the adapters' ports, and opening a queue pair on one.
 namespace shm_tensor::rdma {
+
+std::vector<Port> list_ports();
+
+template <typename Resource>
+using Owned = std::unique_ptr<Resource, int (*)(Resource*)>;
 
 // One end of a reliable connection, with one completion queue for both directions. Any failure to
 // set it up throws kUnavailable.
