@@ -19,7 +19,6 @@ add_library(shm_tensor_core STATIC
   transport/rdma/ports.cpp
   transport/rdma/settings.cpp
   transport/relay/relay.cpp
-  transport/relay/relay_sending.cpp
   transport/shm/shm.cpp
   channel/channel.cpp
   channel/closing.cpp
