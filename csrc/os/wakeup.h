@@ -1,6 +1,7 @@
 #pragma once
 
 #include <linux/futex.h>
+#include <sys/eventfd.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -8,9 +9,12 @@
 #include <cerrno>
 #include <climits>
 #include <cstdint>
+#include <utility>
 
 #include "os/deadline.h"
+#include "os/fd.h"
 
+// The two ways to wake a thread: one that only sleeps, and one that also polls descriptors.
 namespace shm_tensor {
 
 // A futex on which threads sleep until another wakes them.
@@ -35,6 +39,25 @@ class Wakeup {
 
  private:
   std::atomic<std::uint32_t> count_{0};
+};
+
+// An eventfd that wakes the thread polling it. It can be passed to another process.
+class Doorbell {
+ public:
+  Doorbell()
+      : fd_(Fd::open("create an eventfd",
+                     [] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); })) {}
+  explicit Doorbell(Fd fd) : fd_(std::move(fd)) {}
+
+  void ring() const { ::eventfd_write(fd_.get(), 1); }
+  void clear() const {
+    eventfd_t rings = 0;
+    ::eventfd_read(fd_.get(), &rings);
+  }
+  const Fd& fd() const { return fd_; }
+
+ private:
+  Fd fd_;
 };
 
 }  // namespace shm_tensor

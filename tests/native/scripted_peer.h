@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "os/doorbell.h"
+#include "os/wakeup.h"
 #include "pair.h"
 
 namespace shm_tensor::testing {

@@ -8,7 +8,7 @@
 #include <cctype>
 #include <cstring>
 
-#include "os/doorbell.h"
+#include "os/wakeup.h"
 #include "transport/control.h"
 #include "transport/liveness.h"
 #include "transport/rdma/queue_pair.h"

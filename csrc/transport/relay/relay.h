@@ -6,7 +6,7 @@
 #include <memory>
 #include <mutex>
 
-#include "os/doorbell.h"
+#include "os/wakeup.h"
 #include "transport/liveness.h"
 #include "transport/relay/carrier.h"
 #include "transport/transport.h"

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <cstring>
 
-#include "os/doorbell.h"
+#include "os/wakeup.h"
 #include "transport/control.h"
 
 namespace shm_tensor {
