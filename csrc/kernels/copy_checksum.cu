@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "kernels/copy_checksum_thread.h"
-
 namespace shm_tensor {
 namespace {
 

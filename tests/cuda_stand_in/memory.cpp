@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/copy_checksum_thread.h"
+#include "kernels/copy_checksum.h"
 
 namespace stand_in {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "kernels/copy_checksum_thread.h"
+#include "kernels/copy_checksum.h"
 #include "pair.h"
 
 namespace shm_tensor::testing {
