@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "os/error.h"
 #include "os/finally.h"
 
 namespace shm_tensor {
