@@ -105,7 +105,7 @@ def test_doctor_keeps_a_gpus_problem_apart_from_its_remedy(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Acme Corp. X")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    finding = next(transfers.checks(deadline=0)["gpu"]())
+    finding = next(transfers.checks(deadline=0)["gpu"])
     assert finding.status == "failure" and finding.detail.endswith("Acme Corp. X is 9.0")
     assert "8.0 9.0" in finding.remedy and "Acme" not in finding.remedy
 

@@ -7,15 +7,17 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict
 
+from ..variables import bad_variables
 from . import environment
 from .findings import Finding, failure, warning
 
 # The time for the checks. It keeps the whole command within 30 s.
 _SECONDS = 26.0
-_Check = Callable[[], Iterable[Finding]]
+# A check that takes time is a generator, so that its work is done on the thread that reads it.
+_Check = Iterable[Finding]
 
 
 def _run_side_by_side(checks: dict[str, _Check], deadline: float) -> tuple[list[Finding], bool]:
@@ -24,7 +26,7 @@ def _run_side_by_side(checks: dict[str, _Check], deadline: float) -> tuple[list[
 
     def run_one(name: str) -> None:
         try:
-            for finding in checks[name]():
+            for finding in checks[name]:
                 found[name].append(finding)
         except Exception as error:
             found[name].append(failure(name, repr(error), "Report this output as a bug"))
@@ -44,10 +46,11 @@ def _examine(deadline: float) -> tuple[list[Finding], bool]:
     # First, because its process takes longest.
     checkpoint = environment.start_checkpoint_trial(deadline - 1)
     build = environment.check_build()
-    variables = environment.check_variables(with_extension=build.status == "ok")
-    checks: dict[str, _Check] = {"memlock": environment.check_memlock}
+    errors = bad_variables(with_extension=build.status == "ok")
+    variables = [failure("variables", error, "Correct or unset it") for error in errors]
+    checks: dict[str, _Check] = {"memlock": environment.check_memlock()}
     if importlib.util.find_spec("torch") is not None:
-        checks["launch"] = environment.check_launch
+        checks["launch"] = environment.check_launch()
     if build.status == "ok" and not variables:  # With a bad variable, every transfer would fail.
         from . import transfers
 

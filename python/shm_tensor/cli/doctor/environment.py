@@ -6,13 +6,12 @@ import os
 import platform
 import resource
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
 from ..._native.stamp import read_stamp
 from ...errors import ShmTensorError
-from ..variables import bad_variables
 from .findings import Finding, failure, ok, warning
 from .trials import start_trial
 
@@ -32,11 +31,6 @@ def check_build() -> Finding:
         f"{sys.modules['torch'].__version__}; Python {platform.python_version()}, "
         f"Linux {platform.release()}",
     )
-
-
-def check_variables(with_extension: bool) -> list[Finding]:
-    errors = bad_variables(with_extension)
-    return [failure("variables", error, "Correct or unset it") for error in errors]
 
 
 def check_memlock() -> Iterator[Finding]:
@@ -67,12 +61,11 @@ def check_launch() -> Iterator[Finding]:
         yield ok("launch", variables or "no launcher's variables are set")
 
 
-def start_checkpoint_trial(deadline: float) -> Callable[[], Iterator[Finding]]:
+def start_checkpoint_trial(deadline: float) -> Iterable[Finding]:
     megatron = importlib.util.find_spec("megatron")
     folders = (megatron and megatron.submodule_search_locations) or []
     if not any(Path(folder, "core").is_dir() for folder in folders):
-        return lambda: iter([ok("checkpoint", "not tried, as megatron-core is not installed")])
+        return [ok("checkpoint", "not tried, as megatron-core is not installed")]
     if os.environ.get("LOCAL_RANK", "0") != "0":
-        return lambda: iter([])
-    finish = start_trial("checkpoint", deadline, "Try a save in your own script for more")
-    return lambda: iter([finish()])
+        return []
+    return start_trial("checkpoint", deadline, "Try a save in your own script for more")

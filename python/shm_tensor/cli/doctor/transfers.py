@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -39,7 +39,7 @@ def _check_gpus(deadline: float) -> Iterator[Finding]:
         detail = f"with verify=True, CUDA tensors go through host memory: {cuda['reason']}"
         yield warning("gpu", detail, f"Install a toolkit that matches torch, then: {rebuild}")
     if os.environ.get("LOCAL_RANK", "0") == "0":
-        yield start_trial("cuda", deadline, "Run shm-tensor selftest --device cuda for more")()
+        yield from start_trial("cuda", deadline, "Run shm-tensor selftest --device cuda for more")
 
 
 def _check_architectures(archs: list[str]) -> Iterator[Finding]:
@@ -109,12 +109,10 @@ def _check_neighbours(deadline: float) -> Iterator[Finding]:
         yield failure("neighbours", f"no store: {error}", "Check MASTER_ADDR and MASTER_PORT")
         return
     exchange = functools.partial(_exchange, store, "auto", deadline, rank)
+    peers = sorted({(rank - 1) % world, (rank + 1) % world})
     with ThreadPoolExecutor(initializer=_select_the_jobs_gpu) as threads:
-        trials = {
-            peer: threads.submit(exchange, peer)
-            for peer in {(rank - 1) % world, (rank + 1) % world}
-        }
-    for peer, trial in sorted(trials.items()):
+        trials = {peer: threads.submit(exchange, peer) for peer in peers}
+    for peer, trial in trials.items():
         check = f"rank {peer}"
         if (problem := trial.exception()) is not None:
             yield _failure_from(check, problem, remedy)
@@ -124,9 +122,9 @@ def _check_neighbours(deadline: float) -> Iterator[Finding]:
             yield ok(check, f"reached by {transport}")
 
 
-def checks(deadline: float) -> dict[str, Callable[[], Iterator[Finding]]]:
-    found = {"gpu": functools.partial(_check_gpus, deadline)}
-    found |= {name: functools.partial(_check_transport, name, deadline) for name in TRANSPORTS}
+def checks(deadline: float) -> dict[str, Iterator[Finding]]:
+    found = {"gpu": _check_gpus(deadline)}
+    found |= {name: _check_transport(name, deadline) for name in TRANSPORTS}
     if under_torchrun():
-        found["neighbours"] = functools.partial(_check_neighbours, deadline)
-    return dict(found)
+        found["neighbours"] = _check_neighbours(deadline)
+    return found

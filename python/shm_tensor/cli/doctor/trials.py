@@ -7,13 +7,13 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from .findings import Finding, failure, warning
 
 
-def start_trial(check: str, deadline: float, remedy: str) -> Callable[[], Finding]:
-    """Starts the module CHECK_trial, and returns a function that waits for its finding.
+def start_trial(check: str, deadline: float, remedy: str) -> Iterator[Finding]:
+    """Starts the module CHECK_trial, and returns an iterator that waits for its finding.
 
     `remedy` is for a trial that crashes.
     """
@@ -28,17 +28,21 @@ def start_trial(check: str, deadline: float, remedy: str) -> Callable[[], Findin
         start_new_session=True,
     )
 
-    def finish() -> Finding:
-        try:
-            output, errors = process.communicate(timeout=max(deadline - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            return warning(check, "the trial did not end in time", "Run doctor again")
-        for line in output.splitlines():  # Libraries print there too.
-            with contextlib.suppress(ValueError, TypeError):
-                return Finding(**json.loads(line))
-        detail = f"the trial ended with status {process.returncode}"
-        return failure(check, ": ".join([detail, *errors.strip().splitlines()[-1:]])[:400], remedy)
+    def finish() -> Iterator[Finding]:
+        yield _outcome(process, check, deadline, remedy)
 
-    return finish
+    return finish()
+
+
+def _outcome(process: subprocess.Popen[str], check: str, deadline: float, remedy: str) -> Finding:
+    try:
+        output, errors = process.communicate(timeout=max(deadline - time.monotonic(), 0))
+    except subprocess.TimeoutExpired:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        return warning(check, "the trial did not end in time", "Run doctor again")
+    for line in output.splitlines():  # Libraries print there too.
+        with contextlib.suppress(ValueError, TypeError):
+            return Finding(**json.loads(line))
+    detail = f"the trial ended with status {process.returncode}"
+    return failure(check, ": ".join([detail, *errors.strip().splitlines()[-1:]])[:400], remedy)
