@@ -17,12 +17,11 @@ _NEED_THE_EXTENSION = ("info", "selftest", "bench")
 
 
 def _sizes(text: str) -> list[int]:
-    sizes = []
-    for word in filter(None, re.split(r"[,;\s]+", re.sub(r"(?<=\d)\s+(?=[a-zA-Z])", "", text))):
-        try:
-            sizes.append(parse_size(word))
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
+    text = re.sub(r"(?<=\d)\s+(?=[a-zA-Z])", "", text)  # "16 MiB" is one size.
+    try:
+        sizes = [parse_size(word) for word in re.findall(r"[^,;\s]+", text)]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
     if not sizes or 0 in sizes:
         raise argparse.ArgumentTypeError("give one or more sizes above 0, such as 16MiB")
     return sizes

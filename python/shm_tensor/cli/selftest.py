@@ -31,11 +31,7 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _expect(case: str, got: torch.Tensor, sent: torch.Tensor) -> None:
-    same_type = (got.dtype, got.shape, got.device.type) == (
-        sent.dtype,
-        sent.shape,
-        sent.device.type,
-    )
+    same_type = got.dtype == sent.dtype and got.shape == sent.shape and got.is_cuda == sent.is_cuda
     if not same_type or not torch.equal(_bytes_of(got), _bytes_of(sent)):
         raise IntegrityError(
             f"selftest failed ({case}): {sent.dtype}{list(sent.shape)} did not arrive as sent",
