@@ -60,13 +60,12 @@ def _end_of_chain(run: Run, graph: WaitGraph, rank: int, waiters: list[Wait]) ->
     waiters = [first, *(wait for wait in waiters if wait.rank != first.rank)]
     has_record = rank in run.records and run.written(rank) >= first.since
     if rank in graph.gone:
-        has_exited = rank in run.records and run.records[rank].reason == "exit"
-        if first.channel.peer_state != "closed" and not has_exited:
+        if first.channel.peer_state != "closed" and not run.has_exited(rank):
             return findings.died(run, rank, waiters)
         return _backlog_or_mismatch(run, graph, waiters) or findings.left(run, rank, waiters)
     if (finding := _backlog_or_mismatch(run, graph, waiters)) is not None:
         return finding
-    if rank in run.records and run.records[rank].reason == "exit":
+    if run.has_exited(rank):
         if run.written(rank) <= first.until:
             return findings.left(run, rank, waiters)
     elif not has_record:
@@ -96,9 +95,8 @@ def _cycle_from(graph: WaitGraph, rank: int) -> list[Wait]:
 
 def _failures_without_waiters(run: Run) -> list[Finding]:
     """Returns the deaths and errors that left no rank waiting on a channel."""
-    exited = {rank for rank, record in run.records.items() if record.reason == "exit"}
     lost_peer = [channel for channel in run.channels if channel.peer_state == "died"]
     lost_peer.sort(key=lambda channel: run.written(channel.rank))
-    dead = dict.fromkeys(channel.peer for channel in lost_peer if channel.peer not in exited)
+    dead = dict.fromkeys(channel.peer for channel in lost_peer if not run.has_exited(channel.peer))
     errors = filter(None, (findings.failed(run, rank) for rank in run.records))
     return [*errors, *(findings.died(run, rank, []) for rank in dead)]

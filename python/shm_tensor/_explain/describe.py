@@ -1,20 +1,18 @@
 """Sentences about ranks: what they wait for, where they are, and how they failed."""
 
+import re
 from collections import defaultdict
 
 from .run import Run
 from .waits import Wait
-from .words import (
-    capitalized,
-    format_duration,
-    format_ranks,
-    is_library_frame,
-    subject,
-    useful_frames,
-)
+from .words import capitalized, format_duration, format_ranks, subject
 
 _WAITS_SHOWN = 4
 _PLACES_SHOWN = 3
+_FRAMES_SHOWN = 3
+_LIBRARY_FRAME = re.compile(
+    r"/(torch|shm_tensor)/|/lib/python3[.\d]*/(?!(site|dist)-packages/)|^<frozen "
+)
 _ENDINGS = {"timeout": ", and timed out", "withdrawn": ", and gave up"}
 
 
@@ -55,15 +53,15 @@ def describe_place(run: Run, rank: int, moment: int) -> list[str]:
         what = f"{'sending' if op.direction == 'send' else 'receiving'} {subject(op)}"
         delay = format_duration(op.started + offset - moment)
         return [f"{name} went on {delay} later, by {what}."]
-    has_exited = record.reason == "exit"
-    if has_exited and all(map(is_library_frame, record.stack or [])):
+    has_exited = run.has_exited(rank)
+    if has_exited and all(map(_is_library_frame, record.stack or [])):
         return [f"{name} has exited since."]
     if not record.stack:
         return [
             f"{name} has no stack in its record, as when a thread holds the GIL. Try `py-spy dump "
             f"--native --pid {record.pid}` on {record.host}."
         ]
-    innermost, *callers = useful_frames(record.stack)
+    innermost, *callers = _useful_frames(record.stack)
     verb = "has exited since, and was last seen" if has_exited else "is"
     return [f"{name} {verb} at {innermost}", *(f"  called from {frame}" for frame in callers)]
 
@@ -81,7 +79,7 @@ def describe_silence(run: Run, limit: int) -> list[str]:
     places = defaultdict(list)
     for record in running:
         if record.stack:
-            places[useful_frames(record.stack)[0]].append(record.rank)
+            places[_useful_frames(record.stack)[0]].append(record.rank)
     rarest = sorted(places.items(), key=lambda item: len(item[1]))[:_PLACES_SHOWN]
     return [
         f"No transfer has ended for {format_duration(silence)}. If the job hangs, it does so "
@@ -104,3 +102,15 @@ def describe_error(run: Run, rank: int) -> list[str]:
         if op.state == "failed" and (op.finished or op.started) >= record.last_begun
     ]
     return errors[-1:]
+
+
+def _is_library_frame(frame: str) -> bool:
+    """Whether a frame is in torch, in this package or in Python itself."""
+    return _LIBRARY_FRAME.search(frame) is not None
+
+
+def _useful_frames(stack: list[str]) -> list[str]:
+    """Returns the innermost frame, then its nearest callers outside torch, us and Python."""
+    innermost, *callers = reversed(stack)
+    shown = [innermost, *(one for one in callers if not _is_library_frame(one))][:_FRAMES_SHOWN]
+    return [re.sub(r".*/(site|dist)-packages/", "", frame, count=1) for frame in shown]

@@ -6,15 +6,7 @@ from .describe import describe_error, describe_place, describe_wait, describe_wa
 from .mismatch import Miss
 from .run import Run
 from .waits import Wait, WaitGraph
-from .words import (
-    capitalized,
-    count,
-    format_duration,
-    format_ranks,
-    format_size,
-    some,
-    subject,
-)
+from .words import capitalized, count, format_duration, format_ranks, format_size, some, subject
 
 _NO_CHANNEL_YET = (
     "a rank writes nothing until it opens a channel, which torch.distributed does at its first "
@@ -112,8 +104,7 @@ def died(run: Run, rank: int, waits: list[Wait]) -> Finding:
 
 
 def left(run: Run, rank: int, waits: list[Wait]) -> Finding:
-    has_exited = rank in run.records and run.records[rank].reason == "exit"
-    what = "exited" if has_exited else "closed its channel"
+    what = "exited" if run.has_exited(rank) else "closed its channel"
     cause = f"{capitalized(run.name(rank))} {what} while it was still needed."
     details = describe_error(run, rank) + describe_waits(run, waits)
     remedy = (

@@ -63,9 +63,7 @@ def _health_notes(run: Run, limit: int) -> list[str]:
         enough = format_duration(limit)
         notes.append(f"{describe_wait(run, longest)} In this run, a hang begins at {enough}.")
     for channel in run.channels:
-        if channel.unasked and (
-            channel.state == "closed" or run.records[channel.rank].reason == "exit"
-        ):
+        if channel.unasked and (channel.state == "closed" or run.has_exited(channel.rank)):
             notes.append(
                 f"{capitalized(run.name(channel.rank))} never asked for "
                 f"{count(len(channel.unasked), 'message')} from {run.name(channel.peer)}, "

@@ -1,15 +1,10 @@
-"""Formats counts, times, sizes, operations and stacks for people."""
+"""Formats counts, times, sizes and operations for people."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from .records import SECOND, Operation
 
 _ITEMS_SHOWN = 4
-_FRAMES_SHOWN = 3
-_LIBRARY_FRAME = re.compile(
-    r"/(torch|shm_tensor)/|/lib/python3[.\d]*/(?!(site|dist)-packages/)|^<frozen "
-)
 
 
 def count(number: int, noun: str) -> str:
@@ -55,18 +50,6 @@ def format_size(size: int) -> str:
 def subject(op: Operation) -> str:
     """Returns what an operation carries: its label, or else its tag."""
     return op.label or ("the connection" if op.tag is None else f"tag {op.tag}")
-
-
-def is_library_frame(frame: str) -> bool:
-    """Whether a frame is in torch, in this package or in Python itself."""
-    return _LIBRARY_FRAME.search(frame) is not None
-
-
-def useful_frames(stack: Sequence[str]) -> list[str]:
-    """Returns the innermost frame, then its nearest callers outside torch, us and Python."""
-    innermost, *callers = reversed(stack)
-    shown = [innermost, *(one for one in callers if not is_library_frame(one))][:_FRAMES_SHOWN]
-    return [re.sub(r".*/(site|dist)-packages/", "", frame, count=1) for frame in shown]
 
 
 def capitalized(text: str) -> str:
