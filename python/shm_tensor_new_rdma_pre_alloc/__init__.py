@@ -41,7 +41,7 @@ def check_send_finish(forward_only: bool) -> bool:
     """Returns True once all of the iteration's sends have left, and then starts the next."""
     lanes = _state.lanes
     if any(lane.sent() < lane.sends_per_iteration for lane in lanes[: 1 if forward_only else 2]):
-        _state.watch.note_wait(lambda: "polling for the end of the sends")
+        _state.watch.note_wait("the end of the sends")
         return False
     for lane in lanes:
         lane.reopen_for_sending()

@@ -37,7 +37,7 @@ MUTANTS = {
         "device/device_closing.cpp", "if (peer_has_stopped) resend_loans(deadline);", ""),
     "close: drain": ("device/device_closing.cpp", "  drain(deadline);", ""),
     "close: drain the peer's reads": ("device/device_closing.cpp", "own_->is_read()", "true"),
-    "close: drain our reads": ("device/device_closing.cpp", "peers_->is_read()", "true"),
+    "close: drain our reads": ("device/device_closing.cpp", "|| peers_->is_read()", "|| true"),
     "close: drain the uploads": (
         "device/device_closing.cpp", "staging_->release_finished()", "true"),
     "close: the imported events": (

@@ -270,15 +270,16 @@ def test_a_world_larger_than_torchruns_stops_early(launch, under_torchrun, call)
 JOINED = {
     "ranks are passed": (lambda: {"rank": rank()}, range(4), (2, 2)),
     "a timeout is passed": (lambda: {"timeout": LIMIT}, range(4), (2, 2)),
-    "one comes in time": (dict, range(4), (0, 2)),
-    "one comes in time, with plain torch": (dict, (0, 1), (2, 0)),
+    "one comes in time": (dict, range(4), (0, 4)),
+    "one comes in time, with plain torch": (dict, (0, 1), (4, 0)),
 }
 
 
 @pytest.mark.parametrize("is_checked", [False, True])
 @pytest.mark.parametrize("name", JOINED)
-def test_a_second_torchrun_may_join_late(launch, under_torchrun, name, is_checked):
+def test_a_second_torchrun_may_join_late(launch, under_torchrun, name, is_checked, monkeypatch):
     arguments, checked, delays = JOINED[name]
+    monkeypatch.setattr(waiting, "_OUTSIDER_SECONDS", max(delays) - 0.5)
 
     def body():
         if "SECOND" in os.environ:

@@ -26,7 +26,8 @@ def test_polling_ends_at_the_timeout_but_not_while_tensors_come(module, monkeypa
                 caller.wait_for(k)
         if caller.last:
             with pytest.raises(
-                shm_tensor.Timeout, match=r"after 2 s.*slot k=3.*SHM_TENSOR_TIMEOUT"
+                shm_tensor.Timeout,
+                match=r"after 2 s.*Rank 0 has yet to send slot k=3.*SHM_TENSOR_TIMEOUT",
             ):
                 caller.wait_for(3)
         rank.meet()

@@ -80,11 +80,6 @@ class Lane:
         k = min(self._awaited)
         return f"slot k={k}, {_C.describe_subject(self._awaited[k])}"
 
-    def describe_wait(self) -> str:
-        return (
-            f"polling for {self._direction} tensors, of which the first is {self.first_awaited()}"
-        )
-
     def sent(self) -> int:
         """Returns how many of this iteration's tensors have left. Raises if one has failed."""
         while self._sends and self._sends[0].is_completed():
@@ -120,7 +115,7 @@ class Lane:
         tensor = self._poll(k) if k in self._awaited else self._collected.pop(k, None)
         if tensor is None:
             if k in self._awaited:
-                self._watch.note_wait(self.describe_wait)
+                self._watch.note_wait("a tensor")
             return None
         self._given.add(k)
         # Detached, because Megatron refuses to free a tensor that is a view.

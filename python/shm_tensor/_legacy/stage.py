@@ -88,7 +88,7 @@ class Stage:
         self._peers = peers
         before = peers[whole_number("prev_rank", prev_rank)] if is_ring or not is_first else None
         after = peers[whole_number("next_rank", next_rank)] if is_ring or not is_last else None
-        self.watch = StallWatch(self.timeout)
+        self.watch = StallWatch(self.timeout, partial(self._describe_awaited, prev_rank, next_rank))
         lane = partial(Lane, slots=slots, numel=self.numel, watch=self.watch, stage=stage)
         self._lanes = (
             lane("forward", source=before, destination=after, wraps=(is_last, is_first)),
@@ -128,6 +128,13 @@ class Stage:
         peers, self._peers, self._lanes = self._peers, None, None
         if peers is not None:
             peers.close()
+
+    def _describe_awaited(self, *sources: int) -> str:
+        return "".join(
+            f". Rank {source} has yet to send {lane.first_awaited()}"
+            for lane, source in zip(self.lanes, sources, strict=True)
+            if lane.received < lane.receives_per_iteration
+        )
 
     def _too_early(self) -> ShmTensorError:
         return ShmTensorError(
