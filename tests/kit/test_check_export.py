@@ -182,6 +182,30 @@ def test_a_config_that_ties_a_head_of_its_own_fails(check, tmp_path):
     assert result == (1, {("failure", "config", "config.json")})
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["backbone.embeddings.weight", HEAD],
+        ["model.tok_embeddings.weight", "output.weight"],
+        ["unknown.weight", HEAD],
+        ["unknown.weight", "other.weight"],
+    ],
+)
+@pytest.mark.parametrize(("count", "before", "after"), [(2, UNTIED, TIED), (1, TIED, UNTIED)])
+def test_a_changed_tie_fails_whatever_the_names(check, tmp_path, names, count, before, after):
+    tensors = {name: torch.full((8, 4), n + 1.0) for n, name in enumerate(names[:count])}
+    source = single(tmp_path / "a", tensors, before)
+    assert check(source, single(tmp_path / "b", tensors, after))[0] == 1
+    assert check(source, single(tmp_path / "c", tensors, before))[0] == 0
+
+
+def test_quantised_weights_need_their_quantization_config(check, tmp_path):
+    tensors = {QUERY: torch.ones(4, 4).to(torch.float8_e4m3fn), f"{QUERY}_scale": torch.ones(1)}
+    source = single(tmp_path / "a", tensors, UNTIED | {"quantization_config": {"bits": 8}})
+    result = check(source, single(tmp_path / "b", tensors, UNTIED))
+    assert result == (1, {("failure", "config", "config.json")})
+
+
 def test_a_renamed_embedding_is_not_taken_for_a_tie(check, tmp_path):
     renamed = weights(HEAD, EMBEDDING) | {"model.word_embeddings.weight": torch.ones(8, 4)}
     source = single(tmp_path / "a", weights(HEAD), TIED)
@@ -206,6 +230,7 @@ def test_a_recorded_tie_does_not_excuse_a_lost_head(check, tmp_path, export, val
         (torch.float16, torch.uint8, 1),
         (torch.float32, torch.complex64, 1),
         (torch.int64, torch.bfloat16, 1),
+        (torch.float32, torch.float8_e8m0fnu, 1),
         (torch.bfloat16, torch.float16, 0),
         (torch.int64, torch.uint8, 0),
     ],

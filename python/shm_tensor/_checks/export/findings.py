@@ -57,6 +57,10 @@ def compare(source: Checkpoint, export: Checkpoint) -> Iterator[Finding]:
     if spared and export.config.get("quantization_config"):
         why = "it has a quantization_config, but weights were dequantised; remove that key"
         yield Finding("failure", "config", "config.json", why)
+    was_quantised = source.config.get("quantization_config") and dequantised(export)
+    if was_quantised and export.config and not export.config.get("quantization_config"):
+        why = "it has no quantization_config, so a loader would ignore the scales; restore that key"
+        yield Finding("failure", "config", "config.json", why)
     for name, header in expected.items():
         if (exported := counterpart(name)) in export.tensors:
             matched.add(exported)
@@ -95,8 +99,9 @@ def _changes(name: str, before: Header, after: Header) -> Iterator[Finding]:
         detail = f"{list(before.shape)} became {list(after.shape)}"
         yield Finding("note" if is_needless else "failure", "reshaped", name, detail)
     if before.dtype != after.dtype:
-        # The first letter gives the kind of value: float, integer, bool or complex.
-        old, new = (re.sub("^U", "I", h.dtype.replace("BF", "F"))[0] for h in (before, after))
+        # The first letter gives the kind of value: float, integer, bool, complex or exponent.
+        names = (h.dtype.replace("BF", "F").replace("F8_E8M0", "E8M0") for h in (before, after))
+        old, new = (name[0].replace("U", "I") for name in names)
         detail = f"{before.dtype} became {after.dtype}"
         yield Finding("note" if is_needless or old == new else "failure", "dtype", name, detail)
 

@@ -8,9 +8,11 @@ from .checkpoint import Checkpoint
 
 HEAD = re.compile(
     r"(^|\.)(lm_head(\.decoder)?|(embed|proj)_out|output_layer|predictions\.decoder"
-    r"|vocab_projector)\.weight$"
+    r"|vocab_projector)\.weight$|^(output|head)\.weight$"
 )
-_EMBEDDING = re.compile(r"(^|\.)(embed_(tokens|in)|wte|(word|tok)_embeddings|shared)\.weight$")
+_EMBEDDING = re.compile(
+    r"(^|\.)(embed_(tokens|in)|wte|((word|tok)_|backbone\.|rwkv\.)embeddings?|shared)\.weight$"
+)
 _SHARED_BY_DESIGN = re.compile(r"(en|de)coder\.embed_tokens\.weight$")
 # A model type that is not listed has to say that it ties.
 _TIED_BY_DEFAULT = re.compile(
@@ -44,7 +46,18 @@ def wrong_tie(source: Checkpoint, export: Checkpoint) -> str | None:
     is_untied = not after and before not in (after, False)
     if is_untied and bool(heads) != bool(embeddings) and not all(_vocabulary(source)):
         return "it does not tie the head, which is not stored; set tie_word_embeddings to true"
+    if (before, bool(after)) in ((False, True), (True, False)) and _has_unknown_names(export):
+        return "it changes tie_word_embeddings, and the head is not recognised; restore that key"
     return None
+
+
+def _has_unknown_names(checkpoint: Checkpoint) -> bool:
+    """Whether the head or the embedding may be there under a name that is not recognised."""
+    heads, embeddings = _vocabulary(checkpoint)
+    if not (known := heads + embeddings):
+        return True
+    alike = checkpoint.shaped(list(checkpoint.tensors), checkpoint.tensors[known[0]].shape)
+    return not (heads and embeddings) and len(alike) > len(known)
 
 
 def _vocabulary(checkpoint: Checkpoint) -> tuple[list[str], ...]:
