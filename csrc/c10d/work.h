@@ -26,16 +26,18 @@ class TransferWork final : public c10d::Work {
 
  private:
   WorkPtr post(Receive::Place place) const;
+  WorkPtr post_again(const shm_tensor::Work& withdrawn);
   WorkPtr current() const;
   void await(shm_tensor::Work& work, std::chrono::milliseconds timeout);
 
   const std::shared_ptr<Peers> peers_;
   Endpoint* const endpoint_;
-  const int peer_;
+  Withdrawals::Transfer transfer_;
   const Subject subject_;
   at::Tensor flat_;  // As with gloo and NCCL, the two ranks need not agree on the shape.
   WorkPtr work_;     // Null if the eager path has done it all.
   std::atomic<bool> is_withdrawn_{false};
+  std::shared_ptr<Withdrawals::Entry> withdrawal_;  // Under the mutex.
 };
 
 // Everything that was started between startCoalescing() and endCoalescing().

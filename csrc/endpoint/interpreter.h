@@ -11,6 +11,9 @@ namespace shm_tensor::interpreter {
 
 // Runs Python's signal handlers if this is the main thread, and throws what they raise.
 void check_signals();
+// Never returns on a daemon thread once Python is ending. Torch would take the GIL for it, and
+// abort.
+void stay_if_python_has_ended();
 void with_gil(const std::function<void()>& action);
 // Runs `action` with the GIL released, if this thread has it.
 void without_gil(const std::function<void()>& action);

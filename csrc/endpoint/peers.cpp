@@ -59,6 +59,8 @@ class Peers::AnyReceive final : public Work {
     return served < 0 ? nullptr : parts_[served];
   }
 
+  std::int64_t tag() const { return subject_.tag; }
+
   const std::shared_ptr<Claim> claim = std::make_shared<Claim>();
   std::optional<std::list<std::shared_ptr<AnyReceive>>::iterator> entry;  // While it is pending.
 
@@ -151,6 +153,14 @@ WorkPtr Peers::receive_from_any(std::int64_t tag, const at::Tensor& out) {
         };
         janitor::watch({[claim = receive->claim] { return claim->is_taken(); }, receive, narrow});
       }};
+}
+
+bool Peers::has_receive_from_any(std::int64_t tag, const Work& work) {
+  const Lock lock(mutex_);
+  for (auto one = pending_.rbegin(); one != pending_.rend() && one->get() != &work; ++one) {
+    if ((*one)->tag() == tag && (*one)->claim->is_open()) return true;
+  }
+  return false;
 }
 
 void Peers::fail(const Error& error) {

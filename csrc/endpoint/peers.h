@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "endpoint/endpoint.h"
+#include "endpoint/withdrawals.h"
 
 namespace shm_tensor {
 
@@ -26,12 +27,17 @@ class Peers : public std::enable_shared_from_this<Peers> {
   // Gives the receives from any source, present and future, this error.
   void fail(const Error& error);
 
+  // Whether a receive from any source is pending with this tag, and was posted after `work`, if
+  // that is one too.
+  bool has_receive_from_any(std::int64_t tag, const Work& work);
+
   // While a receive from any source is pending, a thread must add the ranks that begin to connect.
   // `start` starts that thread, or is null. The thread goes on while keep_watching() says so.
   void set_watcher(std::function<void()> start);
   bool keep_watching();
 
   std::atomic<double> timeout;
+  Withdrawals withdrawals;
 
  private:
   class AnyReceive;

@@ -142,7 +142,8 @@ bool Receiving::withdraw() {
 }
 
 bool Receiving::is_unfinished() const {
-  return !is_settled() || (is_for_gpu && state_ == State::kDelivered && !is_followed_);
+  return !is_settled() || is_refused_in_silence() ||
+         (is_for_gpu && state_ == State::kDelivered && !is_followed_);
 }
 
 Condition Receiving::deliver_in_background(const Deadline* deadline, bool is_dropped) {
@@ -152,6 +153,7 @@ Condition Receiving::deliver_in_background(const Deadline* deadline, bool is_dro
                   is_ticket && deadline != nullptr ? Owner::kLongDelivery : Owner::kBriefDelivery,
                   deadline);
   if (!turn) return soon;
+  if (is_dropped && is_refused_in_silence()) await(Deadline(0), false);  // Throws the refusal.
   // Without `out`, only a ticket needs delivering, because the sender needs it back.
   if (!is_settled() && (out_ || is_ticket)) {
     if (DevicePath* const path = endpoint_.device_path(); is_ticket && !side_ && path != nullptr) {
@@ -182,6 +184,7 @@ std::exception_ptr Receiving::await(const Deadline& deadline, bool posts) {
     return nullptr;
   } catch (const Error& error) {
     if (!operation->done || !operation->is_unfit) throw;
+    has_told_of_refusal_ = true;
     if (operation->host_only && operation->descriptor.placement != Placement::kHost)
       refuse_capture();
     throw Error(Fault::kInvalid,

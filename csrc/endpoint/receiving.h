@@ -49,6 +49,9 @@ class Receiving {
   bool is_settled() const {
     return state_ != State::kPending || (operation->done && operation->error);
   }
+  bool is_refused_in_silence() const {
+    return operation->done && operation->is_unfit && !has_told_of_refusal_;
+  }
   std::exception_ptr await(const Deadline& deadline, bool posts);
   void deliver_to_caller(const Deadline& deadline);
   void deliver(const Deadline& deadline, bool is_awaited);
@@ -56,6 +59,7 @@ class Receiving {
   void upload_early(const Descriptor& descriptor, const Arrival& arrival);
 
   Endpoint& endpoint_;
+  std::atomic<bool> has_told_of_refusal_{false};
   std::atomic<State> state_{State::kPending};
   std::atomic<Owner> owner_{Owner::kNobody};
   std::atomic<bool> is_followed_{false};

@@ -45,6 +45,10 @@ void interpreter::check_signals() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
+void interpreter::stay_if_python_has_ended() {
+  while (Py_IsInitialized() == 0 && ::syscall(SYS_gettid) != ::getpid()) ::pause();
+}
+
 void interpreter::with_gil(const std::function<void()>& action) {
   const WithGil gil;
   action();

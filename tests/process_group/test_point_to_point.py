@@ -194,8 +194,8 @@ def test_a_receive_that_timed_out_swallows_nothing(transport, source, connected)
         with pytest.raises(shm_tensor.Timeout):
             work.wait(SOON)
         rank.tell("gave up")
-        assert received(source) == (0, [2])
-        assert work.wait() and (abandoned, kept) == (0, 3)
+        assert work.wait() and (abandoned, kept) == (0, 2)
+        assert received(source) == (0, [3])
         return rank.tell("done")
 
     run_ranks(body)

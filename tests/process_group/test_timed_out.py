@@ -1,5 +1,8 @@
 """What a receive does after it has timed out or failed."""
 
+import gc
+import subprocess
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -116,3 +119,89 @@ def test_a_failed_receive_is_never_just_completed(source, error):
         return rank.tell("done")
 
     run_ranks(body)
+
+
+@pytest.mark.parametrize(("source", "rival"), [(0, 0), (0, None), (None, None)])
+@pytest.mark.parametrize("is_rival_first", [False, True])
+def test_it_never_changes_places_with_a_later_one(source, rival, is_rival_first):
+    def before():
+        outs = torch.zeros(2)
+        first = dist.irecv(outs[:1], source)
+        second = dist.irecv(outs[1:], rival) if is_rival_first else None
+        time_out(first)
+        return outs, first, second
+
+    def after(outs, first, second):
+        assert (second or dist.irecv(outs[1:], rival)).wait()
+        with pytest.raises(shm_tensor.ShmTensorError, match="has taken its"):
+            first.wait()
+        assert outs.tolist() == [0, 1]
+
+    after_a_timeout(before, after)
+
+
+def test_receives_from_any_source_keep_their_order_if_the_last_one_times_out():
+    def before():
+        outs = torch.zeros(2)
+        first, second = map(dist.irecv, outs.split(1))
+        time_out(second)
+        return outs, first, second
+
+    def after(outs, first, second):
+        assert second.wait() and first.wait() and outs.tolist() == [1, 2]
+
+    after_a_timeout(before, after)
+
+
+def test_a_withdrawn_send_never_follows_a_later_one():
+    def body(rank):
+        rank.init_process_group("shm_tensor", 2)
+        if rank.number == 1:
+            rank.hear("timed out")
+            dist.recv(out := torch.zeros(1), 0)
+            assert out == 2
+            return rank.hear("done")
+        first = dist.isend(torch.tensor([1.0]), 1)
+        with pytest.raises(shm_tensor.Timeout):
+            first.wait()
+        rank.tell("timed out")
+        dist.send(torch.tensor([2.0]), 1)
+        with pytest.raises(shm_tensor.ShmTensorError, match="has taken its place"):
+            first.wait()
+        return rank.tell("done")
+
+    run_ranks(body)
+
+
+@pytest.mark.parametrize("is_told", [False, True])
+def test_a_dropped_receive_that_is_refused_says_so_once(capfd, is_told):
+    def after(works):
+        if is_told:
+            with pytest.raises(ValueError, match="does not fit"):
+                works[0].wait()
+        works.clear()
+        gc.collect()
+
+    after_a_timeout(lambda: [[dist.irecv(torch.zeros(3), 0)]], after)
+    assert capfd.readouterr().err.count("does not fit") == (0 if is_told else 1)
+
+
+ENDS_WHILE_WAITING = """
+import sys, threading, time, torch, torch.distributed as dist, shm_tensor
+from datetime import timedelta
+
+class Slow:
+    def __del__(self, sleep=time.sleep):
+        sleep(1.5)  # The wait ends meanwhile.
+
+dist.init_process_group("shm_tensor", store=dist.HashStore(), rank=0, world_size=1)
+work = dist.irecv(torch.zeros(1))
+threading.Thread(target=work.wait, args=[timedelta(seconds=1)], daemon=True).start()
+time.sleep(0.1)
+sys.slow = Slow()
+"""
+
+
+def test_a_daemon_threads_wait_may_end_while_python_does():
+    done = subprocess.run([sys.executable, "-c", ENDS_WHILE_WAITING], timeout=60, check=False)
+    assert done.returncode == 0

@@ -145,6 +145,28 @@ EDITS = [
         PRIVATE,
         "another host is imitated through rendezvous",
     ),
+    Edit(
+        "channel/test_conformance.py",
+        r"( +)channel\.send\(tensor\)\n +tensor\[50\] = 1",
+        r"\1address = tensor.data_ptr()\n\1channel.send(tensor)\n"
+        r"\1__import__('ctypes').memset(address, 1, 1)",
+        CORRECTED,
+        "a tensor that was handed over aliased the receiver's, and is now empty",
+    ),
+    Edit(
+        "kit/test_check_export.py",
+        r'\{"weight_map"',
+        '{"metadata": {}, "weight_map"',
+        CORRECTED,
+        "an index passed that transformers cannot load",
+    ),
+    Edit(
+        "kit/test_check_export.py",
+        '"warning", "unindexed"',
+        '"failure", "unindexed"',
+        CORRECTED,
+        "an export passed whose index lacks a weight",
+    ),
     Edit("kit/checkpoint_job.py", r"megatron\.checkpointing", "megatron", PRIVATE, "a module"),
     Edit(
         "kit/launch_job.py",
