@@ -2,6 +2,7 @@
 
 import random
 import signal
+import sys
 import threading
 import time
 
@@ -12,6 +13,9 @@ from support.ranks import both_ends, eventually, run_ranks
 
 ROUNDS = 400
 SIZES = [1, 1, 5_000, 100_000, 400_000]  # The last two do not fit the pool.
+at_any_instant = pytest.mark.skipif(
+    sys.version_info < (3, 11), reason="this Python runs handlers as any function returns"
+)
 
 
 class Alarm:
@@ -50,6 +54,7 @@ def is_message(tensor, index):
     return torch.equal(tensor, message(index))
 
 
+@at_any_instant
 @pytest.mark.parametrize("call", ["recv", "recv into out", "irecv", "try_recv"])
 def test_an_interrupted_receive_has_taken_nothing(exchange, call):
     def sender(channel):
@@ -83,6 +88,7 @@ def test_an_interrupted_receive_has_taken_nothing(exchange, call):
     assert exchange(sender, receiver, pool_bytes=1 << 19, backlog_bytes=0)[1] > ROUNDS / 10
 
 
+@at_any_instant
 @pytest.mark.parametrize("call", ["send", "isend"])
 def test_an_interrupted_send_has_not_been_sent(exchange, call):
     def sender(channel):
