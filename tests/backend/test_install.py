@@ -294,12 +294,6 @@ def test_what_was_built_with_a_package_follows_it(stack):
     assert stack.builds() == ["base", "top"]
 
 
-def test_a_requirement_that_no_longer_holds_gets_pips_warning(stack):
-    stack.target.pip("install", stack.pure_wheel("user", "lib<2"), stack.pure_wheel("lib"))
-    stack.pure_wheel("lib", version="2")
-    assert "warning: user needs lib<2, and 2 is now" in stack.install("lib==2").stderr
-
-
 def test_another_commit_of_the_same_version_replaces_the_installed_one(stack):
     first = commit(repository := stack.project("ops"))
     edit(repository / "m.cpp", ", VALUE)", ", 2)")

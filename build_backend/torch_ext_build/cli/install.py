@@ -9,7 +9,7 @@ from pathlib import Path
 from .._util.errors import BuildError
 from .._util.log import log
 from ..builder.request import Request
-from ..install.apply.installation import Installation
+from ..install.apply.installation import Installation, finish_interrupted
 from ..install.outcome import FAILED, table
 from ..install.sources.source import Source, parse_source
 from ..install.sources.uv_project import pinned_sources, unisolated_packages
@@ -44,6 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not (arguments.sources or arguments.requirement or arguments.editable):
         wanted.sources = _project_sources(project)
     with open_workspace(arguments, request, wanted) as workspace:
+        finish_interrupted(workspace, dry_run=arguments.dry_run)
         add_indexes(workspace, wanted)
         installation = Installation(workspace, wanted, dry_run=arguments.dry_run)
         outcomes = installation.prepare()

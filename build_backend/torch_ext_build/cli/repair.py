@@ -13,7 +13,7 @@ from .._util.errors import BuildError
 from .._util.log import log
 from .._util.redact import redact
 from ..builder.request import Request
-from ..install.apply.installation import Installation
+from ..install.apply.installation import Installation, finish_interrupted
 from ..install.outcome import FAILED, Outcome, table
 from ..install.repair import Broken, find_broken
 from ..install.sources.requirements_file import Wanted
@@ -35,6 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     wanted = Wanted(projects=[request.project])
     request = replace(request, project=Project(request.project.root, {}))
     with open_workspace(arguments, request, wanted) as workspace:
+        finish_interrupted(workspace, dry_run=arguments.dry_run)
         broken = find_broken(workspace)
     where = f"torch {workspace.torch.version} in {workspace.python.executable}"
     if not broken:

@@ -23,6 +23,7 @@ class Outcome:
     reason: str = ""  # or the error
     log: Path | None = None
     wheel: Path | None = None
+    replaces: str = ""  # another version, which is installed
     is_minor: bool = False  # an ordinary dependency
     missing_module: str = ""  # for lack of which its setup.py has failed
 
@@ -30,19 +31,20 @@ class Outcome:
 def table(outcomes: Iterable[Outcome], *, dry_run: bool) -> str:
     """Return a row for each package, and then each failure's error.
 
-    Ordinary dependencies get rows only in a dry run, and otherwise share one line.
+    New ordinary dependencies get rows only in a dry run, and otherwise share one line.
     """
     outcomes, words = list(outcomes), _INTENTIONS if dry_run else _RESULTS
     rows = [
         (each.name, each.version, words[each.result], each.source, _first_line(each))
         for each in outcomes
-        if dry_run or not each.is_minor
+        if dry_run or each.replaces or not each.is_minor
     ]
     rows = [("package", "version", "action" if dry_run else "result", "source", "why"), *rows]
     rows = [(a, b, c, redact(d), e) for a, b, c, d, e in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    if not dry_run and (minor := [f"{o.name}-{o.version}" for o in outcomes if o.is_minor]):
+    minor = [f"{o.name}-{o.version}" for o in outcomes if o.is_minor and not o.replaces]
+    if minor and not dry_run:
         lines.append(f"and the published wheels of {', '.join(minor)}")
     for each in (each for each in outcomes if each.result == FAILED):
         lines += ["", f"{each.name}:", textwrap.indent(_failure_text(each), "  ")]
@@ -50,7 +52,9 @@ def table(outcomes: Iterable[Outcome], *, dry_run: bool) -> str:
 
 
 def _first_line(outcome: Outcome) -> str:
-    return "see below" if outcome.result == FAILED else outcome.reason
+    if outcome.result == FAILED:
+        return "see below"
+    return outcome.reason + f"; replaces {outcome.replaces}" * bool(outcome.replaces)
 
 
 def _failure_text(outcome: Outcome) -> str:

@@ -99,7 +99,7 @@ class Workspace:
 
     @cached_property
     def protected(self) -> dict[str, str]:
-        """The versions of what must not change: torch, what it pins, and NVIDIA's libraries."""
+        """The versions of what must not change: torch, its pins and triton, NVIDIA's libraries."""
         torch = self.installed.get("torch")
         needed = torch.requirements if torch else []
         pinned = {canonicalize_name(r.name) for r in needed if "==" in str(r.specifier)}
@@ -110,6 +110,10 @@ class Workspace:
             )
             if (is_library or name in pinned) and each.version:
                 versions[name] = each.version
+            # NGC's is pytorch-triton, and ROCm's pytorch-triton-rocm.
+            is_renamed = "triton" in name and "triton" not in self.installed
+            if is_renamed and "triton/__init__.py" in each.file_names:
+                versions["triton"] = versions[name] = each.version
         return versions
 
     @property

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.utils import parse_wheel_filename
 
 from ..._util.errors import BuildError
-from ..._util.log import warn
+from ..._util.files import scratch_folder
+from ..._util.log import log, warn
 from ..._util.process import signals_deferred
-from ...spec.pyproject import marker_holds
 from ..outcome import BUILT, CACHED, FAILED, KEPT, Outcome
 from ..resolve.candidate import Candidate, dependency_closure
+from ..resolve.pip import Pip
 from ..resolve.resolution import Resolution
 from ..sources.installed import Installed, installed_in, origin_url
 from ..sources.package import Package
@@ -23,8 +24,29 @@ from ..wheels import checks
 from ..wheels.builds import Builds
 from ..wheels.published import PublishedWheels
 from ..workspace import Workspace
+from .journal import Journal
+from .overwrites import refuse_overwriting
 
 _MOST_ROUNDS = 50
+
+
+def finish_interrupted(workspace: Workspace, *, dry_run: bool) -> None:
+    """Finish an installation that was killed or has failed. Call it before the target is read."""
+    if not (journal := _journal(workspace)).is_unfinished:
+        return
+    if dry_run:
+        warn("an earlier installation was interrupted. A real run finishes it first")
+        return
+    log("finishing an installation that was interrupted")
+    task = workspace.progress.task("pip", "installing", is_brief=True)
+    with task, signals_deferred(), scratch_folder() as scratch:
+        # A copy of the workspace, since what it reads of the target is about to change.
+        journal.resume(Pip(replace(workspace, scratch=scratch)).install)
+
+
+def _journal(workspace: Workspace) -> Journal:
+    assert workspace.python.install_dir is not None
+    return Journal(workspace.python.install_dir)
 
 
 class Installation:
@@ -67,6 +89,9 @@ class Installation:
             waiting = any(each.missing_module for each in resolution.failures.values())
             if self._dry_run or not waiting or done == len(self._outcomes):
                 candidates = self._candidates.values()
+                for each in candidates:
+                    if (old := self._installed(each)) and old.version != each.version:
+                        self._outcomes[each].replaces = old.version
                 kept = resolution.kept(candidates) if self._workspace.installs else []
                 return [
                     *kept,
@@ -77,10 +102,11 @@ class Installation:
         raise BuildError("the packages' requirements change with each build. Pin their versions.")
 
     def _require_writable_target(self) -> None:
-        """Fail now, and not after hours of compiling, if pip would refuse to install here.
+        """Fail now, and not after hours of compiling, if pip could not install here.
 
-        It does so for Debian's own Python.
+        It refuses to for Debian's own Python.
         """
+        _journal(self._workspace).require_writable()
         with self._workspace.progress.task("pip", "checking the target", is_brief=True):
             self._resolution.pip.install(self._workspace.scratch, {}, dry_run=True)
 
@@ -113,6 +139,7 @@ class Installation:
         resolution, candidates = self._resolution, self._candidates.values()
         new = [each for each in candidates if each.is_wheel and each not in self._outcomes]
         self._outcomes |= self._published.fetch(new)
+        self._refuse_overwriting()  # before anything compiles
         for each in candidates:
             if resolution.is_stale:
                 break
@@ -120,7 +147,17 @@ class Installation:
                 self._published.load(each, self._outcomes[each])
             elif each not in self._outcomes:
                 self._outcomes[each] = self._make(each, resolution.package_of(each))
+        self._refuse_overwriting()
         return not resolution.is_stale
+
+    def _refuse_overwriting(self) -> None:
+        if self._workspace.installs and not self._resolution.is_stale:
+            known = (self._outcomes.get(each) for each in self._candidates.values())
+            wheels = {o.name: o.wheel for o in known if o and o.wheel and o.result != FAILED}
+            installed = self._workspace.installed
+            refuse_overwriting(
+                wheels, (installed[n] for n in installed if n not in self._candidates)
+            )
 
     def _has_failed(self, name: str) -> bool:
         candidate = self._candidates.get(name)
@@ -233,8 +270,7 @@ class Installation:
                 self._workspace.progress.task("pip", "installing", is_brief=True),
                 signals_deferred(),
             ):
-                self._resolution.pip.install(folder, versions)
-            self._warn_of_broken_requirements(versions)
+                _journal(self._workspace).install(folder, versions, self._resolution.pip.install)
         return len(versions)
 
     def _installable(self) -> set[str]:
@@ -253,13 +289,3 @@ class Installation:
             elif failed != root.name:
                 outcome.result, outcome.reason = FAILED, f"it needs {failed}, which has failed."
         return ready
-
-    def _warn_of_broken_requirements(self, versions: Mapping[str, str]) -> None:
-        """Warn as pip does of an installed package that needs another version of a new one."""
-        staying = (each for each in self._workspace.installed.values() if each.name not in versions)
-        for other in staying:
-            for needed in other.requirements:
-                version = versions.get(canonicalize_name(needed.name))
-                applies = marker_holds(str(needed.marker or ""))
-                if version and applies and not needed.specifier.contains(version, prereleases=True):
-                    warn(f"{other.name} needs {needed}, and {version} is now installed")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
@@ -14,6 +15,7 @@ from ..sources.installed import Installed, needed_by, origin_url
 from ..sources.source import Source
 from ..workspace import Workspace
 from .freshness import changed_request, is_current, is_from, unfit
+from .pip_errors import Limit
 
 
 @dataclass
@@ -157,11 +159,11 @@ class KeepPolicy:
                 constraints.append(f"{name}=={version}")
         return constraints
 
-    def torch_constraints(self) -> dict[str, str]:
+    def torch_constraints(self) -> dict[str, Limit]:
         """Return the constraints that keep torch and its dependencies intact, with explanations."""
         workspace, installed = self.workspace, self.workspace.installed
         limits = {
-            f"{name}=={version}": f"the target has {name} {version}"
+            f"{name}=={version}": Limit(f"the target has {name} {version}")
             for name, version in workspace.protected.items()
         }
         pending = ["torch"] if "torch" in installed else []
@@ -175,5 +177,28 @@ class KeepPolicy:
                 if needed.specifier and is_met and name not in workspace.protected:
                     whose = "torch" if owner == "torch" else f"torch, through {owner},"
                     text = f"{name}{needed.specifier}"
-                    limits[text] = f"the target's {whose} needs {text}"
+                    limits[text] = Limit(f"the target's {whose} needs {text}")
+        return limits
+
+    def broken_requirements(self, versions: Mapping[str, str]) -> dict[str, Limit]:
+        """Return as constraints the requirements that are met now, and not with these versions."""
+        installed, limits = self.workspace.installed, {}
+        for owner in sorted(installed.keys() - versions.keys()) if versions else ():
+            for needed in installed[owner].requirements:
+                name = canonicalize_name(needed.name)
+                if name not in versions or name not in installed:
+                    continue
+                accepts = partial(needed.specifier.contains, prereleases=True)
+                was_met = parse_version(old := installed[name].version) and accepts(old)
+                if (
+                    was_met
+                    and not accepts(versions[name])
+                    and marker_holds(str(needed.marker or ""))
+                ):
+                    text = f"{name}{needed.specifier}"
+                    limits[text] = Limit(
+                        f"the target's {owner} needs {text}",
+                        "installed packages are kept working. Also ask for a version of "
+                        f"{owner} that accepts it, or uninstall {owner}",
+                    )
         return limits

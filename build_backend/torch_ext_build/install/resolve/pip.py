@@ -15,8 +15,7 @@ from typing import Any
 
 from ..._util.cache import user_cache_dir
 from ..._util.errors import BuildError
-from ..._util.lock import locked
-from ..._util.log import log, log_output
+from ..._util.log import log_output
 from ..._util.process import follow
 from ..._util.run import run
 from ...probe.installers.pip_config import install_defaults
@@ -27,7 +26,7 @@ from ..sources.source import Source
 from ..workspace import Workspace
 from .candidate import Candidate
 from .describe_backend import REPLY_FILE, REQUEST_FILE
-from .pip_errors import PipOutput
+from .pip_errors import Limit, PipOutput
 
 _SECONDS = 6 * 3600  # it waits for our answers, and some backends answer only by building
 _BACKEND = "_torch_ext_build_describe"
@@ -77,7 +76,8 @@ class Pip:
             f"import {_BACKEND}; {_BACKEND}.stand_in()\n", encoding="ascii"
         )
         (self._venv / "pip.conf").symlink_to(workspace.python.executable.parents[1] / "pip.conf")
-        write_fake_torch(self._site, workspace.protected["torch"])
+        for name in {"torch", *(workspace.protected.keys() - workspace.installed.keys())}:
+            write_placeholder(self._site, name, workspace.protected[name])
         self._defaults = install_defaults(workspace.environ, self._venv)
         self._share_downloads()
 
@@ -97,7 +97,7 @@ class Pip:
         self,
         sources: Sequence[Source],
         constraints: Iterable[str],
-        limits: Mapping[str, str],
+        limits: Mapping[str, Limit],
         options: Sequence[str],
         visible: Collection[str],
         describe: Describe,
@@ -162,9 +162,8 @@ class Pip:
         wanted = self._file("install.txt", (f"{n}=={v}" for n, v in versions.items()))
         arguments = ["install", "--no-deps", "--force-reinstall", "-r", wanted]
         arguments += ["--no-warn-script-location", *(["--dry-run"] if dry_run else [])]
-        with locked(python.install_dir, log) if python.install_dir else contextlib.nullcontext():
-            if self._run(python.executable, arguments, variables, output):
-                raise BuildError(f"pip cannot install into {python.executable}: {output.error()}")
+        if self._run(python.executable, arguments, variables, output):
+            raise BuildError(f"pip cannot install into {python.executable}: {output.error()}")
 
     def _top_of(self, folder: Path) -> Path | None:
         """Return the folder into which pip has unpacked or cloned a source, if it has."""
@@ -226,11 +225,11 @@ def make_venv(python: Interpreter, folder: Path) -> Path:
     return next(folder.glob("lib/*/site-packages"))
 
 
-def write_fake_torch(site: Path, version: str) -> Path:
-    """Write a dist-info for torch with no files, so that no installer fetches one. Return it."""
-    record = site / f"torch-{version}.dist-info"
+def write_placeholder(site: Path, name: str, version: str) -> Path:
+    """Write a dist-info with no files, so that no installer fetches that package. Return it."""
+    record = site / f"{name}-{version}.dist-info"
     record.mkdir()
-    metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n"
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
     (record / "METADATA").write_text(metadata, encoding="utf-8")
     (record / "RECORD").write_text(f"{record.name}/METADATA,,\n{record.name}/RECORD,,\n")
     return record

@@ -7,6 +7,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -28,6 +29,16 @@ _DIAGNOSTIC = re.compile(r"(?m)^ *\u00d7 (.*)(?:\n *\u2570\u2500> (.*(?:\n {4,}\
 _VERSIONS_SHOWN = 5
 
 
+@dataclass(frozen=True)
+class Limit:
+    """Why the target holds a package to some versions, and what the user can do about it."""
+
+    cause: str
+    cure: str = (
+        "torch is never changed here. Ask for a version that accepts that, or change torch first"
+    )
+
+
 class ResolveError(BuildError):
     """pip could not resolve or fetch something."""
 
@@ -41,11 +52,11 @@ class ResolveError(BuildError):
 
 
 class PipOutput:
-    def __init__(self, sources: Sequence[Source], limits: Mapping[str, str]) -> None:
+    def __init__(self, sources: Sequence[Source], limits: Mapping[str, Limit]) -> None:
         self._sources = sources
-        self._limits: dict[str, list[str]] = {}  # what holds a package to its versions
-        for constraint, text in limits.items():
-            self._limits.setdefault(re.split("[<>=!~]", constraint)[0], []).append(text)
+        self._limits: dict[str, list[Limit]] = {}  # what holds a package to its versions
+        for constraint, limit in limits.items():
+            self._limits.setdefault(re.split("[<>=!~]", constraint)[0], []).append(limit)
         self._lines: list[str] = []
         self._last_read = "its input"
         self.current: Source | None = None  # the source that pip is working on
@@ -130,19 +141,18 @@ class PipOutput:
                 gone = canonicalize_name(name)
                 return ResolveError(f"it needs {gone}, which has failed.", source, missing=gone)
             if canonicalize_name(name) in self._limits:
-                return self._torch_conflict(asked, canonicalize_name(name), source)
+                return self._target_conflict(asked, canonicalize_name(name), source)
             limits.append(f"a constraint is {name}{specifier}")
         text = f"the requirements conflict: {'; '.join([*asked[:5], *limits])}. Loosen one."
         return ResolveError(text, source, is_conflict=True)
 
-    def _torch_conflict(
+    def _target_conflict(
         self, asked: Sequence[str], name: str, source: Source | None
     ) -> ResolveError:
-        """Return the error for a requirement that conflicts with torch or with what torch needs."""
-        text = (
-            f"{' and '.join(asked[:3])}, but {' and '.join(self._limits[name])}, and torch is "
-            "never changed here. Ask for a version that accepts that, or change torch first."
-        )
+        """Return the error for a requirement that conflicts with what the target has or needs."""
+        limits = self._limits[name]
+        causes = " and ".join(limit.cause for limit in limits)
+        text = f"{' and '.join(asked[:3])}, but {causes}, and {limits[-1].cure}."
         return ResolveError(text, source, is_conflict=True)
 
     def _not_found(self, wanted: str, name: str, parent: str | None, versions: str) -> ResolveError:
@@ -150,7 +160,7 @@ class PipOutput:
         source = self._needed_by.get(canonicalize_name(parent or name))
         if name in self._limits:
             asking = f"{parent} depends on" if parent else "you ask for"
-            return self._torch_conflict([f"{asking} {wanted}"], name, source)
+            return self._target_conflict([f"{asking} {wanted}"], name, source)
         needed = f", which {parent} needs" if parent else ""
         for found in filter(None, map(_DISCARDED.search, reversed(self._lines))):
             if name in canonicalize_name(found[0]):

@@ -161,13 +161,14 @@ class Resolution:
             options += ["--no-deps", "--ignore-installed"]
         visible = workspace.installed.keys() - self._policy.hidden()
         ask = partial(
-            self.pip.resolve,
-            constraints=constraints,
-            limits=limits,
-            visible=visible,
-            describe=self._describe,
+            self.pip.resolve, constraints=constraints, visible=visible, describe=self._describe
         )
-        candidates = resolve_with_hashes(ask, sources, options)
+        while True:  # Each round adds a limit. Only pip's answer shows whose requirements count.
+            candidates = resolve_with_hashes(partial(ask, limits=limits), sources, options)
+            changes = {each.name: each.version for each in candidates if workspace.installs}
+            if (broken := self._policy.broken_requirements(changes)).keys() <= limits.keys():
+                break
+            limits |= broken
         for each in (each for each in candidates if each.name in workspace.protected):
             if workspace.installs:
                 raise ResolveError(

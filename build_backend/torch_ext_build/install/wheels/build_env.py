@@ -19,7 +19,7 @@ from ...probe.isolation import OWN_ENVIRONMENT_VARIABLE
 from ...probe.torch import installed_version
 from ...spec.facts import Interpreter
 from ...toolkit.pip_or_uv import install_command
-from ..resolve.pip import make_venv, write_fake_torch
+from ..resolve.pip import make_venv, write_placeholder
 from ..resolve.pip_errors import PipOutput
 from ..sources.installed import Installed, installed_in
 
@@ -59,7 +59,7 @@ class BuildEnvironment:
         self._unlink_nvidia_wheels()
         log(f"installing for the build: {', '.join(map(_without_url, wanted))}")
         self._path_file.unlink(missing_ok=True)  # or the target's copies would satisfy them
-        record = write_fake_torch(self._site, self._torch)
+        record = write_placeholder(self._site, "torch", self._torch)
         environ = {
             **self._frontend.environ,
             "PYTHONPATH": "",

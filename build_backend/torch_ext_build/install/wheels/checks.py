@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..._util.errors import BuildError
 from ..._util.files import scratch_folder
 from ...elf.contents import Binaries
 from ...payload import LOADER_PREFIX
@@ -87,20 +86,6 @@ def load_failure(workspace: Workspace, wheel: Path, spec: BuildSpec) -> tuple[st
         by_path = GuardWriter(unpacked, binaries, ()).is_loaded_by_path
         verdicts = audit.verdicts(unpacked.root, files, binaries, by_path, borrow_site=True)
         return first_failure(verdicts)
-
-
-def refuse_overwriting(workspace: Workspace, wheel: Path) -> None:
-    """Raise if a wheel would overwrite a protected library, as cuDNN for another CUDA does."""
-    names = set(filter(SHARED_OBJECT.fullmatch, names_in(wheel)))
-    if not any(name.startswith(("nvidia/", "torch/", "triton/")) for name in names):
-        return
-    for name, version in workspace.protected.items():
-        owner = workspace.installed.get(name)
-        if shared := sorted(names.intersection(owner.file_names if owner else ())):
-            raise BuildError(
-                f"{wheel.name} would overwrite {shared[0]}, which belongs to the target's "
-                f"{name} {version}. Ask for the variant that is made for this torch's CUDA."
-            )
 
 
 def stage(workspace: Workspace, wheel: Path) -> None:

@@ -74,8 +74,6 @@ class PublishedWheels:
         if uses_torch and not candidate.is_direct and (ignored := self._would_ignore(candidate)):
             self.resolution.reject(candidate.name, f"the published wheel would ignore {ignored}")
             return
-        if workspace.installs:
-            checks.refuse_overwriting(workspace, wheel)
         if uses_torch:
             outcome.reason, outcome.is_minor = "a published wheel that fits this torch", False
         if problem:
