@@ -172,6 +172,7 @@ def test_install_takes_a_merged_wheel_and_repair_rebuilds_only_when_no_build_fit
     assert "everything fits" in stack.command("repair").stderr
     assert stack.value("ops") == 0 and stack.builds() == []
     merging.use("2.9.0")
-    stack.command("repair", "--yes")
+    assert "install ops==1.0" in stack.command("repair", "--yes", status=1).stdout
+    stack.install("ops==1.0")
     assert stack.value("ops") == 0 and stack.builds() == ["ops"]
     assert not list(stack.target.site.glob("_torch_variants*"))

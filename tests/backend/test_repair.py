@@ -17,7 +17,7 @@ def answer(stack, text):
 
 
 def test_each_package_is_rebuilt_from_its_source_with_its_settings(stack, torches):
-    stack.sdist("indexed"), stack.sdist("by-pip")
+    stack.sdist("indexed"), stack.sdist("grouped-gemm")
     commit(repository := stack.project("cloned"))
     sources = ["indexed==1.0", f"git+{repository.as_uri()}", stack.project("local")]
     names, entry = ("indexed", "cloned", "local"), "variables = { TINY_VALUE = 3 }"
@@ -26,7 +26,7 @@ def test_each_package_is_rebuilt_from_its_source_with_its_settings(stack, torche
     stack.install(*sources, "-Ctorch.guard=true")
     (stack.root / "pyproject.toml").unlink()
     plain = {**stack.env, "CXXFLAGS": "-D_GLIBCXX_USE_CXX11_ABI=0"}
-    stack.target.pip("install", "--no-build-isolation", "--use-pep517", "by-pip", env=plain)
+    stack.target.pip("install", "--no-build-isolation", "--use-pep517", "grouped-gemm", env=plain)
     assert "everything fits" in stack.command("repair").stderr
     edit(repository / "m.cpp", ", VALUE)", ", 99)"), commit(repository)
     stack.sdist("indexed", version="2.0")
@@ -43,7 +43,12 @@ def test_each_package_is_rebuilt_from_its_source_with_its_settings(stack, torche
     assert "Pass --yes" in stack.command("repair", status=2).stderr
     assert answer(stack, "n\n").returncode == 1 and stack.builds() == []
     assert answer(stack, "y\n").returncode == 0
-    assert [stack.value(name) for name in ("indexed", "cloned", "local", "by_pip")] == [3, 3, 3, 0]
+    assert [stack.value(name) for name in ("indexed", "cloned", "local", "grouped_gemm")] == [
+        3,
+        3,
+        3,
+        0,
+    ]
     assert stack.versions()["indexed"] == "1.0" and "vcs_info" in stack.origin("cloned")
     cli("check", "--installed", stack.target.setting)
 

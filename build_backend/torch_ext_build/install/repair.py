@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ..wheel.files import installed_binaries
-from .resolve.freshness import incompatibility, installed_incompatibility
+from .resolve.freshness import incompatibility, installed_incompatibility, unknown_origin
 from .sources.installed import Installed, origin_url
 from .sources.receipt import Recipe
 from .sources.source import Source, parse_source
@@ -57,8 +57,10 @@ def _source_of(workspace: Workspace, installed: Installed) -> Source | str:
         url = origin_url(origin)
         return Source(url, name, url=url, editable=installed.is_editable)
     made_from = str(installed.wheel_command.get("source", ""))
-    if "==" in made_from or "://" in made_from:
+    if "://" in made_from:
         return replace(parse_source(made_from), name=name)
+    if "==" in made_from:
+        return unknown_origin(installed) or replace(parse_source(made_from), name=name)
     # Never fall back on an index here: the package of that name may be someone else's.
     if made_from:
         what = "some folder" if made_from == "." else made_from
@@ -68,4 +70,5 @@ def _source_of(workspace: Workspace, installed: Installed) -> Source | str:
     if listed and listed.source:
         return f"its commit of {listed.source} is not known. {_NAME_IT}"
     version = installed.version.partition("+")[0]
-    return Source(f"{name}=={version}", name, specifier=f"=={version}")
+    source = Source(f"{name}=={version}", name, specifier=f"=={version}")
+    return unknown_origin(installed) or source

@@ -68,6 +68,12 @@ def load_package_settings(*projects: Project) -> dict[str, PackageSettings]:
     """Return the settings by package. A project's keys override ours, and add variables."""
     table = dict(builtin_package_settings())
     for project in projects:
+        for name, given in project.table("tool", "uv", "extra-build-variables").items():
+            old, where = table.get(canonicalize_name(name)), "[tool.uv.extra-build-variables]"
+            settings = _extended(
+                old or PackageSettings(compiled=False), {"variables": given}, where
+            )
+            table[canonicalize_name(name)] = settings
         _add_entries(table, project.table("tool", TABLE, PACKAGES_KEY))
     return table
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from email.parser import HeaderParser
 from pathlib import Path
 
-from packaging.utils import parse_wheel_filename
+from packaging.version import Version
 
 from ..._util.errors import BuildError
 from ..._util.files import scratch_folder
@@ -259,12 +260,15 @@ class Installation:
         folder.mkdir()
         for each in (each for each in self._candidates.values() if each.name in ready):
             if wheel := self._outcomes[each].wheel:
-                wheel = wheel.replace(folder / wheel.name)
+                # pip finds a wheel by name only if that has the version in its metadata.
+                project, _, tags = wheel.name.split("-", 2)
+                version = Version(HeaderParser().parsestr(checks.metadata_of(wheel))["Version"])
+                wheel = wheel.replace(folder / f"{project}-{version}-{tags}")
                 origin = each.origin if each.is_direct else None
                 if not each.is_wheel and self._resolution.package_of(each).editable:
                     origin = {**each.origin, "dir_info": {"editable": True}}
                 checks.add_records(wheel, origin, self._receipts.get(each))
-                versions[each.name] = str(parse_wheel_filename(wheel.name)[1])
+                versions[each.name] = str(version)
         if versions:
             with (
                 self._workspace.progress.task("pip", "installing", is_brief=True),

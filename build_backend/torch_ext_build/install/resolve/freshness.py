@@ -18,7 +18,7 @@ from ...elf.symbols import TORCH_LIBRARY
 from ...spec.archs import format_archs, named_archs, unsupported_gpus
 from ...spec.environment import is_named, is_of_tools, requests_among
 from ...spec.facts import release_of
-from ...spec.packages import PackageSettings
+from ...spec.packages import PackageSettings, builtin_package_settings
 from ...spec.settings import (
     WHEEL_SETTINGS,
     Settings,
@@ -174,6 +174,28 @@ def changed_request(workspace: Workspace, installed: Installed) -> str | None:
         if is_asked and not receipt.was_built_with(workspace.cache, name, value):
             changed.append(name)
     return f"the installed one was built with another {', '.join(changed[:3])}" if changed else None
+
+
+def is_listed_release(installed: Installed) -> bool:
+    """Whether it is a release of a package in our own table, and not someone's own build."""
+    label = installed.version.partition("+")[2]
+    is_release = not label or re.search(r"(cu|torch|pt)\d", label)
+    return installed.name in builtin_package_settings() and bool(is_release)
+
+
+def unknown_origin(installed: Installed) -> str | None:
+    """Return why an index's package of this name may be someone else's, if it may.
+
+    No installer records the index. A receipt has the sdist's digest, which is compared later.
+    """
+    if (installed.receipt and installed.receipt.source) or is_listed_release(installed):
+        return None
+    wanted = f"{installed.name}=={installed.version.partition('+')[0]}"
+    return (
+        f"nothing records where {installed.name} {installed.version} came from, and an index's "
+        f"package of that name may be someone else's. Name its source, or if your index has the "
+        f"right one, run: torch-ext-build install {wanted}"
+    )
 
 
 def is_from(installed: Installed, source: Source) -> bool:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from ..._util.errors import BuildError
 from ...probe.pins import parse_version
 from ...spec.pyproject import marker_holds
 from ..sources.installed import Installed, needed_by, origin_url
+from ..sources.package import Package
 from ..sources.source import Source
 from ..workspace import Workspace
-from .freshness import changed_request, is_current, is_from, unfit
+from .freshness import changed_request, is_current, is_from, is_listed_release, unfit
 from .pip_errors import Limit
 
 
@@ -135,14 +137,42 @@ class KeepPolicy:
                 places[name] = Source(url, name, url=url, editable=old.is_editable)
         return list(places.values())
 
+    def unasked(self) -> dict[str, Installed]:
+        """Return the packages that would be replaced from an index, though nobody named them."""
+        sources = [*map(self.with_name, self.sources), *self.places()]
+        named = {source.name for source in sources if source.url or not self.is_repair}
+        return {name: self.workspace.installed[name] for name in self.replaced.keys() - named}
+
+    def require_same_source(self, sdist: Package, others: Collection[Package]) -> None:
+        """Raise if an index's sdist would replace a build of another source.
+
+        It may if the indexes have that source too, or if one of `others` needs another version.
+        """
+        old = self.unasked().get(sdist.name)
+        if not (old and old.receipt):
+            return
+        namesakes = (each for each in (sdist, *others) if each.name == old.name)
+        if any(old.receipt.is_of_source(each.digest, each.root) for each in namesakes):
+            return
+        needs = (
+            n for each in others for n in each.requirements if canonicalize_name(n.name) == old.name
+        )
+        if all(needed.specifier.contains(old.version, prereleases=True) for needed in needs):
+            raise BuildError(
+                f"the index's sdist of {old.name} is not the one that {old.name} {old.version} was "
+                "built from, and may be someone else's. Name the source, or to take this one, "
+                f"run: torch-ext-build install '{old.name}>=0'"
+            )
+
     def to_build(self) -> list[str]:
-        """Return the packages to replace for which a published wheel would drop a request."""
+        """Return the packages for which a published wheel may drop a request, or be another's."""
         workspace = self.workspace
+        unlisted = [n for n, old in self.unasked().items() if not is_listed_release(old)]
         return [
             name
             for name in self.replaced
             if (receipt := workspace.installed[name].receipt)
-            and (name not in workspace.repeated or receipt.recipe.is_custom)
+            and (name not in workspace.repeated or receipt.recipe.is_custom or name in unlisted)
         ]
 
     def preferred_versions(self) -> list[str]:

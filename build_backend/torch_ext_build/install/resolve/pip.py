@@ -20,6 +20,7 @@ from ..._util.process import follow
 from ..._util.run import run
 from ...probe.installers.pip_config import install_defaults
 from ...spec.facts import Interpreter
+from ..sources.indexes import Index
 from ..sources.package import BARE_URL_FOLDER
 from ..sources.requirements_file import Wanted
 from ..sources.source import Source
@@ -101,11 +102,13 @@ class Pip:
         options: Sequence[str],
         visible: Collection[str],
         describe: Describe,
+        index: Index | None = None,
     ) -> list[Candidate]:
         """Return what pip would install, given the `visible` distributions. Raises ResolveError.
 
         `limits` maps further constraints to their explanations in an error. `describe` is called
         for the metadata of each source that pip fetches, while pip waits.
+        `index` takes the place of all others.
         """
         for link in filter(Path.is_symlink, self._site.iterdir()):
             link.unlink()
@@ -132,7 +135,7 @@ class Pip:
             *("-r", self._file("requirements.txt", (source.line for source in sources))),
             *("-c", self._file("constraints.txt", [*constraints, *limits])),
         ]
-        if self._run_in_venv(arguments, output, reply):
+        if self._run_in_venv(arguments, output, reply, index):
             raise output.error()
         return list(map(Candidate.from_report, json.loads(report.read_bytes())["install"]))
 
@@ -178,10 +181,15 @@ class Pip:
         return str(self._venv / name)
 
     def _run_in_venv(
-        self, arguments: list[str], output: PipOutput, poll: Callable[[], None] | None = None
+        self,
+        arguments: list[str],
+        output: PipOutput,
+        poll: Callable[[], None] | None = None,
+        index: Index | None = None,
     ) -> int:
         cache = ["--cache-dir", str(self._venv / "cache")]
         variables = {"PYTHONPATH": "", "PIP_USER": "0", "TMPDIR": str(self._downloads)}
+        variables |= index.variables if index else {}
         return self._run(self._venv / "bin/python", [*arguments, *cache], variables, output, poll)
 
     def _run(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_version
 from ..._util.errors import BuildError
 from ...spec.pyproject import Project, load_project, marker_holds
 from ..outcome import FAILED, KEPT, Outcome
+from ..sources.indexes import Index, tied_indexes
 from ..sources.installed import origin_url
 from ..sources.package import BARE_URL_FOLDER, Package
 from ..sources.requirements_file import Wanted
@@ -21,6 +22,7 @@ from ..sources.source import Source, bare_url, parse_source
 from ..sources.uv_project import editable_sources, pinned_sources, unisolated_packages
 from ..workspace import Workspace
 from .candidate import Candidate, dependency_closure
+from .freshness import unknown_origin
 from .hashes import resolve_with_hashes
 from .keep_policy import KeepPolicy
 from .pip import Pip, configured_constraints
@@ -43,6 +45,7 @@ class Resolution:
     _described: dict[object, Package] = field(default_factory=dict)  # pip asks in each of its runs
     _builds: dict[str, str] = field(default_factory=dict)  # the identities of our wheels, by name
     _names: dict[str, str] = field(default_factory=dict)  # of the sources read so far, by URL
+    _not_on_index: dict[str, str] = field(default_factory=dict)  # on the one that it is tied to
     _policy: KeepPolicy = field(init=False)
     _metadata_failure: Outcome | None = None  # the last source whose metadata could not be made
 
@@ -53,6 +56,9 @@ class Resolution:
     def prepare(self) -> None:
         """Read the projects' [tool.uv] pins, and decide which installed packages may stay."""
         pins: dict[str, Source] = {}
+        self._policy = KeepPolicy(
+            self.workspace, self.wanted.sources, pins, self.replaced, self.is_repair
+        )
         taken = {*self.workspace.protected, *(s.name for s in self.wanted.sources if s.url)}
         for project in () if self.is_repair else self._projects():
             self.workspace.extensions.update(unisolated_packages(project))
@@ -60,11 +66,32 @@ class Resolution:
                 if name not in taken:
                     editable = self.workspace.installs and name in editable_sources(project)
                     pins.setdefault(name, Source(url, name, url=url, editable=editable))
-        self._policy = KeepPolicy(
-            self.workspace, self.wanted.sources, pins, self.replaced, self.is_repair
-        )
+            for name, index in tied_indexes(project).items():
+                if name not in {*taken, *pins} and (found := self._find_on(index, name)):
+                    pins[name] = Source(found, name, url=found)
         if self.workspace.installs:
             self._policy.start()
+
+    def _find_on(self, index: Index, name: str) -> str | None:
+        """Return the URL of a package on one index. pip cannot tie a name to an index itself."""
+        asked = [source for source in self.wanted.sources if source.name == name]
+        limits = [
+            *(f"{name}{s.specifier}" for s in asked if marker_holds(s.marker)),
+            *self.wanted.constraints,
+        ]
+        options = [*self.wanted.resolver_options, "--no-deps", "--ignore-installed"]
+        sources, old = [Source(name, name)], self.workspace.installed.get(name)
+        with self.workspace.progress.task(name, "finding", is_brief=True):
+            for preferred in ([f"{name}=={old.version}"], []) if old else ([],):
+                try:
+                    (found,) = self.pip.resolve(
+                        sources, [*limits, *preferred], {}, options, (), self._describe, index
+                    )
+                    return index.with_login(found.download_url)
+                except ResolveError as error:
+                    cause = error
+        self._not_on_index[name] = f"{name} is tied to the index {index.name}, where {cause}"
+        return None
 
     def _projects(self) -> Iterable[Project]:
         yield from self.wanted.projects
@@ -155,6 +182,7 @@ class Resolution:
         # No version is below 0, so this keeps an index from standing in for a failed source.
         barred = [self._name_of(source) for source in self.failures if source.url]
         barred += [name for name in self.rejected if name in unrelated]
+        barred += self._without_origin()
         constraints += [*versions, *(f"{name}<0" for name in barred if name)]
         limits = self._policy.torch_constraints() if workspace.installs else {}
         if not workspace.installs:
@@ -181,6 +209,11 @@ class Resolution:
             if problem := self._substitution_error(each.name):
                 raise ResolveError(problem, self._source_needing(each, candidates))
         return candidates
+
+    def _without_origin(self) -> dict[str, str]:
+        """Return the packages that no index may supply, each with the reason."""
+        reasons = {n: unknown_origin(o) for n, o in self._policy.unasked().items()}
+        return {name: why for name, why in reasons.items() if why} | self._not_on_index
 
     def _name_of(self, source: Source) -> str:
         """Return the name of a source's package, or "" if nothing has shown it yet."""
@@ -218,6 +251,8 @@ class Resolution:
                 f"the name {name} on an index is not known to be that project, so it is not built. "
                 f"Name its repository, or your fork: '{name} @ {right}@COMMIT'"
             )
+        elif why := self._without_origin().get(name):
+            text = why
         elif name in self.rejected:
             text = (
                 f"{name}: {self.rejected[name]}, and no index has an sdist of it. Name its "
@@ -249,6 +284,8 @@ class Resolution:
         is_bare_url = top is not None and top.name.startswith(BARE_URL_FOLDER)
         if top and not is_bare_url and (problem := self._substitution_error(package.name)):
             raise BuildError(problem)  # before any of its code runs
+        if top and not is_bare_url:
+            self._policy.require_same_source(package, self._described.values())
         label = package.label or (source.label if source else "")
         with self.workspace.progress.task(label, "reading", is_brief=True) as task:
             try:
@@ -287,14 +324,20 @@ class Resolution:
 
     def source_of(self, candidate: Candidate) -> Source | None:
         """Return the source or the pin that a candidate comes from, if any."""
+        return next(self._sources_of(candidate), None)
+
+    def url_of(self, candidate: Candidate) -> str:
+        """Return a candidate's URL, with the credentials that its source or its pin has."""
+        return next((s.url for s in self._sources_of(candidate) if s.url), candidate.download_url)
+
+    def _sources_of(self, candidate: Candidate) -> Iterator[Source]:
         place = bare_url(candidate.url), candidate.origin.get("subdirectory", "")
         for source in self._places:
             if (
                 source.name == candidate.name
                 or (bare_url(source.url), source.subdirectory) == place
             ):
-                return source
-        return None
+                yield source
 
     def kept(self, candidates: Iterable[Candidate]) -> list[Outcome]:
         """Return an outcome for each source that is already installed."""

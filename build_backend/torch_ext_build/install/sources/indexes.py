@@ -6,10 +6,12 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
+from ..._util.errors import BuildError
 from ...probe.installers.files import as_url, read_toml
 from ...probe.installers.pip_config import install_defaults
 from ...spec.pyproject import Project
@@ -25,6 +27,57 @@ _UV_VARIABLES = {
     "UV_FIND_LINKS": "--find-links",
     "UV_INSECURE_HOST": "--trusted-host",
 }
+
+
+@dataclass(frozen=True)
+class Index:
+    """One entry of uv's `index` list."""
+
+    name: str
+    url: str  # with its login
+    is_flat: bool
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The variables with which pip looks nowhere else. It takes a space for an empty list."""
+        if self.is_flat:
+            return {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": self.url}
+        others = {"PIP_NO_INDEX": "0", "PIP_EXTRA_INDEX_URL": " ", "PIP_FIND_LINKS": " "}
+        return {"PIP_INDEX_URL": self.url, **others}
+
+    def with_login(self, url: str) -> str:
+        """Return a file's URL with the index's login, if both have one scheme and host."""
+        ours, theirs = urlsplit(self.url), urlsplit(url)
+        is_same = (ours.scheme, ours.netloc.rpartition("@")[2]) == theirs[:2]
+        return theirs._replace(netloc=ours.netloc).geturl() if is_same else url
+
+
+def tied_indexes(project: Project) -> dict[str, Index]:
+    """Return the index that [tool.uv.sources] ties each package to, if any."""
+    pinned = pinned_indexes(project)
+    tables = [*_uv_tables(project, os.environ), (project.table("tool", "uv"), project.root)]
+    known = {
+        entry.get("name"): _index_of(entry, folder, os.environ)
+        for table, folder in (tables if pinned else ())
+        for entry in _index_entries(table)
+    }
+    for name, index in pinned.items():
+        if index not in known:
+            raise BuildError(
+                f"[tool.uv.sources] ties {name} to the index {index}, which no [[tool.uv.index]] "
+                "defines. Add it there, with its name and url."
+            )
+    return {name: known[index] for name, index in pinned.items()}
+
+
+def _index_entries(table: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [entry for entry in table.get("index", []) if isinstance(entry, dict) and "url" in entry]
+
+
+def _index_of(entry: Mapping[str, Any], folder: Path, environ: Mapping[str, str]) -> Index:
+    name = entry.get("name", "")
+    url = _with_login(as_url(entry["url"], folder), name, environ)
+    return Index(name, url, entry.get("format") == "flat")
 
 
 def index_variables(project: Project, prefix: Path, of_files: Sequence[Option]) -> dict[str, str]:
@@ -60,13 +113,10 @@ def _uv_options(project: Project, environ: Mapping[str, str]) -> Iterator[Option
                     yield f"--{key}", as_url(str(value), folder)
             if part.get("no-index"):
                 yield "--no-index", "1"
-        # torch's own index has old copies of much else, and the target's torch stays anyway.
-        used = {index for name, index in pinned_indexes(project).items() if name != "torch"}
-        for index in filter(lambda index: isinstance(index, dict), table.get("index", [])):
-            if "url" in index and (not index.get("explicit") or index.get("name") in used):
-                url = _with_login(as_url(index["url"], folder), index.get("name", ""), environ)
-                kind = "--index-url" if index.get("default") else "--extra-index-url"
-                yield "--find-links" if index.get("format") == "flat" else kind, url
+        for entry in (entry for entry in _index_entries(table) if not entry.get("explicit")):
+            index = _index_of(entry, folder, environ)
+            kind = "--index-url" if entry.get("default") else "--extra-index-url"
+            yield "--find-links" if index.is_flat else kind, index.url
     for variable, option in _UV_VARIABLES.items():
         separator = "," if option == "--find-links" else None
         for value in filter(None, environ.get(variable, "").split(separator)):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from ..._util.cache import keyed_digest
-from ..._util.files import mark_used, restore_files
+from ..._util.files import digest_of, file_digest, mark_used, restore_files
 
 RECEIPT_NAME = "torch_ext_build.json"
 RECEIPT_FORMAT = 2
@@ -63,6 +64,11 @@ class Receipt:
                 return cls(*(found[each.name] for each in fields(cls)))
         return None
 
+    def is_of_source(self, digest: str, root: Path) -> bool:
+        """Whether it was built from the unpacked sdist that has this digest."""
+        is_migrated = self.build == self.source
+        return self.source == (_digest_in_format_1(root) if is_migrated else digest)
+
     def remember(self, cache: Path, variables: Mapping[str, str]) -> None:
         """Note in the user's cache which values the withheld variables had, but not the values."""
         names = (self._mark(cache, n, variables[n]) for n in self.recipe.withheld_variables)
@@ -92,3 +98,14 @@ def _from_format_1(found: dict[str, Any]) -> dict[str, Any]:
         "named": inputs["names"],
         "against": found["neighbours"],
     }
+
+
+def _digest_in_format_1(sdist: Path) -> str:
+    skipped = re.compile(r"(^|/)(\.git|__pycache__|CMakeFiles|\.eggs|[^/]*\.egg-info|\.\w+_cache)/")
+    files = {str(path.relative_to(sdist)): path for path in sdist.rglob("*") if path.is_file()}
+    marks = sorted(
+        (name, f"{file_digest(path)} {bool(path.stat().st_mode & 0o100)}")
+        for name, path in files.items()
+        if not skipped.search(name)
+    )
+    return digest_of(digest_of(digest_of(marks), ""), ".")

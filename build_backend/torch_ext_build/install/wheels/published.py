@@ -58,8 +58,7 @@ class PublishedWheels:
         lines = []
         has_hashes = all(each.sha256 for each in candidates)  # pip wants all or none
         for each in candidates:
-            source = self.resolution.source_of(each)  # it has the credentials
-            url = (source and source.url) or each.download_url
+            url = self.resolution.url_of(each)
             line = url if each.is_direct else f"{each.name}=={each.version}"
             lines.append(f"{line} --hash=sha256:{each.sha256}" if has_hashes else line)
         return lines

@@ -1,0 +1,99 @@
+"""A package comes from where the user said, or the command refuses."""
+
+import pytest
+
+from backend.stacks import serving, write
+
+STRANGER = "open(os.environ['RAN'], 'w')"
+
+
+def tie(stack, url, needs="ops", extra=""):
+    text = f"""
+        [project]
+        name = "app"
+        dependencies = ["{needs}"]
+        [tool.uv.sources]
+        ops = {{ index = "corp" }}
+        [[tool.uv.index]]
+        name = "corp"
+        url = "{url}"
+        explicit = true
+        {extra}
+    """
+    write(stack.root, {"pyproject.toml": text})
+
+
+def move_to_private(stack, *files):
+    for file in files:
+        (folder := stack.root / "private" / file.name.partition("-")[0]).mkdir(
+            parents=True, exist_ok=True
+        )
+        file.rename(folder / file.name)
+        write(
+            folder, {"index.html": "".join(f'<a href="{f.name}">x</a>' for f in folder.iterdir())}
+        )
+    return stack.root / "private"
+
+
+@pytest.mark.parametrize(("needs", "version"), [("ops", "2"), ("ops<2", "1.0"), ("user", "2")])
+def test_a_tied_package_comes_from_its_index_and_no_other_does(stack, needs, version):
+    own = [stack.pure_wheel("ops", "lib", version=version) for version in ("1.0", "2")]
+    private = move_to_private(stack, *own, stack.pure_wheel("lib", version="9"))
+    stack.pure_wheel("ops", version="9"), stack.pure_wheel("ops", version="1.5")
+    stack.pure_wheel("lib"), stack.pure_wheel("user", "ops")
+    with serving(private, "me:secret") as host:
+        tie(stack, f"http://{host}", needs)
+        login = {"UV_INDEX_CORP_USERNAME": "me", "UV_INDEX_CORP_PASSWORD": "secret"}
+        result = stack.install("-r", "pyproject.toml", env=login)
+        assert "nothing to install" in stack.install("-r", "pyproject.toml", env=login).stderr
+    assert (stack.versions()["ops"], stack.versions()["lib"]) == (version, "1.0")
+    assert "secret" not in result.text + str(stack.origin("ops"))
+
+
+def test_a_tied_sdist_is_built_and_a_strangers_is_never_run(stack):
+    private = move_to_private(stack, stack.sdist("ops"))
+    stack.sdist("ops", version="9", setup=STRANGER)
+    tie(stack, (private / "ops").as_uri(), extra='format = "flat"')
+    stack.install("-r", "pyproject.toml", env={"RAN": stack.root / "ran"})
+    assert stack.versions()["ops"] == "1.0" and not (stack.root / "ran").exists()
+
+
+def test_what_its_index_lacks_is_refused_but_only_if_it_is_needed(stack):
+    tie(stack, move_to_private(stack, stack.pure_wheel("other")).as_uri())
+    stack.pure_wheel("ops"), stack.pure_wheel("lib")
+    assert "tied to the index corp" in stack.install("-r", "pyproject.toml", status=2).text
+    stack.install("lib>=0")
+    assert "ops" not in stack.versions()
+
+
+@pytest.mark.parametrize("installer", ["pip", "install"])
+@pytest.mark.parametrize("command", [["repair", "--yes"], ["install", "user>=0"]])
+def test_a_strangers_package_never_replaces_one_that_does_not_fit(
+    stack, torches, installer, command
+):
+    stack.sdist("ops"), stack.pure_wheel("user", "ops")
+    if installer == "pip":
+        env = {**stack.env, "CXXFLAGS": "-D_GLIBCXX_USE_CXX11_ABI=0"}
+        stack.target.pip("install", "--no-build-isolation", "--use-pep517", "ops", env=env)
+    else:
+        stack.install("ops==1.0")
+    torches.install(stack.target.site, "2.9.0", abi=1)
+    stack.sdist("ops", setup=STRANGER), stack.pure_wheel("ops")
+    env = {"RAN": stack.root / "ran"}
+    assert "someone else's" in stack.command(*command, env=env, status=(1, 2)).text
+    assert not (stack.root / "ran").exists() and (stack.target.site / "ops").is_dir()
+    stack.install("ops==1.0", env=env)
+    assert "everything fits" in stack.command("repair").stderr
+
+
+def test_uvs_build_variables_reach_the_build(stack):
+    table = '[tool.uv.extra-build-variables]\nops = { TINY_VALUE = "4" }'
+    write(stack.root, {"pyproject.toml": table})
+    stack.install(stack.project("ops"))
+    assert stack.value("ops") == 4
+
+
+def test_a_wheels_file_name_may_have_a_label_that_its_metadata_lacks(stack):
+    wheel = stack.pure_wheel("ops").rename(stack.root / "ops-1.0+cu12torch2.8-py3-none-any.whl")
+    stack.install(wheel)
+    assert stack.versions()["ops"] == "1.0"
