@@ -38,7 +38,8 @@ class Withdrawals {
     const std::lock_guard lock(mutex_);
     entries_.remove_if([&](const std::weak_ptr<Entry>& weak) {
       const std::shared_ptr<Entry> entry = weak.lock();
-      return !entry || (overtakes(later, *entry) && (entry->is_overtaken = true));
+      if (entry && overtakes(later, *entry)) entry->is_overtaken = true;
+      return !entry || entry->is_overtaken;
     });
     is_empty_ = entries_.empty();
   }
