@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import zipfile
 
 import pytest
 
@@ -66,7 +67,7 @@ def test_nor_do_two_new_wheels(stack):
 
 
 def test_equal_and_stray_files_may_be_shared(stack):
-    strays = ["tests/__init__.py", "LICENSE"]
+    strays = ["tests/__init__.py", "LICENSE", ".DS_Store"]
     stack.target.pip("install", stack.pure_wheel("a", files=["space/__init__.py", *strays]))
     stack.pure_wheel("b", files=["space/__init__.py"])
     stack.pure_wheel("c", version="2", files=strays)
@@ -123,7 +124,7 @@ def interrupt(stack, at, how="kill"):
     stack.target.pip("install", stack.pure_wheel("ops", files=files))
     new = stack.pure_wheel("ops", version="2", files=files)
     write(stack.target.site, {"interrupt.py": INTERRUPT, "interrupt.pth": "import interrupt\n"})
-    assert "finishes this" in stack.install("ops==2", env={"AT": at, "HOW": how}, status=2).stderr
+    assert "to finish this" in stack.install("ops==2", env={"AT": at, "HOW": how}, status=2).stderr
     new.unlink()
 
 
@@ -148,3 +149,45 @@ def test_it_keeps_what_the_user_has_installed_since(stack):
     stack.target.pip("install", stack.pure_wheel("ops", version="3", files=["ops/__init__.py"]))
     stack.command("repair")
     assert version_in(stack, "ops") == "3"
+
+
+def test_it_upgrades_nothing_once_the_target_has_changed(stack):
+    interrupt(stack, "ops/last.py", "full")
+    stack.target.pip("install", stack.pure_wheel("app", "ops<2"))
+    assert "has changed since" in stack.command("repair").stderr
+    assert version_in(stack, "ops") == "1.0"
+
+
+def with_file(wheel, name, text):
+    with zipfile.ZipFile(wheel, "a") as archive:
+        archive.writestr(name, text)
+    return wheel
+
+
+def test_a_wheel_that_pip_cannot_install_stops_no_later_command(stack):
+    with_file(
+        stack.pure_wheel("bad"), "bad-1.0.dist-info/entry_points.txt", "[console_scripts]\nx=y"
+    )
+    stack.pure_wheel("good")
+    stack.install("bad>=0", status=2)
+    assert "install bad anew" in stack.install("good>=0").stderr
+    assert "good" in stack.versions() and "bad" not in stack.versions()
+
+
+def test_a_requirement_of_an_extra_in_use_stays_met(stack):
+    stack.pure_wheel("lib", "dep<2; extra == 'gpu'"), stack.pure_wheel("dep")
+    stack.target.pip("install", stack.pure_wheel("app", "lib[gpu]"), "dep", env=stack.env)
+    stack.pure_wheel("dep", version="2")
+    assert "lib needs dep<2" in stack.install("dep>=2", status=2).stderr
+
+
+def test_a_namespace_takes_more_parts_and_no_module_hides_it(stack):
+    code = "__path__ = __import__('pkgutil').extend_path(__path__, __name__)  # "
+    a, b = (
+        with_file(stack.pure_wheel(n, files=[f"ns/{n}.py"]), "ns/__init__.py", code + n)
+        for n in "ab"
+    )
+    stack.target.pip("install", a, stack.pure_wheel("c", files=["bare/c.py"]))
+    stack.install(b)
+    assert version_in(stack, "ns.a") == version_in(stack, "ns.b") == "1.0"
+    assert "bare/c.py" in stack.install(stack.pure_wheel("bare"), status=2).stderr

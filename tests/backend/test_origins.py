@@ -2,7 +2,8 @@
 
 import pytest
 
-from backend.stacks import serving, write
+from backend.stacks import rows, serving, write
+from backend.support import edit
 
 STRANGER = "open(os.environ['RAN'], 'w')"
 
@@ -97,3 +98,30 @@ def test_a_wheels_file_name_may_have_a_label_that_its_metadata_lacks(stack):
     wheel = stack.pure_wheel("ops").rename(stack.root / "ops-1.0+cu12torch2.8-py3-none-any.whl")
     stack.install(wheel)
     assert stack.versions()["ops"] == "1.0"
+
+
+def test_a_tied_wheel_that_does_not_fit_gives_way_to_its_sdist(stack, torches):
+    wheel = stack.root / stack.command("wheel", sdist := stack.sdist("ops")).stdout.strip()
+    tie(stack, move_to_private(stack, sdist, wheel).as_uri())
+    torches.install(stack.target.site, "2.9.0", abi=1)
+    assert rows(stack.install("-r", "pyproject.toml")) == {"ops": "built"}
+    assert rows(stack.install("-r", "pyproject.toml")) == {"ops": "kept"}
+
+
+def test_repair_obeys_a_tie(stack, torches):
+    stack.install(stack.project("top"))
+    stack.project("top", "ops")
+    tie(stack, move_to_private(stack, stack.pure_wheel("ops")).as_uri())
+    stack.pure_wheel("ops", version="9")
+    torches.install(stack.target.site, "2.9.0", abi=1)
+    stack.command("repair", "--yes")
+    assert stack.versions()["ops"] == "1.0"
+
+
+def test_an_index_that_depends_on_an_extra_is_never_guessed(stack):
+    tie(stack, move_to_private(stack, stack.pure_wheel("ops")).as_uri())
+    entries = '[{ index = "corp", extra = "a" }, { index = "other", extra = "b" }]'
+    edit(stack.root / "pyproject.toml", '{ index = "corp" }', entries)
+    assert "depends on an extra" in stack.install("-r", "pyproject.toml", status=2).text
+    stack.target.pip("install", stack.pure_wheel("ops"))
+    assert rows(stack.install("-r", "pyproject.toml")) == {"ops": "kept"}

@@ -5,17 +5,27 @@ from __future__ import annotations
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from ..._util.errors import BuildError
 from ..._util.lock import locked
-from ..._util.log import log
+from ..._util.log import log, warn
 from ..sources.installed import Installed, installed_in
 
-_FOLDER, _ENTRY, _FORMAT = ".torch-ext-build-unfinished", "journal.json", 1
+_FOLDER, _ENTRY = ".torch-ext-build-unfinished", "journal.json"
 # Gets a folder of wheels, and the names of those to install.
 Install = Callable[[Path, Mapping[str, str]], None]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    versions: dict[str, str]  # to install, by name
+    before: dict[str, str]  # the identities of the builds that they replace
+    others: list[str]  # the dist-info folders of all other packages
+    stashes: list[str]  # what earlier runs of pip had left
+    format: int = 1
 
 
 class Journal:
@@ -42,58 +52,81 @@ class Journal:
     def install(self, wheels: Path, versions: Mapping[str, str], install: Install) -> None:
         """Move a folder of wheels into the target, and install them from there."""
         with locked(self._site, log):
-            self._finish(install)
+            self._resume(install)
             before = installed_in([self._site])
-            entry = {
-                "format": _FORMAT,
-                "versions": versions,
-                "before": {name: before[name].identity for name in versions.keys() & before.keys()},
-                "stashes": [path.name for path in self._site.glob("~*")],
-            }
-            (wheels / f"{_ENTRY}.new").write_text(json.dumps(entry), encoding="utf-8")
+            entry = _Entry(
+                dict(versions),
+                {name: before[name].identity for name in versions.keys() & before.keys()},
+                self._others(versions),
+                [path.name for path in self._site.glob("~*")],
+            )
+            (wheels / f"{_ENTRY}.new").write_text(json.dumps(asdict(entry)), encoding="utf-8")
             try:
                 shutil.move(wheels, self._folder)
             except OSError as error:
                 shutil.rmtree(self._folder, ignore_errors=True)
                 raise BuildError(f"cannot write to {self._site}: {error}") from None
             (self._folder / f"{_ENTRY}.new").rename(self._folder / _ENTRY)
-            self._finish(install)
+            try:
+                self._install(entry, install)
+            except BuildError as error:
+                again = "The next `install` or `repair` tries once more to finish this."
+                raise BuildError(f"{str(error).rstrip('.')}. {again}") from None
+            self._close(entry)
 
     def resume(self, install: Install) -> None:
         with locked(self._site, log):
-            self._finish(install)
+            self._resume(install)
 
-    def _finish(self, install: Install) -> None:
-        if self.is_unfinished:
-            entry = json.loads((self._folder / _ENTRY).read_bytes())
-            if entry["format"] != _FORMAT:
-                raise BuildError(f"a later torch-ext-build has left {self._folder}. Run that one.")
-            try:
-                self._install(entry["versions"], entry["before"], install)
-            except BuildError as error:
-                raise BuildError(
-                    f"{error} The next `install` or `repair` finishes this installation, unless "
-                    f"you delete {self._folder}."
-                ) from None
-            # pip moves old files to such names, and a killed pip leaves them.
-            for path in self._site.glob("~*"):
-                if path.name not in entry["stashes"]:
-                    shutil.rmtree(path, ignore_errors=True)
-            (self._folder / _ENTRY).unlink()
+    def _resume(self, install: Install) -> None:
+        if not self.is_unfinished:
+            return shutil.rmtree(self._folder, ignore_errors=True)
+        fields = json.loads((self._folder / _ENTRY).read_bytes())
+        if fields["format"] != _Entry.format:
+            raise BuildError(f"a later torch-ext-build has left {self._folder}. Run that one.")
+        entry = _Entry(**fields)
+        if entry.others != self._others(entry.versions):
+            # What has been installed since may need the old versions.
+            warn("the target has changed since then, so only lost packages are installed")
+            found = installed_in([self._site])
+            lost = (
+                name for name in entry.versions if not (name in found and _is_whole(found[name]))
+            )
+            entry = replace(entry, versions={name: entry.versions[name] for name in lost})
+        try:
+            self._install(entry, install)
+        except BuildError as error:  # One bad wheel must not stop every later command.
+            warn(f"that has failed again, so install {', '.join(entry.versions)} anew: {error}")
+            self._remove_partial(entry)
+        return self._close(entry)
+
+    def _others(self, names: Collection[str]) -> list[str]:
+        found = installed_in([self._site]).values()
+        return sorted(e.info.name for e in found if e.name not in names and e.info.name[0] != "~")
+
+    def _close(self, entry: _Entry) -> None:
+        # pip moves old files to such names, and a killed pip leaves them.
+        for path in self._site.glob("~*"):
+            if path.name not in entry.stashes:
+                shutil.rmtree(path, ignore_errors=True)
+        (self._folder / _ENTRY).unlink()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _install(
-        self, versions: Mapping[str, str], before: Mapping[str, str], install: Install
-    ) -> None:
-        """Install each package, unless it has since been replaced by this build or another."""
+    def _remove_partial(self, entry: _Entry) -> None:
+        """Remove the dist-info folders that pip left unfinished, and would refuse to replace."""
         for each in map(Installed, self._site.glob("*.dist-info")):
-            is_ours = each.name in versions and each.version in ("", versions[each.name])
-            if is_ours and each.identity != before.get(each.name) and not _is_whole(each):
-                shutil.rmtree(each.info)  # pip refuses to replace it
-        found = installed_in([self._site])
-        done = {
-            name for name in versions.keys() & found if found[name].identity != before.get(name)
-        }
+            is_ours = each.name in entry.versions and each.version in (
+                "",
+                entry.versions[each.name],
+            )
+            if is_ours and each.identity != entry.before.get(each.name) and not _is_whole(each):
+                shutil.rmtree(each.info)
+
+    def _install(self, entry: _Entry, install: Install) -> None:
+        """Install each package, unless it has since been replaced by this build or another."""
+        self._remove_partial(entry)
+        found, versions = installed_in([self._site]), entry.versions
+        done = {n for n in versions.keys() & found if found[n].identity != entry.before.get(n)}
         if left := {name: version for name, version in versions.items() if name not in done}:
             install(self._folder, left)
         # If a file has moved between two packages, removing the old one may have taken it.

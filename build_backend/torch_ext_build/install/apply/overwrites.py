@@ -16,7 +16,11 @@ from ..sources.installed import Installed
 _LIBRARY = re.compile(r"[^/]+\.data/(?:pure|plat)lib/")
 _MODULE = re.compile(r"(.+?)(?:/__init__)?(?:\.py|\.(?:cpython-[^./]+|abi3)\.so)")
 # Many wheels have these by mistake, and nothing imports them.
-_STRAY = re.compile(r"(tests?|docs?|examples?|benchmarks?)(/|$)|[A-Z][A-Z_-]+(\.(md|rst|txt))?$")
+_STRAY = re.compile(
+    r"(tests?|docs?|examples?|benchmarks?)(/|$)|([A-Z][A-Z_-]+(\.(md|rst|txt))?|\.[^/]+)$"
+)
+_NAMESPACE, _EDITABLE = "only declares a namespace package", "an editable's package"
+_SHORT = 2000  # bytes, of a file that may only declare a namespace
 _NOT_INSTALLED = re.compile(r"[^/]+\.(dist-info|data)/|.*(/|\.pyc)$")
 
 
@@ -24,7 +28,7 @@ _NOT_INSTALLED = re.compile(r"[^/]+\.(dist-info|data)/|.*(/|\.pyc)$")
 class _File:
     owner: str
     name: str  # under site-packages
-    content: int | Path | None  # its CRC-32, its place, or None for an editable's package
+    content: int | str | Path  # its CRC-32, _NAMESPACE or _EDITABLE, or where it is
 
     @property
     def place(self) -> str:
@@ -32,12 +36,19 @@ class _File:
         return found[1] if (found := _MODULE.fullmatch(self.name)) else self.name
 
     def harms(self, other: _File) -> bool:
-        if isinstance(other.content, Path):
-            if not other.content.is_file():
+        theirs = other.content
+        if isinstance(theirs, Path):
+            if not theirs.is_file():
                 return False
-            return (self.name, self.content) != (other.name, zlib.crc32(other.content.read_bytes()))
-        # Two editables may be parts of one namespace package.
-        return (self.name, self.content) != (other.name, other.content)
+            theirs = _mark(other.name, theirs.read_bytes())
+        if {self.content, theirs} <= {_NAMESPACE, _EDITABLE}:
+            return False
+        return (self.name, self.content) != (other.name, theirs)
+
+
+def _mark(name: str, data: bytes) -> int | str:
+    is_namespace = name.endswith("/__init__.py") and re.search(rb"extend_path|declare_namesp", data)
+    return _NAMESPACE if is_namespace and len(data) <= _SHORT else zlib.crc32(data)
 
 
 def refuse_overwriting(wheels: Mapping[str, Path], staying: Iterable[Installed]) -> None:
@@ -53,6 +64,10 @@ def refuse_overwriting(wheels: Mapping[str, Path], staying: Iterable[Installed])
         for name in each.file_names:
             file = _File(f"the target's {each.name} {each.version}", name, each.info.parent / name)
             _compare(new.get(file.place, ()), file, cure)
+            if (folder := name.rpartition("/")[0]) in new and name != file.place:
+                # A module hides a namespace package of its name.
+                modules = (f for f in new[folder] if f.name.startswith(f"{folder}."))
+                _compare(modules, file, cure)
 
 
 def _compare(files: Iterable[_File], other: _File, cure: str) -> None:
@@ -70,6 +85,9 @@ def _files_of(owner: str, wheel: Path) -> Iterator[_File]:
         for entry in archive.infolist():
             name = _LIBRARY.sub("", entry.filename, count=1)
             if is_editable and name.endswith(".dist-info/top_level.txt"):
-                yield from (_File(owner, top, None) for top in archive.read(entry).decode().split())
+                yield from (
+                    _File(owner, top, _EDITABLE) for top in archive.read(entry).decode().split()
+                )
             elif not _NOT_INSTALLED.match(name):
-                yield _File(owner, name, entry.CRC)
+                is_read = name.endswith("/__init__.py") and entry.file_size <= _SHORT
+                yield _File(owner, name, _mark(name, archive.read(entry)) if is_read else entry.CRC)

@@ -179,7 +179,7 @@ def changed_request(workspace: Workspace, installed: Installed) -> str | None:
 def is_listed_release(installed: Installed) -> bool:
     """Whether it is a release of a package in our own table, and not someone's own build."""
     label = installed.version.partition("+")[2]
-    is_release = not label or re.search(r"(cu|torch|pt)\d", label)
+    is_release = re.fullmatch(r"((cu|torch|pt|rocm)[\d.]+|cxx11abi(true|false))*", label.lower())
     return installed.name in builtin_package_settings() and bool(is_release)
 
 

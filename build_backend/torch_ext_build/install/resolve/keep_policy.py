@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -213,18 +214,21 @@ class KeepPolicy:
     def broken_requirements(self, versions: Mapping[str, str]) -> dict[str, Limit]:
         """Return as constraints the requirements that are met now, and not with these versions."""
         installed, limits = self.workspace.installed, {}
-        for owner in sorted(installed.keys() - versions.keys()) if versions else ():
+        if versions.keys().isdisjoint(installed):
+            return {}
+        staying = sorted(installed.keys() - versions.keys())
+        extras: defaultdict[str, set[str]] = defaultdict(set)
+        for source in needed_by(installed, (Source(name, name) for name in staying)):
+            extras[source.name].update(map(str.strip, source.extras.strip("[]").split(",")))
+        for owner in staying:
             for needed in installed[owner].requirements:
                 name = canonicalize_name(needed.name)
                 if name not in versions or name not in installed:
                     continue
                 accepts = partial(needed.specifier.contains, prereleases=True)
                 was_met = parse_version(old := installed[name].version) and accepts(old)
-                if (
-                    was_met
-                    and not accepts(versions[name])
-                    and marker_holds(str(needed.marker or ""))
-                ):
+                applies = any(marker_holds(str(needed.marker or ""), e) for e in extras[owner])
+                if was_met and applies and not accepts(versions[name]):
                     text = f"{name}{needed.specifier}"
                     limits[text] = Limit(
                         f"the target's {owner} needs {text}",

@@ -19,7 +19,12 @@ from ..sources.installed import origin_url
 from ..sources.package import BARE_URL_FOLDER, Package
 from ..sources.requirements_file import Wanted
 from ..sources.source import Source, bare_url, parse_source
-from ..sources.uv_project import editable_sources, pinned_sources, unisolated_packages
+from ..sources.uv_project import (
+    conditional_indexes,
+    editable_sources,
+    pinned_sources,
+    unisolated_packages,
+)
 from ..workspace import Workspace
 from .candidate import Candidate, dependency_closure
 from .freshness import unknown_origin
@@ -45,6 +50,7 @@ class Resolution:
     _described: dict[object, Package] = field(default_factory=dict)  # pip asks in each of its runs
     _builds: dict[str, str] = field(default_factory=dict)  # the identities of our wheels, by name
     _names: dict[str, str] = field(default_factory=dict)  # of the sources read so far, by URL
+    _tied: dict[str, Index] = field(default_factory=dict)  # by package
     _not_on_index: dict[str, str] = field(default_factory=dict)  # on the one that it is tied to
     _policy: KeepPolicy = field(init=False)
     _metadata_failure: Outcome | None = None  # the last source whose metadata could not be made
@@ -66,32 +72,48 @@ class Resolution:
                 if name not in taken:
                     editable = self.workspace.installs and name in editable_sources(project)
                     pins.setdefault(name, Source(url, name, url=url, editable=editable))
+        for project in self._projects():
             for name, index in tied_indexes(project).items():
-                if name not in {*taken, *pins} and (found := self._find_on(index, name)):
-                    pins[name] = Source(found, name, url=found)
+                if name in {*taken, *pins, *self._tied}:
+                    continue
+                self._tied[name] = index
+                if name in conditional_indexes(project):
+                    self._not_on_index[name] = (
+                        f"the index of {name} depends on an extra or a group, which is not "
+                        f"supported. Install it first, or name its file: '{name} @ URL'"
+                    )
+                else:
+                    self._pin_to_index(name)
         if self.workspace.installs:
             self._policy.start()
 
-    def _find_on(self, index: Index, name: str) -> str | None:
-        """Return the URL of a package on one index. pip cannot tie a name to an index itself."""
-        asked = [source for source in self.wanted.sources if source.name == name]
-        limits = [
-            *(f"{name}{s.specifier}" for s in asked if marker_holds(s.marker)),
-            *self.wanted.constraints,
-        ]
+    def _pin_to_index(self, name: str) -> None:
+        """Pin a tied package to its file on that index. pip cannot tie a name to an index."""
+        index, old = self._tied[name], self.workspace.installed.get(name)
+        asked = (s for s in self.wanted.sources if s.name == name and marker_holds(s.marker))
+        limits = [*(f"{name}{source.specifier}" for source in asked), *self.wanted.constraints]
         options = [*self.wanted.resolver_options, "--no-deps", "--ignore-installed"]
-        sources, old = [Source(name, name)], self.workspace.installed.get(name)
+        if name in self.rejected or (old and old.receipt):
+            options.append(f"--no-binary={name}")
+        self._policy.pins.pop(name, None)
+        ask = partial(
+            self.pip.resolve, [Source(name, name)], limits={}, options=options, visible=()
+        )
         with self.workspace.progress.task(name, "finding", is_brief=True):
             for preferred in ([f"{name}=={old.version}"], []) if old else ([],):
                 try:
-                    (found,) = self.pip.resolve(
-                        sources, [*limits, *preferred], {}, options, (), self._describe, index
-                    )
-                    return index.with_login(found.download_url)
+                    (found,) = ask([*limits, *preferred], describe=self._describe, index=index)
                 except ResolveError as error:
-                    cause = error
-        self._not_on_index[name] = f"{name} is tied to the index {index.name}, where {cause}"
-        return None
+                    why = "; ".join(filter(None, (self.rejected.get(name), str(error))))
+                    continue
+                url = index.with_login(found.download_url)
+                url += f"#sha256={found.sha256}" * bool(found.sha256)
+                self._policy.pins[name] = Source(url, name, url=url)
+                return
+        self._not_on_index[name] = f"{name} is tied to the index {index.name}, and there: {why}"
+
+    def is_from_index(self, candidate: Candidate) -> bool:
+        return not candidate.is_direct or candidate.name in self._tied
 
     def _projects(self) -> Iterable[Project]:
         yield from self.wanted.projects
@@ -182,12 +204,16 @@ class Resolution:
         # No version is below 0, so this keeps an index from standing in for a failed source.
         barred = [self._name_of(source) for source in self.failures if source.url]
         barred += [name for name in self.rejected if name in unrelated]
-        barred += self._without_origin()
+        visible = workspace.installed.keys() - self._policy.hidden()
+        for name in self._without_origin():
+            if workspace.installs and name in visible:
+                constraints.append(f"{name}=={workspace.installed[name].version}")
+            else:
+                barred.append(name)
         constraints += [*versions, *(f"{name}<0" for name in barred if name)]
         limits = self._policy.torch_constraints() if workspace.installs else {}
         if not workspace.installs:
             options += ["--no-deps", "--ignore-installed"]
-        visible = workspace.installed.keys() - self._policy.hidden()
         ask = partial(
             self.pip.resolve, constraints=constraints, visible=visible, describe=self._describe
         )
@@ -308,6 +334,8 @@ class Resolution:
     def reject(self, name: str, problem: str) -> None:
         """Make pip look for an sdist in place of a published wheel."""
         self.rejected[name], self.is_stale = problem, True
+        if name in self._tied:
+            self._pin_to_index(name)
 
     def note_built(self, name: str, build: str) -> None:
         """Replace the installed packages that were built against another build of this one."""

@@ -35,6 +35,16 @@ def pinned_indexes(project: Project) -> dict[str, str]:
     return {name: str(e["index"]) for name, e in _source_entries(project) if "index" in e}
 
 
+def conditional_indexes(project: Project) -> set[str]:
+    """Return the packages whose index depends on the extra or the group that is installed."""
+    return {
+        canonicalize_name(name)
+        for name, given in project.table("tool", "uv", "sources").items()
+        if isinstance(given, list) and len({str(entry.get("index")) for entry in given}) > 1
+        if any(entry.keys() & {"extra", "group"} for entry in given)
+    }
+
+
 def _source_entries(project: Project) -> Iterator[tuple[str, dict[str, Any]]]:
     for name, given in project.table("tool", "uv", "sources").items():
         entries = given if isinstance(given, list) else [given]

@@ -70,7 +70,8 @@ class PublishedWheels:
         if listed and listed.source and not uses_torch and not candidate.is_direct:
             self.resolution.reject(candidate.name, "the published wheel does not use torch")
             return
-        if uses_torch and not candidate.is_direct and (ignored := self._would_ignore(candidate)):
+        is_indexed = self.resolution.is_from_index(candidate)
+        if uses_torch and is_indexed and (ignored := self._would_ignore(candidate)):
             self.resolution.reject(candidate.name, f"the published wheel would ignore {ignored}")
             return
         if uses_torch:
@@ -120,5 +121,5 @@ class PublishedWheels:
             return
         outcome.result = FAILED
         outcome.reason = f"the wheel does not fit ({problem}). Name its sdist or its repository."
-        if not candidate.is_direct:
+        if self.resolution.is_from_index(candidate):
             self.resolution.reject(candidate.name, f"the published wheel does not fit ({problem})")
