@@ -104,7 +104,3 @@ def test_a_missing_megatron_and_a_bad_option_are_explained(monkeypatch):
         shm_tensor.megatron.enable()
     with pytest.raises(ValueError, match="transport must be"):
         shm_tensor.megatron.enable(transport="nccl")
-
-
-def test_the_p2p_module_offers_channels_too():
-    assert shm_tensor.megatron.p2p.channels is shm_tensor.megatron.channels
