@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import os
+from pathlib import Path
 
 import pytest
 
@@ -10,8 +11,9 @@ from backend.stacks import rows, write
 from torch_ext_build._util.errors import BuildError
 from torch_ext_build._util.redact import redact, without_credentials
 from torch_ext_build.install.sources.indexes import index_variables
-from torch_ext_build.install.sources.requirements_file import Wanted
+from torch_ext_build.install.sources.requirements_file import read_file
 from torch_ext_build.install.sources.source import parse_source
+from torch_ext_build.install.sources.wanted import Wanted
 from torch_ext_build.spec.archs import parse_arch
 from torch_ext_build.spec.environment import may_be_secret
 from torch_ext_build.spec.packages import load_package_settings, with_archs
@@ -77,7 +79,7 @@ def test_a_requirements_file_is_read_as_pip_reads_it(tmp_path, monkeypatch, enco
         tmp_path, {"in/b c.txt": "two\n-c pins.txt\n--pre\n-e 'my ops'", "in/pins.txt": "three<2"}
     )
     wanted = Wanted()
-    wanted.read("r.txt")
+    read_file(wanted, "r.txt")
     lines = ["one==1 --hash=sha256:ab", "two", (tmp_path / "my ops").as_uri()]
     assert [source.line for source in wanted.sources] == lines and wanted.sources[2].editable
     assert wanted.index_options == [("--index-url", "https://host/s")]
@@ -87,17 +89,17 @@ def test_a_requirements_file_is_read_as_pip_reads_it(tmp_path, monkeypatch, enco
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("-r r.txt", "includes itself"),
-        ("-r none.txt", "cannot read"),
-        ("--upgrade", "--upgrade is no option"),
-        ("a @ https://${UNSET_TOKEN}@host/a.zip", "UNSET_TOKEN is not set"),
-        ("pip install a", "no path, URL or requirement"),
+        ("-r r.txt", "recursively references itself"),
+        ("-r none.txt", "No such file or directory: .*none.txt"),
+        ("--upgrade", "no such option: --upgrade"),
+        ("a @ https://${UNSET_TOKEN}@host/a.zip", "line 2: .*UNSET_TOKEN is not set"),
+        ("pip install a", "line 2: .*no path, URL or requirement"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, cause):
     write(tmp_path, {"r.txt": f"# first\n{line}"})
-    with pytest.raises(BuildError, match=f"r.txt, line 2: .*{cause}"):
-        Wanted().read("r.txt")
+    with pytest.raises(BuildError, match=f"r.txt.*{cause}"):
+        read_file(Wanted(), "r.txt")
 
 
 def test_hashes_are_checked(stack):
@@ -161,7 +163,7 @@ def test_secrets_are_told_by_their_names_and_their_urls():
 
 def settings_from(text):
     return load_package_settings(
-        Project(None, parse_toml(f"[tool.torch-ext-build.packages.Apex]\n{text}"))
+        Project(Path(), parse_toml(f"[tool.torch-ext-build.packages.Apex]\n{text}"))
     )
 
 

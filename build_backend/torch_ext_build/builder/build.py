@@ -94,7 +94,7 @@ def _warn_of_failed_files(session: Session) -> list[str]:
     Return them as reasons not to cache the wheel. A file that is gone was a test of the compiler.
     """
     doubts = []
-    for path, _, error in (entry.partition("\t") for entry in session.entries("failed")):
+    for path, _, error in session.failures():
         if Path(path).is_relative_to(session.root) and os.path.exists(path):
             warn(f"the build has gone on without a part that failed: {error}")
             doubts.append("a part of it has failed")

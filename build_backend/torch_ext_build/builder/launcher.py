@@ -22,7 +22,7 @@ from ..spec.plan import Plan
 
 _PACKAGE = "_torch_ext_build"  # the name of the copy
 _ROOT = Path(__file__).parents[1]
-_COPIED = ("_util/lock.py", "launcher/**/*.py", "builder/startup/*.py")
+_COPIED = ("_util/lock.py", "launcher/**/*.py", "launcher/**/*.h", "builder/startup/*.py")
 _MAIN = """import gc, sys
 gc.disable()
 sys.path.append(__file__.rpartition("/")[0] + "/python")

@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._util.log import log_output
+from ..launcher.reasons import SECONDARY_ERROR, TOOL_ERROR, reason_in
 from ..spec.project_files import setup_py_line
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _FRAME = re.compile(r'  File "(.+)", line (\d+)')
 _BETWEEN_TRACEBACKS = ("During handling of the above", "The above exception was")
-_TOOL_ERROR = re.compile(
-    r"\S.*?(: (fatal |catastrophic )?error(?: #[\w-]+)?:|: undefined reference to|: cannot find -l"
-    r"|: ERROR:|: (command )?not found$|Killed signal|died due to signal)"
-    r"|(nvcc|ptxas|nvlink)\b.*\b(fatal|error) *:|ninja: error|CMake Error|ERROR: |Killed$"
-    r"|.*(No space left on device|Disk quota exceeded)"
-)
-# These only repeat that some tool has failed.
-_SECONDARY_ERROR = re.compile(
-    r"CalledProcessError|Error compiling objects|CompileError|LinkError"
-    r"|[Cc]ommand .* (failed|returned)"
-)
 # setuptools' ways to end.
 _EXIT_MESSAGE = re.compile(r"error: (.+)|(error in .*setup command: .*)")
+_FAILED_COMMAND = re.compile(r"CalledProcessError: Command '\(?\[?'?([^', ]+)")
 _LONGEST_ERROR = 8  # lines after the first
+_LAST_LINES = 10  # among which an unknown tool's reason is looked for
 
 
 @dataclass
@@ -51,7 +44,7 @@ class BuildOutput:
         self._failed_job: list[str] | None = None  # the output of the first job that ninja saw fail
         self._is_in_failed_job = False
         self._exception: _Exception | None = None  # the last one
-        self._last_line = "no output"
+        self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
 
     def follow(self, lines: list[str]) -> None:
         log_output([text for line in lines for text in self._read(line)])
@@ -63,12 +56,19 @@ class BuildOutput:
         It need not be the first one printed, because a tool's probes may fail harmlessly.
         """
         exception = self._exception
-        if exception and not _SECONDARY_ERROR.search(exception.first_line):
+        if exception and not SECONDARY_ERROR.search(exception.first_line):
             return str(exception)
         # ninja prints the failed command, and then its output.
-        job = self._failed_job or []
-        of_job = [*filter(_TOOL_ERROR.match, job[1:]), *job[1:][-1:]]
-        return [*of_job, *self._tool_errors, str(exception or self._last_line)][0]
+        of_job = reason_in((self._failed_job or [])[1:])
+        reasons = (of_job, *self._tool_errors, reason_in([*self._last_lines]), exception)
+        return str(next(filter(None, reasons), "no output"))
+
+    @property
+    def failed_command(self) -> str:
+        """Which program has failed where, if the project's own Python code has started it."""
+        exception = self._exception or _Exception("")
+        found = exception.place and _FAILED_COMMAND.search(exception.first_line)
+        return f"{Path(found[1]).name} failed {exception.place.strip()}" if found else ""
 
     def _read(self, line: str) -> list[str]:
         """Take note of one line, and return what to show for it."""
@@ -77,9 +77,9 @@ class BuildOutput:
             self._traceback.append(plain)
             return []
         if self._traceback is not None:
-            place = "" if _SECONDARY_ERROR.search(plain) else self._project_frame(self._traceback)
+            place = self._project_frame(self._traceback)
             self._exception, self._traceback = _Exception(plain, place), None
-            return [plain + place]
+            return [plain + ("" if SECONDARY_ERROR.search(plain) else place)]
         if plain == "Traceback (most recent call last):":
             self._traceback = []
             return []
@@ -88,7 +88,8 @@ class BuildOutput:
 
     def _collect(self, line: str) -> None:
         """Collect a line that is part of an error from a compiler, CMake, ninja or setuptools."""
-        self._last_line = line.strip() or self._last_line
+        if line and not line.startswith(_BETWEEN_TRACEBACKS):
+            self._last_lines.append(line)
         if self._cmake_lines and line[:1] in ("", " "):
             self._cmake_lines -= 1
             self._tool_errors[-1] += f" {' '.join(line.split())}".rstrip()
@@ -104,7 +105,7 @@ class BuildOutput:
         else:
             if self._exception and line:
                 self._exception.more_lines.append(line)
-            if _TOOL_ERROR.match(line):
+            if TOOL_ERROR.match(line) and not SECONDARY_ERROR.search(line):
                 self._tool_errors.append(line)
 
     def _project_frame(self, traceback: list[str]) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from .._util.errors import BuildError, MissingCudaError
-from .._util.log import log
+from .._util.log import log, warn
 from ..probe.compiler import find_compilers
 from ..probe.frontend import Frontend, parent_process, this_process
 from ..probe.gpus import visible_gpus
@@ -25,16 +25,19 @@ from ..spec.build_spec import BuildSpec, WheelCommand
 from ..spec.facts import Facts, Torch
 from ..spec.plan import Plan
 from ..spec.planning import (
+    OLDEST_FETCHED_CUDA,
     fetch_command,
     lacks_exact_toolkit,
     lacks_toolkit,
     make_plan,
     may_use_cuda,
 )
+from ..spec.project_files import BuildFiles
 from ..spec.pyproject import Project, load_project
 from ..spec.settings import Settings, backend_settings, load_settings
 from ..toolkit.choose import choose_toolkit
-from ..toolkit.fetch import fetch_toolkit
+from ..toolkit.fetch import Fetcher
+from ..toolkit.parts import Part, lacking_parts
 
 T = TypeVar("T")
 COMMAND_VARIABLE = "_TORCH_EXT_BUILD_COMMAND"  # passes a WheelCommand to our own hooks
@@ -124,35 +127,63 @@ class Request:
         notices = [*facts.notices, *notices, *gpu_notices]
         return replace(facts, toolkit=toolkit, gpus=gpus, notices=tuple(notices))
 
-    def plan(self, *, fetch: bool = False, exact: bool = False) -> Plan:
+    def plan(self, *, fetch: bool = False, exact: bool = False, whole: bool = False) -> Plan:
         """Discover the facts, and return the plan.
 
-        With `fetch`, a toolkit is fetched first if none works with this torch. With `exact` too,
-        also if the one found is not of torch's exact CUDA version.
+        With `fetch`, a toolkit is fetched first if none works with this torch, and so are the parts
+        that it lacks and the project includes. With `exact` too, also if the one found is not of
+        torch's exact CUDA version. With `whole`, all the parts that it lacks.
         """
         facts = self._facts()
+        python, cuda = facts.target.interpreter, str(facts.torch.cuda)
+        fetcher = Fetcher(self.settings.cache_root, cuda, python, self.frontend)
         is_inexact = exact and lacks_exact_toolkit(facts)
         if fetch and (is_inexact or lacks_toolkit(self.settings, facts)):
-            python, cuda = facts.target.interpreter, str(facts.torch.cuda)
             try:
-                fetch_toolkit(self.settings.cache_root, cuda, python, self.frontend)
+                fetcher.toolkit()
             except BuildError as error:
                 raise BuildError(
                     f"torch {facts.torch.version} needs a CUDA {cuda} toolkit, and {error}.\n  "
                     f"Set CUDA_HOME to one, or with a network run: {fetch_command(facts.target)}"
                 ) from None
             facts = self._facts()
-        return make_plan(self.settings, facts)
+        plan = make_plan(self.settings, facts)
+        if not (parts := self._missing_parts(plan, whole=whole) if fetch else []):
+            return plan
+        for part in parts:
+            try:
+                fetcher.part(part)
+            except BuildError as error:  # The sources that include it may not be compiled.
+                warn(f"going on without {part.header}, as {error}")
+                break
+        return make_plan(self.settings, self._facts())
 
-    def with_plan(self, step: Callable[[Plan], T], first: Plan | None = None) -> T:
+    @cached_property
+    def _files(self) -> BuildFiles:
+        return BuildFiles(self.project.root)
+
+    def _missing_parts(self, plan: Plan, *, whole: bool = False) -> list[Part]:
+        cuda = plan.cuda
+        if not cuda or not cuda.shares_runtime or cuda.toolkit.major < OLDEST_FETCHED_CUDA:
+            return []
+        return [p for p in lacking_parts(cuda.view) if whole or p.is_used(self._files.includes)]
+
+    def with_plan(
+        self, step: Callable[[Plan], T], first: Plan | None = None, *, compiles: bool = True
+    ) -> T:
         """Run `step` with the plan. If it fails for lack of CUDA, fetch a toolkit and retry once.
 
-        Only the build can tell whether a project needs CUDA, or merely uses it when it is there.
-        The fetch-toolkit setting decides whether fetching is allowed. `first` is the first plan.
+        Often only the build can tell whether a project needs CUDA, or merely uses it when it is
+        there. The fetch-toolkit setting decides whether fetching is allowed. `first` is the first
+        plan.
         """
-        mode = self.settings.fetch_toolkit.value
+        mode, cuda = self.settings.fetch_toolkit.value, self.settings.cuda.value
         may_fetch = mode == "on" or (mode == "auto" and self.isolated)
-        plan = first or self.plan(fetch=may_fetch and "on" in (mode, self.settings.cuda.value))
+        is_asked = may_fetch and "on" in (mode, cuda)
+        plan = first or self.plan(fetch=is_asked)
+        if may_fetch and compiles and not (first or is_asked):
+            is_plain = plan.lacks_toolkit and cuda == "auto" and self._files.plainly_need_cuda
+            plan = self.plan(fetch=True) if is_plain or self._missing_parts(plan) else plan
         try:
             return step(plan)
         except MissingCudaError as error:

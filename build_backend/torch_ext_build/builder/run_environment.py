@@ -31,6 +31,7 @@ def command_environment(
     cache: Path,
     environ: Mapping[str, str],
     fetch_command: list[str] | None,
+    settings_command: list[str],
     *,
     python_first: bool,
 ) -> dict[str, str]:
@@ -57,6 +58,7 @@ def command_environment(
         "key": launcher.build_key,
         "cache": str(cache),
         "fetch_command": fetch_command,
+        "settings_command": settings_command,
         "folder": str(Path.cwd()),
         "replaced": {name: [environ.get(name), result[name]] for name in changed},
     }

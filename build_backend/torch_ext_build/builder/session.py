@@ -57,6 +57,10 @@ class Session:
         """Return the journal's entries of one kind, from the launcher and from setup.py."""
         return journal.read(kind, self.scratch / "journal")
 
+    def failures(self) -> list[list[str]]:
+        """Return each failed compile or link: its file, a sentence that names it, and its error."""
+        return [entry.split("\t", 2) for entry in self.entries("failed")]
+
     def reported(self) -> dict[str, list[str]]:
         """Return what the compilers and linkers have reported of their inputs, by kind."""
         return {kind: self.entries(kind) for kind in REPORTED}
@@ -97,7 +101,9 @@ class Session:
             raise relayed
         if status:
             error = f"Killed by signal {-status}" if status < 0 else output.first_error
-            raise diagnose(error, self.root, self.spec.plan, [self.scratch.parent, *self.outputs])
+            steps = (step for _, step, reason in self.failures() if reason in error)
+            step, folders = next(steps, output.failed_command), [self.scratch.parent, *self.outputs]
+            raise diagnose(error, step, self.root, self.spec.plan, folders)
 
     def call_hook(self, backend: str, hook: str, *arguments: object) -> Any:
         """Call one hook of `backend` in a child of this hook's process, and return its result."""

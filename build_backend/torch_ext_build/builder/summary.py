@@ -1,4 +1,4 @@
-"""Measures a build, and ends it with a line of time, peak memory and cache hits."""
+"""Measures a build, and ends it with its corrections, time, peak memory and cache hits."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class _Job:
 
 @contextlib.contextmanager
 def summarised(session: Session, cache: str | None) -> Iterator[None]:
-    """Measure the block, and print the summary if it succeeds and has compiled anything."""
+    """Measure the block. Then print the corrections and, after a success, the costs."""
     began, cpu_before, peak, ended = time.monotonic(), _cpu_seconds(), 0, threading.Event()
 
     def sample() -> None:
@@ -46,6 +46,8 @@ def summarised(session: Session, cache: str | None) -> Iterator[None]:
         yield
     finally:
         ended.set()
+        for correction in session.entries("correction"):
+            log(correction, important=True)
     if not (jobs := list(map(_Job.parse, session.entries("job")))):
         return
     costliest = sorted((job for job in jobs if job.how != "hit"), key=lambda job: -job.seconds)

@@ -40,6 +40,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         command.add_argument(
             "-C",
             "--config-settings",
+            "--config-setting",
             type=_setting,
             action="append",
             default=[],
@@ -48,6 +49,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         )
         _add_verbosity(command, argparse.SUPPRESS)  # or it would undo one before the command
     _add_verbosity(parser, 0)
+    argv = _with_joined_settings(argv)
     arguments, rest = parser.parse_known_args(argv)
     if not (rest and arguments.command in _WITH_LISTS):
         return parser.parse_args(argv)
@@ -56,6 +58,18 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.parse_args([*argv[:start], "item"])  # refuses unknown options before the command
     own = argparse.Namespace(command=arguments.command, verbosity=arguments.verbosity)
     return commands.choices[arguments.command].parse_intermixed_args(argv[start:], own)
+
+
+def _with_joined_settings(argv: Sequence[str]) -> list[str]:
+    """Join `-C --build-option=x`, which pip takes, and argparse would take for two options."""
+    words: list[str] = []
+    for word in argv:
+        is_value = words[-1:] in (["-C"], ["--config-settings"], ["--config-setting"])
+        if is_value and word.startswith("--") and "=" in word and "run" not in words:
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return words
 
 
 def _add_verbosity(parser: argparse.ArgumentParser, default: object) -> None:

@@ -15,24 +15,25 @@ from .._util.redact import redact
 from ..builder.request import Request
 from ..install.apply.installation import Installation, finish_interrupted
 from ..install.outcome import FAILED, Outcome, table
-from ..install.repair import Broken, find_broken
-from ..install.sources.requirements_file import Wanted
+from ..install.preparation import prepare
+from ..install.repair import Broken, earlier_overrides, find_broken
+from ..install.sources.wanted import Wanted
 from ..spec.pyproject import Project
 from .check import EXIT_DOES_NOT_FIT
-from .stack_options import add_indexes, add_isolation, open_workspace
+from .stack_options import add_build_options, open_workspace
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser("repair", help="rebuild what no longer fits this torch")
     parser.add_argument("--dry-run", action="store_true", help="only list what does not fit")
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
-    add_isolation(parser)
+    add_build_options(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
     request = Request.from_command(arguments.config, Path.cwd())
-    wanted = Wanted(projects=[request.project])
+    wanted = Wanted(projects=[request.project], overrides=arguments.override)
     request = replace(request, project=Project(request.project.root, {}))
     with open_workspace(arguments, request, wanted) as workspace:
         finish_interrupted(workspace, dry_run=arguments.dry_run)
@@ -49,10 +50,12 @@ def run(arguments: argparse.Namespace) -> int:
         return EXIT_DOES_NOT_FIT
 
     with open_workspace(arguments, request, wanted) as workspace:
-        add_indexes(workspace, wanted)
-        installation = Installation(workspace, wanted, broken=[b.name for b in broken if b.source])
-        outcomes = installation.prepare()
-        installation.install()
+        wanted.earlier_overrides = earlier_overrides(workspace, broken)
+        prepare(workspace, wanted, is_repair=True)
+        names = [each.name for each in broken if each.source]
+        with Installation(workspace, wanted, broken=names) as installation:
+            outcomes = installation.prepare()
+            installation.install()
     outcomes += [Outcome(b.name, b.version, FAILED, "", b.obstacle) for b in broken if not b.source]
     failures = sum(outcome.result == FAILED for outcome in outcomes)
     if failures or arguments.verbosity >= 0:
@@ -74,6 +77,8 @@ def _listing(broken: Sequence[Broken], where: str) -> str:
             variables = [f"{name}={value}" for name, value in each.recipe.variables.items()]
             using = f", with {' '.join([*variables, *settings])}" if settings or variables else ""
             lines.append(f"    to be rebuilt from {each.source.typed}{using}")
+            if each.recipe.patches:
+                lines.append(f"    with the patches {', '.join(each.recipe.patches)}")
             if withheld := each.recipe.withheld_variables:
                 lines.append(f"    it had {', '.join(withheld)}, whose values are not stored")
         else:

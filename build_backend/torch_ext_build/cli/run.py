@@ -19,6 +19,7 @@ from ..builder.run_environment import before_any_run, command_environment
 from ..launcher.process import replace_self
 from ..probe.interpreter import inspect_interpreter
 from ..spec import ConfigSettings
+from ..spec.archs import format_archs
 from ..spec.facts import Sourced
 from ..spec.plan import Plan
 from ..spec.planning import fetch_command
@@ -53,13 +54,16 @@ def run(arguments: argparse.Namespace) -> int:
         request = replace(request, settings=replace(request.settings, python=chosen))
 
     mode = request.settings.fetch_toolkit.value
-    plan = request.plan(fetch=mode != "off" and "on" in (mode, request.settings.cuda.value))
+    fetch = mode != "off" and "on" in (mode, request.settings.cuda.value)
+    plan = request.plan(fetch=fetch, whole=True)
     may_fetch = plan.lacks_toolkit and mode == "auto"
     if plan.lacks_toolkit:
         until = "until a run-time compile needs one" if may_fetch else "and none will be fetched"
         log(f"there is no CUDA toolkit {until}. To fetch it now, run: {fetch_command(plan.target)}")
     again = _fetching_command(arguments.config, plan) if may_fetch else None
-    environ = command_environment(plan, cache, request.environ, again, python_first=is_named)
+    environ = command_environment(
+        plan, cache, request.environ, again, _settings_command(plan), python_first=is_named
+    )
 
     try:
         replace_self(words, environ)
@@ -85,6 +89,12 @@ def _python_with_torch(program: str) -> Path | None:
         return python if inspect_interpreter(python, dict(os.environ)).torch_dir else None
     except (BuildError, OSError):
         return None
+
+
+def _settings_command(plan: Plan) -> list[str]:
+    cuda, module = plan.cuda, "torch_ext_build.cli.package_settings"
+    archs = format_archs(cuda.archs if cuda.archs_given or cuda.gpus else ()) if cuda else "off"
+    return [sys.executable, "-m", module, str(Path.cwd()), archs]
 
 
 def _fetching_command(config: ConfigSettings, plan: Plan) -> list[str]:

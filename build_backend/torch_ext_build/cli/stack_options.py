@@ -4,52 +4,94 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+
+from packaging.utils import canonicalize_name
 
 from .._util.cache import cache_folder
 from .._util.files import scratch_folder
 from ..builder.request import Request
 from ..install.progress import Progress
-from ..install.sources.indexes import index_variables
-from ..install.sources.requirements_file import Wanted
+from ..install.sources.requirements_file import read_file
 from ..install.sources.source import parse_source
+from ..install.sources.uv_project import Selection
+from ..install.sources.wanted import Wanted
 from ..install.workspace import Workspace
+from ..probe.installers.files import as_url
 from ..spec.packages import load_package_settings
 from ..spec.pyproject import Project
 from ..spec.settings import CONFIG_PREFIX, chosen_settings
+
+_INDEX_OPTIONS = (
+    ("-i", "--index-url"),
+    ("--extra-index-url",),
+    ("-f", "--find-links"),
+    ("--trusted-host",),
+)
 
 
 def add_sources(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "sources", nargs="*", metavar="SOURCE", help="a folder, an sdist, name==version or a URL"
     )
-    parser.add_argument(
-        "-r",
-        "--requirement",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="a requirements file, or a pyproject.toml",
-    )
+    for names, metavar, text in (
+        (("-r", "--requirement"), "FILE", "requirements, pyproject.toml, uv.lock or pylock.toml"),
+        (("-c", "--constraint"), "FILE", "a constraints file"),
+        (("--extra",), "NAME", "an extra of the lock or the project"),
+        (("--group",), "NAME", "a dependency group of the lock or the project"),
+        (("--no-install-package",), "NAME", "a package to leave out"),
+        *((names, "URL", "as for pip") for names in _INDEX_OPTIONS),
+    ):
+        parser.add_argument(*names, action="append", default=[], metavar=metavar, help=text)
+    for name in ("--no-deps", "--no-index", "--pre", "--no-cache-dir"):
+        parser.add_argument(name, action="store_true", help="as for pip")
     parser.add_argument(
         "--rebuild", action="store_true", help="build the sources even if installed or cached"
     )
 
 
-def add_isolation(parser: argparse.ArgumentParser) -> None:
+def add_build_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--no-isolation", action="store_true", help="use the build tools that the target has"
+        "--override",
+        action="append",
+        default=[],
+        metavar="REQUIREMENT",
+        help="replaces every requirement on that package, torch's own too",
+    )
+    parser.add_argument(
+        "--no-isolation",
+        "--no-build-isolation",
+        action="store_true",
+        help="use the build tools that the target has",
     )
 
 
 def read_sources(arguments: argparse.Namespace, project: Project, names: Collection[str]) -> Wanted:
     """Return what is asked for. `names` are the bare words that stand for packages."""
-    wanted = Wanted([parse_source(text, names=names) for text in arguments.sources])
+    wanted = Wanted(
+        [parse_source(text, names=names) for text in arguments.sources],
+        overrides=arguments.override,
+        resolver_options=["--pre"] * arguments.pre,
+        selection=Selection(_names(arguments.extra), _names(arguments.group)),
+        left_out={*_names(arguments.no_install_package)},
+        no_deps=arguments.no_deps,
+    )
+    for option in (names[-1] for names in _INDEX_OPTIONS):
+        for value in getattr(arguments, option[2:].replace("-", "_")):
+            is_place = option == "--find-links"
+            wanted.index_options.append((option, as_url(value, Path()) if is_place else value))
+    wanted.index_options += [("--no-index", "1")] * arguments.no_index
     for name in arguments.requirement:
-        wanted.read(name)
+        read_file(wanted, name)
+    for name in arguments.constraint:
+        read_file(wanted, name, constraints=True)
     wanted.projects.append(project)
     return wanted
+
+
+def _names(texts: Sequence[str]) -> list[str]:
+    return [canonicalize_name(name.strip()) for text in texts for name in text.split(",")]
 
 
 @contextlib.contextmanager
@@ -69,23 +111,16 @@ def open_workspace(
     logs = cache_folder(request.settings.cache_root) / "logs"
     progress = Progress(logs, arguments.verbosity, shows_plans=for_wheel)
     with scratch_folder() as scratch, progress.shown():
-        isolated = not arguments.no_isolation
+        isolated, no_cache = not arguments.no_isolation, getattr(arguments, "no_cache_dir", False)
         yield Workspace(
             request,
             config,
-            request.environ,
+            {**request.environ, **({"PIP_NO_CACHE_DIR": "1"} if no_cache else {})},
             packages,
             progress,
             scratch,
             isolated,
-            extensions={*packages},
+            extensions={name for name in packages if packages[name].is_extension},
             rebuilds=getattr(arguments, "rebuild", False),
             installs=not for_wheel,
         )
-
-
-def add_indexes(workspace: Workspace, wanted: Wanted) -> None:
-    """Give the workspace pip's index variables for uv's settings and the requirements files."""
-    prefix = Path(workspace.python.executable).parents[1]
-    variables = index_variables(wanted.projects[0], prefix, wanted.index_options)
-    workspace.environ = {**workspace.environ, **variables}

@@ -19,7 +19,7 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     parser.add_argument(
         "--fetch",
         action="store_true",
-        help="first fetch an nvcc of torch's CUDA version, if need be",
+        help="first fetch an nvcc of torch's CUDA version, and any headers that are missing",
     )
     parser.set_defaults(run=run)
 
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     cache = require_persistent_cache(request.settings.cache_root, "the toolkit")
     # The toolkit does not depend on the architectures.
     settings = replace(request.settings, archs=Sourced("all", "the command"), min_arch=None)
-    plan = replace(request, settings=settings).plan(fetch=arguments.fetch, exact=True)
+    plan = replace(request, settings=settings).plan(fetch=arguments.fetch, exact=True, whole=True)
     if plan.cuda is None:
         command = f"\n  To fetch it now, run: {fetch_command(plan.target)}" * plan.lacks_toolkit
         raise BuildError(f"there is no toolkit: {plan.why_no_cuda}.{command}")

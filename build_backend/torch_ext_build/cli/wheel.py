@@ -15,15 +15,17 @@ from .._util.log import PREFIX
 from ..builder.request import Request
 from ..install.apply.installation import Installation
 from ..install.outcome import BUILT, FAILED, Outcome, table
+from ..install.preparation import prepare
 from ..install.sources.package import Package
-from ..install.sources.requirements_file import Wanted
 from ..install.sources.sdist import unpack_sdist
 from ..install.sources.source import Source
+from ..install.sources.wanted import Wanted
 from ..install.wheels import checks
+from ..install.wheels.builds import Builds
 from ..install.wheels.package_build import PackageBuild
 from ..install.workspace import Workspace
 from ..spec.pyproject import Project, load_project
-from .stack_options import add_indexes, add_isolation, add_sources, open_workspace, read_sources
+from .stack_options import add_build_options, add_sources, open_workspace, read_sources
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -32,7 +34,7 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     parser.add_argument(
         "-o", "--output", type=Path, default=Path("dist"), metavar="DIR", help="default: dist"
     )
-    add_isolation(parser)
+    add_build_options(parser)
     parser.set_defaults(run=run)
 
 
@@ -48,6 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     request = Request.from_command(arguments.config, here)
     with open_workspace(arguments, request, wanted, for_wheel=True) as workspace:
         only = wanted.sources[0] if len(wanted.sources) == 1 and not arguments.requirement else None
+        prepare(workspace, wanted)
         if only and only.path and not only.path.name.endswith(".whl"):
             outcomes = [_build_path(workspace, only, only.path, arguments.output.absolute())]
         else:
@@ -75,6 +78,8 @@ def _build_path(workspace: Workspace, source: Source, path: Path, output: Path) 
         root = unpack_sdist(path, workspace.scratch / "source")
         package = Package(root / source.subdirectory, root, path.name)
     package.require_project(source.typed)
+    if any(listed.patches for listed in workspace.packages.values()):
+        package = Builds(workspace).with_patches(package)
     outcome = Outcome(package.label, "", BUILT, source.typed)
     try:
         with workspace.progress.task(package.label, "building") as task:
@@ -91,7 +96,6 @@ def _build_all(workspace: Workspace, wanted: Wanted, output: Path) -> list[Outco
     make_output_folder(output)
     workspace.config = {**workspace.config, "torch.python": str(workspace.python.executable)}
     wanted.sources = [replace(source, editable=False) for source in wanted.sources]
-    add_indexes(workspace, wanted)
     outcomes = Installation(workspace, wanted).prepare()
     for wheel in (each.wheel for each in outcomes if each.wheel and each.result != FAILED):
         checks.deliver(wheel, output)

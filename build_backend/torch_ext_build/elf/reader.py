@@ -7,6 +7,7 @@ here is bounded by the file's size, and any damage is an ElfError.
 from __future__ import annotations
 
 import contextlib
+import errno
 import mmap
 import os
 import struct
@@ -16,6 +17,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
+from .._util.errors import BuildError
 from ..launcher.fatbin import Code, codes_in
 
 ELF_MAGIC = b"\x7fELF\x02\x01"
@@ -59,6 +61,9 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno in (errno.ENOMEM, errno.EMFILE):  # which says nothing of the file
+            cure = "Raise this shell's limits (ulimit -v and -n), or run it on another node."
+            raise BuildError(f"a library cannot be read: {error.strerror}. {cure}") from None
         raise ElfError(error.strerror) from None
     except (struct.error, LookupError, OverflowError, ValueError):
         raise ElfError(_DAMAGED) from None

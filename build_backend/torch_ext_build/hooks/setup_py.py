@@ -79,4 +79,4 @@ def _call_metadata_hook(request: Request, hook: str, *arguments: object) -> Any:
             if error.missing_module != "torch":
                 raise
             raise BuildError(f"setup.py imports torch, but {no_torch}") from None
-    return request.with_plan(call)
+    return request.with_plan(call, compiles=False)

@@ -43,7 +43,8 @@ def table(outcomes: Iterable[Outcome], *, dry_run: bool) -> str:
     rows = [(a, b, c, redact(d), e) for a, b, c, d, e in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    minor = [f"{o.name}-{o.version}" for o in outcomes if o.is_minor and not o.replaces]
+    new = (each for each in outcomes if each.result != KEPT and not each.replaces)
+    minor = [f"{each.name}-{each.version}" for each in new if each.is_minor]
     if minor and not dry_run:
         lines.append(f"and the published wheels of {', '.join(minor)}")
     for each in (each for each in outcomes if each.result == FAILED):

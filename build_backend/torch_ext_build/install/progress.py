@@ -69,7 +69,7 @@ class Progress(Sink):
 
 
 class Task(Sink):
-    """One step's log sink: it writes the log file, counts compiled files, and shows progress."""
+    """One step's log sink: it writes the log file, counts a build's steps, and shows progress."""
 
     def __init__(self, progress: Progress, name: str, doing: str) -> None:
         self._progress, self._name, self._doing = progress, name, doing
@@ -94,10 +94,10 @@ class Task(Sink):
             self._count(line)
         now, rows = time.monotonic(), self._progress.rows
         if rows and self._row is not None:
-            rows.update(self._row, state=self._state(self._doing))
+            rows.update(self._row, state=self._state())
         elif now - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = now
-            self._print_state(self._doing)
+            self._print(self._state())
 
     def note(self, error: BaseException) -> None:
         if self.log and str(error):
@@ -106,22 +106,23 @@ class Task(Sink):
     def end(self, outcome: str, *, is_brief: bool) -> None:
         rows = self._progress.rows
         if rows and self._row is not None:
-            rows.update(self._row, state=self._state(outcome), completed=1, visible=not is_brief)
-        elif not is_brief:
-            self._print_state(outcome)
+            rows.update(self._row, state=outcome, completed=1, visible=not is_brief)
+        if not is_brief:
+            has_log = self.log and outcome != "failed"  # a failure's is named with its error
+            self._print(outcome, f". The log is {self.log}" if has_log else "")
 
-    def _print_state(self, word: str) -> None:
+    def _print(self, state: str, more: str = "") -> None:
         elapsed = format_seconds(time.monotonic() - self._start)
-        self._progress.message(f"{self._name}: {self._state(word)}, {elapsed}", important=False)
+        self._progress.message(f"{self._name}: {state}, {elapsed}{more}", important=False)
 
-    def _state(self, word: str) -> str:
-        done, total = self._earlier + self._done, self._earlier + self._total
-        if self._total:
-            return f"{word}, {done}/{total} files"
-        return f"{word}, {done} file{'s' * (done > 1)}" if done else word
+    def _state(self) -> str:
+        """Return the progress. There is no total, as ninja runs anew for each module."""
+        done, left = self._earlier + self._done, self._total - self._done
+        steps = f", {done} step{'s' * (done > 1)} done" * bool(done)
+        return f"{self._doing}{steps}" + f", {left} or more to go" * bool(left)
 
     def _count(self, line: str) -> None:
-        """Update the count of compiled files from a line of ninja, make or setuptools."""
+        """Update the count of steps from a line of ninja, make or setuptools."""
         if found := _NINJA.match(line):
             if int(found[1]) <= self._done:  # another run of ninja, for the next module
                 self._earlier += self._done

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ..wheel.files import installed_binaries
 from .resolve.freshness import incompatibility, installed_incompatibility, unknown_origin
-from .sources.installed import Installed, origin_url
+from .sources.installed import Installed, installed_in, origin_url
 from .sources.receipt import Recipe
 from .sources.source import Source, parse_source
-from .workspace import Workspace
+from .workspace import OF_TORCH, Workspace
 
 _NAME_IT = "Name its source: torch-ext-build install SOURCE"
 
@@ -45,10 +46,19 @@ def find_broken(workspace: Workspace) -> list[Broken]:
     return found
 
 
+def earlier_overrides(workspace: Workspace, broken: Iterable[Broken]) -> list[str]:
+    """Return the overrides of the broken builds, apart from those for another CUDA's libraries."""
+    present = installed_in(workspace.python.sys_path)
+    texts = {text for each in broken if each.recipe for text in each.recipe.overrides}
+    names = {text: parse_source(text).name for text in sorted(texts)}
+    return [text for text, name in names.items() if name in present or not OF_TORCH.fullmatch(name)]
+
+
 def _source_of(workspace: Workspace, installed: Installed) -> Source | str:
     """Return the source to rebuild a distribution from, or else the reason why there is none."""
     name, origin = installed.name, installed.origin
     listed = workspace.packages.get(name)
+    listed = listed if listed and listed.is_extension else None
     if installed.text("INSTALLER").strip() in ("conda", "debian", "rpm"):
         return f"{installed.text('INSTALLER').strip()} has installed it. Update it there."
     if origin and not origin["url"].endswith(".whl"):
@@ -56,6 +66,8 @@ def _source_of(workspace: Workspace, installed: Installed) -> Source | str:
             return f"its source, {installed.folder}, is gone. {_NAME_IT}"
         url = origin_url(origin)
         return Source(url, name, url=url, editable=installed.is_editable)
+    if (patches := installed.wheel_command.get("patches")) and not workspace.patches_of(name):
+        return f"it was built with {', '.join(patches)}. Run this where its `patches` are set."
     made_from = str(installed.wheel_command.get("source", ""))
     if "://" in made_from:
         return replace(parse_source(made_from), name=name)

@@ -8,13 +8,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from packaging.utils import canonicalize_name
-
 from .._util.cache import cache_folder
 from .._util.files import digest_of
 from ..builder.request import Request
 from ..probe.gpus import visible_gpus
-from ..probe.target import STAGE_VARIABLE
+from ..probe.target import PRELOAD_VARIABLE, STAGE_VARIABLE
 from ..probe.torch import library_sizes, probe_torch, read_torch
 from ..spec import ConfigSettings
 from ..spec.archs import Arch
@@ -23,10 +21,18 @@ from ..spec.packages import PackageSettings, builtin_package_settings
 from ..spec.variant import identity
 from ..wheel.audit.checks import Auditor
 from .progress import Progress
-from .sources.installed import Installed, installed_in
+from .sources.indexes import Routes
+from .sources.installed import Installed, installed_in, needed_by
+from .sources.overrides import Overrides
 from .sources.receipt import Recipe
+from .sources.source import sources_of
 
 _CUDA_WHEEL = re.compile(r"nvidia-.*-cu\d+")
+# The packages that belong to one build of torch, and that another has no use for.
+OF_TORCH = re.compile(
+    r"(pytorch-)?triton(-rocm)?|cuda-toolkit|nvidia-(cuda-(cupti|nvrtc|runtime)|cublas|cudnn|cufft"
+    r"|cufile|curand|cusolver|cusparse(lt)?|nccl|nvjitlink|nvshmem|nvtx)(-cu\d+)?"
+)
 
 
 @dataclass
@@ -43,6 +49,15 @@ class Workspace:
     rebuilds: bool = False  # --rebuild
     # The packages that the user has not asked to change, whose variables are therefore repeated.
     repeated: set[str] = field(default_factory=set)
+    named: set[str] = field(default_factory=set)  # by the user's sources, or by a lock
+    routes: Routes = field(default_factory=Routes)
+    overrides: Overrides = field(default_factory=Overrides)
+    preload: str = ""  # the staged libraries that torch will load in place of its present ones
+
+    def patches_of(self, name: str) -> Mapping[str, str]:
+        """Return a package's patches. Unless it is named, those of its installed build hold."""
+        listed = self.packages.get(name, PackageSettings()).patches
+        return listed or ({} if name in self.named else self.recipe_of(name).patches)
 
     def declared_by_user(self, name: str) -> tuple[dict[str, str], list[str]]:
         """Return the variables and options that the user's package settings add to our own."""
@@ -95,20 +110,36 @@ class Workspace:
 
     @cached_property
     def installed(self) -> dict[str, Installed]:
-        return installed_in(self.python.sys_path)
+        return installed_in(self.python.sys_path, self.overrides)
+
+    @cached_property
+    def _pinned(self) -> set[str]:
+        """What torch pins, by itself or through cuda-toolkit, whatever is overridden."""
+        declared = installed_in(self.python.sys_path)
+        needed = sources_of(declared["torch"].requirements, [""]) if "torch" in declared else []
+        return {source.name for source in needed_by(declared, needed) if "==" in source.specifier}
+
+    @cached_property
+    def of_torch(self) -> set[str]:
+        """The installed packages that torch pins, and NVIDIA's libraries."""
+        return {
+            name
+            for name, each in self.installed.items()
+            if name.startswith("nvidia-")
+            if _CUDA_WHEEL.fullmatch(name) or "\nnvidia/" in "\n" + each.text("RECORD")
+        } | (self._pinned & self.installed.keys())
 
     @cached_property
     def protected(self) -> dict[str, str]:
-        """The versions of what must not change: torch, its pins and triton, NVIDIA's libraries."""
+        """The versions of what must not change: torch, and what belongs to it.
+
+        An override frees the latter. So does naming a library that torch does not pin.
+        """
         torch = self.installed.get("torch")
-        needed = torch.requirements if torch else []
-        pinned = {canonicalize_name(r.name) for r in needed if "==" in str(r.specifier)}
+        freed = {source.name for source in self.overrides.in_force} | self.named - self._pinned
         versions = {"torch": (torch and torch.version) or self.torch.version}
         for name, each in self.installed.items():
-            is_library = name.startswith("nvidia-") and (
-                _CUDA_WHEEL.fullmatch(name) or "\nnvidia/" in "\n" + each.text("RECORD")
-            )
-            if (is_library or name in pinned) and each.version:
+            if name in self.of_torch and name not in freed and each.version:
                 versions[name] = each.version
             # NGC's is pytorch-triton, and ROCm's pytorch-triton-rocm.
             is_renamed = "triton" in name and "triton" not in self.installed
@@ -128,4 +159,4 @@ class Workspace:
 
     @property
     def staged_environ(self) -> dict[str, str]:
-        return {**self.environ, STAGE_VARIABLE: str(self.stage)}
+        return {**self.environ, STAGE_VARIABLE: str(self.stage), PRELOAD_VARIABLE: self.preload}

@@ -99,8 +99,12 @@ def _launch(rules: Rules, program: list[str], given: list[str]) -> process.Outco
     if os.isatty(2) and not is_nvcc and os.environ.get("TERM") != "dumb":
         # The compiler's messages pass through a pipe, where it would not colour them.
         command.insert_before(command.arguments[0], "-fdiagnostics-color=always")
-    if (outcome := compiling.run(call, rules, inputs)).status:
-        _report_failure(command, outcome)
+    if (outcome := compiling.run(call, rules, inputs)).status and command.sources:
+        from .compat import retry  # late, as it is seldom needed
+
+        outcome = retry(call, rules, outcome)
+    if outcome.status:
+        _report_failure(os.path.basename(program[0]), command, outcome)
     return outcome
 
 
@@ -145,7 +149,7 @@ def _reads_torch(inputs: Inputs, rules: Rules) -> bool:
 def _report(command: Command) -> None:
     """Record in the journal what the backend must know of a command."""
     if command.notices:
-        journal.record("notice", *command.notices)
+        journal.record("correction", *command.notices)
     if command.compiles_cuda:
         journal.record("kernels", *command.sources)
         journal.record("warning", *(f"{name_of(command.sources[0])} {w}" for w in command.warnings))
@@ -167,10 +171,12 @@ def _report(command: Command) -> None:
                 journal.record("version-header", os.path.realpath(path))
 
 
-def _report_failure(command: Command, outcome: process.Outcome) -> None:
+def _report_failure(tool: str, command: Command, outcome: process.Outcome) -> None:
     """Record a failed command's file and first error, as the project may go on without it."""
-    lines = os.fsdecode(outcome.messages).splitlines() or ["no message"]
-    signs = ("error", "undefined reference", "cannot find")
-    error = next((line for line in lines if any(sign in line for sign in signs)), lines[-1])
+    from .reasons import reason_in  # late: importing re would slow every command
+
+    error = reason_in(os.fsdecode(outcome.messages).splitlines()) or "no message"
     subject = command.sources[0] if command.sources else os.path.dirname(command.output)
-    journal.record("failed", f"{os.path.abspath(subject)}\t{error}")
+    name = os.path.basename(command.output) if command.links else name_of(subject)
+    step = f"{tool} failed to {'link' if command.links else 'compile'} {name}."
+    journal.record("failed", f"{os.path.abspath(subject)}\t{step}\t{error}")

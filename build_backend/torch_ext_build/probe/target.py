@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from .._util.errors import BuildError
+from .._util.run import prepend
 from ..spec.facts import Interpreter, Sourced, Target
 from .frontend import Frontend
 from .installers import installer_for
@@ -18,6 +19,8 @@ from .isolation import has_build_environment, is_build_environment, is_isolated
 
 # Names the folder with the packages that `install` has yet to put in the target.
 STAGE_VARIABLE = "_TORCH_EXT_BUILD_STAGE"
+# Names the libraries there that torch will load in place of its present ones.
+PRELOAD_VARIABLE = "_TORCH_EXT_BUILD_PRELOAD"
 
 
 def find_target(
@@ -93,6 +96,8 @@ def _users_environment(frontend: Frontend, own: Mapping[str, str]) -> dict[str, 
         environ["PYTHONNOUSERSITE"] = original.get("PYTHONNOUSERSITE", "")
     if staged := environ.get(STAGE_VARIABLE):
         environ["PYTHONPATH"] = os.pathsep.join(filter(None, (staged, environ.get("PYTHONPATH"))))
+    if preload := environ.get(PRELOAD_VARIABLE):
+        environ["LD_PRELOAD"] = prepend(preload, environ.get("LD_PRELOAD"))
     return environ
 
 

@@ -13,6 +13,8 @@ from pathlib import Path
 from .._util.errors import BuildError, pip_install
 from ..spec.facts import release_of
 
+PIP = "pip>=23.1,<27"
+
 
 def require_package(name: str, oldest: str) -> None:
     cure = f"Run: {pip_install(f'{name}>={oldest}')}"
@@ -22,6 +24,17 @@ def require_package(name: str, oldest: str) -> None:
         raise BuildError(f"{name} is not installed. {cure}") from None
     if release_of(version) < release_of(oldest):
         raise BuildError(f"{name} {version} is too old. {cure}")
+
+
+def require_pip() -> None:
+    """Raise unless pip is of a release whose insides the commands know."""
+    if not is_satisfied(PIP):
+        cure = (
+            pip_install(PIP)
+            if importlib.util.find_spec("pip")
+            else f"{sys.executable} -m ensurepip"
+        )
+        raise BuildError(f"{PIP} is not installed. Run: {cure}")
 
 
 def is_satisfied(text: str) -> bool:

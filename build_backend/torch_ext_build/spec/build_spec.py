@@ -21,6 +21,7 @@ class WheelCommand:
     source: str  # an sdist's file name, ".", name==version or a URL
     settings: Mapping[str, str]
     options: Sequence[str]
+    patches: Sequence[str] = ()  # their names
 
 
 @dataclass(frozen=True)

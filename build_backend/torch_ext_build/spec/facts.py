@@ -104,6 +104,7 @@ class Toolkit:
     view: Path | None = None
     host_compiler: str | None = None
     problem: str | None = None  # why it cannot compile on this machine
+    suits_system: bool = True  # if not, no other copy of its version would
 
     @property
     def major(self) -> int:

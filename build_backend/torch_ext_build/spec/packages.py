@@ -5,8 +5,10 @@ Ours are in packages.toml, and the user's in pyproject.toml.
 
 from __future__ import annotations
 
+import codecs
 import difflib
 import functools
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -16,6 +18,7 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from .._util.errors import BuildError
+from .._util.files import decode
 from .archs import Arch
 from .pyproject import Project, parse_toml, requirements_among
 from .settings import PACKAGES_KEY, TABLE
@@ -36,6 +39,8 @@ class PackageSettings:
     block_download: bool = False
     exact_cuda: bool = False
     compiled: bool = True
+    patches: Mapping[str, str] = field(default_factory=dict)  # their texts, by name and in order
+    is_extension: bool = False  # no key: whether an entry has more than patches
 
     def variables_for(self, *, cuda: bool) -> dict[str, str]:
         return {**self.variables, **(self.cuda_variables if cuda else {})}
@@ -58,9 +63,11 @@ def with_archs(variables: Mapping[str, str], archs: Sequence[Arch]) -> dict[str,
     }
 
 
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _DEFAULTS = {
     each.name.replace("_", "-"): getattr(PackageSettings(), each.name)
     for each in fields(PackageSettings)
+    if each.name != "is_extension"
 }
 
 
@@ -71,10 +78,10 @@ def load_package_settings(*projects: Project) -> dict[str, PackageSettings]:
         for name, given in project.table("tool", "uv", "extra-build-variables").items():
             old, where = table.get(canonicalize_name(name)), "[tool.uv.extra-build-variables]"
             settings = _extended(
-                old or PackageSettings(compiled=False), {"variables": given}, where
+                old or PackageSettings(), {"variables": given}, where, project.root
             )
             table[canonicalize_name(name)] = settings
-        _add_entries(table, project.table("tool", TABLE, PACKAGES_KEY))
+        _add_entries(table, project.table("tool", TABLE, PACKAGES_KEY), project.root)
     return table
 
 
@@ -82,20 +89,30 @@ def load_package_settings(*projects: Project) -> dict[str, PackageSettings]:
 def builtin_package_settings() -> Mapping[str, PackageSettings]:
     """Return the settings in packages.toml, by package."""
     table: dict[str, PackageSettings] = {}
-    _add_entries(table, parse_toml(Path(__file__).with_name("packages.toml").read_text("utf-8")))
+    path = Path(__file__).with_name("packages.toml")
+    _add_entries(table, parse_toml(path.read_text("utf-8")), path.parent)
     return table
 
 
-def _add_entries(table: dict[str, PackageSettings], entries: Mapping[str, Any]) -> None:
+def _add_entries(
+    table: dict[str, PackageSettings], entries: Mapping[str, Any], folder: Path
+) -> None:
     for typed, entry in entries.items():
         name, where = canonicalize_name(typed), f"[tool.{TABLE}.{PACKAGES_KEY}.{typed}]"
         if not isinstance(entry, dict):
             raise BuildError(f"{typed} in pyproject.toml must be a table. Write it as {where}.")
-        table[name] = _extended(table.get(name, PackageSettings()), entry, where)
+        table[name] = _extended(table.get(name, PackageSettings()), entry, where, folder)
+        if entry.keys() != {"patches"}:
+            table[name] = replace(table[name], is_extension=True)
 
 
-def _extended(settings: PackageSettings, entry: dict[str, Any], where: str) -> PackageSettings:
-    """Return `settings` updated by one TOML entry. `where` names the entry in errors."""
+def _extended(
+    settings: PackageSettings, entry: dict[str, Any], where: str, folder: Path
+) -> PackageSettings:
+    """Return `settings` updated by one TOML entry. `where` names the entry in errors.
+
+    Patches are relative to `folder`.
+    """
     for typed, value in entry.items():
         key = typed.lower().replace("_", "-")
         if key not in _DEFAULTS:
@@ -105,12 +122,28 @@ def _extended(settings: PackageSettings, entry: dict[str, Any], where: str) -> P
             raise BuildError(f"unknown key {typed} in {where}. {hint}The keys are: {keys}.")
         name = key.replace("-", "_")
         try:
-            settings = replace(settings, **{name: _merged(getattr(settings, name), value)})
+            new: Any = _merged(() if name == "patches" else getattr(settings, name), value)
+            new = {path: _read_patch(folder / path) for path in new} if name == "patches" else new
+            settings = replace(settings, **{name: new})
         except ValueError as error:
             raise BuildError(f"bad value for {typed} in {where}. {error}.") from None
     if len(requirements_among(requirements_of(settings, "1"))) < len(settings.requires):
         raise BuildError(f'bad value for requires in {where}. Write it as ["name>=1.0"].')
     return settings
+
+
+def _read_patch(path: Path) -> str:
+    """Return a patch as git wrote it, though it may have been saved on Windows since."""
+    try:
+        data = Path(os.path.expanduser(path)).read_bytes()
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror}") from None
+    text = decode(data) if data.startswith(_BYTE_ORDER_MARKS) else os.fsdecode(data)
+    # git ends its own lines with LF, even among those of a CRLF source.
+    text = (
+        text.replace("\r\n", "\n") if re.search(r"(?m)^@@ .* @@\r$|^\+\+\+ .*\r$", text) else text
+    )
+    return text if text.endswith("\n") else f"{text}\n"
 
 
 def _merged(old: object, new: object) -> Any:

@@ -33,7 +33,10 @@ def lacks_toolkit(settings: Settings, facts: Facts) -> bool:
         return False
     if toolkit is None or not (toolkit.major == major or settings.allow_cuda_mismatch.value):
         return True
-    return toolkit.problem is not None and not toolkit.is_fetched
+    is_futile = toolkit.is_fetched or (
+        not toolkit.suits_system and toolkit.version == facts.torch.cuda
+    )
+    return toolkit.problem is not None and not is_futile
 
 
 def lacks_exact_toolkit(facts: Facts) -> bool:

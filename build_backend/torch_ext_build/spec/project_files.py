@@ -14,6 +14,9 @@ _BUILD_FILE = re.compile(
     r"setup\.(py|cfg)|pyproject\.toml|CMakeLists\.txt|(GNUm|M|m)akefile|meson\.build|configure"
     r"|.*\.(cmake|mk)"
 )
+_SOURCE = re.compile(r"\.(c|cc|cpp|cxx|cu|cuh|h|hpp)")
+_INCLUDE = re.compile(r"""(?m)^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)""")
+_CUDA_RUNTIME = re.compile(r"""(?m)^#include *[<"](cuda(_runtime\w*)?\.h|(ATen|c10)/cuda/)""")
 _GIT = re.compile(r"\.git")
 _NOT_BUILT = re.compile(
     r"\..*|tests?|docs?|examples?|samples?|benchmarks?|tutorials?|CMakeFiles|torch_ext_build"
@@ -33,6 +36,7 @@ class BuildFiles:
     def __init__(self, root: Path) -> None:
         self._root, paths = root, list(project_files(root, _NOT_BUILT))
         self.kernels = [path for path in paths if path.suffix == ".cu"]
+        self._sources = [path for path in paths if _SOURCE.fullmatch(path.suffix)]
         scripts = {p: p.relative_to(root) for p in paths if p.suffix in (".py", ".sh")}
         self._texts: dict[Path, str] = {}
         found = [path for path in paths if _BUILD_FILE.fullmatch(path.name)]
@@ -53,8 +57,29 @@ class BuildFiles:
         return any(
             re.search(pattern, text)
             for path, text in self._texts.items()
-            if in_vendored or not _VENDORED.search(str(path.relative_to(self._root)))
+            if in_vendored or not self._is_vendored(path)
         )
+
+    @cached_property
+    def includes(self) -> frozenset[str]:
+        """The headers that the project's own sources name, whether or not they are compiled."""
+        texts = (read_text(path) for path in self._sources if not self._is_vendored(path))
+        return frozenset(name for text in texts for name in _INCLUDE.findall(text))
+
+    @property
+    def plainly_need_cuda(self) -> bool:
+        """Whether they name a CUDA extension, or a source that always includes CUDA's runtime."""
+        if self.kernels and self.mention("CUDAExtension", in_vendored=False):
+            return True
+        return any(
+            _CUDA_RUNTIME.search(read_text(path).partition("#if")[0])
+            and self.mention(rf"\b{re.escape(path.name)}\b")
+            for path in self._sources
+            if path.suffix.startswith((".cc", ".cpp", ".cxx")) and not self._is_vendored(path)
+        )
+
+    def _is_vendored(self, path: Path) -> bool:
+        return bool(_VENDORED.search(str(path.relative_to(self._root))))
 
     @cached_property
     def variables(self) -> frozenset[str]:

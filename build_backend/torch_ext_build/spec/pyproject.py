@@ -110,10 +110,16 @@ def load_project(root: Path) -> Project:
     if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise BuildError(f"{path} starts with a byte order mark, which TOML forbids. {cure}")
     try:
-        return Project(root, tomllib.loads(data.decode()))
+        return Project(root, load_toml(data.decode(), path))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BuildError(f"{path} is not UTF-8 (line {line}). {cure}") from None
+
+
+def load_toml(text: str, path: Path) -> dict[str, Any]:
+    """Parse the text of a TOML file. Raises BuildError if it is bad."""
+    try:
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise BuildError(f"{path} is not valid TOML: {error}. Correct that line.") from None
     except RecursionError:

@@ -23,6 +23,7 @@ CONFIG_PREFIX = "torch."
 ENV_PREFIX = "TORCH_EXT_BUILD_"
 TABLE = "torch-ext-build"
 PACKAGES_KEY = "packages"  # the table of package settings within it
+OVERRIDES_KEY = "overrides"  # like that table, only for the commands that resolve
 # The settings that affect a wheel. The others only describe the build machine.
 WHEEL_SETTINGS = (
     *("cuda", "archs", "min-arch", "allow-cuda-mismatch", "audit", "guard", "debug-info"),
@@ -310,7 +311,8 @@ def _table(project: Project) -> Mapping[str, object]:
     for name in project.table("tool"):
         if name != TABLE and difflib.get_close_matches(_normal(name), [TABLE], cutoff=0.85):
             raise BuildError(f"unknown table [tool.{name}]. Did you mean [tool.{TABLE}]?")
-    return {k: v for k, v in project.table("tool", TABLE).items() if k != PACKAGES_KEY}
+    table = project.table("tool", TABLE)
+    return {k: v for k, v in table.items() if k not in (PACKAGES_KEY, OVERRIDES_KEY)}
 
 
 def _with_prefix(values: Mapping[str, object], prefix: str) -> dict[str, object]:

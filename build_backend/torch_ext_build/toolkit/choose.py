@@ -9,7 +9,7 @@ from ..probe.compiler import host_compilers
 from ..probe.cuda import ToolkitFinder
 from ..spec.facts import Facts, Toolkit
 from ..spec.settings import Settings
-from .fetch import fetched_toolkits
+from .fetch import fetched_parts, fetched_toolkits
 from .verify import verify_toolkit
 from .view import make_view
 
@@ -33,7 +33,8 @@ def choose_toolkit(
         shares_runtime = toolkit.major == torch.cuda_major
         if shares_runtime or settings.allow_cuda_mismatch.value:
             parent = program_folder(cache) / "views"
-            view = make_view(toolkit, facts if shares_runtime else None, parent)
+            parts = fetched_parts(cache, torch.cuda)
+            view = make_view(toolkit, facts if shares_runtime else None, parts, parent)
             tested = verify_toolkit(toolkit, view, hosts, torch.cxx_standard, environ)
             if tested.problem is None:
                 passed_over = [f"passed over {other.reason}: {other.problem}" for other in broken]

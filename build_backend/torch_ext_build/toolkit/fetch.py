@@ -1,10 +1,12 @@
-"""Fetches an nvcc of torch's CUDA version into the cache. It needs no root access."""
+"""Fetches an nvcc of torch's CUDA version, or headers for one, into the cache."""
 
 from __future__ import annotations
 
 import os
 import platform
 import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from .._util.cache import cache_folder, is_private, own_folder
@@ -13,25 +15,35 @@ from .._util.files import digest_of, make_folder_once, mark_used, read_text, scr
 from .._util.log import log
 from .._util.process import follow
 from ..probe.frontend import Frontend
+from ..probe.installers.pip_config import install_defaults
 from ..spec.facts import Interpreter, release_of
+from .parts import Part
 from .pip_or_uv import install_command
 
 _LICENCE = "NVIDIA's licence, the CUDA Toolkit EULA (https://docs.nvidia.com/cuda/eula/)"
 # nvidia-cuda-nvcc alone would take an NVVM that is too new for its ptxas.
 _WHEELS = "cuda-toolkit[nvcc,cccl,cudart,profiler,nvml]"
-_CONDA_CLIENT = ("py-rattler>=0.30,<0.31", "pyyaml")
+_CLIENT = ("py-rattler>=0.30,<0.31", "pyyaml")
 _SECONDS = 3600
 _SIZES = "sizes"
 
 
 def fetched_toolkits(root: Path, torch_cuda: str | None) -> list[Path]:
     """Return the whole toolkits of torch's CUDA major that this user or root has fetched."""
-    major = torch_cuda.partition(".")[0] if torch_cuda else "none"
+    return _fetched(root, f"{(torch_cuda or 'none').partition('.')[0]}.*")
+
+
+def fetched_parts(root: Path, torch_cuda: str | None) -> list[Path]:
+    """Return the folders of the parts that have been fetched for torch's CUDA version."""
+    return _fetched(root, f"[!.]*-{torch_cuda}")
+
+
+def _fetched(root: Path, pattern: str) -> list[Path]:
     caches = filter(
         os.path.isdir, dict.fromkeys([cache_folder(root), own_folder(root, 0).resolve()])
     )
     folders = map(_toolkits_folder, filter(is_private, caches))
-    found = [path for f in folders for path in sorted(f.glob(f"{major}.*")) if _is_whole(path)]
+    found = [path for f in folders for path in sorted(f.glob(pattern)) if _is_whole(path)]
     for path in found:
         mark_used(path)
     return found
@@ -51,55 +63,91 @@ def _toolkits_folder(cache: Path) -> Path:
     return cache / "toolkits" / platform.machine()
 
 
-def fetch_toolkit(root: Path, cuda: str, python: Interpreter, frontend: Frontend) -> Path:
-    """Fetch a toolkit into the cache unless it is there, and return its folder.
+@dataclass(frozen=True)
+class Fetcher:
+    """Fetches for one CUDA version, with the user's installer. What is cached is not fetched."""
 
-    CUDA 13 and later come from PyPI. CUDA 12 comes from conda-forge, as its wheels hold no nvcc.
-    """
-    major, minor = release_of(cuda)
-    folder = _toolkits_folder(cache_folder(root)) / f"{major}.{minor}"
-    environ = {**python.environ, "PIP_USER": "0", "PIP_REQUIRE_VIRTUALENV": "0"}
+    root: Path  # of the cache
+    cuda: str
+    python: Interpreter
+    frontend: Frontend
 
-    def call(scratch: Path, *command: str | Path) -> None:
+    @property
+    def _version(self) -> str:
+        return ".".join(map(str, release_of(self.cuda)))
+
+    def toolkit(self) -> None:
+        """Fetch nvcc: from PyPI for CUDA 13 on, and from conda-forge for 12, which has no wheel."""
+        major = release_of(self.cuda)[0]
+
+        def from_pypi(new: Path, folder: Path, scratch: Path) -> None:
+            wanted = f"{_WHEELS}=={self._version}.*"
+            size = "about 100 MB, 270 MB on disk"
+            log(f"fetching {wanted} into {folder}: {size}, under {_LICENCE}", important=True)
+            for part in (self._install(scratch, wanted) / f"nvidia/cu{major}").iterdir():
+                part.rename(new / part.name)
+
+        def from_conda_forge(new: Path, folder: Path, scratch: Path) -> None:
+            log(
+                f"fetching nvcc {self._version} from conda-forge into {folder}: about 130 MB, 370 "
+                f"MB on disk, under {_LICENCE}. py-rattler (BSD licence) does it, and is not kept",
+                important=True,
+            )
+            script = [Path(__file__).with_name("fetch_conda.py"), self._install(scratch, *_CLIENT)]
+            self._call(
+                scratch, self.python.executable, *script, self._version, new, folder, scratch
+            )
+
+        self._make(self._version, from_conda_forge if major < 13 else from_pypi)
+
+    def part(self, part: Part) -> None:
+        """Fetch a part's headers. Its libraries are dropped: a module must link those it loads."""
+
+        def headers(new: Path, folder: Path, scratch: Path) -> None:
+            wanted = f"cuda-toolkit[{part.extra}]=={self._version}.*"
+            size = f"about {part.megabytes} MB, of which only the headers stay"
+            log(f"fetching {wanted} into {folder}: {size}, under {_LICENCE}", important=True)
+            for include in self._install(scratch, wanted).glob("nvidia/*/include"):
+                shutil.copytree(include, new / "include", dirs_exist_ok=True)
+            if not (new / "include" / part.header).exists():
+                raise BuildError(f"{wanted} has no {part.header}")
+
+        self._make(f"{part.extra}-{self._version}", headers)
+
+    def _make(self, name: str, download: Callable[[Path, Path, Path], None]) -> None:
+        folder = _toolkits_folder(cache_folder(self.root)) / name
+
+        def fill(new: Path) -> None:
+            with scratch_folder(new.parent) as scratch:
+                download(new, folder, scratch)
+            (new / _SIZES).write_text(_sizes(new), encoding="ascii")
+
+        try:
+            if folder.exists() and not _is_whole(folder):
+                shutil.rmtree(folder)
+            make_folder_once(folder, fill)
+        except OSError as error:
+            cure = "Name another folder with -C torch.cache-dir=FOLDER"
+            raise BuildError(f"cannot write to {self.root} ({error.strerror}). {cure}") from None
+
+    @property
+    def _environ(self) -> dict[str, str]:
+        # An image's constraints pin its own copies of NVIDIA's wheels, and not ours.
+        own = {"PIP_USER": "0", "PIP_REQUIRE_VIRTUALENV": "0", "PIP_CONSTRAINT": os.devnull}
+        return {**self.python.environ, **own}
+
+    def _install(self, scratch: Path, *requirements: str) -> Path:
+        installer = install_command(self.python.executable, self.frontend, self._environ)
+        target = ["--only-binary=:all:", "--target", str(scratch / "site")]
+        self._call(scratch, *installer, *target, *requirements)
+        return scratch / "site"
+
+    def _call(self, scratch: Path, *command: str | Path) -> None:
         output: list[str] = []
-        env = {**environ, "TMPDIR": str(scratch)}
+        env = {**self._environ, "TMPDIR": str(scratch)}
+        if proxy := install_defaults(env, self.python.executable.parents[1]).get("--proxy"):
+            env = {"https_proxy": proxy, "http_proxy": proxy, **env}  # for conda-forge
         if follow(command, output.extend, env=env, seconds=_SECONDS):
             lines = list(filter(str.strip, output))
             errors = [line for line in lines if "error" in line.lower()] or lines or ["no output"]
-            raise BuildError(f"fetching CUDA {cuda} failed ({errors[-1].strip()})")
-
-    def install(scratch: Path, *requirements: str) -> Path:
-        installer = install_command(python.executable, frontend, environ)
-        target = ["--only-binary=:all:", "--target", str(scratch / "site")]
-        call(scratch, *installer, *target, *requirements)
-        return scratch / "site"
-
-    def from_pypi(new: Path) -> None:
-        wanted = f"{_WHEELS}=={major}.{minor}.*"
-        size = "about 100 MB, 270 MB on disk"
-        log(f"fetching {wanted} into {folder}: {size}, under {_LICENCE}", important=True)
-        with scratch_folder(new.parent) as scratch:
-            for part in (install(scratch, wanted) / f"nvidia/cu{major}").iterdir():
-                part.rename(new / part.name)
-
-    def from_conda_forge(new: Path) -> None:
-        log(
-            f"fetching nvcc {major}.{minor} from conda-forge into {folder}: about 130 MB, 370 MB "
-            f"on disk, under {_LICENCE}. py-rattler (BSD licence) does it, and is not kept",
-            important=True,
-        )
-        with scratch_folder(new.parent) as scratch:
-            script = [Path(__file__).with_name("fetch_conda.py"), install(scratch, *_CONDA_CLIENT)]
-            call(scratch, python.executable, *script, f"{major}.{minor}", new, folder, scratch)
-
-    def fill(new: Path) -> None:
-        (from_conda_forge if major < 13 else from_pypi)(new)
-        (new / _SIZES).write_text(_sizes(new), encoding="ascii")
-
-    try:
-        if folder.exists() and not _is_whole(folder):
-            shutil.rmtree(folder)
-        return make_folder_once(folder, fill)
-    except OSError as error:
-        cure = "Name another folder with -C torch.cache-dir=FOLDER"
-        raise BuildError(f"cannot write to {root} ({error.strerror}). {cure}") from None
+            raise BuildError(f"fetching CUDA {self.cuda} failed ({errors[-1].strip()})")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import importlib
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,23 @@ SECONDS_PER_REQUEST = 900
 
 def conda_settings() -> dict[str, Any]:
     """Return conda's and mamba's settings. Later files override earlier ones, and variables all."""
-    folders = ["/etc/conda", "~/.config/conda", "~/.conda", "~", os.getenv("CONDA_PREFIX", "~")]
-    names = (".condarc", "condarc", ".mambarc")
-    files = [*(f"{folder}/{name}" for folder in folders for name in names), os.getenv("CONDARC")]
+    program = os.getenv("CONDA_EXE") or shutil.which("conda")
+    base = os.getenv("CONDA_ROOT") or (program and str(Path(program).resolve().parents[1]))
+    folders = ["/etc/conda", "/var/lib/conda", base, os.getenv("MAMBA_ROOT_PREFIX")]
+    folders += [f"{os.getenv('XDG_CONFIG_HOME', '~/.config')}/conda", "~/.conda", "~"]
+    names = (".condarc", "condarc", "condarc.d/*.y*ml", ".mambarc")
+    files = [
+        path
+        for folder in filter(None, (*folders, os.getenv("CONDA_PREFIX")))
+        for name in names
+        for path in sorted(Path(folder).expanduser().glob(name))
+    ]
+    files += [Path(os.getenv("CONDARC", "")).expanduser()]
     settings: dict[str, Any] = {}
     yaml = importlib.import_module("yaml")
-    for path in filter(os.path.isfile, (os.path.expanduser(name) for name in files if name)):
+    for path in filter(os.path.isfile, files):
         try:
-            text = os.path.expandvars(Path(path).read_text(encoding="utf-8-sig"))
+            text = os.path.expandvars(path.read_text(encoding="utf-8-sig"))
             settings.update(yaml.safe_load(text) or {})
         except (yaml.YAMLError, ValueError, TypeError) as error:
             raise RuntimeError(f"{path} does not hold conda's settings: {error}") from None
@@ -54,6 +64,8 @@ async def fetch(version: str, folder: str, final_folder: str, scratch: str) -> N
     if os.path.isfile(certificates) and os.getenv("SSL_CERT_FILE") != certificates:
         environ = {**os.environ, "SSL_CERT_FILE": certificates}  # the only way to tell rattler
         os.execve(sys.executable, [sys.executable, *sys.argv], environ)
+    for scheme, proxy in (settings.get("proxy_servers") or {}).items():
+        os.environ[f"{scheme}_proxy"] = str(proxy)
     config = rattler.Config.load_from_default_locations("pixi")  # its mirrors and proxies
     client = rattler.Client.from_config(config, timeout=SECONDS_PER_REQUEST)
     major = version.partition(".")[0]

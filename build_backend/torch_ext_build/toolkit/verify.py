@@ -11,19 +11,12 @@ from pathlib import Path
 from .._util.files import digest_of, scratch_folder
 from .._util.run import run
 from ..spec.facts import VIEWS_NVCC, Toolkit
+from ..spec.known_errors import cure_for
 
 # cuda_fp16.h needs CCCL, and only a real compile runs cicc and ptxas.
 _KERNEL = "#include <cuda_fp16.h>\n__global__ void twice(__half* x) { *x = __hadd(*x, *x); }\n"
 _SECONDS = 300
 _FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
-# A compiler's error, the part that is then missing, and its package in pip and in conda.
-_PARTS = (
-    (r"nv/target", "the CCCL headers (nv/target)", "nvidia-cuda-cccl", "cuda-cccl"),
-    (r"crt/\w+\.h\W+(No such|file not)", "the crt headers", "nvidia-cuda-crt", "cuda-crt"),
-    (r"cuda_\w+\.h\W+(No such|file not)", "the runtime", "nvidia-cuda-runtime", "cuda-cudart-dev"),
-    (r"cicc.*not found|libdevice", "NVVM", "nvidia-nvvm", "cuda-nvvm"),
-    (r"Unsupported \.version", "an NVVM as old as its ptxas", "nvidia-nvvm", "cuda-nvvm"),
-)
 _STUB_ERROR = 34  # CUDA_ERROR_STUB_LIBRARY
 
 
@@ -42,14 +35,10 @@ def verify_toolkit(
         if error is None:
             _add_driver_stub(view, host)
             return replace(toolkit, host_compiler=host)
-        for pattern, part, wheel, conda in _PARTS:
-            if re.search(pattern, error):
-                cure = (
-                    f"Add {conda} (conda, apt or dnf) or {wheel} (pip), of CUDA {toolkit.version}"
-                )
-                return replace(
-                    toolkit, problem=f"the toolkit in {toolkit.root} lacks {part}. {cure}"
-                )
+        if problem := cure_for(error, "system", cuda=toolkit.version):
+            return replace(toolkit, problem=problem, suits_system=False)
+        if problem := cure_for(error, "toolkit", toolkit=toolkit.root, cuda=toolkit.version):
+            return replace(toolkit, problem=problem)
         errors.append(error.split(" The nvcc flag ")[0].split("#error -- ")[-1])
     return replace(
         toolkit,

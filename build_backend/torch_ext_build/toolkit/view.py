@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import platform
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .._util.files import digest_of, restore_files
@@ -50,16 +50,23 @@ INCLUDES += "-I$(TOP)/include" $(_SPACE_)
 LIBRARIES =+ $(_SPACE_) "-L$(TOP)/lib64/stubs" "-L$(TOP)/lib64"
 """
 _CCCL = 'SYSTEM_INCLUDES += "-isystem" "$(TOP)/include/cccl" $(_SPACE_)\n'
+_EMPTY_NVTX_LIBRARY = {"lib64/libnvToolsExt.a": b"!<arch>\n"}
 _Place = tuple[list[Path], list[Path]]  # the headers and the libraries of one installation
 
 
-def make_view(toolkit: Toolkit, facts: Facts | None, parent: Path) -> Path:
-    """Return the view of a toolkit, and of the target's CUDA libraries if `facts` are given.
+def make_view(toolkit: Toolkit, facts: Facts | None, parts: Sequence[Path], parent: Path) -> Path:
+    """Return the view of a toolkit, and with `facts` of the target's libraries and the `parts`.
 
     A view never changes: its name is a digest of its links.
     """
     prefixes = list(_targets_prefixes(facts.target.interpreter, toolkit.major)) if facts else []
     links = _links(toolkit, prefixes, facts.torch.libraries if facts else ())
+    for path in _entries(part / "include" for part in (parts if facts else ())):
+        links.setdefault(f"include/{path.name}", str(path))
+    for path in sorted(facts.torch.lib_dir.glob("lib*.so.*")) if facts else ():
+        if _library_of(path):  # as in torch for Arm, up to 2.8
+            links.setdefault(f"lib64/{path.name.partition('.so.')[0]}.so", str(path))
+            links.setdefault(f"lib64/{path.name}", str(path))
     profile = _PROFILE + (_CCCL if "include/cccl" in links else "")
     view = parent / f"cuda-{toolkit.version}-{digest_of(profile, sorted(links.items()))[:12]}"
     launch = f'[ -z "${LAUNCHER_VARIABLE}" ] || exec "${LAUNCHER_VARIABLE}/launch" 1 nvcc "$@"'
@@ -67,8 +74,17 @@ def make_view(toolkit: Toolkit, facts: Facts | None, parent: Path) -> Path:
     for name in ("include", "lib64/stubs"):
         (view / name).mkdir(parents=True, exist_ok=True)
     own = {f"{VIEWS_NVCC}.profile": profile.encode(), "bin/nvcc": script.encode()}
-    restore_files(view, {**links, **own})
+    restore_files(view, {**_old_nvtx_names(links), **links, **own})
     return view
+
+
+def _old_nvtx_names(links: Mapping[str, str]) -> dict[str, bytes]:
+    """Return the files of NVTX 2, which CUDA 12.9 dropped. NVTX 3 has its calls, inline."""
+    if "include/nvtx3" not in links:
+        return {}
+    names = (path.name for path in Path(links["include/nvtx3"]).glob("nvToolsExt*.h"))
+    files = {f"include/{name}": f'#include "nvtx3/{name}"\n'.encode() for name in names}
+    return files | ({} if "lib64/libnvToolsExt.so" in links else _EMPTY_NVTX_LIBRARY)
 
 
 def _targets_prefixes(python: Interpreter, major: int) -> Iterator[Path]:
@@ -105,7 +121,7 @@ def _links(toolkit: Toolkit, prefixes: list[Path], loaded: Sequence[Path]) -> di
     for path in libraries:
         if path.name == "stubs":
             add("lib64/stubs", _entries([path]))
-        if not path.name.startswith(("lib", "cmake")):
+        if not path.name.startswith(("lib", "cmake", "nvshmem_")):
             continue
         add("lib64", [path])
         # Wheels have libcudart.so.13, but not the libcudart.so that -lcudart looks for.

@@ -42,5 +42,6 @@ def stamp_text(
     if command:
         options = (word for k, v in command.settings.items() for word in ("-C", f"torch.{k}={v}"))
         wheel = shlex.join(["torch-ext-build", "wheel", command.source, *command.options, *options])
-        stamp |= {"rebuild": f'{_PIP_INSTALL} "$({wheel})"', "wheel_command": asdict(command)}
+        fields = {k: v for k, v in asdict(command).items() if v or k != "patches"}
+        stamp |= {"rebuild": f'{_PIP_INSTALL} "$({wheel})"', "wheel_command": fields}
     return json.dumps(stamp, indent=2) + "\n"

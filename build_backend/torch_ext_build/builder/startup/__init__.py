@@ -7,7 +7,7 @@ import json
 import os
 from importlib.machinery import EXTENSION_SUFFIXES
 
-from . import downloads, imports, setuptools_patches, torch_patches
+from . import downloads, imports, packages, setuptools_patches, torch_patches
 from .options import STARTUP_VARIABLE, Options
 
 
@@ -23,6 +23,7 @@ def start() -> None:
         "setuptools.command.build_ext", lambda module: setuptools_patches.patch(module, options)
     )
     if "run" in options:
+        packages.apply_settings(options["run"]["settings_command"])
         # Such a process may be training, so its GPUs and variables are not faked.
         imports.after_import(
             "torch.utils.cpp_extension", lambda module: _under_run(module, options)

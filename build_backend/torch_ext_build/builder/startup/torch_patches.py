@@ -26,6 +26,9 @@ def follow_plan(helpers: Any, options: Options) -> None:
     helpers.get_cxx_compiler = lambda: through_launcher(compiler())
     if write := getattr(helpers, "_write_ninja_file_and_compile_objects", None):
         helpers._write_ninja_file_and_compile_objects = _longest_first(write)
+    for name in ("include_paths", "library_paths"):
+        if hasattr(helpers, name):
+            setattr(helpers, name, _taking_cuda(getattr(helpers, name)))
     if options["is_rocm"]:
         return
     helpers.CUDA_HOME = options["view"]
@@ -35,6 +38,26 @@ def follow_plan(helpers: Any, options: Options) -> None:
         helpers._get_cuda_arch_flags = _patched_arch_flags(helpers._get_cuda_arch_flags, options)
     else:
         _refuse_cuda(helpers, options)
+
+
+def _taking_cuda(paths: Any) -> Any:
+    """Let include_paths and library_paths take the `cuda` flag that became `device_type`.
+
+    torch takes a positional True without complaint, and leaves CUDA's folders out.
+    """
+    if "device_type" not in paths.__code__.co_varnames:
+        return paths
+
+    def with_flag(*args: Any, **named: Any) -> Any:
+        if "cuda" in named:
+            args = (bool(named.pop("cuda")), *args)
+        if args and isinstance(args[0], bool):
+            text = f"gave {paths.__name__}() a device type in place of its old `cuda` flag"
+            journal.record("correction", text)
+            args = ("cuda" if args[0] else "cpu", *args[1:])
+        return paths(*args, **named)
+
+    return with_flag
 
 
 def _longest_first(write: Callable[..., None]) -> Callable[..., None]:

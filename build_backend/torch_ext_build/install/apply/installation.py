@@ -7,6 +7,7 @@ from dataclasses import replace
 from email.parser import HeaderParser
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 from ..._util.errors import BuildError
@@ -20,11 +21,13 @@ from ..resolve.resolution import Resolution
 from ..sources.installed import Installed, installed_in, origin_url
 from ..sources.package import Package
 from ..sources.receipt import Receipt
-from ..sources.requirements_file import Wanted
+from ..sources.wanted import Wanted
 from ..wheels import checks
 from ..wheels.builds import Builds
+from ..wheels.libraries import switch_libraries
 from ..wheels.published import PublishedWheels
-from ..workspace import Workspace
+from ..workspace import OF_TORCH, Workspace
+from .in_place import ModuleBackup
 from .journal import Journal
 from .overwrites import refuse_overwriting
 
@@ -45,9 +48,13 @@ def finish_interrupted(workspace: Workspace, *, dry_run: bool) -> None:
         journal.resume(Pip(replace(workspace, scratch=scratch)).install)
 
 
-def _journal(workspace: Workspace) -> Journal:
+def _site(workspace: Workspace) -> Path:
     assert workspace.python.install_dir is not None
-    return Journal(workspace.python.install_dir)
+    return workspace.python.install_dir
+
+
+def _journal(workspace: Workspace) -> Journal:
+    return Journal(_site(workspace))
 
 
 class Installation:
@@ -63,12 +70,23 @@ class Installation:
         self._workspace, self._builds, self._dry_run = workspace, Builds(workspace), dry_run
         workspace.repeated.update(broken)
         replaced = dict.fromkeys(broken, "it did not fit")
-        resolution = Resolution(workspace, wanted, self._builds.metadata_of, bool(broken), replaced)
+        resolution = Resolution(
+            workspace, wanted, self._builds.read, dry_run, bool(broken), replaced
+        )
         self._resolution = resolution
         self._published = PublishedWheels(workspace, resolution, dry_run)
         self._candidates: dict[str, Candidate] = {}  # by name, each after what it needs
         self._outcomes: dict[Candidate, Outcome] = {}
         self._receipts: dict[Candidate, Receipt] = {}
+        self._backups: dict[Candidate, ModuleBackup] = {}  # of editables that are not installed yet
+
+    def __enter__(self) -> Installation:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with signals_deferred():
+            for backup in self._backups.values():
+                backup.restore()
 
     def prepare(self) -> list[Outcome]:
         """Resolve, fetch and build until every package has an outcome, and return the outcomes.
@@ -91,7 +109,7 @@ class Installation:
             if self._dry_run or not waiting or done == len(self._outcomes):
                 candidates = self._candidates.values()
                 for each in candidates:
-                    if (old := self._installed(each)) and old.version != each.version:
+                    if (old := self._installed(each)) and each.version not in ("", old.version):
                         self._outcomes[each].replaces = old.version
                 kept = resolution.kept(candidates) if self._workspace.installs else []
                 return [
@@ -112,9 +130,10 @@ class Installation:
             self._resolution.pip.install(self._workspace.scratch, {}, dry_run=True)
 
     def _build_requirements(self, candidate: Candidate) -> list[str]:
-        return (
-            [] if candidate.is_wheel else self._resolution.package_of(candidate).build_requirements
-        )
+        locked = self._resolution.locked
+        if candidate.is_wheel or (locked and candidate.name in locked.unfetched):
+            return []
+        return self._resolution.package_of(candidate).build_requirements
 
     def _in_order(self, candidates: Sequence[Candidate]) -> dict[str, Candidate]:
         """Return the candidates by name, each after its dependencies.
@@ -140,25 +159,50 @@ class Installation:
         resolution, candidates = self._resolution, self._candidates.values()
         new = [each for each in candidates if each.is_wheel and each not in self._outcomes]
         self._outcomes |= self._published.fetch(new)
-        self._refuse_overwriting()  # before anything compiles
+        if new and not resolution.is_stale:
+            self._check_published(new)
         for each in candidates:
             if resolution.is_stale:
                 break
             if each in self._published.unloaded:
                 self._published.load(each, self._outcomes[each])
+            elif resolution.locked and each.name in resolution.locked.unfetched:
+                why = resolution.why_not_reused(each.name) or "no wheel of it is cached"
+                self._outcomes[each] = each.outcome(BUILT, why)
             elif each not in self._outcomes:
                 self._outcomes[each] = self._make(each, resolution.package_of(each))
-        self._refuse_overwriting()
+        if not resolution.is_stale and not all(each.is_wheel for each in candidates):
+            self._refuse_overwriting()
         return not resolution.is_stale
 
+    def _check_published(self, new: Sequence[Candidate]) -> None:
+        """Raise for what the new published wheels show already, before anything compiles."""
+        workspace, wheels = self._workspace, self._wheels()
+        for each in (each for each in new if each.name in wheels and self._resolution.locked):
+            fields = HeaderParser().parsestr(checks.metadata_of(wheels[each.name]))
+            declared = fields.get_all("Requires-Dist", [])
+            self._check_locked(each, workspace.overrides.applied(each.name, each.version, declared))
+        self._refuse_overwriting()
+        switched = workspace.of_torch | set(filter(OF_TORCH.fullmatch, workspace.overrides.own))
+        if workspace.installs and not self._dry_run and any(e.name in switched for e in new):
+            with workspace.progress.task("torch", "trying its new libraries", is_brief=True):
+                libraries = {name: wheels[name] for name in sorted(switched & wheels.keys())}
+                switch_libraries(workspace, libraries, self._candidates.keys())
+
+    def _check_locked(self, candidate: Candidate, requirements: Sequence[Requirement]) -> None:
+        if self._workspace.installs and (locked := self._resolution.locked):
+            locked.check(candidate, requirements, self._resolution.wanted.left_out)
+
+    def _wheels(self) -> dict[str, Path]:
+        known = (self._outcomes.get(each) for each in self._candidates.values())
+        return {o.name: o.wheel for o in known if o and o.wheel and o.result != FAILED}
+
     def _refuse_overwriting(self) -> None:
-        if self._workspace.installs and not self._resolution.is_stale:
-            known = (self._outcomes.get(each) for each in self._candidates.values())
-            wheels = {o.name: o.wheel for o in known if o and o.wheel and o.result != FAILED}
-            installed = self._workspace.installed
-            refuse_overwriting(
-                wheels, (installed[n] for n in installed if n not in self._candidates)
-            )
+        if self._workspace.installs:
+            installed, folders = self._workspace.installed, self._backups.items()
+            staying = [installed[name] for name in installed if name not in self._candidates]
+            roots = {candidate.name: backup.root for candidate, backup in folders}
+            refuse_overwriting(self._wheels(), roots, staying, _site(self._workspace))
 
     def _has_failed(self, name: str) -> bool:
         candidate = self._candidates.get(name)
@@ -171,6 +215,9 @@ class Installation:
             return candidate.outcome(KEPT, "already installed")
         if failed := next(filter(self._has_failed, package.build_requirements), None):
             return candidate.outcome(FAILED, f"its build needs {failed}, which has failed.")
+        self._check_locked(candidate, candidate.requirements)
+        if package.editable and not dry_run:
+            self._backups[candidate] = ModuleBackup(package.root, workspace.scratch)
         package.stamp_source, package.is_published = candidate.stamp_source, not candidate.is_direct
         title, doing = f"{candidate.name} {candidate.version}", "looking" if dry_run else "building"
         try:
@@ -224,6 +271,7 @@ class Installation:
             return False
         before = old.receipt.recipe.backend_settings.items()
         is_same = origin_url(old.origin) == candidate.url and old.receipt.source == package.digest
+        is_same &= list(package.patches.values()) == list(old.recipe.patches.values())
         return is_same and all(pair in before for pair in package.backend_settings.items())
 
     def _needed_by(self, candidate: Candidate) -> set[str]:
@@ -269,6 +317,7 @@ class Installation:
                     origin = {**each.origin, "dir_info": {"editable": True}}
                 checks.add_records(wheel, origin, self._receipts.get(each))
                 versions[each.name] = str(version)
+                self._backups.pop(each, None)
         if versions:
             with (
                 self._workspace.progress.task("pip", "installing", is_brief=True),

@@ -15,6 +15,7 @@ from ..._util.log import log, warn
 from ..sources.installed import Installed, installed_in
 
 _FOLDER, _ENTRY = ".torch-ext-build-unfinished", "journal.json"
+_SHARED = "shared"  # holds the files that pip removes with a package, though another has them too
 # Gets a folder of wheels, and the names of those to install.
 Install = Callable[[Path, Mapping[str, str]], None]
 
@@ -60,6 +61,9 @@ class Journal:
                 self._others(versions),
                 [path.name for path in self._site.glob("~*")],
             )
+            for name in _shared_files(before, versions):
+                (wheels / _SHARED / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(self._site / name, wheels / _SHARED / name)
             (wheels / f"{_ENTRY}.new").write_text(json.dumps(asdict(entry)), encoding="utf-8")
             try:
                 shutil.move(wheels, self._folder)
@@ -105,6 +109,10 @@ class Journal:
         return sorted(e.info.name for e in found if e.name not in names and e.info.name[0] != "~")
 
     def _close(self, entry: _Entry) -> None:
+        for copy in filter(Path.is_file, (self._folder / _SHARED).rglob("*")):
+            if not (path := self._site / copy.relative_to(self._folder / _SHARED)).exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                copy.rename(path)
         # pip moves old files to such names, and a killed pip leaves them.
         for path in self._site.glob("~*"):
             if path.name not in entry.stashes:
@@ -134,6 +142,19 @@ class Journal:
         ours = {n: v for n, v in versions.items() if n in found and found[n].version == v}
         if left := {n: v for n, v in ours.items() if not _is_whole(found[n])}:
             install(self._folder, left)
+
+
+def _shared_files(installed: Mapping[str, Installed], going: Collection[str]) -> set[str]:
+    """Return the files in site-packages that belong both to a package that goes and to another."""
+    own = {
+        n: installed[p].info.parent
+        for p in going
+        if p in installed
+        for n in installed[p].file_names
+    }
+    others = (n for p in installed if own and p not in going for n in installed[p].file_names)
+    shared = (name for name in others if name in own and not name.startswith(("..", "/")))
+    return {name for name in shared if (own[name] / name).is_file() and not name.endswith(".pyc")}
 
 
 def _is_whole(installed: Installed) -> bool:

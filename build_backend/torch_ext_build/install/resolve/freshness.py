@@ -147,9 +147,14 @@ def _is_extension(installed: Installed) -> bool:
 def changed_request(workspace: Workspace, installed: Installed) -> str | None:
     """Return a reason if a setting or variable now given differs from the installed build's.
 
-    One that is left out asks for no change.
+    One that is left out asks for no change. The patches must be the same.
     """
-    if not (receipt := installed.receipt) or installed.name in workspace.protected:
+    patches = list(workspace.patches_of(installed.name).values())
+    if installed.name in workspace.protected:
+        return None
+    if patches != list(installed.recipe.patches.values()):
+        return "the installed one was built with other patches"
+    if not (receipt := installed.receipt):
         return None
     settings, before = chosen_settings(workspace.request.settings), receipt.recipe
     built_with = {**wheel_settings(Settings()), **receipt.settings}

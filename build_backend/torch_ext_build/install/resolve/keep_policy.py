@@ -15,7 +15,7 @@ from ...probe.pins import parse_version
 from ...spec.pyproject import marker_holds
 from ..sources.installed import Installed, needed_by, origin_url
 from ..sources.package import Package
-from ..sources.source import Source
+from ..sources.source import Source, sources_of
 from ..workspace import Workspace
 from .freshness import changed_request, is_current, is_from, is_listed_release, unfit
 from .pip_errors import Limit
@@ -38,12 +38,15 @@ class KeepPolicy:
         """Check the installed packages that the sources name or need."""
         workspace, installed = self.workspace, self.workspace.installed
         named = {source: self.with_name(source) for source in self.sources}
+        workspace.named.update(() if self.is_repair else (s.name for s in named.values()))
         self.extend(named.values(), {})
         for source, name in (
             (s, found.name) for s, found in named.items() if found.name in installed
         ):
             if source.url:
                 self._check_source(source, installed[name])
+            elif name in workspace.routes.files and installed[name].origin:
+                self.replaced.setdefault(name, "the lock has it from an index")
             is_compiled = installed[name].binaries or installed[name].receipt
             if (
                 workspace.rebuilds
@@ -139,9 +142,10 @@ class KeepPolicy:
         return list(places.values())
 
     def unasked(self) -> dict[str, Installed]:
-        """Return the packages that would be replaced from an index, though nobody named them."""
+        """Return the packages that would be replaced from an index, though nobody said which."""
         sources = [*map(self.with_name, self.sources), *self.places()]
-        named = {source.name for source in sources if source.url or not self.is_repair}
+        named = {s.name for s in sources if s.url or (s.specifier and not self.is_repair)}
+        named |= {*self.workspace.routes.tied, *self.workspace.routes.files}
         return {name: self.workspace.installed[name] for name in self.replaced.keys() - named}
 
     def require_same_source(self, sdist: Package, others: Collection[Package]) -> None:
@@ -169,7 +173,7 @@ class KeepPolicy:
         """Return the packages for which a published wheel may drop a request, or be another's."""
         workspace = self.workspace
         unlisted = [n for n, old in self.unasked().items() if not is_listed_release(old)]
-        return [
+        return [*filter(workspace.patches_of, {*workspace.packages, *workspace.installed})] + [
             name
             for name in self.replaced
             if (receipt := workspace.installed[name].receipt)
@@ -218,8 +222,9 @@ class KeepPolicy:
             return {}
         staying = sorted(installed.keys() - versions.keys())
         extras: defaultdict[str, set[str]] = defaultdict(set)
-        for source in needed_by(installed, (Source(name, name) for name in staying)):
-            extras[source.name].update(map(str.strip, source.extras.strip("[]").split(",")))
+        of_torch = sources_of(installed["torch"].requirements, [""]) if "torch" in installed else []
+        for source in needed_by(installed, [*of_torch, *(Source(n, n) for n in staying)]):
+            extras[source.name].update(source.extra_names)
         for owner in staying:
             for needed in installed[owner].requirements:
                 name = canonicalize_name(needed.name)
@@ -233,6 +238,6 @@ class KeepPolicy:
                     limits[text] = Limit(
                         f"the target's {owner} needs {text}",
                         "installed packages are kept working. Also ask for a version of "
-                        f"{owner} that accepts it, or uninstall {owner}",
+                        f"{owner} that accepts it, uninstall {owner}, or pass --override {name}",
                     )
         return limits

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
+import importlib
 import json
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +20,22 @@ from ..._util.log import log_output
 from ..._util.process import follow
 from ..._util.run import run
 from ...probe.installers.pip_config import install_defaults
+from ...probe.tools import require_pip
 from ...spec.facts import Interpreter
-from ..sources.indexes import Index
+from ..sources.indexes import Routes
+from ..sources.overrides import Overrides
 from ..sources.package import BARE_URL_FOLDER
-from ..sources.requirements_file import Wanted
+from ..sources.requirements_file import read_file
+from ..sources.scripts import override
 from ..sources.source import Source
+from ..sources.wanted import Wanted
 from ..workspace import Workspace
 from .candidate import Candidate
-from .describe_backend import REPLY_FILE, REQUEST_FILE
 from .pip_errors import Limit, PipOutput
+from .scripts.describe_backend import REPLY_FILE, REQUEST_FILE
 
 _SECONDS = 6 * 3600  # it waits for our answers, and some backends answer only by building
+_SCRIPTS = Path(__file__).with_name("scripts")
 _BACKEND = "_torch_ext_build_describe"
 _VARIABLES = {
     "PIP_NO_INPUT": "1",
@@ -64,15 +70,12 @@ class Pip:
     """
 
     def __init__(self, workspace: Workspace) -> None:
-        if importlib.util.find_spec("pip") is None:
-            raise BuildError(f"pip is not installed. Run: {sys.executable} -m ensurepip")
+        require_pip()
         self._workspace, self._venv = workspace, workspace.scratch / "resolver"
         self._site = make_venv(workspace.python, self._venv)
         self._downloads = self._venv / "tmp"
         self._downloads.mkdir()
-        shutil.copyfile(
-            Path(__file__).with_name("describe_backend.py"), self._site / f"{_BACKEND}.py"
-        )
+        shutil.copyfile(_SCRIPTS / "describe_backend.py", self._site / f"{_BACKEND}.py")
         (self._site / "describe.pth").write_text(
             f"import {_BACKEND}; {_BACKEND}.stand_in()\n", encoding="ascii"
         )
@@ -102,19 +105,18 @@ class Pip:
         options: Sequence[str],
         visible: Collection[str],
         describe: Describe,
-        index: Index | None = None,
     ) -> list[Candidate]:
         """Return what pip would install, given the `visible` distributions. Raises ResolveError.
 
         `limits` maps further constraints to their explanations in an error. `describe` is called
         for the metadata of each source that pip fetches, while pip waits.
-        `index` takes the place of all others.
         """
         for link in filter(Path.is_symlink, self._site.iterdir()):
             link.unlink()
         for info in (self._workspace.installed[name].info for name in visible if name != "torch"):
             (self._site / info.name).symlink_to(info)
-        report, output = self._venv / "report.json", PipOutput(sources, limits)
+        files = self._defaults.get("--constraint", "").replace(os.devnull, "").strip()
+        report, output = self._venv / "report.json", PipOutput(sources, limits, files)
 
         def reply() -> None:
             if not (request := self._venv / REQUEST_FILE).exists():
@@ -132,10 +134,11 @@ class Pip:
         arguments = [
             *("install", "--dry-run", "--no-clean", "--no-build-isolation", "--use-pep517"),
             *("--report", str(report), *options),
-            *("-r", self._file("requirements.txt", (source.line for source in sources))),
+            *(source.line for source in sources if not source.fits_in_file),
+            *("-r", self._file("requirements.txt", (s.line * s.fits_in_file for s in sources))),
             *("-c", self._file("constraints.txt", [*constraints, *limits])),
         ]
-        if self._run_in_venv(arguments, output, reply, index):
+        if self._run_in_venv(arguments, output, reply):
             raise output.error()
         return list(map(Candidate.from_report, json.loads(report.read_bytes())["install"]))
 
@@ -165,7 +168,8 @@ class Pip:
         wanted = self._file("install.txt", (f"{n}=={v}" for n, v in versions.items()))
         arguments = ["install", "--no-deps", "--force-reinstall", "-r", wanted]
         arguments += ["--no-warn-script-location", *(["--dry-run"] if dry_run else [])]
-        if self._run(python.executable, arguments, variables, output):
+        command = [sys.executable, "-m", "pip", "--python", str(python.executable), *arguments]
+        if self._run(command, variables, output):
             raise BuildError(f"pip cannot install into {python.executable}: {output.error()}")
 
     def _top_of(self, folder: Path) -> Path | None:
@@ -185,17 +189,15 @@ class Pip:
         arguments: list[str],
         output: PipOutput,
         poll: Callable[[], None] | None = None,
-        index: Index | None = None,
     ) -> int:
         cache = ["--cache-dir", str(self._venv / "cache")]
         variables = {"PYTHONPATH": "", "PIP_USER": "0", "TMPDIR": str(self._downloads)}
-        variables |= index.variables if index else {}
-        return self._run(self._venv / "bin/python", [*arguments, *cache], variables, output, poll)
+        command = pip_command(self._venv, self._workspace.routes, self._workspace.overrides)
+        return self._run([*command, *arguments, *cache], variables, output, poll)
 
     def _run(
         self,
-        python: Path,
-        arguments: list[str],
+        command: list[str],
         variables: Mapping[str, str],
         output: PipOutput,
         poll: Callable[[], None] | None = None,
@@ -206,9 +208,20 @@ class Pip:
             if poll:
                 poll()
 
-        command = [sys.executable, "-m", "pip", "--python", str(python), *arguments]
         environ = {**self._workspace.environ, **_VARIABLES, **variables}
         return follow(command, on_output, env=environ, seconds=_SECONDS, interval=0.02)
+
+
+def pip_command(venv: Path, routes: Routes, overrides: Overrides) -> list[str]:
+    """Return the command that runs our pip for a scratch venv, under these routes and overrides."""
+    rules = {
+        "pip": str(Path(importlib.import_module("pip").__path__[0]).parent),
+        "routes": asdict(routes),
+        "overrides": overrides.rules,
+        "override_script": override.__file__,
+    }
+    (venv / "rules.json").write_text(json.dumps(rules), encoding="utf-8")
+    return list(map(str, (venv / "bin/python", _SCRIPTS / "run_pip.py", venv / "rules.json")))
 
 
 def configured_constraints(workspace: Workspace) -> list[str] | None:
@@ -218,8 +231,8 @@ def configured_constraints(workspace: Workspace) -> list[str] | None:
         return None
     wanted = Wanted()
     try:
-        for name in defaults.get("--constraint", "").split():
-            wanted.read(name, constraints=True)
+        for name in defaults.get("--constraint", "").replace(os.devnull, "").split():
+            read_file(wanted, name, constraints=True)
     except BuildError:
         return None
     return None if wanted.sources else wanted.constraints

@@ -35,7 +35,8 @@ class Limit:
 
     cause: str
     cure: str = (
-        "torch is never changed here. Ask for a version that accepts that, or change torch first"
+        "torch is never changed here. Ask for a version that accepts that, change torch first, "
+        "or replace that requirement with --override"
     )
 
 
@@ -52,8 +53,11 @@ class ResolveError(BuildError):
 
 
 class PipOutput:
-    def __init__(self, sources: Sequence[Source], limits: Mapping[str, Limit]) -> None:
-        self._sources = sources
+    def __init__(
+        self, sources: Sequence[Source], limits: Mapping[str, Limit], constraint_files: str = ""
+    ) -> None:
+        """`constraint_files` are from pip's own settings, which an image may have made."""
+        self._sources, self._constraint_files = sources, constraint_files
         self._limits: dict[str, list[Limit]] = {}  # what holds a package to its versions
         for constraint, limit in limits.items():
             self._limits.setdefault(re.split("[<>=!~]", constraint)[0], []).append(limit)
@@ -119,6 +123,9 @@ class PipOutput:
     def _causes(self) -> Iterator[str]:
         """Yield the texts that may explain a failure, best first. git's say more than pip's."""
         text = "\n".join(self._lines)
+        if submodule := re.search(r"fatal: clone of '(.*)' into submodule", text):
+            reason = re.findall(r"(?m)^ *(?:remote: )?fatal: (.*)", text)[0]
+            yield f"its submodule {submodule[1]} cannot be cloned: {reason}"
         for prefix in (" *fatal: ", " *error: (?=pathspec)"):
             yield from re.findall(rf"(?m)^{prefix}(.*)", text)
         if "ERROR: Exception:" in self._lines:  # a traceback follows
@@ -144,6 +151,11 @@ class PipOutput:
                 return self._target_conflict(asked, canonicalize_name(name), source)
             limits.append(f"a constraint is {name}{specifier}")
         text = f"the requirements conflict: {'; '.join([*asked[:5], *limits])}. Loosen one."
+        if limits and self._constraint_files:
+            text += (
+                f" pip takes constraints from {self._constraint_files}, by PIP_CONSTRAINT or its "
+                f"configuration. PIP_CONSTRAINT={os.devnull} turns those off."
+            )
         return ResolveError(text, source, is_conflict=True)
 
     def _target_conflict(

@@ -12,24 +12,19 @@ from typing import Any
 from packaging.utils import canonicalize_version
 
 from ..._util.errors import BuildError
-from ...spec.pyproject import Project, load_project, marker_holds
+from ...spec.pyproject import marker_holds
 from ..outcome import FAILED, KEPT, Outcome
-from ..sources.indexes import Index, tied_indexes
 from ..sources.installed import origin_url
 from ..sources.package import BARE_URL_FOLDER, Package
-from ..sources.requirements_file import Wanted
 from ..sources.source import Source, bare_url, parse_source
-from ..sources.uv_project import (
-    conditional_indexes,
-    editable_sources,
-    pinned_sources,
-    unisolated_packages,
-)
+from ..sources.wanted import Wanted
 from ..workspace import Workspace
 from .candidate import Candidate, dependency_closure
 from .freshness import unknown_origin
 from .hashes import resolve_with_hashes
 from .keep_policy import KeepPolicy
+from .locked import LockedPackages
+from .origins import Origins
 from .pip import Pip, configured_constraints
 from .pip_errors import ResolveError
 
@@ -40,7 +35,8 @@ class Resolution:
 
     workspace: Workspace
     wanted: Wanted
-    metadata_of: Callable[[Package], str]  # runs a source's backend, if need be
+    read: Callable[[Package], Package]  # patches a source, and runs its backend if need be
+    dry_run: bool = False
     is_repair: bool = False  # each package then fails by itself, and no project pins it
     replaced: dict[str, str] = field(default_factory=dict)  # installed packages, and why
     rejected: dict[str, str] = field(default_factory=dict)  # published wheels, and why
@@ -50,8 +46,7 @@ class Resolution:
     _described: dict[object, Package] = field(default_factory=dict)  # pip asks in each of its runs
     _builds: dict[str, str] = field(default_factory=dict)  # the identities of our wheels, by name
     _names: dict[str, str] = field(default_factory=dict)  # of the sources read so far, by URL
-    _tied: dict[str, Index] = field(default_factory=dict)  # by package
-    _not_on_index: dict[str, str] = field(default_factory=dict)  # on the one that it is tied to
+    _origins: Origins = field(init=False)
     _policy: KeepPolicy = field(init=False)
     _metadata_failure: Outcome | None = None  # the last source whose metadata could not be made
 
@@ -59,67 +54,22 @@ class Resolution:
     def pip(self) -> Pip:
         return Pip(self.workspace)
 
+    @cached_property
+    def locked(self) -> LockedPackages | None:
+        """The lock, if all the sources are its own, so that no resolver is needed."""
+        wanted, lock = self.wanted, self.wanted.lock
+        if lock and wanted.no_deps and all(s.name in lock.packages for s in wanted.sources):
+            return LockedPackages(self.workspace, lock, self.dry_run)
+        return None
+
     def prepare(self) -> None:
-        """Read the projects' [tool.uv] pins, and decide which installed packages may stay."""
-        pins: dict[str, Source] = {}
+        """Read where packages come from, and decide which installed ones may stay."""
+        self._origins = Origins.of(self.workspace, self.wanted, is_repair=self.is_repair)
         self._policy = KeepPolicy(
-            self.workspace, self.wanted.sources, pins, self.replaced, self.is_repair
+            self.workspace, self.wanted.sources, self._origins.pins, self.replaced, self.is_repair
         )
-        taken = {*self.workspace.protected, *(s.name for s in self.wanted.sources if s.url)}
-        for project in () if self.is_repair else self._projects():
-            self.workspace.extensions.update(unisolated_packages(project))
-            for name, url in pinned_sources(project).items():
-                if name not in taken:
-                    editable = self.workspace.installs and name in editable_sources(project)
-                    pins.setdefault(name, Source(url, name, url=url, editable=editable))
-        for project in self._projects():
-            for name, index in tied_indexes(project).items():
-                if name in {*taken, *pins, *self._tied}:
-                    continue
-                self._tied[name] = index
-                if name in conditional_indexes(project):
-                    self._not_on_index[name] = (
-                        f"the index of {name} depends on an extra or a group, which is not "
-                        f"supported. Install it first, or name its file: '{name} @ URL'"
-                    )
-                else:
-                    self._pin_to_index(name)
         if self.workspace.installs:
             self._policy.start()
-
-    def _pin_to_index(self, name: str) -> None:
-        """Pin a tied package to its file on that index. pip cannot tie a name to an index."""
-        index, old = self._tied[name], self.workspace.installed.get(name)
-        asked = (s for s in self.wanted.sources if s.name == name and marker_holds(s.marker))
-        limits = [*(f"{name}{source.specifier}" for source in asked), *self.wanted.constraints]
-        options = [*self.wanted.resolver_options, "--no-deps", "--ignore-installed"]
-        if name in self.rejected or (old and old.receipt):
-            options.append(f"--no-binary={name}")
-        self._policy.pins.pop(name, None)
-        ask = partial(
-            self.pip.resolve, [Source(name, name)], limits={}, options=options, visible=()
-        )
-        with self.workspace.progress.task(name, "finding", is_brief=True):
-            for preferred in ([f"{name}=={old.version}"], []) if old else ([],):
-                try:
-                    (found,) = ask([*limits, *preferred], describe=self._describe, index=index)
-                except ResolveError as error:
-                    why = "; ".join(filter(None, (self.rejected.get(name), str(error))))
-                    continue
-                url = index.with_login(found.download_url)
-                url += f"#sha256={found.sha256}" * bool(found.sha256)
-                self._policy.pins[name] = Source(url, name, url=url)
-                return
-        self._not_on_index[name] = f"{name} is tied to the index {index.name}, and there: {why}"
-
-    def is_from_index(self, candidate: Candidate) -> bool:
-        return not candidate.is_direct or candidate.name in self._tied
-
-    def _projects(self) -> Iterable[Project]:
-        yield from self.wanted.projects
-        for path in (source.path for source in self.wanted.sources):
-            if path and path.is_dir():
-                yield load_project(path)
 
     @property
     def _sources(self) -> dict[Source, Source]:
@@ -213,12 +163,23 @@ class Resolution:
         constraints += [*versions, *(f"{name}<0" for name in barred if name)]
         limits = self._policy.torch_constraints() if workspace.installs else {}
         if not workspace.installs:
-            options += ["--no-deps", "--ignore-installed"]
-        ask = partial(
-            self.pip.resolve, constraints=constraints, visible=visible, describe=self._describe
-        )
+            options += ["--ignore-installed"]
+        if self.wanted.no_deps or not workspace.installs:
+            options += ["--no-deps"]
+
+        def ask(asked: Sequence[Source], **more: Any) -> list[Candidate]:
+            return self.pip.resolve(
+                asked, constraints, visible=visible, describe=self._describe, **more
+            )
+
         while True:  # Each round adds a limit. Only pip's answer shows whose requirements count.
-            candidates = resolve_with_hashes(partial(ask, limits=limits), sources, options)
+            candidates: list[Candidate] = []
+            rest = sources
+            if self.locked:
+                bounds = [*limits, *self.wanted.constraints]
+                candidates, rest = self.locked.split(sources, visible, built, bounds)
+            if rest:
+                candidates += resolve_with_hashes(partial(ask, limits=limits), rest, options)
             changes = {each.name: each.version for each in candidates if workspace.installs}
             if (broken := self._policy.broken_requirements(changes)).keys() <= limits.keys():
                 break
@@ -239,7 +200,7 @@ class Resolution:
     def _without_origin(self) -> dict[str, str]:
         """Return the packages that no index may supply, each with the reason."""
         reasons = {n: unknown_origin(o) for n, o in self._policy.unasked().items()}
-        return {name: why for name, why in reasons.items() if why} | self._not_on_index
+        return {name: why for name, why in reasons.items() if why} | self._origins.unknown
 
     def _name_of(self, source: Source) -> str:
         """Return the name of a source's package, or "" if nothing has shown it yet."""
@@ -279,6 +240,8 @@ class Resolution:
             )
         elif why := self._without_origin().get(name):
             text = why
+        elif name and self.workspace.patches_of(name):
+            text = f"{name} has patches, and no index has an sdist of it. Name its repository."
         elif name in self.rejected:
             text = (
                 f"{name}: {self.rejected[name]}, and no index has an sdist of it. Name its "
@@ -289,6 +252,8 @@ class Resolution:
                 f"{name} must be built again, and no index has an sdist of it. Name its source, or "
                 "uninstall it to take a published wheel, which has none of your settings."
             )
+        if index := self.workspace.routes.tied.get(name):
+            text = f"{name} is tied to the index {index.name}, and there: {text}"
         if source is None:
             return Outcome("", "", FAILED, "", text)
         failed = self._metadata_failure
@@ -316,8 +281,7 @@ class Resolution:
         with self.workspace.progress.task(label, "reading", is_brief=True) as task:
             try:
                 if key not in self._described:
-                    package.note_metadata(self.metadata_of(package))
-                    self._described[key] = package
+                    package = self._described[key] = self.read(package)
             except BuildError as error:
                 self._metadata_failure = Outcome(package.name, "", FAILED, "", log=task.log)
                 self._metadata_failure.missing_module = error.missing_module
@@ -334,8 +298,6 @@ class Resolution:
     def reject(self, name: str, problem: str) -> None:
         """Make pip look for an sdist in place of a published wheel."""
         self.rejected[name], self.is_stale = problem, True
-        if name in self._tied:
-            self._pin_to_index(name)
 
     def note_built(self, name: str, build: str) -> None:
         """Replace the installed packages that were built against another build of this one."""
@@ -383,6 +345,7 @@ class Resolution:
                 KEPT,
                 origin_url(each.origin) or "index",
                 "already installed",
+                is_minor=bool(self.locked) and not (each.origin or each.receipt),
             )
             for each in filter(None, found)
         ]

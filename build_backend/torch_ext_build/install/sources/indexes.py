@@ -1,4 +1,4 @@
-"""The user's index settings as pip's variables, which keep passwords out of command lines."""
+"""The user's index settings as variables and routes for pip, so that no command has a password."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -15,7 +15,6 @@ from ..._util.errors import BuildError
 from ...probe.installers.files import as_url, read_toml
 from ...probe.installers.pip_config import install_defaults
 from ...spec.pyproject import Project
-from .uv_project import pinned_indexes
 
 Option = tuple[str, str]
 _LISTS = ("--extra-index-url", "--find-links", "--trusted-host")
@@ -25,7 +24,6 @@ _UV_VARIABLES = {
     "UV_INDEX": "--extra-index-url",
     "UV_EXTRA_INDEX_URL": "--extra-index-url",
     "UV_FIND_LINKS": "--find-links",
-    "UV_INSECURE_HOST": "--trusted-host",
 }
 
 
@@ -35,15 +33,8 @@ class Index:
 
     name: str
     url: str  # with its login
-    is_flat: bool
-
-    @property
-    def variables(self) -> dict[str, str]:
-        """The variables with which pip looks nowhere else. It takes a space for an empty list."""
-        if self.is_flat:
-            return {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": self.url}
-        others = {"PIP_NO_INDEX": "0", "PIP_EXTRA_INDEX_URL": " ", "PIP_FIND_LINKS": " "}
-        return {"PIP_INDEX_URL": self.url, **others}
+    is_flat: bool = False
+    absent_codes: Sequence[int] = (404,)  # the answers after which the next index is asked
 
     def with_login(self, url: str) -> str:
         """Return a file's URL with the index's login, if both have one scheme and host."""
@@ -52,22 +43,63 @@ class Index:
         return theirs._replace(netloc=ours.netloc).geturl() if is_same else url
 
 
-def tied_indexes(project: Project) -> dict[str, Index]:
-    """Return the index that [tool.uv.sources] ties each package to, if any."""
-    pinned = pinned_indexes(project)
-    tables = [*_uv_tables(project, os.environ), (project.table("tool", "uv"), project.root)]
-    known = {
-        entry.get("name"): _index_of(entry, folder, os.environ)
-        for table, folder in (tables if pinned else ())
-        for entry in _index_entries(table)
-    }
-    for name, index in pinned.items():
-        if index not in known:
+@dataclass
+class Routes:
+    """Where each package is looked up, in place of on all of pip's indexes."""
+
+    files: dict[str, list[str]] = field(default_factory=dict)  # a lock's
+    tied: dict[str, Index] = field(default_factory=dict)
+    first: list[Index] = field(default_factory=list)  # the first that has a name supplies it
+
+    @classmethod
+    def of(cls, project: Project) -> Routes:
+        """Return uv's indexes in its order, unless its index-strategy takes the best of all."""
+        tables = list(_uv_tables(project, os.environ))[::-1]
+        strategies = (
+            part.get("index-strategy") for t, _ in tables for part in (t.get("pip", {}), t)
+        )
+        strategy = os.environ.get("UV_INDEX_STRATEGY") or next(filter(None, strategies), "")
+        if strategy == "unsafe-best-match":
+            return cls()
+        first = [*_from_variable("UV_INDEX"), *_from_variable("UV_EXTRA_INDEX_URL")]
+        last: list[Index] = []
+        for table, folder in tables:
+            for entry in (entry for entry in _index_entries(table) if not entry.get("explicit")):
+                (last if entry.get("default") else first).append(
+                    _index_of(entry, folder, os.environ)
+                )
+            for part in (table.get("pip", {}), table):
+                given = part.get("extra-index-url", [])
+                urls = given if isinstance(given, list) else [given]
+                first += [_index_of({"url": str(url)}, folder, os.environ) for url in urls]
+        is_replaced = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL")
+        return cls(first=first + ([] if is_replaced else last[:1]))
+
+    def tie(self, name: str, index: str, project: Project) -> None:
+        if not (known := _named_indexes(project).get(index)):
             raise BuildError(
                 f"[tool.uv.sources] ties {name} to the index {index}, which no [[tool.uv.index]] "
                 "defines. Add it there, with its name and url."
             )
-    return {name: known[index] for name, index in pinned.items()}
+        self.tied[name] = known
+
+    def lock(self, files: Mapping[str, list[str]], project: Project) -> None:
+        """Take these packages from these files alone, with the login of their index."""
+        self.files = dict(files)
+        for index in (*_named_indexes(project).values(), *self.first):
+            self.files = {n: list(map(index.with_login, urls)) for n, urls in self.files.items()}
+
+
+def _named_indexes(project: Project) -> dict[str, Index]:
+    tables = [*_uv_tables(project, os.environ), (project.table("tool", "uv"), project.root)]
+    entries = ((entry, folder) for table, folder in tables for entry in _index_entries(table))
+    return {e.get("name", ""): _index_of(e, folder, os.environ) for e, folder in entries}
+
+
+def _from_variable(variable: str, separator: str | None = None) -> Iterator[Index]:
+    for value in filter(None, os.environ.get(variable, "").split(separator)):
+        name, url = value.split("=", 1) if re.match(r"[\w.-]+=", value) else ("", value)
+        yield _index_of({"name": name, "url": url}, Path(), os.environ)
 
 
 def _index_entries(table: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -77,7 +109,9 @@ def _index_entries(table: Mapping[str, Any]) -> list[dict[str, Any]]:
 def _index_of(entry: Mapping[str, Any], folder: Path, environ: Mapping[str, str]) -> Index:
     name = entry.get("name", "")
     url = _with_login(as_url(entry["url"], folder), name, environ)
-    return Index(name, url, entry.get("format") == "flat")
+    # As in uv: PyTorch's index answers 403 for what it lacks.
+    codes = entry.get("ignore-error-codes", [403] * url.startswith("https://download.pytorch.org/"))
+    return Index(name, url, entry.get("format") == "flat", [404, *codes])
 
 
 def index_variables(project: Project, prefix: Path, of_files: Sequence[Option]) -> dict[str, str]:
@@ -119,10 +153,8 @@ def _uv_options(project: Project, environ: Mapping[str, str]) -> Iterator[Option
             yield "--find-links" if index.is_flat else kind, index.url
     for variable, option in _UV_VARIABLES.items():
         separator = "," if option == "--find-links" else None
-        for value in filter(None, environ.get(variable, "").split(separator)):
-            name, url = value.split("=", 1) if re.match(r"[\w.-]+=", value) else ("", value)
-            url = url if option == "--trusted-host" else as_url(url, Path())
-            yield option, _with_login(url, name, environ)
+        yield from ((option, index.url) for index in _from_variable(variable, separator))
+    yield from (("--trusted-host", host) for host in environ.get("UV_INSECURE_HOST", "").split())
 
 
 def _uv_tables(project: Project, environ: Mapping[str, str]) -> Iterator[tuple[Any, Path]]:

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import PathDistribution
 from pathlib import Path
@@ -19,9 +19,9 @@ from packaging.utils import canonicalize_name
 
 from ..._util.files import digest_of
 from ...payload.guard import STAMP_NAME
-from ...spec.pyproject import requirements_among
 from ...wheel.files import SHARED_OBJECT, folder_binaries, is_binary
 from ...wheel.merged import Manifest, ManifestError, manifest_of
+from .overrides import Overrides
 from .receipt import RECEIPT_NAME, Receipt, Recipe
 from .source import Source, sources_of
 
@@ -31,6 +31,7 @@ class Installed:
     """One installed distribution."""
 
     info: Path  # its dist-info or egg-info
+    overrides: Overrides = field(default_factory=Overrides, compare=False)
 
     @cached_property
     def _files(self) -> PathDistribution:
@@ -53,7 +54,8 @@ class Installed:
 
     @cached_property
     def requirements(self) -> list[Requirement]:
-        return requirements_among(self._files.requires or []) if self.version else []
+        declared = self._files.requires if self.version else None
+        return self.overrides.applied(self.name, self.version, declared or [])
 
     @cached_property
     def origin(self) -> dict[str, Any]:
@@ -137,12 +139,14 @@ def origin_url(origin: Mapping[str, Any]) -> str:
     return f"{url}#subdirectory={origin['subdirectory']}" if origin.get("subdirectory") else url
 
 
-def installed_in(folders: Iterable[Path]) -> dict[str, Installed]:
+def installed_in(
+    folders: Iterable[Path], overrides: Overrides | None = None
+) -> dict[str, Installed]:
     """Return the distributions by name. Of two with one name, Python takes the first."""
     found: dict[str, Installed] = {}
     for folder in folders:
         for info in [*sorted(folder.glob("*.dist-info")), *sorted(folder.glob("*.egg-info"))]:
-            each = Installed(info)
+            each = Installed(info, overrides or Overrides())
             found.setdefault(each.name, each)
     return found
 
@@ -151,7 +155,7 @@ def needed_by(installed: Mapping[str, Installed], sources: Iterable[Source]) -> 
     """Return the sources, and what the installed ones among them need in turn, except for torch."""
     found, seen = list(sources), {("torch", "")}
     for source in found:  # grows as it goes
-        for extra in map(str.strip, ("", *source.extras.strip("[]").split(","))):
+        for extra in ("", *source.extra_names):
             if source.name in installed and (source.name, extra) not in seen:
                 seen.add((source.name, extra))
                 found += sources_of(installed[source.name].requirements, [extra])

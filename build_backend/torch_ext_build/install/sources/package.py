@@ -5,6 +5,7 @@ from __future__ import annotations
 import email.parser
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -35,6 +36,7 @@ class Package:
     backend_settings: ConfigSettings = field(default_factory=dict)
     editable: bool = False
     is_published: bool = False  # an index's sdist
+    patches: Mapping[str, str] = field(default_factory=dict)  # those that it has, by name
     metadata: str = ""
     version: str = ""
     requirements: frozenset[Requirement] = frozenset()

@@ -24,17 +24,19 @@ class Recipe:
     settings: Mapping[str, str] = field(default_factory=dict)
     backend_settings: Mapping[str, str | list[str]] = field(default_factory=dict)
     variables: Mapping[str, str] = field(default_factory=dict)  # the declared ones
-    # Of these only the names are kept.
+    # Of these three only the names are kept.
     withheld_settings: Sequence[str] = ()  # backend settings that may be secrets
     withheld_variables: Sequence[str] = ()  # those that the build files name
     other_variables: Sequence[str] = ()
+    patches: Mapping[str, str] = field(default_factory=dict)  # their texts, by name and in order
+    overrides: Sequence[str] = ()  # of its own requirements, and of torch's libraries
 
     @property
     def is_custom(self) -> bool:
         """Whether it asks for more than GPUs, which is all that a published wheel can be asked."""
         names = {*self.settings, *self.variables, *self.withheld_variables}
         names -= {"archs", "TORCH_CUDA_ARCH_LIST"}
-        return bool(names or self.backend_settings or self.withheld_settings)
+        return bool(names or self.backend_settings or self.withheld_settings or self.patches)
 
 
 @dataclass(frozen=True)

@@ -52,17 +52,31 @@ class Source:
         return self.name or redact(self.typed).partition("#")[0].rstrip("/").rpartition("/")[2]
 
     @property
+    def extra_names(self) -> list[str]:
+        return [name.strip() for name in self.extras.strip("[]").split(",")]
+
+    @property
+    def requirement(self) -> str:
+        """A named source as a requirement, without its marker."""
+        return f"{self.name}{self.extras}{f' @ {self.url}' if self.url else self.specifier}"
+
+    @property
+    def fits_in_file(self) -> bool:
+        """Whether pip can read its line from a file, where " -" in a path would start an option."""
+        return not (self.extras and not self.name and re.search(r"\s[-#]|\$\{", str(self.path)))
+
+    @property
     def line(self) -> str:
         """The source as a line of a requirements file."""
         if self.url:
-            text = f"{self.name}{self.extras} @ {self.url}" if self.name else self.url
+            text = self.requirement if self.name else self.url
             if not self.name and self.extras and self.path:
                 text = f"{self.path}{self.extras}"  # a URL cannot have extras
             elif self.name and not self.extras and self.url.startswith("git+file:"):
                 # Before 24.1, pip takes no URL without a host after a name.
                 text = f"{self.url}{'&' if '#' in self.url else '#'}egg={self.name}"
         else:
-            text = f"{self.name}{self.extras}{self.specifier}"
+            text = self.requirement
         return " ".join(filter(None, (text, self.marker and f"; {self.marker}", self.options)))
 
     def as_installed(self, name: str, version: str) -> Source:
@@ -106,6 +120,12 @@ def parse_source(text: str, *, names: Collection[str] | None = None) -> Source:
         raise BuildError(f"{typed!r} is no path, URL or requirement ({reason}).{hint}") from None
     extras = f"[{','.join(sorted(wanted.extras))}]" if wanted.extras else ""
     return Source(typed, canonicalize_name(wanted.name), extras, str(wanted.specifier), "", marker)
+
+
+def editable_source(text: str) -> Source:
+    """Parse an -e source. Only a folder is editable: a repository is built like any other."""
+    source = parse_source(text, names=())
+    return replace(source, editable=bool(source.path and source.path.is_dir()))
 
 
 def sources_of(requirements: Iterable[Requirement], extras: Sequence[str]) -> list[Source]:

@@ -1,59 +1,109 @@
-"""Reads from a project's [tool.uv] where its dependencies come from."""
+"""Reads from a project's pyproject.toml what it needs, and where uv would take that from."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from packaging.utils import canonicalize_name
 
 from ..._util.errors import BuildError
+from ...probe.tools import require_package
 from ...spec.pyproject import Project, marker_holds, requirements_among
 
 
-def pinned_sources(project: Project) -> dict[str, str]:
-    """Return [tool.uv.sources] as pip URLs, by package. Index and workspace entries are skipped."""
-    urls = {}
-    for name, entry in _source_entries(project):
-        ref = next((f"@{entry[key]}" for key in ("rev", "tag", "branch") if key in entry), "")
+@dataclass(frozen=True)
+class Selection:
+    """The extras and dependency groups that the user has named."""
+
+    extras: Sequence[str] = ()
+    groups: Sequence[str] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.extras or self.groups)
+
+    def names(self, entry: dict[str, Any]) -> bool:
+        """Whether it has the extra or the group on which an entry of [tool.uv.sources] depends."""
+        pairs = (("extra", self.extras), ("group", self.groups))
+        return any(canonicalize_name(str(entry.get(key, ""))) in names for key, names in pairs)
+
+
+def selected_requirements(project: Project, selection: Selection) -> list[str]:
+    """Return a project's dependencies, with those of the selected extras and groups."""
+    given = project.table("project", "optional-dependencies")
+    extras = {canonicalize_name(name): texts for name, texts in given.items()}
+    texts, names = list(project.dependencies), list(selection.extras)
+    if selection.groups:
+        require_package("packaging", "26.1")
+        from packaging.dependency_groups import resolve_dependency_groups
+
+        try:
+            texts += resolve_dependency_groups(
+                project.table("dependency-groups"), *selection.groups
+            )
+        except Exception as error:
+            cause = getattr(error, "exceptions", [error])[0]
+            raise BuildError(f"--group fails for {project.root}/pyproject.toml: {cause}") from None
+    own = canonicalize_name(project.name)
+    for name in map(canonicalize_name, names):  # grows as it goes: an extra may name others
+        if name not in extras:
+            known = ", ".join(extras) or "none"
+            raise BuildError(f"{project.name} has no extra {name}. Its extras are: {known}.")
+        inner = [r for r in requirements_among(extras[name]) if canonicalize_name(r.name) == own]
+        names += {extra for requirement in inner for extra in requirement.extras} - {*names}
+        texts += [t for t in extras[name] if not set(requirements_among([t])) & {*inner}]
+    return texts
+
+
+@dataclass(frozen=True)
+class UvSources:
+    """A project's [tool.uv.sources], for the selected extras and groups."""
+
+    project: Project
+    selection: Selection
+
+    def entries(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield each package with its entry, which is empty if an extra would have to decide."""
+        for name, given in self.project.table("tool", "uv", "sources").items():
+            entries = given if isinstance(given, list) else [given]
+            if not all(isinstance(entry, dict) for entry in entries):
+                example = f'{name} = {{ git = "URL", rev = "COMMIT" }}'
+                raise BuildError(f"{name} in [tool.uv.sources] must be a table, as in {example}.")
+            entries = [entry for entry in entries if marker_holds(str(entry.get("marker", "")))]
+            plain = [entry for entry in entries if not entry.keys() & {"extra", "group"}]
+            fitting = [*filter(self.selection.names, entries)] or plain[:1] or entries
+            places = [
+                {k: v for k, v in entry.items() if k not in ("extra", "group", "marker")}
+                for entry in fitting
+            ]
+            if places:
+                yield (
+                    canonicalize_name(name),
+                    places[0] if all(p == places[0] for p in places) else {},
+                )
+
+    def url_of(self, entry: dict[str, Any]) -> str:
+        """Return an entry as a pip URL, or "" for an index or a workspace."""
+        ref = f"@{ref_of(entry)}" if ref_of(entry) else ""
         inner = f"#subdirectory={entry['subdirectory']}" if "subdirectory" in entry else ""
         if "git" in entry:
-            urls[name] = f"git+{str(entry['git']).removeprefix('git+')}{ref}{inner}"
-        elif "url" in entry:
-            urls[name] = f"{entry['url']}{inner}"
-        elif "path" in entry:
-            urls[name] = (project.root / str(entry["path"])).resolve().as_uri()
-    return urls
+            return f"git+{str(entry['git']).removeprefix('git+')}{ref}{inner}"
+        if "path" in entry:
+            return (self.project.root / str(entry["path"])).resolve().as_uri()
+        return f"{entry['url']}{inner}" if "url" in entry else ""
 
 
-def editable_sources(project: Project) -> set[str]:
-    return {name for name, e in _source_entries(project) if "path" in e and e.get("editable")}
+def ref_of(entry: dict[str, Any]) -> str:
+    return next((str(entry[key]) for key in ("rev", "tag", "branch") if key in entry), "")
 
 
-def pinned_indexes(project: Project) -> dict[str, str]:
-    """Return the name of the index that each package is tied to, if any."""
-    return {name: str(e["index"]) for name, e in _source_entries(project) if "index" in e}
-
-
-def conditional_indexes(project: Project) -> set[str]:
-    """Return the packages whose index depends on the extra or the group that is installed."""
-    return {
-        canonicalize_name(name)
-        for name, given in project.table("tool", "uv", "sources").items()
-        if isinstance(given, list) and len({str(entry.get("index")) for entry in given}) > 1
-        if any(entry.keys() & {"extra", "group"} for entry in given)
-    }
-
-
-def _source_entries(project: Project) -> Iterator[tuple[str, dict[str, Any]]]:
-    for name, given in project.table("tool", "uv", "sources").items():
-        entries = given if isinstance(given, list) else [given]
-        if not all(isinstance(entry, dict) for entry in entries):
-            example = f'{name} = {{ git = "URL", rev = "COMMIT" }}'
-            raise BuildError(f"{name} in [tool.uv.sources] must be a table, as in {example}.")
-        applying = (entry for entry in entries if marker_holds(str(entry.get("marker", ""))))
-        if entry := next(applying, None):
-            yield canonicalize_name(name), entry
+def uv_list(project: Project, key: str, example: str) -> list[str]:
+    """Return a list of texts from [tool.uv]."""
+    texts = project.table("tool", "uv").get(key, [])
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        raise BuildError(f'{key} in [tool.uv] must be a list, as in ["{example}"].')
+    return texts
 
 
 def unisolated_packages(project: Project) -> dict[str, str]:
@@ -61,9 +111,7 @@ def unisolated_packages(project: Project) -> dict[str, str]:
 
     That is the first requirement whose marker holds, or else the first, or else the bare name.
     """
-    names = project.table("tool", "uv").get("no-build-isolation-package", [])
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise BuildError('no-build-isolation-package in [tool.uv] must be a list, as in ["apex"].')
+    names = uv_list(project, "no-build-isolation-package", "apex")
     groups = [
         project.dependencies,
         *project.table("project", "optional-dependencies").values(),

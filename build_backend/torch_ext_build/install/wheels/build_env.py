@@ -19,9 +19,11 @@ from ...probe.isolation import OWN_ENVIRONMENT_VARIABLE
 from ...probe.torch import installed_version
 from ...spec.facts import Interpreter
 from ...toolkit.pip_or_uv import install_command
-from ..resolve.pip import make_venv, write_placeholder
+from ..resolve.pip import make_venv, pip_command, write_placeholder
 from ..resolve.pip_errors import PipOutput
+from ..sources.indexes import Routes
 from ..sources.installed import Installed, installed_in
+from ..sources.overrides import Overrides
 
 _INSTALL_SECONDS = 3600
 
@@ -30,9 +32,14 @@ class BuildEnvironment:
     """A venv of the target's Python, for build requirements. It uses the target's torch."""
 
     def __init__(
-        self, folder: Path, target: Interpreter, torch_root: Path, frontend: Frontend
+        self,
+        folder: Path,
+        target: Interpreter,
+        torch_root: Path,
+        frontend: Frontend,
+        routes: Routes,
     ) -> None:
-        self._frontend = frontend
+        self._frontend, self._routes = frontend, routes
         self.asked_for: object = None  # the spec under which the backend has named its requirements
         self.folder, self.python = folder, folder / "bin/python"
         self._target, self._torch = target, installed_version(torch_root) or "0"
@@ -69,7 +76,11 @@ class BuildEnvironment:
         defaults = install_defaults(environ, self.folder)
         if constraints := defaults.get("--build-constraint") or defaults.get("--constraint"):
             environ["PIP_CONSTRAINT"] = constraints
-        self._run([*install_command(self.python, self._frontend, environ), *wanted], environ)
+        if self._routes == Routes():
+            command = install_command(self.python, self._frontend, environ)
+        else:
+            command = [*pip_command(self.folder, self._routes, Overrides()), "install"]
+        self._run([*command, *wanted], environ)
         shutil.rmtree(record, ignore_errors=True)
 
     def _expose_target(self) -> None:

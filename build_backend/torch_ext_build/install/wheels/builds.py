@@ -9,6 +9,7 @@ from ..._util.log import log
 from ...spec.packages import requirements_of
 from ...wheel.archive import read_metadata
 from ..sources.package import Package
+from ..sources.patches import patched
 from ..workspace import Workspace
 from .package_build import PackageBuild
 
@@ -21,18 +22,33 @@ class Builds:
     def of(self, package: Package) -> PackageBuild:
         """Return a package's build. Its metadata and its wheel share one build environment."""
         # Until the backend has been asked, the name and so the package's settings may be a guess.
-        key = (
-            package.root,
-            ascii([self._settings_of(package), package.name in self._workspace.repeated]),
-        )
+        state = [package.name in self._workspace.repeated, self._workspace.preload, package.patches]
+        key = package.root, ascii([self._settings_of(package), *state])
         if key not in self._builds:
             self._builds[key] = PackageBuild(self._workspace, package)
         return self._builds[key]
 
-    def metadata_of(self, package: Package) -> str:
+    def with_patches(self, package: Package) -> Package:
+        """Return a package with its patches. Its backend is asked only if its name is not known."""
+        if not package.has_known_name:
+            return self.read(package)
+        patches = self._workspace.patches_of(package.name)
+        return patched(package, patches, self._workspace.scratch) if patches else package
+
+    def read(self, package: Package) -> Package:
+        """Return a package with its patches and its metadata."""
+        workspace = self._workspace
+        if patches := workspace.patches_of(package.name):
+            package = patched(package, patches, workspace.scratch)
+        package.note_metadata(self._metadata_of(package))
+        if workspace.patches_of(package.name) and not patches:  # only its backend knew its name
+            return self.read(package)
+        return package
+
+    def _metadata_of(self, package: Package) -> str:
         """Return a package's METADATA, with the requirements that its settings add."""
         static = package.root / "PKG-INFO"
-        is_sdist = package.top is not None and static.is_file()
+        is_sdist = package.top is not None and static.is_file() and not package.patches
         if not is_sdist or (self._workspace.installs and not _has_fixed_requirements(static)):
             try:
                 assumed = self._settings_of(package)

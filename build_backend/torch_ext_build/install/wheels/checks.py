@@ -90,6 +90,9 @@ def load_failure(workspace: Workspace, wheel: Path, spec: BuildSpec) -> tuple[st
 
 def stage(workspace: Workspace, wheel: Path) -> None:
     """Unpack a wheel where later builds and trial loads see it."""
+    for name in (name for name in names_in(wheel) if name.startswith("nvidia/")):
+        if (workspace.stage / name).is_symlink():  # to the target, which must not be written
+            (workspace.stage / name).unlink()
     for name in UnpackedWheel(wheel, workspace.stage).executables:
         (workspace.stage / name).chmod(0o755)
 

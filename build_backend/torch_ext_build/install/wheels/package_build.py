@@ -80,8 +80,9 @@ class PackageBuild:
 
     @property
     def _may_use_cuda(self) -> bool:
-        files, is_listed = self._package.build_files, self._package.name in self._workspace.packages
-        return is_listed or bool(files.kernels) or files.mention("CUDA|nvcc")
+        files, is_listed = self._package.build_files, self._listed.is_extension
+        is_likely = is_listed or bool(files.kernels) or files.mention("CUDA|nvcc")
+        return is_likely or files.plainly_need_cuda
 
     def metadata(self) -> str:
         """Return the package's METADATA, from its backend."""
@@ -90,7 +91,7 @@ class PackageBuild:
             caller, spec = self._prepare(plan, ())
             return caller.make_metadata(spec).read_text(encoding="utf-8", errors="replace")
 
-        return self._request.with_plan(ask)
+        return self._request.with_plan(ask, compiles=False)
 
     def wheel(
         self, provided: Collection[str], needed: Collection[str], *, dry_run: bool, rebuild: bool
@@ -141,7 +142,13 @@ class PackageBuild:
         if workspace.isolated and not self._venv:
             target, torch_root = request.locator.locate_torch()
             folder = Path(tempfile.mkdtemp(dir=self._scratch), "env")
-            self._venv = BuildEnvironment(folder, target.interpreter, torch_root, request.frontend)
+            self._venv = BuildEnvironment(
+                folder,
+                target.interpreter,
+                torch_root,
+                request.frontend,
+                replace(workspace.routes, files={}),
+            )
         caller = BackendCaller(request, self._venv, self._scratch)
         return caller, caller.with_requirements(self._spec(plan), provided)
 
@@ -162,11 +169,12 @@ class PackageBuild:
                 **spec.backend_settings,
             },
             package=self._listed,
-            is_published=package.is_published,
+            is_published=package.is_published and not package.patches,
             command=WheelCommand(
                 package.stamp_source,
                 {key: given[key] for key in _IN_STAMP if key in given},
                 [] if workspace.isolated else ["--no-isolation"],
+                list(package.patches),
             ),
             temporary_folders=(workspace.scratch,),
         )
@@ -174,7 +182,8 @@ class PackageBuild:
             return spec
         others = {**workspace.installed, **installed_in([workspace.stage])}
         builds = {name: each.identity for name, each in others.items() if name != package.name}
-        return replace(spec, source=package.digest, distributions=builds)
+        source = digest_of(package.digest, *package.patches.values())
+        return replace(spec, source=source, distributions=builds)
 
     def _through_cache(
         self,
@@ -218,7 +227,7 @@ class PackageBuild:
             self._require_imports(plan)
         wheel, reported = caller.make_wheel(spec, self._scratch / "wheel")
         # Several known packages compile nothing, and end with status 0.
-        is_expected = name in self._workspace.packages and self._listed.compiled
+        is_expected = self._listed.is_extension and self._listed.compiled
         if is_expected and not (spec.editable or has_binaries(wheel)):
             cause = f" CUDA is off: {plan.why_no_cuda}." if plan and not plan.cuda else ""
             problem = (

@@ -12,6 +12,7 @@ from packaging.utils import parse_wheel_filename
 from ..._util.log import warn
 from ...builder.setup_py import BUILD_OPTION
 from ...spec.settings import Settings
+from ...wheel.audit.providers import MEDIA, system_package_with
 from ..outcome import FAILED, PUBLISHED, Outcome
 from ..resolve.candidate import Candidate
 from ..resolve.resolution import Resolution
@@ -70,8 +71,13 @@ class PublishedWheels:
         if listed and listed.source and not uses_torch and not candidate.is_direct:
             self.resolution.reject(candidate.name, "the published wheel does not use torch")
             return
-        is_indexed = self.resolution.is_from_index(candidate)
-        if uses_torch and is_indexed and (ignored := self._would_ignore(candidate)):
+        if workspace.patches_of(candidate.name):
+            outcome.result = FAILED
+            outcome.reason = (
+                "it has patches, which a wheel cannot get. Name its sdist or repository."
+            )
+            return
+        if uses_torch and not candidate.is_direct and (ignored := self._would_ignore(candidate)):
             self.resolution.reject(candidate.name, f"the published wheel would ignore {ignored}")
             return
         if uses_torch:
@@ -102,10 +108,16 @@ class PublishedWheels:
         request = replace(request, known_torch=workspace.imported_torch)
         with workspace.progress.task(candidate.name, "loading", is_brief=True):
             failure = checks.load_failure(workspace, outcome.wheel, request.spec(request.plan()))
-        if failure and not _SYSTEM_LIBRARY.match(failure[1].lacks):
+        lacks = failure[1].lacks if failure else ""
+        if failure and not _SYSTEM_LIBRARY.match(lacks):
             self._reject(candidate, outcome, failure[0])
             return
-        if failure:  # such as FFmpeg, which no rebuild brings
+        if failure and not MEDIA.match(lacks):  # No rebuild brings it.
+            package = system_package_with(lacks) or "the package that has it"
+            outcome.result = FAILED
+            outcome.reason = f"{failure[0]}. Install {package} first, or pass -C torch.audit=warn."
+            return
+        if failure:  # Packages work without their media back ends.
             warn(f"{candidate.name}: {failure[0]}")
         if checks.is_of_unknown_torch(outcome.wheel):
             warn(
@@ -121,5 +133,5 @@ class PublishedWheels:
             return
         outcome.result = FAILED
         outcome.reason = f"the wheel does not fit ({problem}). Name its sdist or its repository."
-        if self.resolution.is_from_index(candidate):
+        if not candidate.is_direct:
             self.resolution.reject(candidate.name, f"the published wheel does not fit ({problem})")

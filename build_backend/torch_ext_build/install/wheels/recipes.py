@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from packaging.utils import canonicalize_name
+
 from ..._util.errors import BuildError
 from ..._util.log import log, warn
+from ..._util.redact import redact
 from ...builder.setup_py import BUILD_OPTION
 from ...spec.archs import format_archs
 from ...spec.build_spec import BuildSpec
@@ -24,7 +27,7 @@ from ...spec.variant import identity
 from ...wheel.files import folder_binaries
 from ..sources.package import Package
 from ..sources.receipt import Receipt, Recipe
-from ..workspace import Workspace
+from ..workspace import OF_TORCH, Workspace
 
 
 class Asked:
@@ -83,6 +86,8 @@ class Asked:
             )
         if missing:
             warn(f"the installed {name} was built with {', '.join(missing)}, and this build is not")
+        if earlier.patches and not self._package.patches:
+            warn(f"the installed {name} has {', '.join(earlier.patches)}, and this build has not")
         if self._is_repeat and (others := [n for n in earlier.other_variables if n not in given]):
             unnamed = "which its build files do not name"
             log(f"{name} is rebuilt without {', '.join(others)}, {unnamed}", important=True)
@@ -93,6 +98,14 @@ class Asked:
                 f"{name} is built with {' '.join(kept)}",
                 important=bool(earlier.settings or earlier.backend_settings),
             )
+
+    def _overrides(self) -> list[str]:
+        """Return the overrides of its own requirements, and of torch's libraries."""
+        names = {canonicalize_name(needed.name) for needed in self._package.requirements}
+        by_name = self._workspace.overrides.by_name
+        chosen = (by_name[n] for n in by_name if n in names or OF_TORCH.fullmatch(n))
+        lines = (source.line for sources in chosen for source in sources)
+        return [line for line in lines if redact(line) == line]
 
     def receipt(self, build: str, against: Mapping[str, str]) -> Receipt:
         """Return the record of this build, and remember what must not be stored in it."""
@@ -132,6 +145,8 @@ class Asked:
                 withheld_settings=secret,
                 withheld_variables=withheld,
                 other_variables=[name for name in unstored if name not in withheld],
+                patches=package.patches,
+                overrides=self._overrides(),
             ),
             named=sorted(files.variables),
             against=against,

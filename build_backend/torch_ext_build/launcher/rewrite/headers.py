@@ -35,6 +35,9 @@ def match_torch(command: Command, rules: Rules, files: Files) -> None:
         # A project may turn off a pybind11 macro, but no module loads in the other ABI.
         if not mentions or (name == _ABI and mentions[-1] == "-U"):
             command.append(f"-D{name}={value}")
+            if name == _ABI and (mentions or value == "0"):  # 1 is every compiler's default
+                needs = f"as torch {rules['torch_version']} needs"
+                command.notices.append(f"added -D{name}={value}, {needs}")
     if command.compiles_cxx and rules["standard"] and not command.find("-std"):
         command.raises_standard = True
         command.append(f"-std={'c' if command.is_nvcc else 'gnu'}++{rules['standard']}")

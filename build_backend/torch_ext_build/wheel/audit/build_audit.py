@@ -6,7 +6,7 @@ import posixpath
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..._util.errors import BuildError, MissingCudaError
@@ -73,8 +73,19 @@ class BuildAudit:
         return self._verdicts(found)
 
     def _verdicts(self, found: Mapping[str, list[Finding]]) -> list[Verdict]:
-        verdicts = (Verdict(name, tuple(findings)) for name, findings in sorted(found.items()))
+        kept = {name: filter(None, map(self._less_ours, found[name])) for name in sorted(found)}
+        verdicts = (Verdict(name, tuple(findings)) for name, findings in kept.items())
         return [for_build(verdict, self.settings) for verdict in verdicts if verdict.findings]
+
+    def _less_ours(self, finding: Finding) -> Finding | None:
+        """Return a finding without the RUNPATH entries for torch and CUDA, which we have added."""
+        if finding.cause != "runpath":
+            return finding
+        toolkit = self.plan.cuda.toolkit if self.plan.cuda else None
+        ours = [self.plan.torch.root, *(site / "nvidia" for site in site_dirs(self.plan))]
+        ours += toolkit.library_dirs if toolkit else ()
+        left = tuple(e for e in finding.details if not any(map(Path(e).is_relative_to, ours)))
+        return replace(finding, details=left) if left else None
 
     def _link_site_packages(self, root: Path, binaries: Binaries) -> None:
         """Symlink into `root` the installed packages that a RUNPATH reaches through $ORIGIN."""

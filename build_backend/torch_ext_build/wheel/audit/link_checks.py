@@ -128,7 +128,7 @@ class LinkChecker:
             by_library: dict[str, set[str]] = defaultdict(set)
             for symbol in missing:
                 version = binary.version_of(symbol)
-                by_library[version.library if version else ""].add(symbol)
+                by_library[version.library if version else _by_prefix(symbol, binary)].add(symbol)
             for name, symbols in by_library.items():
                 if library := load.by_name.get(name):
                     message = f"{who} needs symbols that {library.path} lacks. {_NEWER_LIBRARY}"
@@ -174,6 +174,12 @@ class LinkChecker:
                 cure = f"They may come with {', '.join(package.not_installed)}, which it requires."
             message = f"{who} needs symbols that no library here defines. {cure}"
             yield _symbol_finding("symbol", message, symbols, fatal=not package.not_installed)
+
+
+def _by_prefix(symbol: str, binary: SharedObject) -> str:
+    """Return the linked library that owns a symbol, for NVIDIA's that have no symbol versions."""
+    found = re.match("nccl|nvshmem", symbol)
+    return next((n for n in binary.needed if found and n.startswith(f"lib{found[0]}")), "")
 
 
 def _damaged(library: Path, error: Exception) -> Finding:

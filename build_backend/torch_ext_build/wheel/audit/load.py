@@ -16,30 +16,16 @@ from ..._util.log import warn
 from ...elf.symbols import demangle
 from ...probe.interpreter import run_script
 from ...spec.facts import Interpreter
+from ...spec.known_errors import cure_for
 from ...spec.plan import Plan
 from .findings import Finding
+from .providers import system_package_with
 
 _SCRIPT = Path(__file__).with_name("trial_load.py")
 _SECONDS_FOR_TORCH = 300  # a first import from a network file system can take minutes
 _SECONDS_FOR_BINARY = 120
 _MISSING_LIBRARY = r"(\S+): cannot open shared object file"
 _NEEDS_GPU = r"libcuda\.so|libnvidia-ml\.so|NVIDIA driver|CUDA driver|CUDA error|No \w+ GPUs"
-# Patterns of the loader's errors, each with its remedy.
-_CURES = (
-    (
-        r"version `(GLIBCXX|CXXABI)_",
-        "The target loads an older libstdc++ than the compiler's. Update it (conda install "
-        "-c conda-forge libstdcxx-ng), or set CXX to an older compiler.",
-    ),
-    (
-        r"undefined symbol: cu",
-        "The CUDA libraries that torch loads lack it. Build with a toolkit of torch's own CUDA "
-        "version, and link the library that defines it.",
-    ),
-    (r"undefined symbol", "A source file or a library that defines it is missing from the link."),
-    (_MISSING_LIBRARY, "Install that library, or name its folder in LD_LIBRARY_PATH or an rpath."),
-    (r"export function", "The name in PYBIND11_MODULE or PyInit_ must be the module's own."),
-)
 
 
 def load_findings(
@@ -97,11 +83,12 @@ def _finding(failure: str, absent: Sequence[str], plan: Plan, *, in_other_packag
         return Finding("load", f"it cannot be tried without a GPU: {text}.", fatal=False)
     # Installers build a package before they install what it depends on.
     lacks = f"ModuleNotFoundError|{_MISSING_LIBRARY}" + "|undefined symbol" * in_other_package
-    if absent and re.search(lacks, failure):
+    named = re.search(rf"{_MISSING_LIBRARY}|undefined symbol: (\w+)", failure)
+    system = system_package_with(named[1]) if named and named[1] else None
+    if absent and re.search(lacks, failure) and (not system or "(pip)" in system):
         message = f"it cannot be tried before {', '.join(absent)} is installed: {text}."
         return Finding("load", message, fatal=False)
-    cure = next((cure for pattern, cure in _CURES if re.search(pattern, failure)), "")
-    named = re.search(rf"{_MISSING_LIBRARY}|undefined symbol: (\w+)", failure)
+    cure = cure_for(failure, "load")
     lacks = "".join(named.groups("")) if named else ""
     return Finding("load", f"it cannot be loaded: {text}.", remedy=cure, lacks=lacks)
 

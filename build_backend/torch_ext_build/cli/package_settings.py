@@ -1,0 +1,40 @@
+"""Prints the settings of a package that is built under `run`, for that build's own Python.
+
+The arguments are the folder of `run`, the architectures or `off` for no CUDA, and the package.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+
+from .._util.errors import BuildError
+from .._util.log import PREFIX
+from ..install.sources.package import Package
+from ..spec.archs import named_archs
+from ..spec.packages import PackageSettings, load_package_settings, with_archs
+from ..spec.project_files import force_build_variables
+from ..spec.pyproject import load_project
+
+
+def settings_of(folder: Path, archs: str, root: Path) -> dict[str, object]:
+    name, cuda = Package(root, None).name, archs != "off"
+    listed = load_package_settings(load_project(folder)).get(name, PackageSettings())
+    if listed.patches:
+        raise BuildError(
+            f"{name} has patches. Only `install` and `wheel` apply them, so use those."
+        )
+    variables = with_archs(listed.variables_for(cuda=cuda), named_archs(archs) if cuda else ())
+    return {
+        "variables": {**force_build_variables(root), **variables},
+        "options": listed.options_for(cuda=cuda),
+        "block_download": listed.block_download,
+    }
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(settings_of(Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3]))))
+    except BuildError as error:
+        sys.exit(f"{PREFIX}error: {error}")

@@ -1,0 +1,1 @@
+"""What runs inside pip's process, and inside the backends that it starts."""

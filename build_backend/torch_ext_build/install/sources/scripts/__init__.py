@@ -1,0 +1,1 @@
+"""Scripts that use pip as a library. They run in a process of their own."""

@@ -1,0 +1,1 @@
+// For the many old sources that include this header and use nothing of it.
