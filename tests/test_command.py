@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -87,6 +88,18 @@ def test_doctor_names_each_problem_with_a_remedy():
     assert all(check["remedy"] for check in report["checks"] if check["status"] != "ok")
     (rdma,) = (check["detail"] for check in report["checks"] if check["check"] == "rdma")
     assert rdma and "no transport works" not in rdma and "falls back" not in rdma
+
+
+def test_doctor_names_the_live_one_of_two_legacy_modules(tmp_path, monkeypatch):
+    name = "shm_tensor_new_rdma"
+    assert [each.status for each in environment.check_legacy_modules()] == ["ok", "ok"]
+    monkeypatch.delitem(sys.modules, name, raising=False)
+    (tmp_path / f"{name}-1.dist-info").mkdir()
+    (tmp_path / f"{name}.py").touch()
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    assert "hides MegatronApp's own" in next(environment.check_legacy_modules()).detail
+    monkeypatch.syspath_prepend(tmp_path)
+    assert f"not the drop-in, but {tmp_path}" in next(environment.check_legacy_modules()).detail
 
 
 def test_doctor_keeps_a_launch_problem_apart_from_its_remedy(monkeypatch):

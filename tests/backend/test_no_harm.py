@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from backend.stacks import rows, write
-from backend.support import only, run
+from backend.support import Venv, only, run
 
 
 def version_in(stack, module):
@@ -191,3 +191,36 @@ def test_a_namespace_takes_more_parts_and_no_module_hides_it(stack):
     stack.install(b)
     assert version_in(stack, "ns.a") == version_in(stack, "ns.b") == "1.0"
     assert "bare/c.py" in stack.install(stack.pure_wheel("bare"), status=2).stderr
+
+
+def test_an_installed_editable_is_not_hidden(stack):
+    stack.install("-e", stack.project("ops"))
+    stack.pure_wheel("other", files=["ops/__init__.py"])
+    assert "the target's ops 1.0" in stack.install("other>=0", status=2).stderr
+
+
+def test_nor_is_a_namespace_in_a_lower_layer(stack, tmp_path):
+    stack.target.pip("install", stack.pure_wheel("a", files=["space/a.py"]))
+    stack.target = Venv.create(tmp_path / "layer").see(stack.target.site)
+    stack.pure_wheel("b", files=["space/__init__.py"])
+    assert "space/a.py" in stack.install("b>=0", status=2).stderr
+
+
+@pytest.mark.parametrize("file", ["data/share/table.txt", "scripts/tool"])
+def test_nor_is_a_file_outside_site_packages_overwritten(stack, file):
+    stack.target.pip("install", stack.pure_wheel("a", files=[f"a-1.0.data/{file}"]))
+    stack.pure_wheel("b", version="2", files=[f"b-2.data/{file}"])
+    assert "belongs to the target's a" in stack.install("b>=0", status=2).stderr
+
+
+def test_a_shared_file_outlasts_the_upgrade_of_one_owner(stack):
+    stack.target.pip("install", *(stack.pure_wheel(name, files=["common.py"]) for name in "ab"))
+    stack.install(stack.pure_wheel("a", version="2"))
+    assert version_in(stack, "common") == "1.0"
+
+
+def test_a_command_that_fails_leaves_an_editables_modules_as_they_were(stack):
+    stack.install("-e", ops := stack.project("ops"), env={"TINY_VALUE": "1"})
+    bad = stack.project("bad", "ops", setup="'bdist_wheel' in sys.argv and sys.exit('no')")
+    assert rows(stack.install("-e", ops, bad, env={"TINY_VALUE": "2"}, status=2))["ops"] == "built"
+    assert stack.value("ops") == 1

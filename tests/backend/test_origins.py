@@ -125,3 +125,53 @@ def test_an_index_that_depends_on_an_extra_is_never_guessed(stack):
     assert "depends on an extra" in stack.install("-r", "pyproject.toml", status=2).text
     stack.target.pip("install", stack.pure_wheel("ops"))
     assert rows(stack.install("-r", "pyproject.toml")) == {"ops": "kept"}
+
+
+def test_a_tied_package_goes_back_to_the_version_that_another_needs(stack):
+    own = [stack.pure_wheel("ops", version=version) for version in ("1.0", "2")]
+    tie(stack, move_to_private(stack, *own).as_uri(), "user")
+    stack.pure_wheel("ops", version="1.5"), stack.pure_wheel("user", "ops<2")
+    stack.install("-r", "pyproject.toml")
+    assert stack.versions()["ops"] == "1.0"
+
+
+def test_a_tie_holds_for_a_build_requirement(stack):
+    tie(stack, move_to_private(stack, stack.pure_wheel("ops")).as_uri())
+    stack.pure_wheel("ops", version="9")
+    top = stack.project("top", setup="import ops; assert ops.version == '1.0'")
+    write(top, {"pyproject.toml": '[build-system]\nrequires = ["setuptools", "ops"]'})
+    assert rows(stack.install(top, isolated=True)) == {"top": "built"}
+
+
+def test_the_first_of_uvs_indexes_that_has_a_name_supplies_it(stack):
+    stack.pure_wheel("ops", version="9"), stack.pure_wheel("lib")
+    public = move_to_private(stack, *stack.index.iterdir()).rename(stack.root / "public")
+    private = move_to_private(stack, stack.pure_wheel("ops", "lib"))
+    env = {"PIP_NO_INDEX": "0", "PIP_INDEX_URL": public.as_uri()}
+    with serving(private, "me:secret") as host:
+        refused = stack.install("ops>=0", env={**env, "UV_INDEX": f"http://{host}"}, status=2)
+        assert "which comes first, answers with 401" in refused.text
+        env["UV_INDEX"] = f"http://me:secret@{host}"
+        stack.install("ops>=0", env=env)
+        assert (stack.versions()["ops"], stack.versions()["lib"]) == ("1.0", "1.0")
+        stack.install("ops>1", env={**env, "UV_INDEX_STRATEGY": "unsafe-best-match"})
+        assert stack.versions()["ops"] == "9"
+
+
+def test_a_workspace_member_is_never_taken_from_an_index(stack):
+    tie(stack, "unused")
+    edit(stack.root / "pyproject.toml", 'index = "corp" }', "workspace = true }")
+    stack.pure_wheel("ops")
+    assert "member of a uv workspace" in stack.install("-r", "pyproject.toml", status=2).text
+
+
+def test_an_extra_chooses_between_sources(stack):
+    wheels = [stack.pure_wheel("ops", version=version) for version in ("1", "2", "3")]
+    entries = ", ".join(
+        f'{{ path = "{w}", extra = "{e}" }}' for w, e in zip(wheels, "ab", strict=False)
+    )
+    extras = "optional-dependencies = { a = ['ops'], b = ['ops'] }"
+    text = f"[project]\nname = 'app'\n{extras}\n[tool.uv.sources]\nops = [{entries}]"
+    write(stack.root, {"pyproject.toml": text})
+    stack.install("-r", "pyproject.toml", "--extra=b")
+    assert stack.versions()["ops"] == "2"

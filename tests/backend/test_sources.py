@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from backend.stacks import rows, write
+from backend.support import cli
 from torch_ext_build._util.errors import BuildError
 from torch_ext_build._util.redact import redact, without_credentials
 from torch_ext_build.install.sources.indexes import index_variables
@@ -237,3 +238,41 @@ def test_a_guessed_download_that_no_variable_stops_is_blocked(stack):
 )
 def test_a_guessed_variable_gets_a_value_that_its_project_can_parse(tmp_path, line, value):
     assert force_build_variables(write(tmp_path, {"setup.py": line})) == {"A_FORCE_BUILD": value}
+
+
+def test_what_people_type_for_pip_works(stack):
+    asks = "if '--ext' in sys.argv: sys.argv.remove('--ext'); ext.define_macros = [('VALUE', 3)]"
+    folder = stack.project("ops", "absent", setup=asks, folder="ops - Copy")
+    stack.pure_wheel("lib"), stack.pure_wheel("lib", version="2")
+    write(stack.root, {"pins.txt": "lib<2"})
+    words = ["--no-deps", "--no-build-isolation", "-c", "pins.txt", "lib>=0", f"{folder}[dev]"]
+    stack.install(*words, "--config-settings", "--build-option=--ext")
+    assert stack.value("ops") == 3 and stack.versions()["lib"] == "1.0"
+
+
+def test_an_editables_line_may_have_settings(stack):
+    stack.project("ops")
+    write(stack.root, {"r.txt": "-e ./src/ops --config-settings editable_mode=strict"})
+    stack.install("-r", "r.txt")
+    assert "__editable__" in stack.target.execute("import ops; print(ops.__file__)").stdout
+
+
+def test_an_images_constraint_is_named_with_its_file(stack):
+    stack.pure_wheel("lib", version="2"), write(stack.root, {"image.txt": "lib==1.0"})
+    message = stack.install("lib==2", env={"PIP_CONSTRAINT": "image.txt"}, status=2).text
+    assert "from image.txt, by PIP_CONSTRAINT" in message
+
+
+def test_run_gives_a_package_its_settings(stack):
+    needs = "'bdist_wheel' in sys.argv and sys.argv.remove('--ext')"
+    table = (
+        "[tool.torch-ext-build.packages.ops]\nvariables.TINY_VALUE = 4\nbuild-options = ['--ext']"
+    )
+    write(stack.root, {"pyproject.toml": table, "a.patch": ""})
+    folders = [stack.project("ops", setup=needs), stack.project("other")]
+    pip = [stack.target.python, "-m", "pip", "install", "--no-build-isolation", "--use-pep517"]
+    words = ["run", stack.target.setting, "--", *pip, *folders]
+    cli(*words, env=stack.env, cwd=stack.root)
+    assert (stack.value("ops"), stack.value("other")) == (4, 0)
+    write(stack.root, {"pyproject.toml": f"{table}\npatches = ['a.patch']"})
+    assert "ops has patches" in cli(*words, env=stack.env, cwd=stack.root, status=1).text

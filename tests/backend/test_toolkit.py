@@ -1,12 +1,15 @@
 """Choosing, viewing and fetching a toolkit, with stand-in toolkits. The matrix has real ones."""
 
 import json
+import shutil
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from backend.standins import write_script, write_toolkit
+from backend.projects import module
+from backend.stacks import write
+from backend.standins import compile_library, write_script, write_toolkit
 from backend.support import cli
 from torch_ext_build.toolkit.fetch_conda import channel_in, conda_settings
 
@@ -175,3 +178,49 @@ def test_condas_variables_beat_its_files(tmp_path, monkeypatch):
     (tmp_path / ".condarc").write_text("channels: [")
     with pytest.raises(RuntimeError, match="condarc does not hold conda's settings"):
         conda_settings()
+
+
+def test_a_project_that_plainly_needs_cuda_is_not_built_without_it_first(fetching):
+    counts = f"""
+        if "bdist_wheel" in sys.argv:
+            print("built with", os.getenv("CUDA_HOME"), file=open("{fetching.root}/builds", "a"))
+        options["ext_modules"] = []
+        """
+    fetching.write(counts, {"m.cpp": "#include <cuda_runtime.h>"}).build(isolated=True)
+    (only_build,) = (fetching.root / "builds").read_text().splitlines()
+    assert "/views/" in only_build
+
+
+def test_a_header_that_the_toolkit_lacks_is_fetched_for_a_source_that_includes_it(
+    fetching, tmp_path
+):
+    with zipfile.ZipFile(next((tmp_path / "index").iterdir()), "a") as wheel:
+        wheel.writestr("nvidia/cu13/include/nvml.h", "#define NVML 7")
+    fetching.env["CUDA_HOME"] = write_toolkit(tmp_path / "cuda-13")
+    assert "fetching" not in fetching.write().build(isolated=True).stderr
+    setup = "options['ext_modules'][0].include_dirs += [os.environ['CUDA_HOME'] + '/include']"
+    fetching.write(
+        setup, {"m.cpp": module(declarations="#include <nvml.h>\nstatic_assert(NVML == 7);")}
+    )
+    shutil.rmtree(fetching.out)
+    assert "To fetch it, run: torch-ext-build toolkit --fetch" in fetching.failure()
+    assert "fetching cuda-toolkit[nvml]==13.0.*" in fetching.build(isolated=True).stderr
+
+
+def test_the_view_has_nvtxs_old_names_and_the_libraries_beside_torch(
+    view_of, venv, torches, tmp_path
+):
+    root = torches.install(venv.site, cuda="13.0")
+    touch(root, "lib/libcublas.so.13"), touch(venv.site, "nvidia/nvshmem/lib/nvshmem_uid.so.3")
+    write(write_toolkit(tmp_path), {"include/nvtx3/nvToolsExt.h": "static int nvtxOne = 1;"})
+    view = view_of()
+    assert all((view / "lib64" / name).exists() for name in ("libcublas.so", "nvshmem_uid.so"))
+    code = "#include <nvToolsExt.h>\nint one() { return nvtxOne; }"
+    compile_library(tmp_path / "a.so", code, f"-I{view}/include", f"-L{view}/lib64", "-lnvToolsExt")
+
+
+def test_condas_settings_are_read_from_its_own_folder_too(tmp_path, monkeypatch):
+    write(tmp_path, {"condarc.d/site.yml": "channel_alias: http://localhost/site"})
+    monkeypatch.setenv("CONDA_ROOT", str(tmp_path))
+    monkeypatch.delenv("CONDA_CHANNEL_ALIAS", raising=False)
+    assert conda_settings()["channel_alias"] == "http://localhost/site"

@@ -50,8 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
     request = Request.from_command(arguments.config, here)
     with open_workspace(arguments, request, wanted, for_wheel=True) as workspace:
         only = wanted.sources[0] if len(wanted.sources) == 1 and not arguments.requirement else None
-        prepare(workspace, wanted)
         if only and only.path and not only.path.name.endswith(".whl"):
+            if wanted.index_options or wanted.selection:
+                prepare(workspace, wanted)
             outcomes = [_build_path(workspace, only, only.path, arguments.output.absolute())]
         else:
             outcomes = _build_all(workspace, wanted, arguments.output)
@@ -96,6 +97,7 @@ def _build_all(workspace: Workspace, wanted: Wanted, output: Path) -> list[Outco
     make_output_folder(output)
     workspace.config = {**workspace.config, "torch.python": str(workspace.python.executable)}
     wanted.sources = [replace(source, editable=False) for source in wanted.sources]
+    prepare(workspace, wanted)
     outcomes = Installation(workspace, wanted).prepare()
     for wheel in (each.wheel for each in outcomes if each.wheel and each.result != FAILED):
         checks.deliver(wheel, output)

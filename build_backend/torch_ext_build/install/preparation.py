@@ -61,6 +61,13 @@ def _add_lock(workspace: Workspace, wanted: Wanted, request: LockRequest) -> Non
                 f"{workspace.protected[name]} is torch's, and stays. --override changes it"
             )
     skipped |= workspace.protected.keys()
+    unusable = {n for n, each in lock.packages.items() if not (each.files or each.source.url)}
+    for name in sorted(unusable & names - skipped):
+        raise BuildError(
+            f"{lock.path} has no file of {name} {lock.packages[name].version} for this Python and "
+            f"system. Lock another version, or pass --no-install-package {name}."
+        )
+    skipped |= unusable
     wanted.lock = replace(
         lock, packages={n: p for n, p in lock.packages.items() if n not in skipped}
     )

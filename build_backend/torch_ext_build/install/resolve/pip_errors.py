@@ -123,9 +123,11 @@ class PipOutput:
     def _causes(self) -> Iterator[str]:
         """Yield the texts that may explain a failure, best first. git's say more than pip's."""
         text = "\n".join(self._lines)
-        if submodule := re.search(r"fatal: clone of '(.*)' into submodule", text):
-            reason = re.findall(r"(?m)^ *(?:remote: )?fatal: (.*)", text)[0]
-            yield f"its submodule {submodule[1]} cannot be cloned: {reason}"
+        if submodule := re.search(
+            r"fatal: (clone of '.*' into submodule|Unable to checkout).*", text
+        ):
+            first = re.findall(r"(?m)^ *(?:remote: )?fatal: (.*)", text)[0]
+            yield "; ".join(dict.fromkeys([first, submodule[0].removeprefix("fatal: ")]))
         for prefix in (" *fatal: ", " *error: (?=pathspec)"):
             yield from re.findall(rf"(?m)^{prefix}(.*)", text)
         if "ERROR: Exception:" in self._lines:  # a traceback follows

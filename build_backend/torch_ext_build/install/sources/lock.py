@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import packaging
+from packaging.markers import Marker
 from packaging.tags import parse_tag
 
 from ..._util.errors import BuildError
@@ -25,7 +27,7 @@ _UNKNOWN = {"unknown": ""}  # in place of the hashes of a local file, of which u
 
 @dataclass(frozen=True)
 class Locked:
-    """One package of a lock. It has files if it is from an index, and otherwise a URL."""
+    """One package of a lock. It has files if it is from an index, or a URL, or neither here."""
 
     version: str  # a folder's may be unknown
     source: Source
@@ -55,7 +57,7 @@ def read_lock(
     text = uv_lock.export(path, selection, everything=everything) if is_uv else read_text(path)
     table = load_toml(text, path)
     try:
-        lock = pylock.Pylock.from_dict(_with_hashes(table) if is_uv else table)
+        lock = pylock.Pylock.from_dict(_made_valid(table, markers) if is_uv else table)
         extras, groups = ((), ()) if is_uv else (selection.extras, selection.groups)
         known = {
             *(lock.extras or ()),
@@ -64,13 +66,24 @@ def read_lock(
         }
         if unknown := [name for name in (*extras, *groups) if name not in known]:
             raise BuildError(f"{path} has no extra or group {unknown[0]}.")
-        chosen = lock.select(
+        select = partial(
+            pylock.Pylock.select,
             environment=markers,
             tags=[tag for text in tags for tag in parse_tag(text)],
             extras=extras,
             dependency_groups=[*(lock.default_groups or ()), *groups],
         )
-        packages = {str(each.name): _locked(each, file, path.parent) for each, file in chosen}
+        list(select(replace(lock, packages=[])))  # checks the Python and the platform
+        packages: dict[str, Locked] = {}
+        for each in lock.packages:  # one by one, as a package that is not wanted may have no wheel
+            try:
+                found = [
+                    _locked(*pair, path.parent) for pair in select(replace(lock, packages=[each]))
+                ]
+            except pylock.PylockSelectError:
+                found = [Locked(str(each.version), Source(each.name, each.name))]
+            if found and packages.setdefault(each.name, found[0]) is not found[0]:
+                raise BuildError(f"{path} has {each.name} twice for this platform. Lock again.")
     except pylock.PylockValidationError as error:
         raise BuildError(f"{path} is no valid lock file: {error}. Lock again.") from None
     except pylock.PylockSelectError as error:
@@ -82,8 +95,13 @@ def read_lock(
     return Lock(path, packages, uv_lock.Graph(path, versions, markers))
 
 
-def _with_hashes(table: dict[str, Any]) -> dict[str, Any]:
-    for package in table.get("packages", []):
+def _made_valid(table: dict[str, Any], markers: dict[str, str]) -> dict[str, Any]:
+    """Mend uv's export: it has no files for a cancelled package, and no hashes for local ones."""
+    packages = table.get("packages", [])
+    table["packages"] = [
+        p for p in packages if not p.get("marker") or Marker(p["marker"]).evaluate(markers)
+    ]
+    for package in table["packages"]:
         for file in (*package.get("wheels", []), package.get("sdist"), package.get("archive")):
             if file:
                 file["hashes"] = file.get("hashes") or _UNKNOWN

@@ -49,6 +49,7 @@ def _examine(deadline: float) -> tuple[list[Finding], bool]:
     errors = bad_variables(with_extension=build.status == "ok")
     variables = [failure("variables", error, "Correct or unset it") for error in errors]
     checks: dict[str, _Check] = {"memlock": environment.check_memlock()}
+    checks["legacy"] = environment.check_legacy_modules()
     if importlib.util.find_spec("torch") is not None:
         checks["launch"] = environment.check_launch()
     if build.status == "ok" and not variables:  # With a bad variable, every transfer would fail.

@@ -7,7 +7,7 @@ import platform
 import resource
 import sys
 from collections.abc import Iterable, Iterator
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 from ..._native.stamp import read_stamp
@@ -31,6 +31,26 @@ def check_build() -> Finding:
         f"{sys.modules['torch'].__version__}; Python {platform.python_version()}, "
         f"Linux {platform.release()}",
     )
+
+
+def check_legacy_modules() -> Iterator[Finding]:
+    """Says whose module each of MegatronApp's two names imports: MegatronApp's, or our drop-in."""
+    for name in ("shm_tensor_new_rdma", "shm_tensor_new_rdma_pre_alloc"):
+        spec = importlib.util.find_spec(name)
+        path = Path(spec.origin) if spec and spec.origin else None
+        is_ours = path and path.suffix == ".py" and b"shm_tensor._legacy" in path.read_bytes()
+        if not is_ours:
+            detail = f"{name} is {f'not the drop-in, but {path}' if path else 'missing'}"
+            yield warning(
+                "legacy",
+                detail,
+                f"For the drop-in: pip uninstall {name}, then install shm-tensor again",
+            )
+        elif any(distributions(name=name)):
+            detail = f"{name} is the drop-in in {path}, which hides MegatronApp's own"
+            yield warning("legacy", detail, f"pip uninstall {name}, or shm-tensor to use that one")
+        else:
+            yield ok("legacy", f"{name} is shm-tensor's drop-in")
 
 
 def check_memlock() -> Iterator[Finding]:
