@@ -14,7 +14,7 @@ unexport MAKEFLAGS
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-backend test-package test-native test-sanitized test-rdma test-old-abi test-matrix lint \
-	test-cuda-build test-torch-suite test-stack test-check test-merge test-released test-differential \
+	test-cuda-build test-torch-suite test-stack test-real-package test-check test-merge test-released test-differential \
 	test-gpu gpu-kit test-cuda-stand-in test-cuda-mutants build/cuda-stand-in \
 	lint-python lint-cpp format fuzz bench-copies bench-rdma bench-mpi bench-build dev install guest build/plain build/asan build/tsan
 
@@ -67,6 +67,9 @@ test-merge: dev
 
 test-stack: dev
 	"$(DEV)/python" -m pytest tests/stack $(ARGS)
+
+test-real-package: dev
+	"$(DEV)/python" -m pytest tests/stack/test_small_package.py $(ARGS)
 
 fetch_torch = "$(DEV)/python" -c 'import sys; sys.path[:0] = ["tests", "build_backend"]; \
 	from matrix.environments import with_torch; with_torch("$(1)")'

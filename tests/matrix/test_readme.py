@@ -41,12 +41,13 @@ def test_a_plain_project_builds_as_it_is(row, users_venv, clone, shell):
 
 
 def test_plain_pip_builds_a_project_that_names_the_backend(row, users_venv, clone, shell):
-    row("README: plain pip, with the backend in a wheelhouse", users_venv)
-    shell(manual_block("README.md", "--find-links"))
+    row("README: plain pip, with the backend installed or at a git URL", users_venv)
+    shell(manual_block("README.md", "--no-build-isolation ./examples"))
     users_venv.execute(USE_CLIPPED)
     project = clone / "examples/plain_project"
-    (project / "pyproject.toml").write_text(manual_block("README.md", "[build-system]"))
-    users_venv.pip("install", "--find-links", clone / "wheelhouse", project)
+    table = manual_block("README.md", "[build-system]").replace("URL", clone.as_uri())
+    (project / "pyproject.toml").write_text(table)
+    users_venv.pip("install", project)
     users_venv.execute(USE_RUNNING_MEAN)
 
 

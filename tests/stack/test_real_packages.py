@@ -22,8 +22,11 @@ PACKAGES = {
     "nv-grouped-gemm": ("==1.1.4.post8", "grouped_gemm_backend", "gmm"),
     "mamba-ssm": ("<=2.3.2.post1", "selective_scan_cuda", "fwd"),  # that one needs triton 3.5
 }
-# The newest need a newer cuDNN or cuBLAS than these torches have.
-TRANSFORMER_ENGINE = {CUDA_12_TORCH: "2.8.0", CUDA_13_TORCH: "2.12.0"}
+# 2.21 needs a newer cuBLAS than that torch pins.
+TRANSFORMER_ENGINE = {
+    CUDA_12_TORCH: ["transformer-engine-torch==2.8.0"],
+    CUDA_13_TORCH: ["transformer-engine-torch==2.21.0", "--override=nvidia-cublas>=13.3"],
+}
 
 
 def libraries_of_torch(venv):
@@ -50,8 +53,9 @@ def test_a_package_is_installed_and_imported(venv, name):
     assert "nothing to install" in command("install", venv, name, env=FUSED_ADAM).stderr
 
 
-def test_transformer_engine_is_installed_and_imported(venv, torch):
-    command("install", venv, f"transformer-engine-torch=={TRANSFORMER_ENGINE[torch]}")
+def test_transformer_engine_is_installed_and_imported(torch, tmp_path):
+    venv = copy_of(torch, tmp_path / "venv")
+    command("install", venv, *TRANSFORMER_ENGINE[torch])
     code = (
         "import transformer_engine.pytorch, transformer_engine_torch as m; print(m.DType.kFloat32)"
     )
@@ -61,7 +65,8 @@ def test_transformer_engine_is_installed_and_imported(venv, torch):
 
 def test_a_transformer_engine_that_cannot_load_is_refused_before_it_compiles():
     result = command("install", target(CUDA_13_TORCH), "transformer-engine-torch==2.21.0", status=2)
-    assert "undefined symbol: cublasLt" in result.stdout and " files" not in result.stderr
+    assert "undefined symbol: cublasLt" in result.stdout and "--override" in result.stdout
+    assert "built in" not in result.stderr
 
 
 def test_the_cuda_12_toolkit_was_fetched():

@@ -253,5 +253,6 @@ class PackageBuild:
             if not result.ok and re.search(r"undefined symbol: (?!_Z)|version `", cause):
                 raise BuildError(
                     f"{module}, which it needs, cannot be loaded beside this torch's libraries "
-                    f"({cause}). Ask for an older version of {self._package.name}."
+                    f"({cause}). Take a newer library, as with --override 'nvidia-cublas>=13.3', "
+                    f"or ask for an older version of {self._package.name}."
                 )
