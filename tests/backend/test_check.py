@@ -1,13 +1,19 @@
 """`torch-ext-build check` on small, really linked binaries."""
 
+import errno
 import json
+import mmap
 import shutil
+import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
 from backend.standins import compile_library
 from backend.support import cli
+from torch_ext_build._util.errors import BuildError
+from torch_ext_build.elf.reader import SharedObject
 
 USES_TORCH = """
 #include <ATen/ATen.h>
@@ -158,3 +164,12 @@ def test_a_wheel_that_python_cannot_read_gets_a_message(venv, torches, tmp_path,
     data[archive.start_dir + offset] = value
     wheel.write_bytes(data)
     assert "is not a readable wheel" in cli("check", venv.setting, wheel, status=2).stderr
+
+
+def test_a_library_that_cannot_be_mapped_is_not_taken_for_one_without_symbols(monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    monkeypatch.setattr(mmap, "mmap", refuse)
+    with pytest.raises(BuildError, match="ulimit -v"):
+        SharedObject(Path(sys.executable))

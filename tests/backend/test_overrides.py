@@ -7,6 +7,7 @@ import pytest
 from backend.stacks import write
 from backend.standins import compile_library
 from backend.support import Venv, append, edit, only
+from support.manual import manual_block
 
 LIBRARY = "nvidia/cu13/lib/libcublas.so.13"
 
@@ -103,3 +104,10 @@ def test_a_library_that_torch_does_not_pin_changes_when_it_is_named(pinned):
     )
     pinned.install("nvidia-cublas==2")
     assert version_in_torch(pinned.target) == 2
+
+
+def test_the_manuals_overrides(pinned):
+    write(pinned.root, {"pyproject.toml": manual_block("install.md", "overrides =")})
+    library_wheel(pinned, 14, ["cublasOld"])
+    pinned.install(pinned.pure_wheel("user", "triton"))
+    assert version_in_torch(pinned.target) == 14

@@ -52,3 +52,17 @@ def test_a_failure_names_its_package_and_its_cause(stack, python):
     assert "needy 1.0 depends on torch>=9" in stack.install(needy, python=python, status=2).text
     table = stack.install(stack.pure_wheel("user", "absent"), python=python, status=2).stdout
     assert "no index has absent, which user needs" in table
+
+
+def test_files_routes_and_overrides_work(stack, python):
+    private = stack.root / "private"
+    private.mkdir()
+    stack.pure_wheel("ops", "absent").rename(private / "ops-1.0-py3-none-any.whl")
+    stack.pure_wheel("ops", version="9")
+    index = "[[tool.uv.index]]\nname = 'a'\nurl = 'private'\nformat = 'flat'\nexplicit = true"
+    write(
+        stack.root,
+        {"r.txt": "ops", "pyproject.toml": f"[tool.uv.sources]\nops.index = 'a'\n{index}"},
+    )
+    stack.install("-r", "r.txt", "--override", "absent; os_name == 'never'", python=python)
+    assert stack.versions()["ops"] == "1.0"

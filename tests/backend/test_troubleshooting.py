@@ -34,7 +34,8 @@ def cpp_strings(path):
 def strings_by_file():
     python = [path for name in ("build_backend", "python") for path in ROOT.glob(f"{name}/**/*.py")]
     cpp = [path for path in ROOT.glob("csrc/**/*") if path.suffix in (".h", ".cpp", ".cu")]
-    texts = [*map(python_strings, python), *map(cpp_strings, cpp)]
+    table = (ROOT / "build_backend/torch_ext_build/spec/known_errors.toml").read_text()
+    texts = [*map(python_strings, python), *map(cpp_strings, cpp), [table]]
     return ["\n".join(strings) for strings in texts]
 
 
