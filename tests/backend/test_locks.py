@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from backend.stacks import commit, rows, write
+from backend.stacks import commit, rows, serving, write
 from backend.support import TOOLS, edit, run
 
 PROJECT = """
@@ -142,3 +142,51 @@ def test_without_a_lock_extras_and_groups_come_from_the_project(stack):
     assert "select from a lock" in stack.install("user>=0", "--extra=fast", status=2).stderr
     stack.install("-r", "pyproject.toml", "--extra=fast", "--group=tools")
     assert own(stack).keys() == {"user", "tool", "helper"}
+
+
+def test_a_typed_name_extra_or_folder_is_never_lost_beside_a_lock(locked):
+    message = locked.install("-r", "uv.lock", "ops", status=2).stderr
+    assert "has ops only for another platform, extra or group" in message
+    locked.install("-r", "uv.lock", locked.project("lib", version="1.1", folder="fork"))
+    assert own(locked)["lib"] == "1.1"
+    write(locked.root, {"pins.txt": "user>=2"})
+    assert "user>=2" in locked.install("-r", "uv.lock", "-c", "pins.txt", status=2).text
+    locked.install("-r", "uv.lock")
+    assert own(locked)["lib"] == "1.0" and locked.origin("lib") is None
+
+
+def test_a_local_label_or_another_hash_is_no_match_for_the_lock(stack):
+    stack.target.pip(
+        "install", "--no-index", "-f", stack.pure_wheel("lib", version="1.0+cpu").parent, "lib"
+    )
+    stack.install(*pylock(stack, stack.pure_wheel("lib")))
+    assert own(stack) == {"lib": "1.0"}
+    with serving(stack.index, "me:word") as host:
+        for file in ("first.py", "second.py"):
+            wheel = stack.pure_wheel("lib", files=[file])
+            digest = hashlib.sha256(wheel.read_bytes()).hexdigest()
+            stack.install(f"lib @ http://me:word@{host}/{wheel.name}#sha256={digest}")
+            assert (stack.target.site / file).exists()
+
+
+def test_a_member_of_a_workspace_follows_its_roots_lock(stack):
+    first = commit(repository := stack.project("ops"))
+    root = '[tool.uv]\nno-index = true\nfind-links = ["index"]\nworkspace.members = ["m*"]\n'
+    root += '[[tool.uv.dependency-metadata]]\nname = "ops"\nversion = "1.0"'
+    needs = ["lib", f"ops @ git+{repository.as_uri()}@main"]
+    member = (
+        f'[project]\nname = "m"\nversion = "1"\nrequires-python = ">=3.10"\ndependencies = {needs}'
+    )
+    write(stack.root, {"pyproject.toml": root, "m/pyproject.toml": member})
+    stack.pure_wheel("lib")
+    del stack.env["UV_CONFIG_FILE"]
+    uv(stack, "lock")
+    stack.pure_wheel("lib", version="2"), commit(stack.project("ops", version="2.0"))
+    assert f"@{first}" in stack.install("./m", "--dry-run").stdout
+    stack.install("-r", "pyproject.toml", cwd=stack.root / "m")
+    assert own(stack) == {"lib": "1.0", "ops": "1.0"}
+
+
+def test_dependencies_that_only_a_backend_knows_are_not_taken_for_none(stack):
+    write(stack.root, {"pyproject.toml": "[project]\nname = 'a'\ndynamic = ['dependencies']"})
+    assert "only its backend" in stack.install("-r", "pyproject.toml", status=2).stderr

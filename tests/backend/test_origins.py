@@ -175,3 +175,17 @@ def test_an_extra_chooses_between_sources(stack):
     write(stack.root, {"pyproject.toml": text})
     stack.install("-r", "pyproject.toml", "--extra=b")
     assert stack.versions()["ops"] == "2"
+
+
+def test_a_projects_default_index_holds_in_its_subfolders_unless_another_is_typed(stack):
+    public = move_to_private(stack, stack.pure_wheel("ops", version="9")).rename(stack.root / "pub")
+    private = move_to_private(stack, stack.pure_wheel("ops"))
+    index = f"[[tool.uv.index]]\nurl = '{private.as_uri()}'\ndefault = true"
+    write(stack.root, {"pyproject.toml": index, "sub/README": ""})
+    how = {
+        "cwd": stack.root / "sub",
+        "env": {"PIP_NO_INDEX": "0", "PIP_INDEX_URL": public.as_uri()},
+    }
+    del stack.env["UV_CONFIG_FILE"]
+    assert "ops      1.0" in stack.install("ops>=0", "--dry-run", **how).stdout
+    assert "ops      9" in stack.install("ops>=0", "--dry-run", "-i", public.as_uri(), **how).stdout

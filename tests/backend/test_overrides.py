@@ -111,3 +111,11 @@ def test_the_manuals_overrides(pinned):
     library_wheel(pinned, 14, ["cublasOld"])
     pinned.install(pinned.pure_wheel("user", "triton"))
     assert version_in_torch(pinned.target) == 14
+
+
+def test_an_override_holds_for_the_users_own_files_and_may_be_for_one_package(stack):
+    stack.pure_wheel("lib"), stack.pure_wheel("lib", version="2"), stack.pure_wheel("old", "gone")
+    scoped = "exclude-dependencies = ['absent', { package.name = 'old', dependencies = ['gone'] }]"
+    write(stack.root, {"r.txt": "lib==1.0\nabsent\nold", "pyproject.toml": f"[tool.uv]\n{scoped}"})
+    stack.install("-r", "r.txt", "--override", "lib==2")
+    assert stack.versions() == {"torch": "2.8.0", "lib": "2", "old": "1.0"}

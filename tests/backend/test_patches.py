@@ -1,5 +1,6 @@
 """The package setting `patches`."""
 
+import re
 import shutil
 
 import pytest
@@ -65,3 +66,9 @@ def test_a_patch_that_does_not_apply_names_its_file_and_hunk(stack):
     edit(folder / "m.cpp", '"value", 9', '"value", 5')
     assert "the source has it already" in stack.install(folder, status=2).stdout
     assert stack.builds() == []
+
+
+def test_a_patched_folder_reaches_its_neighbours_and_a_patch_needs_no_prefixes(stack):
+    make_patch(stack, 5, encode=lambda text: re.sub(" [ab]/", " ", text).encode())
+    stack.install(stack.project("ops", setup="assert open('../../a.patch').read()"))
+    assert stack.value("ops") == 5

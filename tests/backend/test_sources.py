@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from backend.stacks import rows, write
-from backend.support import cli
+from backend.support import cli, edit
 from torch_ext_build._util.errors import BuildError
 from torch_ext_build._util.redact import redact, without_credentials
 from torch_ext_build.install.sources.indexes import index_variables
@@ -269,7 +269,8 @@ def test_run_gives_a_package_its_settings(stack):
         "[tool.torch-ext-build.packages.ops]\nvariables.TINY_VALUE = 4\nbuild-options = ['--ext']"
     )
     write(stack.root, {"pyproject.toml": table, "a.patch": ""})
-    folders = [stack.project("ops", setup=needs), stack.project("other")]
+    folders = [stack.project("ops", setup=needs, folder="fork"), stack.project("other")]
+    edit(folders[0] / "setup.py", 'name="ops"', 'name="op" + "s"')
     pip = [stack.target.python, "-m", "pip", "install", "--no-build-isolation", "--use-pep517"]
     words = ["run", stack.target.setting, "--", *pip, *folders]
     cli(*words, env=stack.env, cwd=stack.root)

@@ -22,7 +22,7 @@ from ..install.sources.uv_project import (
     selected_requirements,
     unisolated_packages,
 )
-from ..install.sources.wanted import Wanted
+from ..install.sources.wanted import Wanted, lock_of
 from ..spec.packages import load_package_settings
 from ..spec.pyproject import Project
 from .stack_options import add_build_options, add_sources, open_workspace, read_sources
@@ -75,13 +75,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _add_project(wanted: Wanted, project: Project, *, is_all: bool) -> None:
     """Use the current project's lock for its bare names. `is_all` asks for all its extensions."""
-    lock = project.root / "uv.lock"
+    lock = lock_of(project)
     bare = {source.name for source in wanted.sources if not (source.url or source.specifier)}
     if is_all and wanted.overrides and not unisolated_packages(project):
         return  # the overrides alone are asked for
     roots = _project_sources(project) if is_all else []
     if not wanted.lock_request and lock.is_file() and (is_all or bare & locked_names(lock)):
-        wanted.use_lock(lock, roots)
+        wanted.use_lock_of(project, roots)
     elif roots and wanted.selection:
         wanted.takes_selection = True
         selected = map(parse_source, selected_requirements(project, wanted.selection))

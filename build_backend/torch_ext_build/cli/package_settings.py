@@ -1,6 +1,7 @@
 """Prints the settings of a package that is built under `run`, for that build's own Python.
 
-The arguments are the folder of `run`, the architectures or `off` for no CUDA, and the package.
+The arguments are the folder of `run`, the architectures or `off` for no CUDA, the package's
+folder, and that Python.
 """
 
 from __future__ import annotations
@@ -9,17 +10,22 @@ import json
 import sys
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from .._util.errors import BuildError
 from .._util.log import PREFIX
+from .._util.run import run
 from ..install.sources.package import Package
 from ..spec.archs import named_archs
 from ..spec.packages import PackageSettings, load_package_settings, with_archs
 from ..spec.project_files import force_build_variables
 from ..spec.pyproject import load_project
 
+_SECONDS = 200
 
-def settings_of(folder: Path, archs: str, root: Path) -> dict[str, object]:
-    name, cuda = Package(root, None).name, archs != "off"
+
+def settings_of(folder: Path, archs: str, root: Path, python: str) -> dict[str, object]:
+    name, cuda = _name_of(root, python), archs != "off"
     listed = load_package_settings(load_project(folder)).get(name, PackageSettings())
     if listed.patches:
         raise BuildError(
@@ -33,8 +39,18 @@ def settings_of(folder: Path, archs: str, root: Path) -> dict[str, object]:
     }
 
 
+def _name_of(root: Path, python: str) -> str:
+    package = Package(root, None)
+    if package.has_known_name or not (root / "setup.py").is_file():
+        return package.name
+    asked = run(["env", "-C", root, python, "setup.py", "--name"], seconds=_SECONDS)
+    return canonicalize_name("".join(asked.output.split()[-1:])) if asked.ok else package.name
+
+
 if __name__ == "__main__":
     try:
-        print(json.dumps(settings_of(Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3]))))
+        print(
+            json.dumps(settings_of(Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3]), sys.argv[4]))
+        )
     except BuildError as error:
         sys.exit(f"{PREFIX}error: {error}")

@@ -33,7 +33,7 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 
 def run(arguments: argparse.Namespace) -> int:
     request = Request.from_command(arguments.config, Path.cwd())
-    wanted = Wanted(projects=[request.project], overrides=arguments.override)
+    (wanted := Wanted(overrides=arguments.override)).follow(request.project)
     request = replace(request, project=Project(request.project.root, {}))
     with open_workspace(arguments, request, wanted) as workspace:
         finish_interrupted(workspace, dry_run=arguments.dry_run)

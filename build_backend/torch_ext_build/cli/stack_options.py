@@ -77,6 +77,7 @@ def read_sources(arguments: argparse.Namespace, project: Project, names: Collect
         left_out={*_names(arguments.no_install_package)},
         no_deps=arguments.no_deps,
     )
+    wanted.typed = list(wanted.sources)
     for option in (names[-1] for names in _INDEX_OPTIONS):
         for value in getattr(arguments, option[2:].replace("-", "_")):
             is_place = option == "--find-links"
@@ -86,7 +87,7 @@ def read_sources(arguments: argparse.Namespace, project: Project, names: Collect
         read_file(wanted, name)
     for name in arguments.constraint:
         read_file(wanted, name, constraints=True)
-    wanted.projects.append(project)
+    wanted.follow(project)
     return wanted
 
 

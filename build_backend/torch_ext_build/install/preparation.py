@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from ..spec.pyproject import load_project, marker_holds
 from .sources.indexes import Routes, index_variables
 from .sources.lock import Lock, read_lock
 from .sources.overrides import Overrides
+from .sources.package import Package
 from .sources.source import Source
 from .sources.uv_lock import locked_names
 from .sources.uv_project import uv_list
@@ -31,28 +33,46 @@ def prepare(workspace: Workspace, wanted: Wanted, *, is_repair: bool = False) ->
         )
     project, prefix = wanted.projects[0], Path(workspace.python.executable).parents[1]
     variables = index_variables(project, prefix, wanted.index_options)
-    workspace.environ, workspace.routes = {**workspace.environ, **variables}, Routes.of(project)
+    workspace.environ, workspace.routes = (
+        {**workspace.environ, **variables},
+        Routes.of(project, wanted.index_options),
+    )
     workspace.overrides = Overrides.of(wanted.earlier_overrides, wanted.projects, wanted.overrides)
-    wanted.sources = [source for source in wanted.sources if source.name not in wanted.left_out]
+    wanted.sources = [
+        new
+        for source in wanted.sources
+        if source.name not in wanted.left_out
+        for new in _overridden(workspace, wanted, source)
+    ]
     workspace.named.update(() if is_repair else (source.name for source in wanted.sources))
     if wanted.lock_request:
         _add_lock(workspace, wanted, wanted.lock_request)
-    else:
-        for each in wanted.projects:
-            wanted.constraints += uv_list(each, "constraint-dependencies", "numpy<2")
+    for each in () if wanted.lock and wanted.no_deps else wanted.projects:
+        wanted.constraints += uv_list(each, "constraint-dependencies", "numpy<2")
     workspace.overrides.cancel(wanted.left_out - workspace.protected.keys())
     if workspace.installs:
         _add_overridden(workspace, wanted)
 
 
+def _overridden(workspace: Workspace, wanted: Wanted, source: Source) -> list[Source]:
+    """Apply the overrides to a source. On the command line, only --override outdoes one."""
+    if source in wanted.typed:
+        return Overrides.of((), (), wanted.overrides).in_place_of(source)
+    return workspace.overrides.in_place_of(source)
+
+
 def _add_lock(workspace: Workspace, wanted: Wanted, request: LockRequest) -> None:
     """Add the lock's packages as sources, apart from torch and what belongs to it."""
     everything = request.roots is not None and not wanted.selection
-    lock = read_lock(request.path, workspace.python, wanted.selection, everything=everything)
-    names = _chosen(lock, request, wanted)
+    lock = read_lock(
+        request.path, workspace.python, wanted.selection, request.member, everything=everything
+    )
+    names = _chosen(lock, request, wanted, workspace.overrides.by_name)
     typed = {source.name for source in wanted.sources if source.url or source.specifier}
+    folders = (s.path for s in wanted.sources if s.path and s.path.is_dir() and not s.name)
+    typed |= {each.name for each in (Package(f, None) for f in folders) if each.has_known_name}
     skipped = wanted.left_out | typed | _of_another_torch(workspace, lock, wanted)
-    skipped |= _newly_overridden(workspace, lock, wanted)
+    skipped |= _newly_overridden(workspace, lock, wanted, names)
     workspace.named |= names - skipped
     for name in sorted(names.intersection(workspace.protected) - skipped - {"torch"}):
         if parse_version(lock.packages[name].version) != parse_version(workspace.protected[name]):
@@ -87,19 +107,24 @@ def _add_lock(workspace: Workspace, wanted: Wanted, request: LockRequest) -> Non
     log(f"{len(names - skipped)} packages are taken from {lock.path}")
 
 
-def _chosen(lock: Lock, request: LockRequest, wanted: Wanted) -> set[str]:
+def _chosen(
+    lock: Lock, request: LockRequest, wanted: Wanted, overridden: Collection[str]
+) -> set[str]:
     """Return the names to take from a lock. A bare name among the sources becomes one of them."""
-    bare = [s for s in wanted.sources if s.name in lock.packages and not (s.url or s.specifier)]
-    wanted.sources = [source for source in wanted.sources if source not in bare]
-    if request.roots is None or not lock.graph:
-        return set(lock.packages)
-    roots = [root for root in (*request.roots, *bare) if marker_holds(root.marker)]
-    absent = {root.name for root in roots} - lock.packages.keys() - wanted.left_out
-    for name in sorted(absent & locked_names(lock.path)) if not wanted.selection else ():
+    known = locked_names(lock.path) if lock.graph else lock.packages.keys()
+    bare = [s for s in wanted.sources if s.name in known and not (s.url or s.specifier)]
+    # pip sees to an extra, which the lock may lack.
+    wanted.sources = [source for source in wanted.sources if source not in bare or source.extras]
+    roots = [root for root in (*(request.roots or ()), *bare) if marker_holds(root.marker)]
+    needed = {root.name for root in roots if root in bare or not wanted.selection}
+    needed -= {*lock.packages, *wanted.left_out, *overridden, "torch"}
+    for name in sorted(needed.intersection(known)):
         raise BuildError(
             f"{lock.path} has {name} only for another platform, extra or group. Choose "
             f"with --extra or --group, or pass --no-install-package {name}."
         )
+    if request.roots is None or not lock.graph:
+        return set(lock.packages)
     roots = [root for root in roots if root.name in lock.packages]
     return {root.name for root in roots} if wanted.no_deps else lock.graph.closure(roots)
 
@@ -120,14 +145,16 @@ def _of_another_torch(workspace: Workspace, lock: Lock, wanted: Wanted) -> set[s
     return set(filter(OF_TORCH.fullmatch, lock.packages)) - overridden
 
 
-def _newly_overridden(workspace: Workspace, lock: Lock, wanted: Wanted) -> set[str]:
+def _newly_overridden(
+    workspace: Workspace, lock: Lock, wanted: Wanted, chosen: set[str]
+) -> set[str]:
     """Return the locked packages that our overrides, of which the lock knows nothing, rule out."""
     names = set()
     for name in workspace.overrides.own.intersection(lock.packages):
         asked = [source for source in workspace.overrides.in_force if source.name == name]
         if not asked or not all(_is_met(source, lock.packages[name].version) for source in asked):
             names.add(name)
-            wanted.sources += asked
+            wanted.sources += asked * (name in chosen)
     return names
 
 

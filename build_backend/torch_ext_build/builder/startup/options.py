@@ -11,7 +11,7 @@ class RunOptions(TypedDict):
     key: str  # names the folder of the modules that are compiled at run time
     cache: str
     fetch_command: list[str] | None  # runs the words after it under a plan with a fetched toolkit
-    settings_command: list[str]  # prints the settings of the package whose folder follows
+    settings_command: list[str]  # prints the settings of a package, given its folder and Python
     folder: str  # where `run` was started
     replaced: dict[str, list[str | None]]  # each variable that `run` has set: before, and after
 

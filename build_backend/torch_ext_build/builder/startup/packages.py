@@ -24,7 +24,12 @@ def apply_settings(command: list[str]) -> None:
 
     environ = {name: value for name, value in os.environ.items() if name != STARTUP_VARIABLE}
     asked = subprocess.run(
-        [*command, os.getcwd()], env=environ, cwd="/", stdout=-1, timeout=_SECONDS, check=False
+        [*command, os.getcwd(), sys.executable],
+        env=environ,
+        cwd="/",
+        stdout=-1,
+        timeout=_SECONDS,
+        check=False,
     )
     if asked.returncode:
         os._exit(1)  # Python would ignore an exception here

@@ -231,7 +231,8 @@ def is_current(installed: Installed, source: Source) -> bool:
     if source.path:
         return source.path.is_file() and file_digest(source.path) in known
     # A branch's archive changes under its URL.
-    return ".whl" in source.url or any(digest and digest in source.url for digest in known)
+    is_fixed = ".whl" in source.url and not re.search(r"[#&](sha\d+|md5)=", source.url)
+    return is_fixed or any(digest and digest in source.url for digest in known)
 
 
 def _commit_of(repository: str, ref: str) -> str | None:

@@ -45,8 +45,12 @@ class KeepPolicy:
         ):
             if source.url:
                 self._check_source(source, installed[name])
-            elif name in workspace.routes.files and installed[name].origin:
-                self.replaced.setdefault(name, "the lock has it from an index")
+            elif name in workspace.routes.files and name not in self.replaced:
+                old = installed[name]  # `==1.0` would accept its 1.0+cpu, which a build may add
+                if old.origin or (
+                    "+" in old.version and "+" not in source.specifier and not old.receipt
+                ):
+                    self.replaced[name] = "the lock has it from an index"
             is_compiled = installed[name].binaries or installed[name].receipt
             if (
                 workspace.rebuilds
@@ -176,6 +180,7 @@ class KeepPolicy:
         return [*filter(workspace.patches_of, {*workspace.packages, *workspace.installed})] + [
             name
             for name in self.replaced
+            if not (name in workspace.routes.files and workspace.installed[name].origin)
             if (receipt := workspace.installed[name].receipt)
             and (name not in workspace.repeated or receipt.recipe.is_custom or name in unlisted)
         ]

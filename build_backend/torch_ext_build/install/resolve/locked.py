@@ -39,12 +39,12 @@ class LockedPackages:
         for source in sources:
             name, locked = source.name, self.lock.packages[source.name]
             is_there = self.workspace.installs and name in visible and not source.url
-            if is_there and _accepts(source.specifier, installed[name].version):
-                continue
             if not all(
                 _accepts(str(b.specifier), locked.version) for b in bounds if b.name == name
             ):
                 rest.append(source)
+            elif is_there and _accepts(source.specifier, installed[name].version):
+                continue
             elif locked.wheel and name not in built:
                 known.append(self._candidate(source, locked.wheel))
             elif self._is_sure_to_build(name) and (url := source.url or locked.sdist):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from packaging.utils import canonicalize_name
+
 from ..sources.source import Source
-from ..sources.uv_lock import with_locked_commit
-from ..sources.uv_project import UvSources, unisolated_packages
-from ..sources.wanted import Wanted
+from ..sources.uv_lock import locked_requirement, with_locked_commit
+from ..sources.uv_project import UvSources, all_requirements, unisolated_packages
+from ..sources.wanted import Wanted, lock_of
 from ..workspace import Workspace
 
 
@@ -39,9 +41,20 @@ class Origins:
                 elif not sources.url_of(entry):
                     origins.unknown[name] = _why_unknown(name, is_member="workspace" in entry)
                 elif not is_repair:
-                    url = sources.url_of(with_locked_commit(project.root / "uv.lock", name, entry))
+                    url = sources.url_of(with_locked_commit(lock_of(project), name, entry))
                     editable = workspace.installs and "path" in entry and entry.get("editable")
                     origins.pins[name] = Source(url, name, url=url, editable=bool(editable))
+            for needed in () if is_repair else all_requirements(project):
+                is_free = canonicalize_name(needed.name) not in {
+                    *taken,
+                    *workspace.overrides.by_name,
+                }
+                if (
+                    is_free
+                    and needed.url
+                    and (pinned := locked_requirement(lock_of(project), needed))
+                ):
+                    workspace.overrides.add([pinned], is_own=False)
         return origins
 
 

@@ -15,6 +15,7 @@ from ..._util.errors import BuildError
 from ...probe.installers.files import as_url, read_toml
 from ...probe.installers.pip_config import install_defaults
 from ...spec.pyproject import Project
+from .uv_project import uv_root
 
 Option = tuple[str, str]
 _LISTS = ("--extra-index-url", "--find-links", "--trusted-host")
@@ -52,7 +53,7 @@ class Routes:
     first: list[Index] = field(default_factory=list)  # the first that has a name supplies it
 
     @classmethod
-    def of(cls, project: Project) -> Routes:
+    def of(cls, project: Project, options: Sequence[Option]) -> Routes:
         """Return uv's indexes in its order, unless its index-strategy takes the best of all."""
         tables = list(_uv_tables(project, os.environ))[::-1]
         strategies = (
@@ -72,8 +73,11 @@ class Routes:
                 given = part.get("extra-index-url", [])
                 urls = given if isinstance(given, list) else [given]
                 first += [_index_of({"url": str(url)}, folder, os.environ) for url in urls]
-        is_replaced = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL")
-        return cls(first=first + ([] if is_replaced else last[:1]))
+        defaults = (
+            *map(os.environ.get, ("UV_DEFAULT_INDEX", "UV_INDEX_URL")),
+            dict(options).get("--index-url"),
+        )
+        return cls(first=first + ([] if any(defaults) else last[:1]))
 
     def tie(self, name: str, index: str, project: Project) -> None:
         if not (known := _named_indexes(project).get(index)):
@@ -159,6 +163,7 @@ def _uv_options(project: Project, environ: Mapping[str, str]) -> Iterator[Option
 
 def _uv_tables(project: Project, environ: Mapping[str, str]) -> Iterator[tuple[Any, Path]]:
     """Yield uv's configuration tables, each with the folder that its paths are relative to."""
+    project = uv_root(project)
     if named := environ.get("UV_CONFIG_FILE"):
         paths = [Path(named)]
     elif environ.get("UV_NO_CONFIG"):

@@ -47,14 +47,16 @@ class Lock:
 
 
 def read_lock(
-    path: Path, python: Interpreter, selection: Selection, *, everything: bool = False
+    path: Path, python: Interpreter, selection: Selection, member: str, *, everything: bool = False
 ) -> Lock:
     """Return what a lock has for the target. `everything` adds all of a uv.lock's extras."""
     require_package("packaging", "26.1")
     from packaging import pylock
 
     is_uv, (markers, tags) = path.name == "uv.lock", _platform_of(python)
-    text = uv_lock.export(path, selection, everything=everything) if is_uv else read_text(path)
+    text = (
+        uv_lock.export(path, selection, member, everything=everything) if is_uv else read_text(path)
+    )
     table = load_toml(text, path)
     try:
         lock = pylock.Pylock.from_dict(_made_valid(table, markers) if is_uv else table)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from packaging.requirements import Requirement
@@ -23,7 +23,7 @@ _NEVER = "sys_platform == 'never'"
 class Overrides:
     by_name: dict[str, list[Source]] = field(default_factory=dict)
     own: set[str] = field(default_factory=set)  # the names that are not only in [tool.uv]
-    declared: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # dependency-metadata
+    declared: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by their owner
 
     @classmethod
     def of(
@@ -33,8 +33,10 @@ class Overrides:
         result = cls()
         result.add(earlier)
         for project in reversed(projects):
-            result.add(uv_list(project, "override-dependencies", "numpy<2"), is_own=False)
-            result.cancel(uv_list(project, "exclude-dependencies", "triton"))
+            result._add_uvs(uv_list(project, "override-dependencies", "numpy<2", str | dict), "")
+            result._add_uvs(
+                uv_list(project, "exclude-dependencies", "a", str | dict), f"; {_NEVER}"
+            )
             result._declare(project)
         for project in reversed(projects):
             texts = project.table("tool", TABLE).get(OVERRIDES_KEY, [])
@@ -55,6 +57,18 @@ class Overrides:
 
     def cancel(self, names: Iterable[str]) -> None:
         self.add((f"{name}; {_NEVER}" for name in names), is_own=False)
+
+    def _add_uvs(self, entries: Sequence[Any], suffix: str) -> None:
+        """Add a list of uv's, in which a table has overrides for one package's requirements."""
+        self.add((text + suffix for text in entries if isinstance(text, str)), is_own=False)
+        for entry in (entry for entry in entries if isinstance(entry, dict)):
+            owner, inner = entry.get("package", {}), Overrides()
+            inner.add(f"{text}{suffix}" for text in entry.get("dependencies", ()))
+            rule = {
+                "version": owner.get("version", ""),
+                "replacements": inner.rules["replacements"],
+            }
+            self.declared.setdefault(canonicalize_name(owner.get("name", "")), []).append(rule)
 
     def _declare(self, project: Project) -> None:
         sources = project.table("tool", "uv", "sources").items()
@@ -83,6 +97,18 @@ class Overrides:
             for name, sources in self.by_name.items()
         }
         return {"replacements": replacements, "declared": self.declared}
+
+    def in_place_of(self, source: Source) -> list[Source]:
+        """Return what is asked for in place of a source. A version does not replace a URL."""
+        if source.name not in self.by_name:
+            return [source]
+        return [
+            source
+            if source.url and not each.url
+            else replace(each, marker=source.marker, extras=each.extras or source.extras)
+            for each in self.in_force
+            if each.name == source.name
+        ]
 
     def applied(self, owner: str, version: str, texts: Iterable[str]) -> list[Requirement]:
         is_plain = not (self.by_name or self.declared)

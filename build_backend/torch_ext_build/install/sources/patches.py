@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
@@ -25,18 +26,31 @@ def patched(package: Package, patches: Mapping[str, str], scratch: Path) -> Pack
         )
     folder, digest, root = Path(tempfile.mkdtemp(dir=scratch)), package.digest, package.root
     if not package.top:
-        root = folder / root.name
-        shutil.copytree(package.root, root, symlinks=True, ignore=_not_copied)
+        root = _copy_among_neighbours(root, folder / "copy")
     for name, text in patches.items():
         (file := folder / "patch").write_bytes(os.fsencode(text))
-        if not (result := _apply(package.top or root, file)).ok:
-            is_there = _apply(package.top or root, file, "--reverse", "--check").ok
+        level = ["-p0"] if re.search(r"(?m)^diff --git (.+) \1$", text) else []  # by --no-prefix
+        if not (result := _apply(package.top or root, file, *level)).ok:
+            is_there = _apply(package.top or root, file, *level, "--reverse", "--check").ok
             cause = "the source has it already. Remove it" if is_there else _cause(result, text)
             raise BuildError(f"the patch {name} does not apply to {package.name}: {cause}.")
         log(f"{package.name}: applied {name}", important=True)
     result_package = replace(package, root=root, patches=patches)
     result_package.digest = digest  # of the source as it was fetched
     return result_package
+
+
+def _copy_among_neighbours(root: Path, top: Path) -> Path:
+    """Copy a folder to its own path under `top`, with links to all that `..` would reach."""
+    shutil.copytree(root, copy := top / root.relative_to("/"), symlinks=True, ignore=_not_copied)
+    for parent in root.parents[:-1]:
+        with contextlib.suppress(OSError):
+            # Through .git, the build could change the user's repository.
+            for path in (
+                p for p in parent.iterdir() if p.name != ".git" and not root.is_relative_to(p)
+            ):
+                (top / path.relative_to("/")).symlink_to(path)
+    return copy
 
 
 def _not_copied(folder: str, names: list[str]) -> list[str]:

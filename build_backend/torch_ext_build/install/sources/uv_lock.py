@@ -11,20 +11,23 @@ from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 from packaging.markers import Marker
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from ..._util.errors import BuildError, pip_install
 from ..._util.run import CommandResult, run
 from ...probe.installers.files import read_toml
-from .source import Source, bare_url
+from .source import Source, bare_url, split_git_url
 from .uv_project import Selection, ref_of
 
 _SECONDS = 300
 _UPDATE = "Run `uv lock`, or set UV_FROZEN=1 to take it as it is."
 
 
-def export(lock: Path, selection: Selection, *, everything: bool) -> str:
+def export(lock: Path, selection: Selection, member: str, *, everything: bool) -> str:
     """Return a lock as a pylock.toml. `everything` takes all extras and groups, if they agree."""
     command = ["export", "--frozen", "--format=pylock.toml", "--no-header"]
+    command += [f"--package={member}"] * bool(member)
     if everything and (result := _uv(lock, *command, "--all-extras", "--all-groups")).ok:
         return result.output
     command += [f"--extra={name}" for name in selection.extras]
@@ -98,6 +101,17 @@ class Graph:
 
 def locked_names(lock: Path) -> set[str]:
     return {str(entry.get("name")) for entry in read_toml(lock).get("package", [])}
+
+
+def locked_requirement(lock: Path, requirement: Requirement) -> str:
+    """Return a requirement on a repository with the lock's commit, or "" if there is none."""
+    url = requirement.url or ""
+    repository, ref = split_git_url(url)
+    entry = {"git": repository, **({"rev": ref} if ref else {})} if url.startswith("git+") else {}
+    if (found := with_locked_commit(lock, canonicalize_name(requirement.name), entry)) is entry:
+        return ""
+    extras, fragment = ",".join(requirement.extras), "".join(url.partition("#")[1:])
+    return f"{requirement.name}[{extras}] @ git+{repository}@{found['rev']}{fragment}"
 
 
 def with_locked_commit(lock: Path, name: str, entry: dict[str, Any]) -> dict[str, Any]:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatch
+from types import UnionType
 from typing import Any
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from ..._util.errors import BuildError
+from ...probe.installers.files import read_toml
 from ...probe.tools import require_package
-from ...spec.pyproject import Project, marker_holds, requirements_among
+from ...spec.pyproject import Project, load_project, marker_holds, requirements_among
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,14 @@ class Selection:
 
 def selected_requirements(project: Project, selection: Selection) -> list[str]:
     """Return a project's dependencies, with those of the selected extras and groups."""
+    keys = {"dependencies", *(["optional-dependencies"] if selection.extras else [])}
+    if keys.intersection(project.table("project").get("dynamic", ())) or not (
+        project.table("project") or selection.groups
+    ):
+        raise BuildError(
+            f"{project.root}/pyproject.toml does not list its dependencies, so only its backend "
+            "knows them. Name the folder to install it with them, or use its lock with -r."
+        )
     given = project.table("project", "optional-dependencies")
     extras = {canonicalize_name(name): texts for name, texts in given.items()}
     texts, names = list(project.dependencies), list(selection.extras)
@@ -98,10 +111,10 @@ def ref_of(entry: dict[str, Any]) -> str:
     return next((str(entry[key]) for key in ("rev", "tag", "branch") if key in entry), "")
 
 
-def uv_list(project: Project, key: str, example: str) -> list[str]:
-    """Return a list of texts from [tool.uv]."""
+def uv_list(project: Project, key: str, example: str, kinds: type | UnionType = str) -> list[Any]:
+    """Return a list from [tool.uv], whose entries must be of these kinds."""
     texts = project.table("tool", "uv").get(key, [])
-    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+    if not isinstance(texts, list) or not all(isinstance(text, kinds) for text in texts):
         raise BuildError(f'{key} in [tool.uv] must be a list, as in ["{example}"].')
     return texts
 
@@ -112,14 +125,8 @@ def unisolated_packages(project: Project) -> dict[str, str]:
     That is the first requirement whose marker holds, or else the first, or else the bare name.
     """
     names = uv_list(project, "no-build-isolation-package", "apex")
-    groups = [
-        project.dependencies,
-        *project.table("project", "optional-dependencies").values(),
-        *project.table("dependency-groups").values(),
-    ]
-    texts = (t for group in groups if isinstance(group, list) for t in group if isinstance(t, str))
     asked: dict[str, str] = {}
-    for requirement in requirements_among(texts):
+    for requirement in all_requirements(project):
         name = canonicalize_name(requirement.name)
         if name not in asked or marker_holds(str(requirement.marker or "")) > _applies(asked[name]):
             asked[name] = str(requirement)
@@ -128,3 +135,44 @@ def unisolated_packages(project: Project) -> dict[str, str]:
 
 def _applies(text: str) -> bool:
     return marker_holds(text.partition(";")[2])
+
+
+def uv_root(project: Project) -> Project:
+    """Return the project whose settings uv reads here: the nearest one, or its workspace's root."""
+    found = (
+        f
+        for f in (project.root, *project.root.parents)
+        if any(map(os.path.isfile, (f / "pyproject.toml", f / "uv.toml")))
+    )
+    nearest = next(found, project.root)
+    for folder in nearest.parents:
+        table = read_toml(folder / "pyproject.toml", "tool", "uv", "workspace")
+        place = str(nearest.relative_to(folder))
+        is_member, is_excluded = (
+            any(fnmatch(place, os.path.normpath(str(each))) for each in table.get(key, ()))
+            for key in ("members", "exclude")
+        )
+        if is_member and not is_excluded:
+            return load_project(folder)
+    return (
+        project
+        if nearest == project.root
+        else Project(nearest, read_toml(nearest / "pyproject.toml"))
+    )
+
+
+def workspace_of(project: Project) -> Project:
+    """Return the root of the uv workspace that a project is a member of, or else the project."""
+    return uv_root(project) if project.pyproject else project
+
+
+def all_requirements(project: Project) -> list[Requirement]:
+    """Return a project's dependencies, with those of all its extras and groups."""
+    groups = [
+        project.dependencies,
+        *project.table("project", "optional-dependencies").values(),
+        *project.table("dependency-groups").values(),
+    ]
+    return requirements_among(
+        t for group in groups if isinstance(group, list) for t in group if isinstance(t, str)
+    )

@@ -15,11 +15,13 @@ def overridden(
     owner: str, version: str, requirements: Iterable[str], rules: Mapping[str, Any]
 ) -> Iterator[str]:
     """Yield a package's requirements under the rules of `Overrides`. Each keeps its marker."""
+    by_name = dict(rules["replacements"])
     for declared in rules["declared"].get(_name_in(owner), ()):
         if declared["version"] in ("", version):
-            requirements = declared["requirements"]
+            requirements = declared.get("requirements", requirements)
+            by_name |= declared.get("replacements", {})
     for text in requirements:
-        if (replacements := rules["replacements"].get(_name_in(text))) is None:
+        if (replacements := by_name.get(_name_in(text))) is None:
             yield text
             continue
         old_marker = re.split(r"\s;" if "@" in text else ";", text, maxsplit=1)[1:]
