@@ -7,6 +7,7 @@ import zipfile
 import pytest
 
 from backend.stacks import rows, write
+from backend.standins import compile_library
 from backend.support import Venv, only, run
 
 
@@ -224,3 +225,19 @@ def test_a_command_that_fails_leaves_an_editables_modules_as_they_were(stack):
     bad = stack.project("bad", "ops", setup="'bdist_wheel' in sys.argv and sys.exit('no')")
     assert rows(stack.install("-e", ops, bad, env={"TINY_VALUE": "2"}, status=2))["ops"] == "built"
     assert stack.value("ops") == 1
+
+
+def test_a_published_wheel_is_judged_by_the_binaries_that_link_torch(stack):
+    wheel = stack.root / stack.command("wheel", stack.project("ops")).stdout.strip()
+    plain = compile_library(stack.root / "_own.so", 'extern "C" void* PyInit__own() { return 0; }')
+    with zipfile.ZipFile(wheel, "a") as archive:
+        archive.write(plain, "ops/_own.so")
+    assert rows(stack.install(wheel)) == {"ops": "reused"}
+
+
+def test_a_published_wheel_that_lacks_a_system_library_is_not_installed(stack):
+    library = compile_library(stack.root / "lib/librdmacm.so.99", "")
+    setup = f"ext.extra_link_args = ['-Wl,--no-as-needed', '{library}']"
+    made = stack.command("wheel", stack.project("ops", setup=setup), "-Ctorch.audit=warn")
+    message = stack.install(stack.root / made.stdout.strip(), status=2).stdout
+    assert "Install rdma-core" in message and "ops" not in stack.versions()

@@ -46,6 +46,11 @@ class Binaries:
             for binary in self._with_dependencies([name])
         )
 
+    def links_torch(self, name: str) -> bool:
+        """Whether it names torch's libraries or is tied to torch, as against an optional bridge."""
+        needed = (each for binary in self._with_dependencies([name]) for each in binary.needed)
+        return any(map(TORCH_LIBRARY.fullmatch, needed)) or self.is_tied_to_torch(name)
+
     def is_tied_to_torch(self, name: str) -> bool:
         """Whether it uses torch's C++ or Python interface, and so fits only one minor release."""
         binaries = self._with_dependencies([name])

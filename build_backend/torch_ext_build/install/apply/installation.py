@@ -78,6 +78,7 @@ class Installation:
         self._candidates: dict[str, Candidate] = {}  # by name, each after what it needs
         self._outcomes: dict[Candidate, Outcome] = {}
         self._receipts: dict[Candidate, Receipt] = {}
+        self._checked: set[Candidate] = set()  # published wheels
         self._backups: dict[Candidate, ModuleBackup] = {}  # of editables that are not installed yet
 
     def __enter__(self) -> Installation:
@@ -159,8 +160,11 @@ class Installation:
         resolution, candidates = self._resolution, self._candidates.values()
         new = [each for each in candidates if each.is_wheel and each not in self._outcomes]
         self._outcomes |= self._published.fetch(new)
-        if new and not resolution.is_stale:
+        if not resolution.is_stale and (
+            new := [c for c in candidates if c.is_wheel and c not in self._checked]
+        ):
             self._check_published(new)
+            self._checked.update(new)
         for each in candidates:
             if resolution.is_stale:
                 break

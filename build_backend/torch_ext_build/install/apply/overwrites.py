@@ -70,7 +70,11 @@ def refuse_overwriting(
             if not _STRAY.match(file.place.removeprefix(_PREFIX)):
                 # Packages that are released together may both have a command, as in FastAPI.
                 others = [] if file.name.startswith(_PREFIX) else new[file.place]
-                _compare(others, file, "Install only one of the two.")
+                _compare(
+                    others,
+                    file,
+                    "Install only one of the two: --no-install-package leaves one out.",
+                )
                 new[file.place].append(file)
     for each in staying if new else ():
         cure = f"Ask for a variant that fits it, or uninstall {each.name} first."

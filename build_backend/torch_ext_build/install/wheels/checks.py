@@ -75,12 +75,22 @@ def is_of_unknown_torch(wheel: Path) -> bool:
         return any(map(binaries.is_tied_to_torch, binaries.objects))
 
 
-def load_failure(workspace: Workspace, wheel: Path, spec: BuildSpec) -> tuple[str, Finding] | None:
-    """Audit and trial-load a cached or published wheel, and return why it fails, if it does."""
+def load_failure(
+    workspace: Workspace, wheel: Path, spec: BuildSpec, *, is_published: bool = False
+) -> tuple[str, Finding] | None:
+    """Audit and trial-load a cached or published wheel, and return why it fails, if it does.
+
+    Of a published one only the binaries that link torch count, as others may need its own loader.
+    """
     with scratch_folder() as scratch:
         unpacked = UnpackedWheel(wheel, scratch / "site-packages")
         files = without_alternatives(workspace, folder_binaries(unpacked.root))
         binaries = Binaries(files)
+        if is_published:
+            needed = (
+                n for n in binaries.objects if binaries.links_torch(n) or binaries.is_dependency(n)
+            )
+            binaries = Binaries(files := {name: files[name] for name in needed})
         assert spec.plan is not None
         audit = BuildAudit(spec.settings, spec.plan, unpacked.metadata.get_all("Requires-Dist", []))
         by_path = GuardWriter(unpacked, binaries, ()).is_loaded_by_path

@@ -107,7 +107,8 @@ class PublishedWheels:
         request = replace(workspace.request, settings=settings, environ=workspace.staged_environ)
         request = replace(request, known_torch=workspace.imported_torch)
         with workspace.progress.task(candidate.name, "loading", is_brief=True):
-            failure = checks.load_failure(workspace, outcome.wheel, request.spec(request.plan()))
+            spec = request.spec(request.plan())
+            failure = checks.load_failure(workspace, outcome.wheel, spec, is_published=True)
         lacks = failure[1].lacks if failure else ""
         if failure and not _SYSTEM_LIBRARY.match(lacks):
             self._reject(candidate, outcome, failure[0])
