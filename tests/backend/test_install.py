@@ -246,7 +246,8 @@ def test_output_is_quiet_plain_or_verbose(stack):
     project = stack.project("ops")
     assert stack.install(project, "-q").text == ""
     lines = stack.install(project, env={"TINY_VALUE": "1"}).stderr.splitlines()
-    assert re.fullmatch(r"torch-ext-build: ops 1.0: built, 1 file, 0:00:\d\d", lines[-3])
+    assert re.fullmatch(r"torch-ext-build: ops 1.0: built, 0:00:\d\d. The log is .+", lines[-3])
+    assert "1 file" in lines[-4]
     assert "m.cpp" in stack.install(project, "-v", env={"TINY_VALUE": "2"}).stderr
 
 
@@ -265,7 +266,7 @@ def test_a_terminal_gets_one_line_for_each_package(stack):
     last = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode().rpartition("\x1b[2K")[2]).splitlines()
     assert process.returncode == 0
     assert [re.sub(r"\d\d$", "", line) for line in last[:2]] == [
-        f"{name} 1.0 built, 1 file 0:00:" for name in ("one", "two")
+        f"{name} 1.0 built 0:00:" for name in ("one", "two")
     ]
 
 
@@ -306,15 +307,15 @@ def test_another_commit_of_the_same_version_replaces_the_installed_one(stack):
     assert stack.value("ops") == 0
 
 
-def test_a_published_wheel_may_serve_several_torches_and_need_a_system_library(stack, torches):
+def test_a_published_wheel_may_serve_several_torches_and_have_a_media_back_end(stack, torches):
     code = f'#include "{stack.target.site}/torch/include/ATen/ATen.h"'
     code += '\nvoid fail() { c10::detail::torchCheckFail("", "", 0, ""); }'
-    codec = compile_library(stack.root / "libcodec.so", "")
+    codec = compile_library(stack.root / "libavcodec.so.1", "")
     with zipfile.ZipFile(stack.pure_wheel("addon"), "a") as wheel:
         for name, abi, more in (("torch28", 0, []), ("torch29", 1, []), ("video", 0, [codec])):
             flags = [f"-D_GLIBCXX_USE_CXX11_ABI={abi}", torches.libraries / f"{abi}/libc10.so"]
             library = compile_library(stack.root / f"lib{name}.so", code, *flags, *more)
             wheel.write(library, f"addons/{library.name}")
     result = stack.install("addon==1.0")
-    assert rows(result) == {"addon": "reused"} and "libcodec.so: cannot open" in result.stderr
+    assert rows(result) == {"addon": "reused"} and "libavcodec.so.1: cannot open" in result.stderr
     assert "everything fits" in stack.command("repair").stderr

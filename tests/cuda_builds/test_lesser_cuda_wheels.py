@@ -72,6 +72,13 @@ def test_a_vendored_librarys_kernels_are_not_the_projects(tiny):
     assert not tiny.target.stamp("tiny")["cuda"]["enabled"]
 
 
+def test_a_module_may_ship_its_kernels_and_compile_them_while_it_runs(tiny):
+    setup = cuda_extension(before="options['package_data'] = {'tiny': ['*.cuh']}")
+    source = module("_C", "#include <cuda_runtime.h>", "cudaGetErrorName(cudaSuccess);")
+    tiny.write(setup, {"m.cpp": source, "tiny/k.cuh": KERNEL, "for_an_editor.cu": ""}).install()
+    assert tiny.target.stamp("tiny")["cuda"]["enabled"]
+
+
 def test_install_follows_a_change_of_the_archs_setting(tiny):
     plain = module().replace("if (!module)", "//")  # it uses nothing of torch's
     tiny.write(cuda_extension("k.cu"), {"k.cu": KERNEL, "m.cpp": plain})

@@ -61,11 +61,10 @@ async def fetch(version: str, folder: str, final_folder: str, scratch: str) -> N
     if str(settings.get("offline")).lower() in ("true", "yes", "1"):
         raise RuntimeError("conda's settings say offline")
     certificates = os.path.expanduser(str(settings.get("ssl_verify")))
-    if os.path.isfile(certificates) and os.getenv("SSL_CERT_FILE") != certificates:
-        environ = {**os.environ, "SSL_CERT_FILE": certificates}  # the only way to tell rattler
-        os.execve(sys.executable, [sys.executable, *sys.argv], environ)
-    for scheme, proxy in (settings.get("proxy_servers") or {}).items():
-        os.environ[f"{scheme}_proxy"] = str(proxy)
+    variables = {f"{k}_proxy": str(v) for k, v in (settings.get("proxy_servers") or {}).items()}
+    variables |= {"SSL_CERT_FILE": certificates} if os.path.isfile(certificates) else {}
+    if not variables.items() <= os.environ.items():  # the only way to tell rattler
+        os.execve(sys.executable, [sys.executable, *sys.argv], {**os.environ, **variables})
     config = rattler.Config.load_from_default_locations("pixi")  # its mirrors and proxies
     client = rattler.Client.from_config(config, timeout=SECONDS_PER_REQUEST)
     major = version.partition(".")[0]

@@ -68,7 +68,11 @@ class Shortfalls:
         is_expected = (
             self.plan.torch.cuda and mode.value in ("auto", "on") and self.spec.package.compiled
         )
-        if is_expected and not (built.archs or journal.read("kernels", self.journal_folder)):
+        # A module that uses CUDA, beside kernels as files, compiles those while it runs.
+        is_jit = built.uses_cuda and any(name.endswith((".cu", ".cuh")) for name in names)
+        if is_expected and not (
+            is_jit or built.archs or journal.read("kernels", self.journal_folder)
+        ):
             self._refuse_unused_kernels(files, names)
         for name in self.binaries.objects:
             if archs := self.binaries.variant([name], self.plan.torch).archs:

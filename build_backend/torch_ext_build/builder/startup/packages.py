@@ -34,7 +34,8 @@ def apply_settings(command: list[str]) -> None:
     if asked.returncode:
         os._exit(1)  # Python would ignore an exception here
     settings = json.loads(asked.stdout)
-    os.environ.update({n: v for n, v in settings["variables"].items() if not os.environ.get(n)})
+    if unset := {n: v for n, v in settings["variables"].items() if v and not os.environ.get(n)}:
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, **unset})
     if settings["block_download"]:
         imports.after_import("urllib.request", downloads.refuse_wheels)
     if options := settings["options"]:

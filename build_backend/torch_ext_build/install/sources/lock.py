@@ -14,7 +14,7 @@ from packaging.tags import parse_tag
 
 from ..._util.errors import BuildError
 from ..._util.files import read_text, scratch_folder
-from ...probe.interpreter import SCRIPTS, run_script
+from ...probe.interpreter import run_script
 from ...probe.tools import require_package
 from ...spec.facts import Interpreter
 from ...spec.pyproject import load_toml
@@ -22,6 +22,7 @@ from . import uv_lock
 from .source import Source
 from .uv_project import Selection
 
+_SCRIPT = Path(__file__).with_name("scripts") / "report_platform.py"
 _UNKNOWN = {"unknown": ""}  # in place of the hashes of a local file, of which uv records none
 
 
@@ -115,7 +116,7 @@ def _platform_of(python: Interpreter) -> tuple[Any, Sequence[str]]:
     with scratch_folder() as folder:
         (folder / "packaging").symlink_to(Path(packaging.__file__).parent)
         environ = {**python.environ, "PYTHONPATH": str(folder)}
-        report = run_script(python.executable, SCRIPTS / "report_platform.py", environ, 60)
+        report = run_script(python.executable, _SCRIPT, environ, 60)
     return report["markers"], report["tags"]
 
 

@@ -1,1 +1,1 @@
-"""Scripts that use pip as a library. They run in a process of their own."""
+"""Code for other processes: the target's Python, and pip."""
