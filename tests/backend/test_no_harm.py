@@ -68,7 +68,7 @@ def test_nor_do_two_new_wheels(stack):
 
 
 def test_equal_and_stray_files_may_be_shared(stack):
-    strays = ["tests/__init__.py", "LICENSE", ".DS_Store"]
+    strays = ["tests/__init__.py", "LICENSE", ".DS_Store", "build_backend.py"]
     stack.target.pip("install", stack.pure_wheel("a", files=["space/__init__.py", *strays]))
     stack.pure_wheel("b", files=["space/__init__.py"])
     stack.pure_wheel("c", version="2", files=strays)

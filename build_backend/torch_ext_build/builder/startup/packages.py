@@ -11,13 +11,14 @@ from . import downloads, imports
 from .options import STARTUP_VARIABLE
 
 # In the command line of a project's backend, as pip, uv or a person starts it.
-_SIGNS = ("_in_process.py", "setup.py", "backend.build_", "_for_build_")
+_SIGNS = ("_in_process.py", "<pip-setuptools-caller>", "backend.build_", "_for_build_")
 _SECONDS = 300
 
 
 def apply_settings(command: list[str]) -> None:
     """If this process builds the project in its folder, ask `command` for its settings."""
     is_backend = any(sign in word for word in sys.orig_argv for sign in _SIGNS)
+    is_backend |= "setup.py" in map(os.path.basename, sys.argv[:1] + sys.orig_argv[1:2])
     if not (is_backend and any(map(os.path.isfile, ("setup.py", "pyproject.toml")))):
         return
     import subprocess  # late: this module loads at every start

@@ -19,6 +19,7 @@ _MODULE = re.compile(r"(.+?)(?:/__init__)?(?:\.py|\.(?:cpython-[^./]+|abi3)\.so)
 # Many wheels have these by mistake, and nothing imports them.
 _STRAY = re.compile(
     r"(tests?|docs?|examples?|benchmarks?)(/|$)|([A-Z][A-Z_-]+(\.(md|rst|txt))?|\.[^/]+)$"
+    r"|(setup|build_backend|conftest)$"
 )
 _NAMESPACE = "only declares a namespace package"
 _SHORT = 2000  # bytes, of a file that may only declare a namespace
