@@ -171,7 +171,7 @@ class Installation:
             if each in self._published.unloaded:
                 self._published.load(each, self._outcomes[each])
             elif resolution.locked and each.name in resolution.locked.unfetched:
-                why = resolution.why_not_reused(each.name) or "no wheel of it is cached"
+                why = resolution.why_not_reused(each.name) or resolution.locked.why_built(each.name)
                 self._outcomes[each] = each.outcome(BUILT, why)
             elif each not in self._outcomes:
                 self._outcomes[each] = self._make(each, resolution.package_of(each))

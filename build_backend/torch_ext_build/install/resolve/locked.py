@@ -47,18 +47,21 @@ class LockedPackages:
                 continue
             elif locked.wheel and name not in built:
                 known.append(self._candidate(source, locked.wheel))
-            elif self._is_sure_to_build(name) and (url := source.url or locked.sdist):
+            elif self._needs_no_fetch(name) and (url := source.url or locked.sdist):
                 known.append(self._candidate(source, url))
                 self.unfetched.add(name)
             else:
                 rest.append(source)
         return known, rest
 
-    def _is_sure_to_build(self, name: str) -> bool:
-        """Whether a dry run can spare a source's download. Only patches and the cache need it."""
-        workspace, url = self.workspace, self.lock.packages[name].source.url
-        is_cached = any(workspace.cache.glob(f"wheels/{name}-{'[0-9a-f]' * 8}/*/*.whl"))
-        return self.dry_run and not (is_cached or workspace.patches_of(name) or ".whl" in url)
+    def _needs_no_fetch(self, name: str) -> bool:
+        """Whether a dry run can spare a source's download. It does try patches."""
+        url = self.lock.packages[name].source.url
+        return self.dry_run and not (self.workspace.patches_of(name) or ".whl" in url)
+
+    def why_built(self, name: str) -> str:
+        is_cached = any(self.workspace.cache.glob(f"wheels/{name}-{'[0-9a-f]' * 8}/*/*.whl"))
+        return "unless a cached wheel of it fits" if is_cached else "no wheel of it is cached"
 
     def _candidate(self, source: Source, url: str) -> Candidate:
         name, graph = source.name, self.lock.graph
