@@ -98,7 +98,7 @@ def test_doctor_names_the_live_one_of_two_legacy_modules(tmp_path, monkeypatch):
     (tmp_path / f"{name}.py").touch()
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
     assert "hides MegatronApp's own" in next(environment.check_legacy_modules()).detail
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     assert f"not the drop-in, but {tmp_path}" in next(environment.check_legacy_modules()).detail
 
 

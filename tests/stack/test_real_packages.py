@@ -57,14 +57,16 @@ def test_transformer_engine_is_installed_and_imported(torch, tmp_path):
     venv = copy_of(torch, tmp_path / "venv")
     command("install", venv, *TRANSFORMER_ENGINE[torch])
     code = (
-        "import transformer_engine.pytorch, transformer_engine_torch as m; print(m.DType.kFloat32)"
+        "import torch, transformer_engine.pytorch, transformer_engine_torch as m; "
+        "print(m.DType.kFloat32)"
     )
     assert "kFloat32" in venv.execute(code).stdout
     cli("check", "--installed", venv.setting)
 
 
-def test_a_transformer_engine_that_cannot_load_is_refused_before_it_compiles():
-    result = command("install", target(CUDA_13_TORCH), "transformer-engine-torch==2.21.0", status=2)
+def test_a_transformer_engine_that_cannot_load_is_refused_before_it_compiles(tmp_path):
+    venv = copy_of(CUDA_13_TORCH, tmp_path / "venv")
+    result = command("install", venv, "transformer-engine-torch==2.21.0", status=2)
     assert "undefined symbol: cublasLt" in result.stdout and "--override" in result.stdout
     assert "built in" not in result.stderr
 

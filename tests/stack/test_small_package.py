@@ -10,9 +10,11 @@ from backend.support import Venv, cli
 
 
 @pytest.mark.timeout(900)
-def test_torchsort_is_built_and_ranks(tmp_path):
+def test_torch_discounted_cumsum_is_built_and_sums(tmp_path):
     venv = Venv.create(tmp_path / "venv").see(Path(sysconfig.get_path("platlib")))
-    words = ["install", "torchsort==0.1.10", "-Ctorch.cuda=off", venv.setting]
-    assert rows(cli(*words, env={"CXXFLAGS": "-O0"}, seconds=900)) == {"torchsort": "built"}
-    code = "import torch, torchsort as s; print(s.soft_rank(torch.tensor([[5., 9, 1]])).tolist())"
-    assert venv.execute(code).stdout == "[[2.0, 3.0, 1.0]]\n"
+    words = ["install", "torch-discounted-cumsum==1.1.0", "-Ctorch.cuda=off", venv.setting]
+    result = cli(*words, env={"CXXFLAGS": "-O0"}, seconds=900)
+    assert rows(result) == {"torch-discounted-cumsum": "built"}
+    code = "import torch, torch_discounted_cumsum as d; "
+    code += "print(d.discounted_cumsum_right(torch.ones(1, 3), 0.5).tolist())"
+    assert venv.execute(code).stdout.endswith("[[1.75, 1.5, 1.0]]\n")

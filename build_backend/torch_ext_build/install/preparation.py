@@ -33,10 +33,8 @@ def prepare(workspace: Workspace, wanted: Wanted, *, is_repair: bool = False) ->
         )
     project, prefix = wanted.projects[0], Path(workspace.python.executable).parents[1]
     variables = index_variables(project, prefix, wanted.index_options)
-    workspace.environ, workspace.routes = (
-        {**workspace.environ, **variables},
-        Routes.of(project, wanted.index_options),
-    )
+    workspace.environ = {**workspace.environ, **variables}
+    workspace.routes = Routes.of(project, wanted.index_options)
     workspace.overrides = Overrides.of(wanted.earlier_overrides, wanted.projects, wanted.overrides)
     wanted.sources = [
         new
@@ -92,10 +90,8 @@ def _add_lock(workspace: Workspace, wanted: Wanted, request: LockRequest) -> Non
         lock, packages={n: p for n, p in lock.packages.items() if n not in skipped}
     )
     if not wanted.sources:  # so an image's pins, which uv would not see, do not count either
-        wanted.no_deps, workspace.environ = (
-            True,
-            {**workspace.environ, "PIP_CONSTRAINT": os.devnull},
-        )
+        wanted.no_deps = True
+        workspace.environ = {**workspace.environ, "PIP_CONSTRAINT": os.devnull}
     files = {name: each.files for name, each in wanted.lock.packages.items() if each.files}
     workspace.routes.lock(files, load_project(lock.path.parent))
     for name, locked in wanted.lock.packages.items():
