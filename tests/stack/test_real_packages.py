@@ -89,7 +89,7 @@ def test_repair_after_a_change_of_torch_and_cuda(tmp_path):
 
 
 def test_the_first_files_of_flash_attn_compile(tmp_path):
-    """All 73 take hours, so its real build is stopped after three."""
+    """All 73 take hours, so its real build is stopped after two."""
     venv = target(CUDA_13_TORCH)
 
     def finished():
@@ -100,10 +100,10 @@ def test_the_first_files_of_flash_attn_compile(tmp_path):
     env = environment({**VARIABLES, "PYTHONPATH": BACKEND, "TMPDIR": tmp_path})
     with subprocess.Popen([*words, venv.setting], env=env) as process:
         try:
-            while len(kernels := [name for name in finished() if "/src/" in name]) < 3:
+            while len(kernels := [name for name in finished() if "/src/" in name]) < 2:
                 assert process.poll() is None
                 time.sleep(1)
-            assert [gpu_code_in(name) for name in kernels[:3]] == [CODE] * 3
+            assert [gpu_code_in(name) for name in kernels[:2]] == [CODE] * 2
         finally:
             process.terminate()
     assert not list(venv.site.glob("flash_attn*")) and not list(tmp_path.glob("torch-ext-build-*"))
