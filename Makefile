@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-backend test-package test-native test-sanitized test-rdma test-old-abi test-matrix lint \
 	test-cuda-build test-torch-suite test-stack test-real-package test-check test-merge test-released test-differential \
-	test-gpu gpu-kit test-cuda-stand-in test-cuda-mutants build/cuda-stand-in \
+	test-flash-attn test-slurm test-gpu gpu-kit test-cuda-stand-in test-cuda-mutants build/cuda-stand-in \
 	lint-python lint-cpp format fuzz bench-copies bench-rdma bench-mpi bench-build dev install guest build/plain build/asan build/tsan
 
 demo:
@@ -67,6 +67,12 @@ test-merge: dev
 
 test-stack: dev
 	"$(DEV)/python" -m pytest tests/stack $(ARGS)
+
+test-flash-attn: dev build/cuda-stand-in
+	"$(DEV)/python" -m pytest -rP tests/flash_attn $(or $(ARGS),-m 'not slow')
+
+test-slurm: dev
+	"$(DEV)/python" -m pytest -rP tests/slurm $(ARGS)
 
 test-real-package: dev
 	"$(DEV)/python" -m pytest tests/stack/test_small_package.py $(ARGS)

@@ -15,7 +15,10 @@ USUAL_DAYS = 30
 _DAY = 24 * 3600
 _ENTRIES = ("wheels/*/[!.]*", "variables/*", "logs/*", "costs/*", "headers/*", "tools/*")
 # A running build may be using these, so they are kept for at least a day, its time limit.
-_IN_USE = ("*/*/.torch-ext-build-*", "launchers/*", "compilers/*", "views/*", "toolkits/*/*")
+_IN_USE = (
+    *("*/*/.torch-ext-build-*", "builds/*", "launchers/*", "compilers/*", "views/*"),
+    "toolkits/*/*",
+)
 
 
 def keep_while(cache: Path, user: Path, folders: list[Path]) -> None:

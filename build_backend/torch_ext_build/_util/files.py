@@ -21,9 +21,9 @@ _NEARLY_FULL = 4 << 20
 
 
 @contextlib.contextmanager
-def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+def scratch_folder(parent: Path | None = None, *, hidden: bool = True) -> Iterator[Path]:
     """Yield a temporary folder, by default in TMPDIR. If its disk fills up, the error says so."""
-    prefix = f"{'.' if parent else ''}torch-ext-build-{_namespace_id()}-"
+    prefix = f"{'.' if parent and hidden else ''}torch-ext-build-{_namespace_id()}-"
     with contextlib.ExitStack() as stack, _report_full_disk(parent):
         _remove_orphans(parent or Path(tempfile.gettempdir()), prefix)
         own = f"{prefix}{os.getpid()}-"

@@ -51,7 +51,7 @@ def follow(
             for lines in _read_lines(process, interval):
                 on_output(lines)
                 if time.monotonic() > deadline:
-                    raise BuildError(f"{command[0]} did not finish within {seconds / 3600:g} h.")
+                    raise BuildError(f"{command[0]} did not finish within {seconds / 60:g} min.")
                 if stop_with_parent and os.getppid() != parent:
                     raise SystemExit(128 + signal.SIGHUP)
         except BaseException:

@@ -16,6 +16,7 @@ from ..launcher import journal
 from ..probe.compiler import require_compiler
 from ..probe.target_torch import TorchLocator
 from ..spec.build_spec import BuildSpec
+from ..spec.kernels import with_label
 from ..spec.project_files import project_files
 from ..spec.pyproject import torch_requirements_among
 from ..spec.report import describe
@@ -25,6 +26,7 @@ from ..wheel.finish import finish
 from .session import Session, open_session
 from .setup_py import clear_build_folder
 from .summary import summarised
+from .workers import warn_of_other_files
 
 # Runs the project's backend in a session, and returns the name of the wheel in the given folder.
 Backend = Callable[[Session, Path], str]
@@ -76,6 +78,9 @@ def build_wheel(
         check_torch(unpacked.metadata)
         if not session.entries("linked") and any(map(SHARED_OBJECT.fullmatch, unpacked.names)):
             doubts.append("its binaries were not seen to be linked")
+        if session.entries("step"):
+            doubts.append("it was compiled on workers, whose systems are not known")
+            warn_of_other_files(session.entries("worker-file"))
         journal.record("unknown", *doubts)
         finish(unpacked, spec, plan, session.scratch, earlier)
         if unpacked.is_changed:
@@ -85,7 +90,9 @@ def build_wheel(
         prune_daily(cache_folder(spec.settings.cache_root))
         reported = session.reported()
         reported["unknown"] += doubts
-        return wheel.replace(directory / wheel.name), reported
+        kernels = spec.command and spec.command.kernels
+        name = with_label(wheel.name, kernels) if kernels else wheel.name
+        return wheel.replace(directory / name), reported
 
 
 def _warn_of_failed_files(session: Session) -> list[str]:

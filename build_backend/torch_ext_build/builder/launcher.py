@@ -49,6 +49,7 @@ class Launcher:
     shims: Mapping[str, Path]  # by the variable that names each
     build_key: str  # changes whenever objects from an earlier build must not be reused
     needs: list[Path]  # the folders of the cache that a compile uses
+    python: Path  # which runs it
 
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
         """Return the variables that route a build's compilers through this launcher."""
@@ -112,7 +113,10 @@ def install_launcher(
     restore_files(folder, files | {name: os.fsencode(text) for name, text in scripts.items()})
     key = f"torch-{'.'.join(map(str, plan.torch.release))}-{folder.name[:8]}"
     needs = [folder, *([plan.cuda.view, plan.cuda.toolkit.root] if plan.cuda else [])]
-    return Launcher(folder, {name: folder / path for name, path in named.items()}, key, needs)
+    cache = Path(plan.compilers.cache or "/")
+    needs += [cache.parents[1]] if cache.is_relative_to(home) else []  # a fetched one
+    paths = {name: folder / path for name, path in named.items()}
+    return Launcher(folder, paths, key, needs, Path(python))
 
 
 def _is_unseen(name: str) -> bool:

@@ -22,7 +22,7 @@ from ..probe.target_torch import TorchLocator
 from ..probe.torch import probe_torch
 from ..spec import ConfigSettings
 from ..spec.build_spec import BuildSpec, WheelCommand
-from ..spec.facts import Facts, Torch
+from ..spec.facts import Compilers, Facts, Torch
 from ..spec.plan import Plan
 from ..spec.planning import (
     OLDEST_FETCHED_CUDA,
@@ -36,11 +36,12 @@ from ..spec.project_files import BuildFiles
 from ..spec.pyproject import Project, load_project
 from ..spec.settings import Settings, backend_settings, load_settings
 from ..toolkit.choose import choose_toolkit
-from ..toolkit.fetch import Fetcher
+from ..toolkit.fetch import Fetcher, fetched_ccache
 from ..toolkit.parts import Part, lacking_parts
 
 T = TypeVar("T")
 COMMAND_VARIABLE = "_TORCH_EXT_BUILD_COMMAND"  # passes a WheelCommand to our own hooks
+_MANY_SOURCES = 4
 
 
 @dataclass(frozen=True)
@@ -114,12 +115,31 @@ class Request:
             target,
             torch,
             measure_resources(),
-            compilers=find_compilers(target.interpreter, self.environ),
             notices=self.locator.check_version(target, torch),
         )
 
-    def _facts(self) -> Facts:
+    def _compilers(self) -> Compilers:
+        own = fetched_ccache(self.settings.cache_root)
+        return find_compilers(self.locator.locate_torch()[0].interpreter, self.environ, own)
+
+    def _fetcher(self) -> Fetcher:
         facts = self._facts_without_cuda
+        cuda, python = str(facts.torch.cuda), facts.target.interpreter
+        return Fetcher(self.settings.cache_root, cuda, python, self.frontend)
+
+    def fetch_ccache(self, *, insist: bool = False) -> None:
+        """Fetch ccache if there is no compiler cache, and the project is large enough to gain."""
+        mode, compilers = self.settings.fetch_toolkit.value, self._compilers()
+        if compilers.cache or compilers.is_cache_off or (mode == "off" and not insist):
+            return
+        insist, torch = insist or mode == "on", self._facts_without_cuda.torch
+        has_kernels = may_use_cuda(self.settings, torch) and self._files.kernels
+        # A hook cannot know that its user will ever build again.
+        if insist or has_kernels or (self.any_python and self._files.count >= _MANY_SOURCES):
+            self._fetcher().ccache(insist=insist)
+
+    def _facts(self) -> Facts:
+        facts = replace(self._facts_without_cuda, compilers=self._compilers())
         if not may_use_cuda(self.settings, facts.torch):
             return facts
         toolkit, notices = choose_toolkit(self.settings, facts, self.environ)
@@ -134,17 +154,16 @@ class Request:
         that it lacks and the project includes. With `exact` too, also if the one found is not of
         torch's exact CUDA version. With `whole`, all the parts that it lacks.
         """
-        facts = self._facts()
-        python, cuda = facts.target.interpreter, str(facts.torch.cuda)
-        fetcher = Fetcher(self.settings.cache_root, cuda, python, self.frontend)
+        facts, fetcher = self._facts(), self._fetcher()
         is_inexact = exact and lacks_exact_toolkit(facts)
         if fetch and (is_inexact or lacks_toolkit(self.settings, facts)):
             try:
                 fetcher.toolkit()
             except BuildError as error:
                 raise BuildError(
-                    f"torch {facts.torch.version} needs a CUDA {cuda} toolkit, and {error}.\n  "
-                    f"Set CUDA_HOME to one, or with a network run: {fetch_command(facts.target)}"
+                    f"torch {facts.torch.version} needs a CUDA {fetcher.cuda} toolkit, and {error}."
+                    "\n  Set CUDA_HOME to one, or with a network run: "
+                    + fetch_command(facts.target)
                 ) from None
             facts = self._facts()
         plan = make_plan(self.settings, facts)
@@ -180,6 +199,8 @@ class Request:
         mode, cuda = self.settings.fetch_toolkit.value, self.settings.cuda.value
         may_fetch = mode == "on" or (mode == "auto" and self.isolated)
         is_asked = may_fetch and "on" in (mode, cuda)
+        if may_fetch and compiles and not first:
+            self.fetch_ccache()
         plan = first or self.plan(fetch=is_asked)
         if may_fetch and compiles and not (first or is_asked):
             is_plain = plan.lacks_toolkit and cuda == "auto" and self._files.plainly_need_cuda

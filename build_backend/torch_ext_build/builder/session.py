@@ -16,7 +16,6 @@ from typing import Any
 from .._util.cache import program_folder
 from .._util.cache_prune import keep_while
 from .._util.errors import BuildError
-from .._util.files import scratch_folder
 from .._util.lock import BUILD_SECONDS, locked
 from .._util.log import log, warn
 from .._util.process import follow
@@ -28,6 +27,7 @@ from .diagnosis import diagnose
 from .launcher import install_launcher
 from .output import BuildOutput
 from .variables import plan_variables
+from .workers import build_folder, worker_variables
 
 # The journal's entries for the wheel cache: files, header folders, library folders, and doubts.
 REPORTED = ("read", "included", "searched", "unknown")
@@ -134,7 +134,7 @@ def open_session(
     """
     root, plan, environ = spec.project.root, spec.plan, dict(spec.environ)
     with contextlib.ExitStack() as stack:
-        session = Session(spec, stack.enter_context(scratch_folder()), environ)
+        session = Session(spec, stack.enter_context(build_folder(spec.settings)), environ)
         # A build inside a build of the same folder is under that one's lock.
         if writes_in_project and environ.get(SOURCE_VARIABLE) != str(root):
             session.lock = stack.enter_context(locked(root, partial(log, important=True)))
@@ -149,6 +149,8 @@ def open_session(
             environ |= {**launcher.variables(environ), SOURCE_VARIABLE: str(root)}
             environ[COSTS_VARIABLE] = str(home / "costs" / _costs_name(spec.project.name))
             session.build_key = launcher.build_key
+            if compiling and spec.settings.worker_prefix:
+                environ |= worker_variables(spec, plan, launcher, session.scratch)
             if compiling and editable:  # it may compile again by itself
                 keep_while(home, root, launcher.needs)
             elif compiling and not own_cmake:

@@ -16,6 +16,7 @@ from .session import Session
 
 _SAMPLE_SECONDS = 1
 _COSTLIEST = 10
+_WORTH_A_CACHE = 60  # seconds of compiling
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,14 @@ def summarised(session: Session, cache: str | None) -> Iterator[None]:
     rows = [f"{j.seconds:8.1f} s {gibibytes(j.peak):>9}  {j.name}" for j in costliest[:_COSTLIEST]]
     log_output(["The costliest files, by CPU time and peak memory:", *rows])
     wall, cpu = map(format_seconds, (time.monotonic() - began, _cpu_seconds() - cpu_before))
+    steps = [float(entry.split()[0]) for entry in session.entries("step")]
+    remote = f" here, {format_seconds(sum(steps))} on workers" if steps else ""
     memory = gibibytes(max(peak, *(job.peak for job in jobs)))
-    line = f"built in {wall} ({cpu} of CPU), peak memory {memory}, {_counts(jobs, cache)}"
+    line = f"built in {wall} ({cpu} of CPU{remote}), peak memory {memory}, {_counts(jobs, cache)}"
     log(line, important=True)
+    if not cache and sum(job.seconds for job in jobs) > _WORTH_A_CACHE:
+        cure = "install ccache, or pass -C torch.fetch-toolkit=on"
+        log(f"to compile each file only once, {cure}", important=True)
 
 
 def _counts(jobs: list[_Job], cache: str | None) -> str:

@@ -17,6 +17,7 @@ from .._util.log import PREFIX
 from .._util.run import run
 from ..install.sources.package import Package
 from ..spec.archs import named_archs
+from ..spec.kernels import parse_kernels
 from ..spec.packages import PackageSettings, load_package_settings, with_archs
 from ..spec.project_files import force_build_variables
 from ..spec.pyproject import load_project
@@ -27,9 +28,10 @@ _SECONDS = 200
 def settings_of(folder: Path, archs: str, root: Path, python: str) -> dict[str, object]:
     name, cuda = _name_of(root, python), archs != "off"
     listed = load_package_settings(load_project(folder)).get(name, PackageSettings())
-    if listed.patches:
+    if listed.patches or parse_kernels(listed.kernels, listed.kernel_rule):
+        edits = "patches" if listed.patches else "`kernels`"
         raise BuildError(
-            f"{name} has patches. Only `install` and `wheel` apply them, so use those."
+            f"{name} has {edits}. Only `install` and `wheel` apply them, so use those."
         )
     variables = with_archs(listed.variables_for(cuda=cuda), named_archs(archs) if cuda else ())
     return {

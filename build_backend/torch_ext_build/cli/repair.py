@@ -79,6 +79,8 @@ def _listing(broken: Sequence[Broken], where: str) -> str:
             lines.append(f"    to be rebuilt from {each.source.typed}{using}")
             if each.recipe.patches:
                 lines.append(f"    with the patches {', '.join(each.recipe.patches)}")
+            if each.recipe.kernels:
+                lines.append(f"    with the kernels {each.recipe.kernels}")
             if withheld := each.recipe.withheld_variables:
                 lines.append(f"    it had {', '.join(withheld)}, whose values are not stored")
         else:

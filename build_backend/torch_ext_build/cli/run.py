@@ -53,6 +53,10 @@ def run(arguments: argparse.Namespace) -> int:
         chosen = Sourced(str(python), "the command's interpreter")
         request = replace(request, settings=replace(request.settings, python=chosen))
 
+    if request.settings.worker_prefix:
+        log("`run` compiles where it runs, and not under `workers`", important=True)
+        request = replace(request, settings=replace(request.settings, workers=None))
+
     mode = request.settings.fetch_toolkit.value
     fetch = mode != "off" and "on" in (mode, request.settings.cuda.value)
     plan = request.plan(fetch=fetch, whole=True)

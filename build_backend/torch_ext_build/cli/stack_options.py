@@ -10,8 +10,8 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from .._util.cache import cache_folder
-from .._util.files import scratch_folder
 from ..builder.request import Request
+from ..builder.workers import build_folder
 from ..install.progress import Progress
 from ..install.sources.requirements_file import read_file
 from ..install.sources.source import parse_source
@@ -111,7 +111,7 @@ def open_workspace(
     packages = load_package_settings(*reversed(wanted.projects))
     logs = cache_folder(request.settings.cache_root) / "logs"
     progress = Progress(logs, arguments.verbosity, shows_plans=for_wheel)
-    with scratch_folder() as scratch, progress.shown():
+    with build_folder(request.settings) as scratch, progress.shown():
         isolated, no_cache = not arguments.no_isolation, getattr(arguments, "no_cache_dir", False)
         yield Workspace(
             request,

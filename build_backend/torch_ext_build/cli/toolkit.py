@@ -19,7 +19,7 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     parser.add_argument(
         "--fetch",
         action="store_true",
-        help="first fetch an nvcc of torch's CUDA version, and any headers that are missing",
+        help="first fetch an nvcc of torch's CUDA version, missing headers, and ccache",
     )
     parser.set_defaults(run=run)
 
@@ -27,6 +27,8 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 def run(arguments: argparse.Namespace) -> int:
     request = Request.from_command(arguments.config, Path.cwd())
     cache = require_persistent_cache(request.settings.cache_root, "the toolkit")
+    if arguments.fetch:
+        request.fetch_ccache(insist=True)
     # The toolkit does not depend on the architectures.
     settings = replace(request.settings, archs=Sourced("all", "the command"), min_arch=None)
     plan = replace(request, settings=settings).plan(fetch=arguments.fetch, exact=True, whole=True)

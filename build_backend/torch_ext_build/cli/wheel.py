@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import shlex
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +26,7 @@ from ..install.wheels.builds import Builds
 from ..install.wheels.package_build import PackageBuild
 from ..install.workspace import Workspace
 from ..spec.pyproject import Project, load_project
+from ..spec.settings import TABLE
 from .stack_options import add_build_options, add_sources, open_workspace, read_sources
 
 
@@ -47,6 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.suppress(BuildError):  # it only adds pins and package settings
         project = load_project(here.root)
     wanted = read_sources(arguments, project, names=())
+    if "workers" in project.table("tool", TABLE):  # which is about this machine, and no project
+        prefix = Request.from_command(arguments.config, project).settings.worker_prefix
+        arguments.config = {**arguments.config, "torch.workers": shlex.join(prefix) or "off"}
     request = Request.from_command(arguments.config, here)
     with open_workspace(arguments, request, wanted, for_wheel=True) as workspace:
         only = wanted.sources[0] if len(wanted.sources) == 1 and not arguments.requirement else None
@@ -79,8 +84,8 @@ def _build_path(workspace: Workspace, source: Source, path: Path, output: Path) 
         root = unpack_sdist(path, workspace.scratch / "source")
         package = Package(root / source.subdirectory, root, path.name)
     package.require_project(source.typed)
-    if any(listed.patches for listed in workspace.packages.values()):
-        package = Builds(workspace).with_patches(package)
+    if any(map(workspace.edits_of, workspace.packages)):
+        package = Builds(workspace).with_edits(package)
     outcome = Outcome(package.label, "", BUILT, source.typed)
     try:
         with workspace.progress.task(package.label, "building") as task:

@@ -60,3 +60,8 @@ def _first_line(outcome: Outcome) -> str:
 
 def _failure_text(outcome: Outcome) -> str:
     return outcome.reason + (f"\n  The log is {outcome.log}" if outcome.log else "")
+
+
+def only_with(kernels: object) -> str:
+    """Return what a reason must add for a build that has only some kernels."""
+    return f", with only the kernels {kernels}" if kernels else ""

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from .._util.cache import cache_folder
+from .._util.errors import BuildError
 from .._util.files import digest_of
 from ..builder.request import Request
 from ..probe.gpus import visible_gpus
@@ -17,6 +19,7 @@ from ..probe.torch import library_sizes, probe_torch, read_torch
 from ..spec import ConfigSettings
 from ..spec.archs import Arch
 from ..spec.facts import Interpreter, Torch
+from ..spec.kernels import Kernels, parse_kernels
 from ..spec.packages import PackageSettings, builtin_package_settings
 from ..spec.variant import identity
 from ..wheel.audit.checks import Auditor
@@ -58,6 +61,27 @@ class Workspace:
         """Return a package's patches. Unless it is named, those of its installed build hold."""
         listed = self.packages.get(name, PackageSettings()).patches
         return listed or ({} if name in self.named else self.recipe_of(name).patches)
+
+    def kernel_rule_of(self, name: str) -> Mapping[str, Any]:
+        """Return a package's rule: the user's, or that of its installed build, or ours."""
+        listed, ours = (
+            table.get(name, PackageSettings()).kernel_rule
+            for table in (self.packages, builtin_package_settings())
+        )
+        return listed if listed != ours else self.recipe_of(name).kernel_rule or ours
+
+    def kernels_of(self, name: str) -> Kernels | None:
+        """Return the kernels to build, or None for all. Unless it is named, the installed hold."""
+        text = self.packages.get(name, PackageSettings()).kernels
+        text = text or ("" if name in self.named else self.recipe_of(name).kernels)
+        try:
+            return parse_kernels(text, self.kernel_rule_of(name))
+        except ValueError as error:
+            raise BuildError(f'{name} cannot get the kernels "{text}". {error}.') from None
+
+    def edits_of(self, name: str) -> str:
+        """Return the name of a setting that only a build from its source can give it, or ""."""
+        return "patches" if self.patches_of(name) else "`kernels`" if self.kernels_of(name) else ""
 
     def declared_by_user(self, name: str) -> tuple[dict[str, str], list[str]]:
         """Return the variables and options that the user's package settings add to our own."""
@@ -150,6 +174,13 @@ class Workspace:
     @property
     def cache(self) -> Path:
         return cache_folder(self.request.settings.cache_root)
+
+    def slot_of(self, name: str, version: str) -> Path:
+        """Return the cache's folder for the wheels of one version of a package."""
+        return self.cache / "wheels" / f"{name}-{digest_of(version)[:8]}"
+
+    def has_cached_wheel(self, name: str) -> bool:
+        return any(self.cache.glob(f"wheels/{name}-{'[0-9a-f]' * 8}/*/*.whl"))
 
     @cached_property
     def stage(self) -> Path:

@@ -10,6 +10,8 @@ JOURNAL_VARIABLE = "_TORCH_EXT_BUILD_JOURNAL"
 COSTS_VARIABLE = "_TORCH_EXT_BUILD_COSTS"  # the project's file of compile costs
 REPORT_VARIABLE = "_TORCH_EXT_BUILD_REPORT"  # set if the wheel cache wants to know what is read
 NESTED_VARIABLE = "_TORCH_EXT_BUILD_NESTED"  # set for a compiler, whose children bypass the shims
+WORKERS_VARIABLE = "_TORCH_EXT_BUILD_WORKERS"  # JSON: the prefix, and the folders that are shared
+SCHEDULER_VARIABLE = "_TORCH_EXT_BUILD_SCHEDULER"  # JSON: variables that only the prefix gets
 
 # These turn off a compiler cache that the project runs itself, whose hits may be stale.
 OTHER_CACHES_OFF = {"CCACHE_DISABLE": "by torch-ext-build", "SCCACHE_RECACHE": "1"}

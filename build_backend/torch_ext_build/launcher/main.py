@@ -10,6 +10,7 @@ from . import (
     NESTED_VARIABLE,
     REPORT_VARIABLE,
     SOURCE_VARIABLE,
+    WORKERS_VARIABLE,
     compiling,
     journal,
     process,
@@ -34,7 +35,9 @@ _CMAKE_PROBE_FOLDERS = ("/CompilerIdC", "/CMakeFiles/CMakeScratch", "/CMakeFiles
 class Disk:
     """The real file system, as the `Files` that the rules query."""
 
-    source_root = os.environ.get(SOURCE_VARIABLE)
+    @property
+    def source_root(self) -> str | None:
+        return os.environ.get(SOURCE_VARIABLE)
 
     def exists(self, path: str) -> bool:
         return os.path.exists(path)
@@ -57,19 +60,29 @@ def main(rules: Rules) -> None:
     """Rewrite and run one command. This never returns.
 
     The arguments are a count, that many words that name the compiler, and the compiler's arguments.
+    On a worker they are `step` and its folder.
     """
-    count, *words = sys.argv[1:]
     process.forward_signals()
-    try:
-        outcome = _launch(rules, words[: int(count)], words[int(count) :])
-    except OSError as error:
-        outcome = process.Outcome(1, os.fsencode(f"{words[0]}: error: cannot run it: {error}\n"))
-    finally:
-        remove_scratch()
+    if sys.argv[1] == "step":
+        from .workers import serve
+
+        outcome = serve(sys.argv[2], lambda words: _outcome_of(rules, words))
+    else:
+        outcome = _outcome_of(rules, sys.argv[1:])
     for stream, data in ((sys.stdout, outcome.output), (sys.stderr, outcome.messages)):
         stream.buffer.write(data)
         stream.flush()
     os._exit(outcome.status if outcome.status >= 0 else 128 - outcome.status)
+
+
+def _outcome_of(rules: Rules, arguments: list[str]) -> process.Outcome:
+    count, *words = arguments
+    try:
+        return _launch(rules, words[: int(count)], words[int(count) :])
+    except OSError as error:
+        return process.Outcome(1, os.fsencode(f"{words[0]}: error: cannot run it: {error}\n"))
+    finally:
+        remove_scratch()
 
 
 def _launch(rules: Rules, program: list[str], given: list[str]) -> process.Outcome:
@@ -81,6 +94,10 @@ def _launch(rules: Rules, program: list[str], given: list[str]) -> process.Outco
     rules, words = _for_probe(rules) if is_probe else rules, expand_response_files(given)
     call = Invocation(program, rewrite(rules, words, Disk(), is_nvcc=is_nvcc), _environment())
     is_job, inputs = not is_probe and _is_job(call.command), None
+    if is_job and WORKERS_VARIABLE in os.environ and not call.command.links:
+        from .workers import submit
+
+        return _reported(submit(call.command), program[0], call.command)
     if is_job and call.command.raises_standard and not _names_torch(call.command):
         inputs = inputs_of(call)
         if inputs and not _reads_torch(inputs, rules):
@@ -103,9 +120,7 @@ def _launch(rules: Rules, program: list[str], given: list[str]) -> process.Outco
         from .compat import retry  # late, as it is seldom needed
 
         outcome = retry(call, rules, outcome)
-    if outcome.status:
-        _report_failure(os.path.basename(program[0]), command, outcome)
-    return outcome
+    return _reported(outcome, program[0], command)
 
 
 def _environment() -> dict[str, str]:
@@ -171,12 +186,15 @@ def _report(command: Command) -> None:
                 journal.record("version-header", os.path.realpath(path))
 
 
-def _report_failure(tool: str, command: Command, outcome: process.Outcome) -> None:
+def _reported(outcome: process.Outcome, program: str, command: Command) -> process.Outcome:
     """Record a failed command's file and first error, as the project may go on without it."""
+    if not outcome.status:
+        return outcome
     from .reasons import reason_in  # late: importing re would slow every command
 
     error = reason_in(os.fsdecode(outcome.messages).splitlines()) or "no message"
     subject = command.sources[0] if command.sources else os.path.dirname(command.output)
     name = os.path.basename(command.output) if command.links else name_of(subject)
-    step = f"{tool} failed to {'link' if command.links else 'compile'} {name}."
+    step = f"{os.path.basename(program)} failed to {'link' if command.links else 'compile'} {name}."
     journal.record("failed", f"{os.path.abspath(subject)}\t{step}\t{error}")
+    return outcome

@@ -33,6 +33,9 @@ _WITH_SIDE_FILES = (
     *("-time", "-dryrun"),
 )
 _FOLDER_OPTIONS = ("-isystem", "-iquote", "-idirafter", "-I")  # their effect shows in the text
+# So does that of these, which differ between torches and are given to every file of an extension.
+_TORCH_MACROS = ("PYBIND11_", "_GLIBCXX_USE_CXX11_ABI", "TORCH_TARGET_VERSION")
+_MACROS_IN_OBJECT = ("-g3", "-ggdb3", "-dD", "-debug-info-macro", "-frecord-", "-record-")
 _MAP = "-ffile-prefix-map="
 _LARGE = 1 << 18
 
@@ -57,7 +60,11 @@ def key_of(call: Invocation, inputs: Inputs, extra: object, rules: Rules) -> str
     maps, path = _prefix_maps(call.command), inputs.environ.get("PATH", "")
     longest_first = sorted(maps, key=lambda pair: -len(pair[0]))
     files, steps = [which(word, path) for word in call.program], []
-    for step in inputs.steps():
+    listed = inputs.steps()
+    keeps_macros = any(word.startswith(_MACROS_IN_OBJECT) for step in listed for word in step)
+    for step in listed:
+        is_in_text = "-E" in step or not call.command.is_nvcc
+        step = _without_torch_macros(step) if is_in_text and not keeps_macros else step
         words = [_without_temporary_name(word) for word in _without_folders(step)]
         files += [which(words[0], path), *(word.rpartition("=")[2] for word in words[1:])]
         text = "\0".join(words)
@@ -89,6 +96,13 @@ def _without_folders(words: list[str]) -> list[str]:
         word
         for word, before in zip(words, after, strict=False)
         if before not in _FOLDER_OPTIONS and not word.startswith(_FOLDER_OPTIONS)
+    ]
+
+
+def _without_torch_macros(words: list[str]) -> list[str]:
+    joined = "\n".join(words).replace("\n-D\n", "\n-D").split("\n")
+    return [
+        word for word in joined if not (word[:2] == "-D" and word[2:].startswith(_TORCH_MACROS))
     ]
 
 

@@ -26,7 +26,7 @@ _OUT_OF_MEMORY = (
     *(b"died due to signal 9", b"terminated with signal 9", b"\nKilled\n"),
     *(b"virtual memory exhausted", b"out of memory allocating", b"LLVM ERROR: out of memory"),
 )
-_children: list[int] = []
+_children: dict[int, int] = {}  # by PID, the signal that stops each, or 0 for the one that we got
 
 
 class Outcome:
@@ -50,8 +50,8 @@ def forward_signals() -> None:
     """Make a signal that stops this process stop its children too, and unwind the stack."""
 
     def stop(number: int, _frame: object) -> None:
-        for pid in _children:
-            _signal_tree(pid, number)
+        for pid, own in _children.items():
+            _signal_tree(pid, own or number)
         raise SystemExit(128 + number)
 
     for number in _STOPPING:
@@ -64,7 +64,11 @@ class Child:
     """A running program. `descriptors` are further ones for it, by their number there."""
 
     def __init__(
-        self, argv: list[str], environ: dict[str, str], descriptors: dict[int, int] | None = None
+        self,
+        argv: list[str],
+        environ: dict[str, str],
+        descriptors: dict[int, int] | None = None,
+        stop_signal: int = 0,
     ) -> None:
         pipes = os.pipe(), os.pipe()
         self._chunks: dict[int, list[bytes]] = {pipe[0]: [] for pipe in pipes}
@@ -77,7 +81,7 @@ class Child:
         finally:
             for descriptor in numbers.values():
                 os.close(descriptor)
-        _children.append(self._pid)
+        _children[self._pid] = stop_signal
 
     def read_byte(self, pipe: int) -> bytes:
         """Read from another pipe of its, and collect its output meanwhile, or it could block."""
@@ -110,7 +114,7 @@ class Child:
             if reservation and not ended and os.times().elapsed - polled >= tick * 0.9:
                 tick, polled = self._poll(reservation, outcome), os.times().elapsed
         _, status, usage = ended or os.wait4(self._pid, 0)
-        _children.remove(self._pid)
+        del _children[self._pid]
         for pipe in self._chunks:
             os.close(pipe)
         outcome.output, outcome.messages = map(b"".join, self._chunks.values())
@@ -130,11 +134,14 @@ class Child:
 
 
 def run(
-    argv: list[str], environ: dict[str, str], reservation: Reservation | None = None
+    argv: list[str],
+    environ: dict[str, str],
+    reservation: Reservation | None = None,
+    stop_signal: int = 0,
 ) -> Outcome:
     """Run a program to its end. One that cannot be started gives a failed outcome."""
     try:
-        child = Child(argv, environ)
+        child = Child(argv, environ, stop_signal=stop_signal)
     except OSError as error:
         return Outcome(1, os.fsencode(f"{argv[0]}: error: cannot run it: {error.strerror}\n"))
     return child.wait(reservation)

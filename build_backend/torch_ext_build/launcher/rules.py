@@ -45,7 +45,8 @@ class Rules(TypedDict):
 class Files(Protocol):
     """The file system queries that the rules may make. Tests pass a fake."""
 
-    source_root: str | None
+    @property
+    def source_root(self) -> str | None: ...
 
     def exists(self, path: str) -> bool: ...
 

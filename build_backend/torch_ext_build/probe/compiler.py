@@ -20,8 +20,13 @@ _COMPILER_NAME = re.compile(r"([\w.]+-)*(cc|gcc|clang|c\+\+|g\+\+|clang\+\+)(-[\
 _CCBIN = re.compile(r"(?:-ccbin|--compiler-bindir)[= ]+(\S+)")
 
 
-def find_compilers(python: Interpreter, environ: Mapping[str, str]) -> Compilers:
-    """Return CC and CXX, else the compilers that built Python, else the usual ones."""
+def find_compilers(
+    python: Interpreter, environ: Mapping[str, str], own_cache: str | None = None
+) -> Compilers:
+    """Return CC and CXX, else the compilers that built Python, else the usual ones.
+
+    `own_cache` is the ccache to use if the user has no compiler cache.
+    """
 
     which = partial(shutil.which, path=environ.get("PATH", ""))
 
@@ -35,7 +40,7 @@ def find_compilers(python: Interpreter, environ: Mapping[str, str]) -> Compilers
 
     mentions = " ".join(environ.get(n, "") for n in ("CXX", "CC", "CMAKE_CXX_COMPILER_LAUNCHER"))
     named = [word for word in re.split("[ ;]", mentions) if Path(word).name in COMPILER_CACHES]
-    cache, config = next(filter(None, map(which, [*named, *COMPILER_CACHES])), None), {}
+    cache, config = next(filter(None, map(which, [*named, *COMPILER_CACHES])), own_cache), {}
     if environ.get("CCACHE_DISABLE") == OTHER_CACHES_OFF["CCACHE_DISABLE"]:  # by an outer build
         environ = {name: value for name, value in environ.items() if name != "CCACHE_DISABLE"}
     if cache and Path(cache).name == "ccache":
@@ -47,6 +52,7 @@ def find_compilers(python: Interpreter, environ: Mapping[str, str]) -> Compilers
         cxx=find("CXX", "c++", "g++", "clang++") or ("c++",),
         cache=None if is_off else cache,
         prefix=tuple(config.get("prefix_command", "").split()),
+        is_cache_off=bool(is_off),
     )
 
 

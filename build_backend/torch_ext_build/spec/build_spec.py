@@ -22,6 +22,7 @@ class WheelCommand:
     settings: Mapping[str, str]
     options: Sequence[str]
     patches: Sequence[str] = ()  # their names
+    kernels: str = ""  # if it has only some
 
 
 @dataclass(frozen=True)

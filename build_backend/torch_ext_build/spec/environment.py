@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 
 from .._util.redact import redact
 
+_SCHEDULER = r"(SLURMD?|SRUN|SBATCH|SALLOC|PMIX?|PBS|LSB)_\w+"
 # What shells, terminals, CI systems and schedulers set anew for each session or job.
 _NOISE = re.compile(
     r"CI|HOSTNAME|TERM|COLUMNS|LINES|DISPLAY|MAIL|STY|WINDOW(ID)?|COLORTERM|LS_COLORS|PS[0-4]"
@@ -14,7 +15,7 @@ _NOISE = re.compile(
     r"|SSH_(CLIENT|CONNECTION|TTY)|XDG_(SESSION_\w+|RUNTIME_DIR|VTNR)|PYTEST_CURRENT_TEST"
     r"|BUILD_(ID|NUMBER|TAG|URL|DISPLAY_NAME)|JOB_(NAME|URL)|EXECUTOR_NUMBER|NODE_NAME"
     r"|(TERM|VSCODE|ITERM|DBUS|CI|GITHUB|RUNNER|ACTIONS|GITLAB|BUILDKITE|CIRCLE|JENKINS)_\w+"
-    r"|(SLURMD?|SRUN|SBATCH|SALLOC|PMIX?|PBS|LSB|KUBERNETES)_\w+"
+    rf"|{_SCHEDULER}|KUBERNETES_\w+"
     r"|\w+_(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w*)"
 )
 _OF_SHELL = ("PWD", "OLDPWD", "SHLVL", "_")  # the build's own shell sets them again
@@ -57,6 +58,11 @@ def without_noise(environ: Mapping[str, str], named: Collection[str]) -> dict[st
         for name, value in environ.items()
         if name not in _OF_SHELL and (is_named(name, named) or not _NOISE.fullmatch(name))
     }
+
+
+def of_scheduler(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables by which a command such as srun finds its cluster and its job."""
+    return {name: value for name, value in environ.items() if re.fullmatch(_SCHEDULER, name)}
 
 
 def hashed(environ: Mapping[str, str], named: Collection[str]) -> dict[str, str]:

@@ -130,6 +130,7 @@ class Compilers:
     cxx: tuple[str, ...] = ("c++",)
     cache: str | None = None
     prefix: tuple[str, ...] = ()  # ccache's prefix_command, such as distcc
+    is_cache_off: bool = False  # by the user
 
 
 @dataclass(frozen=True)

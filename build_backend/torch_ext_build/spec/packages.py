@@ -20,6 +20,7 @@ from packaging.utils import canonicalize_name
 from .._util.errors import BuildError
 from .._util.files import decode
 from .archs import Arch
+from .kernels import KernelRule, parse_kernels
 from .pyproject import Project, parse_toml, requirements_among
 from .settings import PACKAGES_KEY, TABLE
 
@@ -40,6 +41,8 @@ class PackageSettings:
     exact_cuda: bool = False
     compiled: bool = True
     patches: Mapping[str, str] = field(default_factory=dict)  # their texts, by name and in order
+    kernels: str = ""
+    kernel_rule: Mapping[str, Any] = field(default_factory=dict)
     is_extension: bool = False  # no key: whether an entry has more than patches
 
     def variables_for(self, *, cuda: bool) -> dict[str, str]:
@@ -122,14 +125,30 @@ def _extended(
             raise BuildError(f"unknown key {typed} in {where}. {hint}The keys are: {keys}.")
         name = key.replace("-", "_")
         try:
-            new: Any = _merged(() if name == "patches" else getattr(settings, name), value)
-            new = {path: _read_patch(folder / path) for path in new} if name == "patches" else new
+            new: Any = _value_of(name, getattr(settings, name), value, folder)
             settings = replace(settings, **{name: new})
         except ValueError as error:
             raise BuildError(f"bad value for {typed} in {where}. {error}.") from None
     if len(requirements_among(requirements_of(settings, "1"))) < len(settings.requires):
         raise BuildError(f'bad value for requires in {where}. Write it as ["name>=1.0"].')
+    try:
+        parse_kernels(settings.kernels, settings.kernel_rule)
+    except ValueError as error:
+        raise BuildError(f"bad value for kernels in {where}. {error}.") from None
     return settings
+
+
+def _value_of(name: str, old: Any, given: object, folder: Path) -> object:
+    """Return a field's new value. Raises ValueError."""
+    if name == "patches":
+        return {path: _read_patch(folder / path) for path in _merged((), given)}
+    if name != "kernel_rule":
+        return _merged(old, given)
+    if not isinstance(given, dict):
+        raise ValueError("Write it as a table")
+    rule = {**old, **{key.replace("_", "-"): value for key, value in given.items()}}
+    KernelRule.parse(rule)
+    return rule
 
 
 def _read_patch(path: Path) -> str:

@@ -12,6 +12,7 @@ from .settings import Settings
 
 GIB = 1 << 30
 OLDEST_FETCHED_CUDA = 12
+_ON_WORKERS = Sourced(32, "the default with workers")
 _OVERRIDE = "-C torch.allow-cuda-mismatch=true"
 _FETCH = ". -C torch.fetch-toolkit=on fetches a toolkit that fits"
 
@@ -71,14 +72,20 @@ def make_plan(settings: Settings, facts: Facts) -> Plan:
             f"{oldest.source} asks for the stable interface of torch {oldest.value}, but torch is "
             f"{facts.torch.version}. Build with torch {oldest.value} or later."
         )
+    jobs = settings.jobs or (_ON_WORKERS if settings.worker_prefix else None)
+    notices += (
+        [f"each compile runs under {shlex.join(words)}"]
+        if (words := settings.worker_prefix)
+        else []
+    )
     return Plan(
         target=facts.target,
         torch=facts.torch,
         cuda=cuda,
         why_no_cuda=why_no_cuda,
         lacks_toolkit=can_fetch,
-        jobs=settings.jobs or _jobs_that_fit(facts.resources, facts.torch),
-        jobs_given=settings.jobs is not None,
+        jobs=jobs or _jobs_that_fit(facts.resources, facts.torch),
+        jobs_given=jobs is not None,
         compilers=facts.compilers,
         debug_info=settings.debug_info.value,
         precompiles_headers=settings.precompile_headers.value,

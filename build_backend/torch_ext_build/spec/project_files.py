@@ -60,6 +60,11 @@ class BuildFiles:
             if in_vendored or not self._is_vendored(path)
         )
 
+    @property
+    def count(self) -> int:
+        """How many C and C++ sources the project has."""
+        return sum(path.suffix in (".c", ".cc", ".cpp", ".cxx") for path in self._sources)
+
     @cached_property
     def includes(self) -> frozenset[str]:
         """The headers that the project's own sources name, whether or not they are compiled."""

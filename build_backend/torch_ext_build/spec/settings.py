@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -87,6 +88,16 @@ def _arch_list(text: str) -> str:
     return text
 
 
+def _command(text: str) -> str:
+    try:
+        words = shlex.split(text)
+        if len(words) == 1 and not os.path.isfile(words[0]):  # quoted as a whole
+            words = shlex.split(words[0])
+    except ValueError as error:
+        raise ValueError(f"It is not a command: {error}") from None
+    return "off" if " ".join(words).lower() in (*_NO, "none", "") else shlex.join(words)
+
+
 def _declare(parse: Callable[[str], object], meaning: str, unset: str = "None") -> dict[str, Any]:
     """Return a setting's metadata. `unset` describes what happens when it has no default value."""
     return {"parse": parse, "meaning": meaning, "unset": unset}
@@ -149,13 +160,22 @@ class Settings:
             _job_count,
             "The most compiles at a time. [Fewer run](build-cost.md#memory) if memory is short",
             unset="`MAX_JOBS` or `CMAKE_BUILD_PARALLEL_LEVEL`; else the usable cores, but at most "
-            "one for each GiB of free memory (2 GiB with ROCm)",
+            "one for each GiB of free memory (2 GiB with ROCm); with `workers`, 32",
+        ),
+    )
+    workers: Sourced[str] | None = field(
+        default=None,
+        metadata=_declare(
+            _command,
+            "A command prefix, such as `srun --ntasks=1`, [under which each compile runs]"
+            "(build-cost.md#workers). `off` undoes one from another source",
         ),
     )
     fetch_toolkit: Sourced[Mode] = field(
         default=_AUTO,
         metadata=_declare(
-            _mode, "`auto`, `on` or `off`: [when nvcc is downloaded](toolkits.md#fetching)"
+            _mode,
+            "`auto`, `on` or `off`: [when nvcc and ccache are downloaded](toolkits.md#fetching)",
         ),
     )
     audit: Sourced[str] = field(
@@ -203,6 +223,11 @@ class Settings:
     )
     # True for the archs setting. TORCH_CUDA_ARCH_LIST yields to a project's flags, as in torch.
     archs_override_project: bool = False
+
+    @property
+    def worker_prefix(self) -> list[str]:
+        text = self.workers.value if self.workers else "off"
+        return [] if text == "off" else list(map(os.path.expanduser, shlex.split(text)))
 
     @property
     def cache_root(self) -> Path:
@@ -338,7 +363,8 @@ def _read(source: _Source) -> Iterator[tuple[str, Sourced[Any]]]:
                 f"unknown setting {source.spell(typed)}. {hint}"
                 f"The settings are: {', '.join(_PARSERS)}."
             )
-        text = _unquote(_as_text(key, value, source))
+        text = _as_text(key, value, source)
+        text = text.strip() if key == "workers" else _unquote(text)
         if not text:
             continue
         if "\0" in text:
@@ -355,6 +381,8 @@ def _is_path(text: str, folder: Path) -> bool:
 def _as_text(key: str, value: object, source: _Source) -> str:
     if isinstance(value, list) and key == "archs":
         return " ".join(map(str, value))
+    if isinstance(value, list) and key == "workers" and not source.repeats:
+        return shlex.join(map(str, value))
     if isinstance(value, list) and value and source.repeats:
         value = value[-1]  # a repeated -C: the last one wins
     if not isinstance(value, str | int | float):

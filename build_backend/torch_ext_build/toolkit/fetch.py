@@ -1,18 +1,20 @@
-"""Fetches an nvcc of torch's CUDA version, or headers for one, into the cache."""
+"""Fetches an nvcc of torch's CUDA version, headers for one, or ccache, into the cache."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 import shutil
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .._util.cache import cache_folder, is_private, own_folder
 from .._util.errors import BuildError
 from .._util.files import digest_of, make_folder_once, mark_used, read_text, scratch_folder
-from .._util.log import log
+from .._util.log import log, warn
 from .._util.process import follow
 from ..probe.frontend import Frontend
 from ..probe.installers.pip_config import install_defaults
@@ -23,8 +25,9 @@ from .pip_or_uv import install_command
 _LICENCE = "NVIDIA's licence, the CUDA Toolkit EULA (https://docs.nvidia.com/cuda/eula/)"
 # nvidia-cuda-nvcc alone would take an NVVM that is too new for its ptxas.
 _WHEELS = "cuda-toolkit[nvcc,cccl,cudart,profiler,nvml]"
+_FROM_CONDA = ("cuda-nvcc-impl", "cuda-driver-dev", "cuda-profiler-api", "cuda-nvml-dev")
 _CLIENT = ("py-rattler>=0.30,<0.31", "pyyaml")
-_SECONDS = 3600
+_SECONDS, _CCACHE_SECONDS, _DAY = 3600, 120, 24 * 3600
 _SIZES = "sizes"
 
 
@@ -36,6 +39,10 @@ def fetched_toolkits(root: Path, torch_cuda: str | None) -> list[Path]:
 def fetched_parts(root: Path, torch_cuda: str | None) -> list[Path]:
     """Return the folders of the parts that have been fetched for torch's CUDA version."""
     return _fetched(root, f"[!.]*-{torch_cuda}")
+
+
+def fetched_ccache(root: Path) -> str | None:
+    return next((str(folder / "bin/ccache") for folder in _fetched(root, "ccache")), None)
 
 
 def _fetched(root: Path, pattern: str) -> list[Path]:
@@ -71,6 +78,8 @@ class Fetcher:
     cuda: str
     python: Interpreter
     frontend: Frontend
+    subject: str = ""  # what is fetched, if it is not of CUDA
+    seconds: int = _SECONDS  # for each step
 
     @property
     def _version(self) -> str:
@@ -93,10 +102,9 @@ class Fetcher:
                 f"MB on disk, under {_LICENCE}. py-rattler (BSD licence) does it, and is not kept",
                 important=True,
             )
-            script = [Path(__file__).with_name("fetch_conda.py"), self._install(scratch, *_CLIENT)]
-            self._call(
-                scratch, self.python.executable, *script, self._version, new, folder, scratch
-            )
+            # Accept an older minor version if the channel lacks torch's own.
+            version = f"cuda-version >={major},<={self._version}"
+            self._from_conda_forge(new, folder, scratch, version, *_FROM_CONDA)
 
         self._make(self._version, from_conda_forge if major < 13 else from_pypi)
 
@@ -113,6 +121,30 @@ class Fetcher:
                 raise BuildError(f"{wanted} has no {part.header}")
 
         self._make(f"{part.extra}-{self._version}", headers)
+
+    def ccache(self, *, insist: bool) -> None:
+        """Fetch ccache, or say why not. After a failure it rests for a day, unless `insist`."""
+        failed = _toolkits_folder(cache_folder(self.root)) / "ccache-failed"
+        if not insist and failed.exists() and failed.stat().st_mtime > time.time() - _DAY:
+            return
+
+        def download(new: Path, folder: Path, scratch: Path) -> None:
+            about = "about 30 MB, under the GPL. CCACHE_DISABLE=1 does without it"
+            log(f"fetching ccache from conda-forge into {folder}: {about}", important=True)
+            quick = replace(self, subject="ccache", seconds=_CCACHE_SECONDS)
+            quick._from_conda_forge(new, folder, scratch, "ccache >=4.7")
+
+        try:
+            self._make("ccache", download)
+        except BuildError as error:
+            cure = "To compile each file only once, run: apt install ccache"
+            warn(f"going on without a compiler cache, as {str(error).rstrip('.')}. {cure}")
+            with contextlib.suppress(OSError):
+                failed.touch()
+
+    def _from_conda_forge(self, new: Path, folder: Path, scratch: Path, *packages: str) -> None:
+        script = [Path(__file__).with_name("fetch_conda.py"), self._install(scratch, *_CLIENT)]
+        self._call(scratch, self.python.executable, *script, new, folder, scratch, *packages)
 
     def _make(self, name: str, download: Callable[[Path, Path, Path], None]) -> None:
         folder = _toolkits_folder(cache_folder(self.root)) / name
@@ -147,7 +179,8 @@ class Fetcher:
         env = {**self._environ, "TMPDIR": str(scratch)}
         if proxy := install_defaults(env, self.python.executable.parents[1]).get("--proxy"):
             env = {"https_proxy": proxy, "http_proxy": proxy, **env}  # for conda-forge
-        if follow(command, output.extend, env=env, seconds=_SECONDS):
+        if follow(command, output.extend, env=env, seconds=self.seconds):
             lines = list(filter(str.strip, output))
             errors = [line for line in lines if "error" in line.lower()] or lines or ["no output"]
-            raise BuildError(f"fetching CUDA {self.cuda} failed ({errors[-1].strip()})")
+            subject = self.subject or f"CUDA {self.cuda}"
+            raise BuildError(f"fetching {subject} failed ({errors[-1].strip()})")

@@ -1,4 +1,4 @@
-"""Installs nvcc from conda-forge with py-rattler, whose folder is the first argument."""
+"""Installs packages from conda-forge with py-rattler, whose folder is the first argument."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 CHANNEL = "conda-forge"
-PACKAGES = ("cuda-nvcc-impl", "cuda-driver-dev", "cuda-profiler-api", "cuda-nvml-dev")
 SECONDS_PER_REQUEST = 900
 
 
@@ -55,8 +54,8 @@ def channel_in(settings: dict[str, Any]) -> str:
     return next((url for url in urls if url.endswith(f"/{CHANNEL}")), default)
 
 
-async def fetch(version: str, folder: str, final_folder: str, scratch: str) -> None:
-    """Install nvcc `version` into `folder`, which the caller then renames to `final_folder`."""
+async def fetch(folder: str, final_folder: str, scratch: str, *packages: str) -> None:
+    """Install packages into `folder`, which the caller then renames to `final_folder`."""
     rattler, settings = importlib.import_module("rattler"), conda_settings()
     if str(settings.get("offline")).lower() in ("true", "yes", "1"):
         raise RuntimeError("conda's settings say offline")
@@ -67,11 +66,9 @@ async def fetch(version: str, folder: str, final_folder: str, scratch: str) -> N
         os.execve(sys.executable, [sys.executable, *sys.argv], {**os.environ, **variables})
     config = rattler.Config.load_from_default_locations("pixi")  # its mirrors and proxies
     client = rattler.Client.from_config(config, timeout=SECONDS_PER_REQUEST)
-    major = version.partition(".")[0]
     records = await rattler.solve(
         [channel_in(settings)],
-        # Accept an older minor version if the channel lacks torch's own.
-        [f"cuda-version >={major},<={version}", *PACKAGES],
+        packages,
         gateway=rattler.Gateway(cache_dir=Path(scratch, "index"), client=client),
         virtual_packages=rattler.VirtualPackage.detect(),
     )

@@ -58,6 +58,8 @@ def finish(
         guards = GuardWriter(unpacked, binaries, linked)
         activate = spec.settings.guard.value and not spec.editable
         guards.add(stamp, activate=activate, also_stable=bool(plan.stable_abi))
+        if spec.command and spec.command.kernels:  # whether or not a binary uses torch
+            guards.stamp_metadata(stamp)
         audit.audit(root, files, binaries, guards.is_loaded_by_path, borrow_site=True)
     if spec.editable and spec.settings.guard.value:
         guard_editable(unpacked, root, binaries, stamp)

@@ -112,9 +112,13 @@ class GuardWriter:
             )
         users = set(filter(self._binaries.uses_torch, self._binaries.objects))
         if users.difference(*self._covered.values()):  # `merge` must still learn their torch
-            record = f"{self._wheel.dist_info}/RECORD"
-            text = stamp(sorted(self._binaries.objects)).encode()
-            self._wheel.write(PurePosixPath(record).with_name(STAMP_NAME), text, like=record)
+            self.stamp_metadata(stamp)
+
+    def stamp_metadata(self, stamp: Callable[[Sequence[str]], str]) -> None:
+        """Write a stamp for all the binaries into the dist-info folder."""
+        record = f"{self._wheel.dist_info}/RECORD"
+        text = stamp(sorted(self._binaries.objects)).encode()
+        self._wheel.write(PurePosixPath(record).with_name(STAMP_NAME), text, like=record)
 
     def _activate(self, name: str) -> None:
         """Make the guard run just before a binary loads, and no earlier.

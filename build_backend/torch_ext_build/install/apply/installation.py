@@ -14,7 +14,7 @@ from ..._util.errors import BuildError
 from ..._util.files import scratch_folder
 from ..._util.log import log, warn
 from ..._util.process import signals_deferred
-from ..outcome import BUILT, CACHED, FAILED, KEPT, Outcome
+from ..outcome import BUILT, CACHED, FAILED, KEPT, Outcome, only_with
 from ..resolve.candidate import Candidate, dependency_closure
 from ..resolve.pip import Pip
 from ..resolve.resolution import Resolution
@@ -216,7 +216,7 @@ class Installation:
         """Get a source's wheel from the cache or by a build, stage it, and return the outcome."""
         workspace, dry_run = self._workspace, self._dry_run
         if self._is_installed(candidate, package):
-            return candidate.outcome(KEPT, "already installed")
+            return candidate.outcome(KEPT, "already installed" + only_with(package.kernels))
         if failed := next(filter(self._has_failed, package.build_requirements), None):
             return candidate.outcome(FAILED, f"its build needs {failed}, which has failed.")
         self._check_locked(candidate, candidate.requirements)
@@ -249,7 +249,9 @@ class Installation:
         if workspace.installs:
             self._resolution.note_built(candidate.name, identity)
         why = "from the cache" if made.result == CACHED else self._why_built(candidate, made.miss)
-        return replace(candidate.outcome(made.result, why), wheel=made.wheel)
+        return replace(
+            candidate.outcome(made.result, why + only_with(package.kernels)), wheel=made.wheel
+        )
 
     def _why_built(self, candidate: Candidate, miss: str) -> str:
         """Return why neither the installed copy, a published wheel nor a cached one would do."""
@@ -276,6 +278,7 @@ class Installation:
         before = old.receipt.recipe.backend_settings.items()
         is_same = origin_url(old.origin) == candidate.url and old.receipt.source == package.digest
         is_same &= list(package.patches.values()) == list(old.recipe.patches.values())
+        is_same &= str(package.kernels or "") == old.recipe.kernels
         return is_same and all(pair in before for pair in package.backend_settings.items())
 
     def _needed_by(self, candidate: Candidate) -> set[str]:

@@ -147,13 +147,17 @@ def _is_extension(installed: Installed) -> bool:
 def changed_request(workspace: Workspace, installed: Installed) -> str | None:
     """Return a reason if a setting or variable now given differs from the installed build's.
 
-    One that is left out asks for no change. The patches must be the same.
+    One that is left out asks for no change. The patches and the kernels must be the same.
     """
     patches = list(workspace.patches_of(installed.name).values())
     if installed.name in workspace.protected:
         return None
     if patches != list(installed.recipe.patches.values()):
         return "the installed one was built with other patches"
+    if str(workspace.kernels_of(installed.name) or "") != (kernels := installed.recipe.kernels):
+        return (
+            f"the installed one has {f'only the kernels {kernels}' if kernels else 'all kernels'}"
+        )
     if not (receipt := installed.receipt):
         return None
     settings, before = chosen_settings(workspace.request.settings), receipt.recipe

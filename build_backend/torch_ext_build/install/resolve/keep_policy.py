@@ -177,7 +177,7 @@ class KeepPolicy:
         """Return the packages for which a published wheel may drop a request, or be another's."""
         workspace = self.workspace
         unlisted = [n for n, old in self.unasked().items() if not is_listed_release(old)]
-        return [*filter(workspace.patches_of, {*workspace.packages, *workspace.installed})] + [
+        return [*filter(workspace.edits_of, {*workspace.packages, *workspace.installed})] + [
             name
             for name in self.replaced
             if not (name in workspace.routes.files and workspace.installed[name].origin)

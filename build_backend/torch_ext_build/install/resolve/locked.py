@@ -55,12 +55,12 @@ class LockedPackages:
         return known, rest
 
     def _needs_no_fetch(self, name: str) -> bool:
-        """Whether a dry run can spare a source's download. It does try patches."""
+        """Whether a dry run can spare a source's download. It does try patches and `kernels`."""
         url = self.lock.packages[name].source.url
-        return self.dry_run and not (self.workspace.patches_of(name) or ".whl" in url)
+        return self.dry_run and not (self.workspace.edits_of(name) or ".whl" in url)
 
     def why_built(self, name: str) -> str:
-        is_cached = any(self.workspace.cache.glob(f"wheels/{name}-{'[0-9a-f]' * 8}/*/*.whl"))
+        is_cached = self.workspace.has_cached_wheel(name)
         return "unless a cached wheel of it fits" if is_cached else "no wheel of it is cached"
 
     def _candidate(self, source: Source, url: str) -> Candidate:

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_version
 
 from ..._util.errors import BuildError
 from ...spec.pyproject import marker_holds
-from ..outcome import FAILED, KEPT, Outcome
+from ..outcome import FAILED, KEPT, Outcome, only_with
 from ..sources.installed import origin_url
 from ..sources.package import BARE_URL_FOLDER, Package
 from ..sources.source import Source, bare_url, parse_source
@@ -240,8 +240,8 @@ class Resolution:
             )
         elif why := self._without_origin().get(name):
             text = why
-        elif name and self.workspace.patches_of(name):
-            text = f"{name} has patches, and no index has an sdist of it. Name its repository."
+        elif name and (edits := self.workspace.edits_of(name)):
+            text = f"{name} has {edits}, and no index has an sdist of it. Name its repository."
         elif name in self.rejected:
             text = (
                 f"{name}: {self.rejected[name]}, and no index has an sdist of it. Name its "
@@ -277,6 +277,8 @@ class Resolution:
             raise BuildError(problem)  # before any of its code runs
         if top and not is_bare_url:
             self._policy.require_same_source(package, self._described.values())
+        is_own = source is not None and (is_bare_url or source.path == folder.resolve())
+        package.is_named = is_own and not self.is_repair and source in self.wanted.sources
         label = package.label or (source.label if source else "")
         with self.workspace.progress.task(label, "reading", is_brief=True) as task:
             try:
@@ -287,7 +289,6 @@ class Resolution:
                 self._metadata_failure.missing_module = error.missing_module
                 raise
             finally:
-                is_own = source is not None and (is_bare_url or source.path == folder.resolve())
                 if source and is_own and package.has_known_name:
                     self._names.setdefault(source.url, package.name)
         if is_bare_url:
@@ -344,7 +345,7 @@ class Resolution:
                 each.version,
                 KEPT,
                 origin_url(each.origin) or "index",
-                "already installed",
+                "already installed" + only_with(each.recipe.kernels),
                 is_minor=bool(self.locked) and not (each.origin or each.receipt),
             )
             for each in filter(None, found)

@@ -103,9 +103,10 @@ class Installed:
 
     @property
     def recipe(self) -> Recipe:
-        return (
-            self.receipt.recipe if self.receipt else Recipe(self.wheel_command.get("settings", {}))
-        )
+        if self.receipt:
+            return self.receipt.recipe
+        command = self.wheel_command
+        return Recipe(command.get("settings", {}), kernels=command.get("kernels", ""))
 
     @cached_property
     def file_names(self) -> list[str]:

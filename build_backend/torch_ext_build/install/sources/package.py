@@ -17,6 +17,7 @@ from ..._util.errors import BuildError
 from ..._util.files import digest_of, file_digest, read_text
 from ..._util.run import run
 from ...spec import ConfigSettings
+from ...spec.kernels import Kernels
 from ...spec.project_files import BuildFiles
 from ...spec.pyproject import Project, folder_name, load_project, requirements_among
 from ...wheel.archive import read_metadata
@@ -37,6 +38,8 @@ class Package:
     editable: bool = False
     is_published: bool = False  # an index's sdist
     patches: Mapping[str, str] = field(default_factory=dict)  # those that it has, by name
+    kernels: Kernels | None = None  # those that it has been cut down to
+    is_named: bool = False  # by the user, as a folder or a URL
     metadata: str = ""
     version: str = ""
     requirements: frozenset[Requirement] = frozenset()
@@ -50,6 +53,10 @@ class Package:
         self.metadata, self._declared_name = text, fields.get("Name", "")
         self.version = fields.get("Version", "")
         self.requirements = frozenset(requirements_among(fields.get_all("Requires-Dist", [])))
+
+    @property
+    def is_edited(self) -> bool:
+        return bool(self.patches or self.kernels)
 
     def require_project(self, typed: str) -> None:
         if not any((self.root / name).is_file() for name in ("pyproject.toml", "setup.py")):

@@ -30,13 +30,16 @@ class Recipe:
     other_variables: Sequence[str] = ()
     patches: Mapping[str, str] = field(default_factory=dict)  # their texts, by name and in order
     overrides: Sequence[str] = ()  # of its own requirements, and of torch's libraries
+    kernels: str = ""  # if it has only some
+    kernel_rule: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def is_custom(self) -> bool:
         """Whether it asks for more than GPUs, which is all that a published wheel can be asked."""
         names = {*self.settings, *self.variables, *self.withheld_variables}
         names -= {"archs", "TORCH_CUDA_ARCH_LIST"}
-        return bool(names or self.backend_settings or self.withheld_settings or self.patches)
+        edits = self.patches or self.kernels
+        return bool(names or self.backend_settings or self.withheld_settings or edits)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from ..._util.errors import BuildError
 from ..._util.log import log
 from ...spec.packages import requirements_of
 from ...wheel.archive import read_metadata
+from ..sources.edits import edited
 from ..sources.package import Package
-from ..sources.patches import patched
 from ..workspace import Workspace
 from .package_build import PackageBuild
 
@@ -23,27 +23,30 @@ class Builds:
         """Return a package's build. Its metadata and its wheel share one build environment."""
         # Until the backend has been asked, the name and so the package's settings may be a guess.
         state = [package.name in self._workspace.repeated, self._workspace.preload, package.patches]
+        state.append(str(package.kernels))
         key = package.root, ascii([self._settings_of(package), *state])
         if key not in self._builds:
             self._builds[key] = PackageBuild(self._workspace, package)
         return self._builds[key]
 
-    def with_patches(self, package: Package) -> Package:
-        """Return a package with its patches. Its backend is asked only if its name is not known."""
-        if not package.has_known_name:
-            return self.read(package)
-        patches = self._workspace.patches_of(package.name)
-        return patched(package, patches, self._workspace.scratch) if patches else package
+    def with_edits(self, package: Package) -> Package:
+        """Return a package with its edits. Its backend is asked only if its name is not known."""
+        return self._edited(package) if package.has_known_name else self.read(package)
 
     def read(self, package: Package) -> Package:
-        """Return a package with its patches and its metadata."""
-        workspace = self._workspace
-        if patches := workspace.patches_of(package.name):
-            package = patched(package, patches, workspace.scratch)
+        """Return a package with its edits and its metadata."""
+        package = self._edited(package)
         package.note_metadata(self._metadata_of(package))
-        if workspace.patches_of(package.name) and not patches:  # only its backend knew its name
-            return self.read(package)
-        return package
+        # Only its backend may have known its name.
+        return package if (again := self._edited(package)) is package else self.read(again)
+
+    def _edited(self, package: Package) -> Package:
+        workspace, name = self._workspace, package.name
+        workspace.named.update([name] * package.is_named)
+        if package.is_edited or not workspace.edits_of(name):
+            return package
+        patches, kernels = workspace.patches_of(name), workspace.kernels_of(name)
+        return edited(package, patches, kernels, workspace.scratch)
 
     def _metadata_of(self, package: Package) -> str:
         """Return a package's METADATA, with the requirements that its settings add."""

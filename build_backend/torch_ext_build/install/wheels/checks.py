@@ -20,6 +20,7 @@ from ...wheel.audit.build_audit import BuildAudit
 from ...wheel.audit.findings import Finding
 from ...wheel.files import SHARED_OBJECT, folder_binaries, unpacked_code
 from ...wheel.guards import GuardWriter
+from ...wheel.stamp import kernels_of
 from ..resolve.freshness import (
     first_failure,
     incompatibility,
@@ -43,6 +44,14 @@ def metadata_of(wheel: Path) -> str:
 def _dist_info(archive: zipfile.ZipFile) -> str:
     tops = (name.partition("/")[0] for name in archive.namelist())
     return next(top for top in tops if top.endswith(".dist-info"))
+
+
+def kernels_in(wheel: Path) -> str:
+    """Return the `kernels` that a wheel was built with, or "" if it has them all."""
+    if not any(STAMP_NAME in name or LOADER_PREFIX in name for name in names_in(wheel)):
+        return ""
+    with unpacked_code(wheel) as root:
+        return "".join({kernels_of(path) for path in folder_binaries(root).values()})
 
 
 def has_binaries(wheel: Path) -> bool:

@@ -12,6 +12,7 @@ import platform
 import re
 import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..._util.cache import keyed_digest
@@ -91,7 +92,8 @@ class Inputs:
             "torch": [workspace.torch_build, self._plan.torch.is_broken],
             "torch-ext-build": _own_code(),
             "isolation": workspace.isolated,
-            "package settings": spec.package,
+            "package settings": replace(spec.package, kernels="", kernel_rule={}),
+            "choice of kernels": str(self._package.kernels),
             **_toolchain(self._plan, spec.environ),
             **{f"setting {key}": value for key, value in settings.items()},
             **{f"setting -C {key}": value for key, value in spec.backend_settings.items()},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import tempfile
 import time
@@ -19,8 +20,9 @@ from ..._util.run import run
 from ...builder.request import Request
 from ...builder.setup_py import BUILD_OPTION
 from ...builder.startup.downloads import NO_WHEELS_VARIABLE
+from ...launcher import SCHEDULER_VARIABLE
 from ...spec.build_spec import BuildSpec, WheelCommand
-from ...spec.environment import without_noise
+from ...spec.environment import of_scheduler, without_noise
 from ...spec.facts import Sourced
 from ...spec.packages import PackageSettings, with_archs
 from ...spec.plan import Plan
@@ -68,6 +70,9 @@ class PackageBuild:
         request = replace(request, isolated=workspace.isolated)
         if self._is_alone:
             return request
+        if request.settings.worker_prefix:
+            scheduler = json.dumps(of_scheduler(workspace.environ))
+            request = replace(request, environ={**environ, SCHEDULER_VARIABLE: scheduler})
         if request.settings.cuda.value == "on" and not self._may_use_cuda:  # it would fail
             settings = replace(request.settings, cuda=Sourced("auto", "the default"))
             config = {**request.config, "torch.cuda": "auto"}
@@ -115,6 +120,8 @@ class PackageBuild:
             optional = [f"package {name}" for name in staged]
             return self._through_cache(caller, spec, optional, dry_run=dry_run, rebuild=rebuild)
 
+        if may_fetch:
+            request.fetch_ccache()
         first = request.plan(fetch=fetch, exact=self._listed.exact_cuda)
         return attempt(first) if dry_run else request.with_plan(attempt, first)
 
@@ -169,12 +176,13 @@ class PackageBuild:
                 **spec.backend_settings,
             },
             package=self._listed,
-            is_published=package.is_published and not package.patches,
+            is_published=package.is_published and not package.is_edited,
             command=WheelCommand(
                 package.stamp_source,
                 {key: given[key] for key in _IN_STAMP if key in given},
                 [] if workspace.isolated else ["--no-isolation"],
                 list(package.patches),
+                str(package.kernels or ""),
             ),
             temporary_folders=(workspace.scratch,),
         )
@@ -182,7 +190,7 @@ class PackageBuild:
             return spec
         others = {**workspace.installed, **installed_in([workspace.stage])}
         builds = {name: each.identity for name, each in others.items() if name != package.name}
-        source = digest_of(package.digest, *package.patches.values())
+        source = digest_of(package.digest, *package.patches.values(), package.kernels)
         return replace(spec, source=source, distributions=builds)
 
     def _through_cache(
@@ -195,7 +203,7 @@ class PackageBuild:
         rebuild: bool,
     ) -> WheelResult:
         workspace, package = self._workspace, self._package
-        slot = Slot(workspace.cache / "wheels" / f"{package.name}-{digest_of(package.version)[:8]}")
+        slot = Slot(workspace.slot_of(package.name, package.version))
         # Of two processes that want one wheel, one builds and the other waits.
         with locked(slot.folder, partial(log, important=True)) if not dry_run else nullcontext():
             began, inputs = time.time_ns(), Inputs(workspace, package, spec)

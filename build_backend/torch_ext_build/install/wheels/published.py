@@ -13,7 +13,7 @@ from ..._util.log import warn
 from ...builder.setup_py import BUILD_OPTION
 from ...spec.settings import Settings
 from ...wheel.audit.providers import MEDIA, system_package_with
-from ..outcome import FAILED, PUBLISHED, Outcome
+from ..outcome import FAILED, PUBLISHED, Outcome, only_with
 from ..resolve.candidate import Candidate
 from ..resolve.resolution import Resolution
 from ..workspace import Workspace
@@ -77,11 +77,20 @@ class PublishedWheels:
                 "it has patches, which a wheel cannot get. Name its sdist or repository."
             )
             return
+        kernels, wanted = checks.kernels_in(wheel), str(workspace.kernels_of(candidate.name) or "")
+        if kernels != wanted and (wanted or not candidate.is_direct):
+            has = f"has only the kernels {kernels}" if kernels else "has all kernels"
+            outcome.result = FAILED
+            outcome.reason = f"the wheel {has}, and not {wanted}. Name its sdist or repository."
+            if not candidate.is_direct:
+                self.resolution.reject(candidate.name, f"the published wheel {has}")
+            return
         if uses_torch and not candidate.is_direct and (ignored := self._would_ignore(candidate)):
             self.resolution.reject(candidate.name, f"the published wheel would ignore {ignored}")
             return
         if uses_torch:
             outcome.reason, outcome.is_minor = "a published wheel that fits this torch", False
+            outcome.reason += only_with(kernels)
         if problem:
             self._reject(candidate, outcome, problem)
         elif uses_torch and not self.dry_run:

@@ -88,6 +88,8 @@ class Asked:
             warn(f"the installed {name} was built with {', '.join(missing)}, and this build is not")
         if earlier.patches and not self._package.patches:
             warn(f"the installed {name} has {', '.join(earlier.patches)}, and this build has not")
+        if earlier.kernels and not self._package.kernels:
+            warn(f"the installed {name} has only the kernels {earlier.kernels}, and this build all")
         if self._is_repeat and (others := [n for n in earlier.other_variables if n not in given]):
             unnamed = "which its build files do not name"
             log(f"{name} is rebuilt without {', '.join(others)}, {unnamed}", important=True)
@@ -146,6 +148,8 @@ class Asked:
                 withheld_variables=withheld,
                 other_variables=[name for name in unstored if name not in withheld],
                 patches=package.patches,
+                kernels=str(package.kernels or ""),
+                kernel_rule=workspace.kernel_rule_of(package.name) if package.kernels else {},
                 overrides=self._overrides(),
             ),
             named=sorted(files.variables),

@@ -49,6 +49,7 @@ class Verdict:
     findings: tuple[Finding, ...]
     archs: tuple[str, ...] = ()  # of its GPU code
     stable_abi: bool = False
+    kernels: str = ""  # if it has only some
 
     @property
     def fits(self) -> bool:
@@ -57,6 +58,7 @@ class Verdict:
     def describe(self) -> str:
         facts = ["stable ABI"] * self.stable_abi
         facts += [f"GPU code for {' '.join(self.archs)}"] if self.archs else []
+        facts += [f"only the kernels {self.kernels}"] if self.kernels else []
         title = f"{self.name} ({', '.join(facts)})" if facts else self.name
         lines = [line for finding in self.findings for line in finding.describe()]
         text = "\n      ".join([f"{'ok  ' if self.fits else 'FAIL'}  {title}", *lines])

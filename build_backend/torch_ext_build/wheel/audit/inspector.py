@@ -13,6 +13,7 @@ from ...spec.facts import Interpreter, Torch
 from ..archive import read_metadata
 from ..files import folder_binaries, installed_binaries, unpacked_code
 from ..merged import with_builds_for
+from ..stamp import kernels_of
 from . import policy
 from .checks import Auditor
 from .findings import Finding, Verdict, unreadable
@@ -68,7 +69,7 @@ class Inspector:
         tags. Link findings are dropped for a library that another binary loads successfully, as it
         may rely on what that binary has loaded.
         """
-        files = with_builds_for(self._torch, files)
+        given, files = files, with_builds_for(self._torch, files)
         verdicts = {v.name: v for v in self._auditor.audit(files, neighbours)}
         packages = {name: package or self._package_of(path) for name, path in files.items()}
         with_torch = {packages[name].root for name in (files if neighbours else verdicts)}
@@ -94,7 +95,8 @@ class Inspector:
             ]
             causes = {finding.cause for finding in findings if finding.fatal}
             more = (finding for finding in tag_problems if finding.cause not in causes)
-            results.append(replace(verdicts[name], findings=(*more, *findings)))
+            kernels = kernels_of(given[name])
+            results.append(replace(verdicts[name], findings=(*more, *findings), kernels=kernels))
         return results
 
     def _check_platform_and_links(

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from packaging.utils import canonicalize_name
 
 from ..._util.errors import BuildError
+from ...spec.kernels import with_label
+from ..stamp import kernels_in
 from .builds import INFO, Build
 
 # What projects put into a local label, as in 2.1.2+pt28cu128 and 2.8.3+cu12torch2.8cxx11abiTRUE.
@@ -27,12 +29,14 @@ class Release:
     version: str
     metadata: bytes
     tags: list[str]
+    kernels: str
 
     @property
     def wheel_name(self) -> str:
         parts = zip(*(tag.split("-") for tag in self.tags), strict=True)
         tag = "-".join(".".join(sorted(set(part))) for part in parts)
-        return f"{self.name}-{self.version}-{tag}.whl"
+        name = f"{self.name}-{self.version}-{tag}.whl"
+        return with_label(name, self.kernels) if self.kernels else name
 
 
 def common_release(builds: Sequence[Build]) -> Release:
@@ -50,6 +54,9 @@ def common_release(builds: Sequence[Build]) -> Release:
             builds, "version", lambda build: _without_label(build.metadata.get("Version", ""))
         )
     _require_same(builds, "Requires-Python", field("Requires-Python"))
+    _require_same(
+        builds, "choice of kernels", lambda b: kernels_in(b.stamp) or "all", "Build them alike."
+    )
     _require_same_requirements(builds)
     first = builds[0]
     name = canonicalize_name(first.metadata.get("Name", "")).replace("-", "_")
@@ -62,7 +69,7 @@ def common_release(builds: Sequence[Build]) -> Release:
         # A pin to one build's torch would make pip replace the torch of all the others.
         pin = f"(?im)^Requires-Dist: {_NEEDS_TORCH}".encode()
         head = re.sub(pin, b"Requires-Dist: torch", head)
-    return Release(name, version, head + gap + body, _common_tags(builds))
+    return Release(name, version, head + gap + body, _common_tags(builds), kernels_in(first.stamp))
 
 
 def _require_same(

@@ -1,4 +1,4 @@
-"""Applies a package's patches to its source, with git."""
+"""Applies a package's patches and its choice of kernels to our copy of its source."""
 
 from __future__ import annotations
 
@@ -14,15 +14,19 @@ from pathlib import Path
 from ..._util.errors import BuildError
 from ..._util.log import log
 from ..._util.run import CommandResult, run
+from ...spec.kernels import Kernels
+from .kernels import keep_only
 from .package import Package
 
 
-def patched(package: Package, patches: Mapping[str, str], scratch: Path) -> Package:
-    """Return a package with its patches. A fetched source is ours, and a folder is copied first."""
+def edited(
+    package: Package, patches: Mapping[str, str], kernels: Kernels | None, scratch: Path
+) -> Package:
+    """Return a package with its edits. A fetched source is ours, and a folder is copied first."""
     if package.editable:
         raise BuildError(
-            f"{package.name} has patches, which go to a copy, and so it cannot be editable. "
-            "Install it without -e, or apply them to the folder and remove the setting."
+            f"{package.name} has {'patches' if patches else '`kernels`'}, which go to a copy, and "
+            "so it cannot be editable. Install it without -e, or remove the setting."
         )
     folder, digest, root = Path(tempfile.mkdtemp(dir=scratch)), package.digest, package.root
     if not package.top:
@@ -35,7 +39,9 @@ def patched(package: Package, patches: Mapping[str, str], scratch: Path) -> Pack
             cause = "the source has it already. Remove it" if is_there else _cause(result, text)
             raise BuildError(f"the patch {name} does not apply to {package.name}: {cause}.")
         log(f"{package.name}: applied {name}", important=True)
-    result_package = replace(package, root=root, patches=patches)
+    if kernels:
+        keep_only(kernels, root, package.name)
+    result_package = replace(package, root=root, patches=patches, kernels=kernels)
     result_package.digest = digest  # of the source as it was fetched
     return result_package
 
