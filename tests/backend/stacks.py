@@ -7,6 +7,7 @@ import contextlib
 import functools
 import http.server
 import json
+import re
 import tarfile
 import textwrap
 import threading
@@ -109,6 +110,8 @@ class Stack:
     def pure_wheel(self, name: str, *requires: str, version: str = "1.0", files: Any = ()) -> Path:
         stem = f"{name.replace('-', '_')}-{version}"
         needs = "".join(f"Requires-Dist: {text}\n" for text in requires)
+        extras = sorted(set(re.findall(r"extra == '(\w+)'", needs)))
+        needs += "".join(f"Provides-Extra: {extra}\n" for extra in extras)
         with zipfile.ZipFile(path := self.index / f"{stem}-py3-none-any.whl", "w") as wheel:
             for file in files or [f"{name.replace('-', '_')}.py"]:
                 wheel.writestr(file, f"version = {version!r}")

@@ -241,3 +241,11 @@ def test_a_published_wheel_that_lacks_a_system_library_is_not_installed(stack):
     made = stack.command("wheel", stack.project("ops", setup=setup), "-Ctorch.audit=warn")
     message = stack.install(stack.root / made.stdout.strip(), status=2).stdout
     assert "Install rdma-core" in message and "ops" not in stack.versions()
+
+
+def test_an_extra_in_use_gets_what_its_new_version_needs(stack):
+    old = stack.pure_wheel("arrays", "plain; extra == 'io'"), stack.pure_wheel("plain")
+    stack.target.pip("install", stack.pure_wheel("loader", "arrays[io]"), *old, env=stack.env)
+    stack.pure_wheel("arrays", "codec; extra == 'io'", version="2"), stack.pure_wheel("codec")
+    stack.install("arrays==2")
+    assert [version_in(stack, name) for name in ("arrays", "codec")] == ["2", "1.0"]

@@ -25,7 +25,13 @@ from ..install.sources.uv_project import (
 from ..install.sources.wanted import Wanted, lock_of
 from ..spec.packages import load_package_settings
 from ..spec.pyproject import Project
-from .stack_options import add_build_options, add_sources, open_workspace, read_sources
+from .stack_options import (
+    add_build_options,
+    add_sources,
+    open_workspace,
+    read_sources,
+    use_targets_markers,
+)
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -43,6 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     request = Request.from_command(arguments.config, Path.cwd())
     project = request.project
     request = replace(request, project=Project(project.root, {}))  # it is not what is built
+    use_targets_markers(request)
     names = {
         *load_package_settings(project),
         *_with_sources(project),

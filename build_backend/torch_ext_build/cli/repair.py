@@ -20,7 +20,7 @@ from ..install.repair import Broken, earlier_overrides, find_broken
 from ..install.sources.wanted import Wanted
 from ..spec.pyproject import Project
 from .check import EXIT_DOES_NOT_FIT
-from .stack_options import add_build_options, open_workspace
+from .stack_options import add_build_options, open_workspace, use_targets_markers
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -33,8 +33,10 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 
 def run(arguments: argparse.Namespace) -> int:
     request = Request.from_command(arguments.config, Path.cwd())
-    (wanted := Wanted(overrides=arguments.override)).follow(request.project)
-    request = replace(request, project=Project(request.project.root, {}))
+    project = request.project
+    request = replace(request, project=Project(project.root, {}))
+    use_targets_markers(request)
+    (wanted := Wanted(overrides=arguments.override)).follow(project)
     with open_workspace(arguments, request, wanted) as workspace:
         finish_interrupted(workspace, dry_run=arguments.dry_run)
         broken = find_broken(workspace)

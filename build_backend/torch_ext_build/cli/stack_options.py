@@ -10,6 +10,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from .._util.cache import cache_folder
+from .._util.errors import BuildError
 from ..builder.request import Request
 from ..builder.workers import build_folder
 from ..install.progress import Progress
@@ -20,7 +21,7 @@ from ..install.sources.wanted import Wanted
 from ..install.workspace import Workspace
 from ..probe.installers.files import as_url
 from ..spec.packages import load_package_settings
-from ..spec.pyproject import Project
+from ..spec.pyproject import TARGET_VERSION, Project
 from ..spec.settings import CONFIG_PREFIX, chosen_settings
 
 _INDEX_OPTIONS = (
@@ -65,6 +66,12 @@ def add_build_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="use the build tools that the target has",
     )
+
+
+def use_targets_markers(request: Request) -> None:
+    """Make requirements' markers count for the target's Python, and not for the command's."""
+    with contextlib.suppress(BuildError):  # what needs the target will say so
+        TARGET_VERSION.set(request.locator.target.interpreter.version)
 
 
 def read_sources(arguments: argparse.Namespace, project: Project, names: Collection[str]) -> Wanted:

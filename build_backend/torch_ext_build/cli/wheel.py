@@ -27,7 +27,13 @@ from ..install.wheels.package_build import PackageBuild
 from ..install.workspace import Workspace
 from ..spec.pyproject import Project, load_project
 from ..spec.settings import TABLE
-from .stack_options import add_build_options, add_sources, open_workspace, read_sources
+from .stack_options import (
+    add_build_options,
+    add_sources,
+    open_workspace,
+    read_sources,
+    use_targets_markers,
+)
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -48,11 +54,12 @@ def run(arguments: argparse.Namespace) -> int:
     here = project = Project(Path.cwd(), {})
     with contextlib.suppress(BuildError):  # it only adds pins and package settings
         project = load_project(here.root)
-    wanted = read_sources(arguments, project, names=())
     if "workers" in project.table("tool", TABLE):  # which is about this machine, and no project
         prefix = Request.from_command(arguments.config, project).settings.worker_prefix
         arguments.config = {**arguments.config, "torch.workers": shlex.join(prefix) or "off"}
     request = Request.from_command(arguments.config, here)
+    use_targets_markers(request)
+    wanted = read_sources(arguments, project, names=())
     with open_workspace(arguments, request, wanted, for_wheel=True) as workspace:
         only = wanted.sources[0] if len(wanted.sources) == 1 and not arguments.requirement else None
         if only and only.path and not only.path.name.endswith(".whl"):

@@ -7,8 +7,6 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from packaging.specifiers import SpecifierSet
-
 from .._util.errors import BuildError
 from .._util.log import log, warn
 from ..probe.pins import parse_version
@@ -168,5 +166,4 @@ def _add_overridden(workspace: Workspace, wanted: Wanted) -> None:
 
 
 def _is_met(source: Source, version: str) -> bool:
-    found = parse_version(version)
-    return not source.url and (not found or SpecifierSet(source.specifier).contains(found, True))
+    return not source.url and source.accepts(version)

@@ -41,4 +41,5 @@ def inspect_interpreter(python: Path, environ: Mapping[str, str]) -> Interpreter
         install_dir=Path(report["install_dir"]),
         variables=report["variables"],
         loaded=tuple(map(Path, report["loaded"])),
+        version=report["version"],
     )

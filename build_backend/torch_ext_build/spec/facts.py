@@ -38,6 +38,7 @@ class Interpreter:
     install_dir: Path | None = None  # where wheels go
     variables: Mapping[str, str | None] = field(default_factory=dict)  # some of sysconfig's
     loaded: tuple[Path, ...] = ()  # mapped at start-up: the executable, then its libraries
+    version: str = ""
 
 
 @dataclass(frozen=True)

@@ -52,9 +52,12 @@ class PackageSettings:
         return [*self.build_options, *(self.cuda_build_options if cuda else ())]
 
 
-def with_archs(variables: Mapping[str, str], archs: Sequence[Arch]) -> dict[str, str]:
-    """Return variables with their lists filled in. With no `archs`, those are left out."""
+def with_archs(
+    variables: Mapping[str, str], archs: Sequence[Arch], jobs: int = 0
+) -> dict[str, str]:
+    """Return variables with their lists and job counts filled in, or left out if not known."""
     lists = {
+        "{jobs}": str(jobs or ""),
         "{archs}": ";".join(map(str, archs)),
         "{arch-numbers}": ";".join(dict.fromkeys(str(arch.number) for arch in archs)),
     }
@@ -62,7 +65,7 @@ def with_archs(variables: Mapping[str, str], archs: Sequence[Arch]) -> dict[str,
     return {
         name: pattern.sub(lambda found: lists[found[0]], value)
         for name, value in variables.items()
-        if archs or not pattern.search(value)
+        if all(lists[found] for found in pattern.findall(value))
     }
 
 

@@ -7,6 +7,7 @@ import contextlib
 import re
 import sys
 from collections.abc import Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,10 +80,18 @@ def torch_requirements_among(texts: Iterable[str]) -> list[Requirement]:
     ]
 
 
+# The target's Python version, which a command sets once, as it may itself run under another.
+TARGET_VERSION = ContextVar("TARGET_VERSION", default="")
+
+
 def marker_holds(marker: str, extra: str = "") -> bool:
-    """Evaluate a marker for this interpreter. One that is empty or invalid counts as true."""
+    """Evaluate a marker for the target. One that is empty or invalid counts as true."""
+    variables = {"extra": extra}
+    if version := TARGET_VERSION.get():
+        variables |= dict.fromkeys(("python_full_version", "implementation_version"), version)
+        variables["python_version"] = version.rpartition(".")[0]
     try:
-        return not marker or Marker(marker).evaluate({"extra": extra})
+        return not marker or Marker(marker).evaluate(variables)
     except (ValueError, KeyError):
         return True
 

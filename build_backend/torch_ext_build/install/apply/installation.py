@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from email.parser import HeaderParser
 from pathlib import Path
 
-from packaging.requirements import Requirement
 from packaging.version import Version
 
 from ..._util.errors import BuildError
@@ -24,12 +22,11 @@ from ..sources.receipt import Receipt
 from ..sources.wanted import Wanted
 from ..wheels import checks
 from ..wheels.builds import Builds
-from ..wheels.libraries import switch_libraries
 from ..wheels.published import PublishedWheels
-from ..workspace import OF_TORCH, Workspace
+from ..workspace import Workspace
 from .in_place import ModuleBackup
 from .journal import Journal
-from .overwrites import refuse_overwriting
+from .safeguards import Safeguards
 
 _MOST_ROUNDS = 50
 
@@ -48,13 +45,9 @@ def finish_interrupted(workspace: Workspace, *, dry_run: bool) -> None:
         journal.resume(Pip(replace(workspace, scratch=scratch)).install)
 
 
-def _site(workspace: Workspace) -> Path:
-    assert workspace.python.install_dir is not None
-    return workspace.python.install_dir
-
-
 def _journal(workspace: Workspace) -> Journal:
-    return Journal(_site(workspace))
+    assert workspace.python.install_dir is not None
+    return Journal(workspace.python.install_dir)
 
 
 class Installation:
@@ -163,7 +156,7 @@ class Installation:
         if not resolution.is_stale and (
             new := [c for c in candidates if c.is_wheel and c not in self._checked]
         ):
-            self._check_published(new)
+            self._safeguards.check_published(new, self._wheels())
             self._checked.update(new)
         for each in candidates:
             if resolution.is_stale:
@@ -176,37 +169,16 @@ class Installation:
             elif each not in self._outcomes:
                 self._outcomes[each] = self._make(each, resolution.package_of(each))
         if not resolution.is_stale and not all(each.is_wheel for each in candidates):
-            self._refuse_overwriting()
+            self._safeguards.check_files(self._wheels())
         return not resolution.is_stale
 
-    def _check_published(self, new: Sequence[Candidate]) -> None:
-        """Raise for what the new published wheels show already, before anything compiles."""
-        workspace, wheels = self._workspace, self._wheels()
-        for each in (each for each in new if each.name in wheels and self._resolution.locked):
-            fields = HeaderParser().parsestr(checks.metadata_of(wheels[each.name]))
-            declared = fields.get_all("Requires-Dist", [])
-            self._check_locked(each, workspace.overrides.applied(each.name, each.version, declared))
-        self._refuse_overwriting()
-        switched = workspace.of_torch | set(filter(OF_TORCH.fullmatch, workspace.overrides.own))
-        if workspace.installs and not self._dry_run and any(e.name in switched for e in new):
-            with workspace.progress.task("torch", "trying its new libraries", is_brief=True):
-                libraries = {name: wheels[name] for name in sorted(switched & wheels.keys())}
-                switch_libraries(workspace, libraries, self._candidates.keys())
-
-    def _check_locked(self, candidate: Candidate, requirements: Sequence[Requirement]) -> None:
-        if self._workspace.installs and (locked := self._resolution.locked):
-            locked.check(candidate, requirements, self._resolution.wanted.left_out)
+    @property
+    def _safeguards(self) -> Safeguards:
+        return Safeguards(self._workspace, self._resolution, self._candidates)
 
     def _wheels(self) -> dict[str, Path]:
         known = (self._outcomes.get(each) for each in self._candidates.values())
         return {o.name: o.wheel for o in known if o and o.wheel and o.result != FAILED}
-
-    def _refuse_overwriting(self) -> None:
-        if self._workspace.installs:
-            installed, folders = self._workspace.installed, self._backups.items()
-            staying = [installed[name] for name in installed if name not in self._candidates]
-            roots = {candidate.name: backup.root for candidate, backup in folders}
-            refuse_overwriting(self._wheels(), roots, staying, _site(self._workspace))
 
     def _has_failed(self, name: str) -> bool:
         candidate = self._candidates.get(name)
@@ -219,7 +191,7 @@ class Installation:
             return candidate.outcome(KEPT, "already installed" + only_with(package.kernels))
         if failed := next(filter(self._has_failed, package.build_requirements), None):
             return candidate.outcome(FAILED, f"its build needs {failed}, which has failed.")
-        self._check_locked(candidate, candidate.requirements)
+        self._safeguards.check_locked(candidate, candidate.requirements)
         if package.editable and not dry_run:
             self._backups[candidate] = ModuleBackup(package.root, workspace.scratch)
         package.stamp_source, package.is_published = candidate.stamp_source, not candidate.is_direct
@@ -317,7 +289,7 @@ class Installation:
             if wheel := self._outcomes[each].wheel:
                 # pip finds a wheel by name only if that has the version in its metadata.
                 project, _, tags = wheel.name.split("-", 2)
-                version = Version(HeaderParser().parsestr(checks.metadata_of(wheel))["Version"])
+                version = Version(checks.fields_of(wheel)["Version"])
                 wheel = wheel.replace(folder / f"{project}-{version}-{tags}")
                 origin = each.origin if each.is_direct else None
                 if not each.is_wheel and self._resolution.package_of(each).editable:

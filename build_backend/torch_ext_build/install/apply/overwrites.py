@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from importlib.metadata import PathDistribution
 from pathlib import Path
 
 from ..._util.errors import BuildError
@@ -110,7 +112,8 @@ def _editable_files(owner: str, root: Path, tops: str, paths: str) -> Iterator[_
         for path in (*folder.glob("*/__init__.py"), *folder.glob("*.py"), *folder.glob("*.so")):
             file = _File(owner, str(path.relative_to(folder)), owner)
             is_served = file.place in tops.split() if tops else listed and file.place != "setup"
-            if is_served and _mark(file.name, path.read_bytes()[: _SHORT + 1]) != _NAMESPACE:
+            is_package = path.name == "__init__.py"
+            if is_served and not (is_package and _mark(file.name, path.read_bytes()) == _NAMESPACE):
                 yield file
 
 
@@ -133,11 +136,10 @@ def _files_of(owner: str, wheel: Path, editable: Path | None) -> Iterator[_File]
 
         if editable:
             yield from _editable_files(owner, editable, text_of("/top_level.txt"), text_of(".pth"))
-        commands = re.findall(
-            r"(?ms)^\[\w+_scripts\]$(.*?)(?=^\[|\Z)", text_of("/entry_points.txt")
-        )
-        for command in re.findall(r"(?m)^([^\s=]+) *=", "\n".join(commands)):
-            yield _File(owner, f"{_PREFIX}bin/{command}", owner)
+        for folder in zipfile.Path(wheel).iterdir() if text_of("/entry_points.txt") else ():
+            points = PathDistribution(folder).entry_points if folder.name.endswith("-info") else ()
+            commands = (point.name for point in points if point.group.endswith("_scripts"))
+            yield from (_File(owner, f"{_PREFIX}bin/{command}", owner) for command in commands)
         for entry in archive.infolist():
             name = _LIBRARY.sub("", entry.filename, count=1)
             name = _OUTSIDE.sub(lambda found: _PREFIX + "bin/" * bool(found[1]), name, count=1)

@@ -17,6 +17,7 @@ from ..sources.installed import Installed, needed_by, origin_url
 from ..sources.package import Package
 from ..sources.source import Source, sources_of
 from ..workspace import Workspace
+from .candidate import Candidate
 from .freshness import changed_request, is_current, is_from, is_listed_release, unfit
 from .pip_errors import Limit
 
@@ -220,17 +221,35 @@ class KeepPolicy:
                     limits[text] = Limit(f"the target's {whose} needs {text}")
         return limits
 
+    def _extras_in_use(self, changing: Collection[str]) -> dict[str, set[str]]:
+        """Return the extras of each package that the installed ones which stay ask for."""
+        installed = self.workspace.installed
+        staying = [Source(name, name) for name in sorted(installed) if name not in changing]
+        of_torch = sources_of(installed["torch"].requirements, [""]) if "torch" in installed else []
+        extras: defaultdict[str, set[str]] = defaultdict(set)
+        for source in needed_by(installed, [*of_torch, *staying]):
+            extras[source.name].update(source.extra_names)
+        return extras
+
+    def unmet_extras(self, candidates: Sequence[Candidate]) -> list[Source]:
+        """Return the extras in use for which a package's new version needs more than there is."""
+        installed, new = self.workspace.installed, {each.name: each.version for each in candidates}
+        versions = {name: each.version for name, each in installed.items()} | new
+        extras, unmet = self._extras_in_use(new) if new.keys() & installed else {}, []
+        for each in (each for each in candidates if each.name in extras):
+            text = f"[{','.join(sorted(extras[each.name] - {''}))}]"
+            added = set(each.needs(text)) - set(each.needs())
+            if not all(s.name in versions and s.accepts(versions[s.name]) for s in added):
+                unmet.append(Source(each.name + text, each.name, text))
+        return unmet
+
     def broken_requirements(self, versions: Mapping[str, str]) -> dict[str, Limit]:
         """Return as constraints the requirements that are met now, and not with these versions."""
         installed, limits = self.workspace.installed, {}
         if versions.keys().isdisjoint(installed):
             return {}
-        staying = sorted(installed.keys() - versions.keys())
-        extras: defaultdict[str, set[str]] = defaultdict(set)
-        of_torch = sources_of(installed["torch"].requirements, [""]) if "torch" in installed else []
-        for source in needed_by(installed, [*of_torch, *(Source(n, n) for n in staying)]):
-            extras[source.name].update(source.extra_names)
-        for owner in staying:
+        extras = self._extras_in_use(versions)
+        for owner in sorted(installed.keys() - versions.keys()):
             for needed in installed[owner].requirements:
                 name = canonicalize_name(needed.name)
                 if name not in versions or name not in installed:

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 
 from ..._util.errors import BuildError
 from ...spec.pyproject import requirements_among
@@ -35,15 +34,13 @@ class LockedPackages:
         Those include any that is against the `limits`, so that pip reports the conflict.
         """
         known, rest, installed = [], [], self.workspace.installed
-        bounds = requirements_among(limits)
+        bounds = sources_of(requirements_among(limits), [""])
         for source in sources:
             name, locked = source.name, self.lock.packages[source.name]
             is_there = self.workspace.installs and name in visible and not source.url
-            if not all(
-                _accepts(str(b.specifier), locked.version) for b in bounds if b.name == name
-            ):
+            if not all(b.accepts(locked.version) for b in bounds if b.name == name):
                 rest.append(source)
-            elif is_there and _accepts(source.specifier, installed[name].version):
+            elif is_there and source.accepts(installed[name].version):
                 continue
             elif locked.wheel and name not in built:
                 known.append(self._candidate(source, locked.wheel))
@@ -85,16 +82,12 @@ class LockedPackages:
         protected, packages = self.workspace.protected, self.lock.packages
         for needed in sources_of(requirements, [""]):
             name, says = needed.name, f"{candidate.name} {candidate.version} needs {needed.typed}"
-            if name in protected and not _accepts(needed.specifier, protected[name]):
+            if name in protected and not needed.accepts(protected[name]):
                 raise BuildError(
                     f"{says}, but the target has {name} {protected[name]}, which is never changed "
                     f"here. Lock for this torch, change torch first, or pass --override {name}."
                 )
-            is_met = name in packages and _accepts(needed.specifier, packages[name].version)
+            is_met = name in packages and needed.accepts(packages[name].version)
             is_excused = name in protected or name in left_out or not self.lock.graph
             if "dir_info" in candidate.origin and not (is_met or is_excused):
                 raise BuildError(f"{self.lock.path} is out of date: {says}. Run `uv lock`.")
-
-
-def _accepts(specifier: str, version: str) -> bool:
-    return not version or SpecifierSet(specifier).contains(version, prereleases=True)

@@ -181,9 +181,13 @@ class Resolution:
             if rest:
                 candidates += resolve_with_hashes(partial(ask, limits=limits), rest, options)
             changes = {each.name: each.version for each in candidates if workspace.installs}
-            if (broken := self._policy.broken_requirements(changes)).keys() <= limits.keys():
+            has_deps = workspace.installs and not self.wanted.no_deps
+            extras = self._policy.unmet_extras(candidates) if has_deps else []
+            extras = [source for source in extras if source not in sources]
+            broken = self._policy.broken_requirements(changes)
+            if broken.keys() <= limits.keys() and not extras:
                 break
-            limits |= broken
+            limits, sources = limits | broken, [*sources, *extras]
         for each in (each for each in candidates if each.name in workspace.protected):
             if workspace.installs:
                 raise ResolveError(

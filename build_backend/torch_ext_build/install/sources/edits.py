@@ -32,6 +32,11 @@ def edited(
     if not package.top:
         root = _copy_among_neighbours(root, folder / "copy")
     for name, text in patches.items():
+        if line := _line_after_hunk(text):
+            raise BuildError(
+                f"line {line} of the patch {name} lies beyond what its hunk's @@ line counts, so "
+                "git would skip it. Make the patch again with `git diff`."
+            )
         (file := folder / "patch").write_bytes(os.fsencode(text))
         level = ["-p0"] if re.search(r"(?m)^diff --git (.+) \1$", text) else []  # by --no-prefix
         if not (result := _apply(package.top or root, file, *level)).ok:
@@ -63,6 +68,22 @@ def _not_copied(folder: str, names: list[str]) -> list[str]:
     """Return the venvs in a folder, and the build folders that remember their own path."""
     markers = ("pyvenv.cfg", "CMakeCache.txt")
     return [n for n in names if any(os.path.exists(f"{folder}/{n}/{each}") for each in markers)]
+
+
+def _line_after_hunk(patch: str) -> int:
+    """Return the number of the first change that follows a hunk's end, or 0. Hand edits do that."""
+    old = new = 0
+    has_ended = False
+    for number, line in enumerate(patch.split("\n"), 1):
+        if old > 0 or new > 0:
+            old, new = old - (line[:1] in " -"), new - (line[:1] in " +")
+        elif counts := re.match(r"@@ -\d+(?:,(\d+))? \+\d+(?:,(\d+))? @@", line):
+            old, new, has_ended = int(counts[1] or 1), int(counts[2] or 1), True
+        elif has_ended and re.match(r"\+(?!\+\+ )|-(?!-- |- ?$)", line):
+            return number
+        else:
+            has_ended &= line[:1] in " \\"
+    return 0
 
 
 def _apply(root: Path, file: Path, *options: str) -> CommandResult:

@@ -11,10 +11,12 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from packaging.markers import InvalidMarker, Marker
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from ..._util.errors import BuildError
 from ..._util.redact import redact, without_credentials
+from ...probe.pins import parse_version
 from ...spec.pyproject import marker_holds
 
 ARCHIVES = (".whl", ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz", ".tar.xz", ".txz")
@@ -50,6 +52,11 @@ class Source:
     @property
     def label(self) -> str:
         return self.name or redact(self.typed).partition("#")[0].rstrip("/").rpartition("/")[2]
+
+    def accepts(self, version: str) -> bool:
+        """Whether a version meets its specifier. One that is unknown or invalid does."""
+        found = parse_version(version)
+        return not found or SpecifierSet(self.specifier).contains(found, prereleases=True)
 
     @property
     def extra_names(self) -> list[str]:

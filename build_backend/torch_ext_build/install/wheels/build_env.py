@@ -18,6 +18,7 @@ from ...probe.installers.pip_config import install_defaults
 from ...probe.isolation import OWN_ENVIRONMENT_VARIABLE
 from ...probe.torch import installed_version
 from ...spec.facts import Interpreter
+from ...spec.pyproject import marker_holds
 from ...toolkit.pip_or_uv import install_command
 from ..resolve.pip import make_venv, pip_command, write_placeholder
 from ..resolve.pip_errors import PipOutput
@@ -110,7 +111,7 @@ class BuildEnvironment:
         """Whether to install a requirement: not torch, nor a package that we build for it."""
         requirement = parse_requirement(text)
         name = canonicalize_name(requirement.name)
-        applies = requirement.marker is None or requirement.marker.evaluate()
+        applies = marker_holds(str(requirement.marker or ""))
         if name == "torch" and applies and not requirement.specifier.contains(self._torch, True):
             log(f"the project asks to be built with {text}, but the target has torch {self._torch}")
         return name not in ("torch", "torch-ext-build", *provided)

@@ -7,6 +7,8 @@ import re
 import shutil
 import zipfile
 from collections.abc import Mapping
+from email.message import Message
+from email.parser import HeaderParser
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,10 @@ def names_in(wheel: Path) -> list[str]:
 def metadata_of(wheel: Path) -> str:
     with reading_wheel(wheel) as archive:
         return archive.read(f"{_dist_info(archive)}/METADATA").decode(errors="replace")
+
+
+def fields_of(wheel: Path) -> Message:
+    return HeaderParser().parsestr(metadata_of(wheel))
 
 
 def _dist_info(archive: zipfile.ZipFile) -> str:

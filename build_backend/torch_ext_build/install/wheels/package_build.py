@@ -165,7 +165,9 @@ class PackageBuild:
         cuda = bool(plan and (planned or plan.lacks_toolkit))
         # With no GPU and no list from the user, the project's own default architectures win.
         archs = planned.archs if planned and (planned.archs_given or planned.gpus) else ()
-        variables = with_archs(self.asked.package_variables(cuda=cuda), archs)
+        variables = with_archs(
+            self.asked.package_variables(cuda=cuda), archs, plan.jobs.value if plan else 0
+        )
         variables |= {NO_WHEELS_VARIABLE: "1"} if self._listed.block_download else {}
         options, given = self._listed.options_for(cuda=cuda), given_settings(self._request.config)
         spec = replace(

@@ -18,6 +18,7 @@ if __name__ == "__main__":
     report = {
         "loaded": list(dict.fromkeys([os.path.realpath("/proc/self/exe"), *libraries])),
         "executable": sys.executable,
+        "version": ".".join(map(str, sys.version_info[:3])),
         "abi": sysconfig.get_config_var("SOABI"),
         "sys_path": [entry for entry in sys.path if os.path.isdir(entry) and entry != here],
         "install_dir": sysconfig.get_path("platlib"),

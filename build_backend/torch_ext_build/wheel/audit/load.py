@@ -18,6 +18,7 @@ from ...probe.interpreter import run_script
 from ...spec.facts import Interpreter
 from ...spec.known_errors import cure_for
 from ...spec.plan import Plan
+from ...spec.pyproject import marker_holds
 from .findings import Finding
 from .providers import system_package_with
 
@@ -102,7 +103,7 @@ def not_installed(requirements: Iterable[str], python: Interpreter) -> list[str]
             requirement = Requirement(text)
         except InvalidRequirement:
             continue
-        applies = requirement.marker is None or requirement.marker.evaluate({"extra": ""})
+        applies = marker_holds(str(requirement.marker or ""))
         found = importlib.metadata.distributions(name=requirement.name, path=path)
         if applies and requirement.name != "torch" and not list(found):
             absent.append(requirement.name)
