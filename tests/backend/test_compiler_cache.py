@@ -10,10 +10,11 @@ import pytest
 
 from backend.projects import CMAKE, Tiny, module
 from backend.servers import distccd, redis
+from backend.stacks import write
 from backend.standins import write_script
 from backend.support import Venv, append, edit, only, run
 from backend.wheelhouse import link_packages
-from support.programs import needs
+from support.programs import needs, without_program
 
 pytestmark = needs("ccache")
 SETUP = """
@@ -287,3 +288,23 @@ def test_a_kept_cmake_folder_compiles_only_what_was_edited(tiny, ccache):
     edit(tiny.root / "include/value.h", "1", "2")
     assert count() == (1, 1)
     assert tiny.value("tiny._C.value") == "2"
+
+
+def test_a_file_with_the_same_text_is_not_compiled_again_for_another_torch(tiny, torches):
+    tiny.build()
+    root = torches.install(tiny.target.site, "2.9.0", abi=0, standard=20)
+    edit(root / "_C.py", "_cxxabi1011", "_cxxabi1016")
+    append(root / "include/ATen/ATen.h", "extern int new_in_torch;")
+    assert hits(tiny.build()) == "1 of 2"
+    # With -g3 an object lists its macros.
+    tiny.build(env={"CXXFLAGS": "-g3", "CFLAGS": "-g3"})
+    edit(root / "_C.py", "_cxxabi1016", "_cxxabi1017")
+    assert hits(tiny.build(env={"CXXFLAGS": "-g3", "CFLAGS": "-g3"})) == "0 of 2"
+
+
+def test_a_ccache_that_cannot_be_fetched_costs_one_warning(stack, tmp_path):
+    env = {"PATH": without_program(stack.env["PATH"], "ccache", tmp_path / "bin")}
+    folder = write(stack.project("ops"), {f"part{n}.c": "" for n in range(3)})
+    for count in (1, 0):
+        said = stack.install(folder, env=env).stderr
+        assert said.count("apt install ccache") == count and "no compiler cache" in said

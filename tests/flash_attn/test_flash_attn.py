@@ -28,7 +28,7 @@ def attempt(name, dtype, size, dropout=0.0, softcap=0.0, alibi=None, causal=Fals
     sums, rest = torch.empty(1, 2, 128, device="cuda"), (0.1, causal, -1, -1, softcap)
     calls = {
         "fwd": lambda: m.fwd(q, q, q, None, alibi, dropout, *rest, False, None),
-        "bwd": lambda: m.bwd(q, q, q, q, q, sums, q, q, q, alibi, dropout, *rest, False, None, None),
+        "bwd": lambda: m.bwd(*[q] * 5, sums, q, q, q, alibi, dropout, *rest, False, None, None),
         "split": lambda: m.fwd_kvcache(q, q, q, *[None] * 8, alibi, None, *rest, False, 2),
     }
     try:

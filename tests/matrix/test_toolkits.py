@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from backend.projects import FIND_TORCH, KERNEL, Tiny, cuda_extension
+from backend.projects import FIND_TORCH, KERNEL, Tiny, cuda_extension, module
 from backend.standins import write_toolkit
 from backend.support import BACKEND, PACKAGES, TOOLS, Venv, copy_project, only, run
 from matrix.binaries import gpu_code_in
 from matrix.environments import CUDA_13_TORCH, cache_folder, sdist, with_torch
+from support.programs import without_program
 
 
 @pytest.fixture(scope="session")
@@ -130,3 +131,29 @@ def test_ranks_compile_cuda_at_run_time_with_a_toolkit_fetched_once(
     first, second = result.stdout.split()
     assert first == second and gpu_code_in(Path(first)) == {"sm_86"}
     assert result.stderr.count("torch-ext-build: fetching") == 1
+
+
+def test_a_killed_build_resumes_with_nothing_set_up(row, new_venv, command, tmp_path):
+    venv = new_venv(CUDA_13_TORCH)
+    row("ccache is fetched, and a killed build resumes from its objects", venv)
+    path = without_program("/usr/bin:/bin", "ccache", tmp_path / "bin")
+    env = {"PATH": f"{path}:{Path(shutil.which('nvcc')).parent}", "XDG_CACHE_HOME": tmp_path}
+    env["TORCH_EXT_BUILD_CACHE_DIR"] = tmp_path / "cache"
+    # It kills the command, whose PID the shell below has left, before its second module.
+    setup = cuda_extension("k.cu") + (
+        "\noptions['ext_modules'].append(extension('tiny._D', ['d.cpp']))\n"
+        "first = BuildExtension.build_extension\n"
+        "def build(self, ext):\n"
+        "    if ext.name == 'tiny._D' and os.getenv('KILL'):\n"
+        f"        sys.exit(os.system('kill -9 $(cat {tmp_path}/pid)'))\n"
+        "    first(self, ext)\n"
+        "BuildExtension.build_extension = build"
+    )
+    project = Tiny(tmp_path / "tiny", venv, env).write(
+        setup, {"k.cu": KERNEL, "d.cpp": module("_D")}
+    )
+    words = [command, *project.arguments("-Ctorch.archs=8.0", isolated=True)]
+    shell = ["sh", "-c", f'echo $$ > {tmp_path}/pid; exec "$@"', "sh"]
+    killed = run(*shell, *words, env=env | {"KILL": "1"}, status=-9)
+    assert "fetching ccache from conda-forge" in killed.stderr
+    assert "2 of 3 files from ccache" in run(*words, env=env).stderr
