@@ -58,3 +58,9 @@ def test_nvccs_own_variable_and_its_host_pass_count(tiny):
     for width in ("16", "32"):
         tiny.install("-Ctorch.archs=8.0", env={"NVCC_APPEND_FLAGS": f"-DWIDTH={width}"})
         assert tiny.value("tiny._C.width") == width
+
+
+def test_nvcc_hits_with_any_number_of_threads(tiny):
+    for threads, hits in ((["--threads", "4"], 0), (["-t2"], 2), ([], 2)):
+        tiny.write(cuda_extension("k.cu", extra_compile_args={"cxx": [], "nvcc": threads}), FILES)
+        assert f"{hits} of 2 files from ccache" in tiny.build().stderr

@@ -60,6 +60,9 @@ def summarised(session: Session, cache: str | None) -> Iterator[None]:
     memory = gibibytes(max(peak, *(job.peak for job in jobs)))
     line = f"built in {wall} ({cpu} of CPU{remote}), peak memory {memory}, {_counts(jobs, cache)}"
     log(line, important=True)
+    if uncached := session.entries("uncached"):
+        cause = "as not all that they read or write is known"
+        log(f"{len(uncached)} cannot be cached, such as {uncached[0]}, {cause}", important=True)
     if not cache and sum(job.seconds for job in jobs) > _WORTH_A_CACHE:
         cure = "install ccache, or pass -C torch.fetch-toolkit=on"
         log(f"to compile each file only once, {cure}", important=True)

@@ -118,6 +118,12 @@ class Command:
         return "".join(self.values("-o")[-1:])
 
     @property
+    def thread_options(self) -> list[Argument]:
+        """nvcc's options for how many of its steps run at a time."""
+        joined = [a for a in self.find("switch") if a.value.removeprefix("-t").isdecimal()]
+        return [*self.find("--threads"), *joined]
+
+    @property
     def compiles_cxx(self) -> bool:
         if languages := self.values("-x"):
             return languages[-1].startswith(("c++", "cu"))

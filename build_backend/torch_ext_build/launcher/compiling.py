@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from . import REPORT_VARIABLE, depfile, journal, process
+from .costs import name_of
 from .inputs import Inputs, inputs_of
 from .invocation import Invocation
 from .job import Job, is_local
@@ -37,6 +38,8 @@ def run(call: Invocation, rules: Rules, inputs: Inputs | None) -> process.Outcom
         outcome = _through_cache(cache, call, inputs, choice, rules)
     else:
         outcome = _compile(call, choice, rules)
+        if cache and command.sources and not outcome.status:
+            _note_uncached(call)
     if is_reported and not outcome.status:
         _report_inputs(call, inputs)
     return outcome
@@ -62,11 +65,13 @@ def _through_cache(
     def compile_it() -> process.Outcome:
         return _compile(call.under(rules["compile_prefix"]), choice, rules)
 
-    if inputs.hides_files or not object_key.is_understood(call):
-        return compile_it()
     try:
-        key = object_key.key_of(call, inputs, choice and choice[0], rules)
+        is_known = not inputs.hides_files and object_key.is_understood(call)
+        key = object_key.key_of(call, inputs, choice and choice[0], rules) if is_known else ""
     except OSError:
+        key = ""
+    if not key:
+        _note_uncached(call)
         return compile_it()
     if os.path.basename(cache) == "sccache":
         return compiler_cache.through_sccache(
@@ -77,6 +82,10 @@ def _through_cache(
         depfile.write_for(call.command, inputs.files)
         Job(call, "other").report("hit", outcome)
     return outcome
+
+
+def _note_uncached(call: Invocation) -> None:
+    journal.record("uncached", name_of(call.command.sources[0]))
 
 
 def _compile(call: Invocation, choice: HeaderChoice | None, rules: Rules) -> process.Outcome:

@@ -21,7 +21,10 @@ class Inputs:
         command, self._began = call.command, time.time_ns() - _CLOCK_TICK
         environ = {**call.environ, "TMPDIR": scratch()}
         outputs = [*command.find("-o"), *depfile.options_in(command)]
-        self._call = call.changed(outputs, "-o", f"{scratch()}/output.o")
+        # With threads, nvcc would list each step with its output sent to files.
+        self._call = call.changed(
+            [*outputs, *command.thread_options], "-o", f"{scratch()}/output.o"
+        )
         self._call.environ = environ
         self._nvcc_steps: list[str] = []
         if command.is_nvcc:

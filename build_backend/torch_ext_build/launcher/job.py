@@ -6,7 +6,7 @@ import os
 
 from . import journal, process
 from .admission import Reservation
-from .command import Argument, Command
+from .command import Command
 from .costs import Costs, name_of
 from .invocation import Invocation
 from .memory import GIB, Memory, gibibytes
@@ -42,7 +42,7 @@ class Job:
             attempt, need = attempt + 1, max(need, outcome.peak * 3 // 2)
             if alone := attempt > 1 or not outcome.was_preempted:
                 journal.record("notice", f"{self.name} ran out of memory: trying it again alone")
-                call, threads = call.changed(_thread_options(call.command)), 1
+                call, threads = call.changed(call.command.thread_options), 1
         if outcome.was_killed:
             known = costs.measured(self.name, self._kind)
             outcome.messages = self._out_of_memory_error(outcome, room, known) + outcome.messages
@@ -84,14 +84,9 @@ def threads_of(command: Command) -> int:
     """Return how many compilers nvcc runs at once: at most one for each architecture."""
     if not command.compiles_cuda:
         return 1
-    asked = [option.value.removeprefix("-t") for option in _thread_options(command)][-1:]
+    asked = [option.value.removeprefix("-t") for option in command.thread_options][-1:]
     count = int(asked[0]) if asked and asked[0].isdecimal() else 1
     return max(1, min(count or len(os.sched_getaffinity(0)), len(command.find("-gencode"))))
-
-
-def _thread_options(command: Command) -> list[Argument]:
-    joined = [a for a in command.find("switch") if a.value.removeprefix("-t").isdecimal()]
-    return [*command.find("--threads"), *joined]
 
 
 def _raise_oom_score() -> None:
