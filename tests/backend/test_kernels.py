@@ -130,8 +130,28 @@ def test_a_switch_reaches_the_check_too_and_is_refused_without_one(stack, source
     stack.install(source)
     assert usable(stack) == KERNELS
     assert "built without bias. Take bias out of without= in" in call(stack, "fp16_64", 1)
-    edit(source / "m.cpp", 'if (bias) throw std::runtime_error("built without bias.");', "")
-    assert "not seen to refuse a call that needs bias" in stack.install(source, status=2).stdout
+    text = (source / "m.cpp").read_text()
+    for old, new in (("if (bias)", "// if (bias)"), ("#ifdef OPS", "#ifndef OPS")):
+        (source / "m.cpp").write_text(text.replace(old, new))
+        assert "not seen to refuse a call that needs bias" in stack.install(source, status=2).stdout
+
+
+def test_a_switch_reaches_every_source_and_a_linked_build_folder_stays_clean(stack, source):
+    choose(stack, "without=bias")
+    write(source, {"other.cpp": "#ifndef OPS_NO_BIAS\n#error\n#endif\n"})
+    edit(source / "setup.py", "ext.sources += [", "ext.sources += ['other.cpp', ")
+    (stack.root / "scratch").mkdir(), (source / "build").symlink_to(stack.root / "scratch")
+    stack.install(source)
+    assert not list(source.glob("build/*"))
+
+
+def test_a_changed_rule_rebuilds_and_settings_that_cannot_be_read_stop_wheel(stack, source):
+    choose(stack, "size=64")
+    stack.install("ops")
+    edit(stack.root / "pyproject.toml", "{ LEFT_OUT; }", "{ { LEFT_OUT; } }")
+    assert "another kernel-rule" in stack.install("ops").stdout
+    edit(stack.root / "pyproject.toml", "'size=64'", "size=64")
+    assert "pyproject.toml" in stack.command("wheel", source, status=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -75,10 +75,9 @@ def test_a_patched_folder_reaches_its_neighbours_and_a_patch_needs_no_prefixes(s
 
 
 def test_a_line_that_a_hunk_does_not_count_is_not_skipped(stack):
-    make_patch(stack, 5, encode=lambda text: f"{text.rstrip()}\n+#error added\n".encode())
-    assert (
-        "beyond what its hunk's @@ line counts"
-        in stack.install(stack.project("ops"), status=2).text
+    make_patch(
+        stack, 5, encode=lambda text: f"{text.rstrip()}\n@@ ... @@\n+#error added\n".encode()
     )
+    assert "beyond what any @@ line counts" in stack.install(stack.project("ops"), status=2).text
     make_patch(stack, 5, encode=lambda text: f"- a\n---\n{text.rstrip()}\n-- \n2.39.5\n".encode())
     stack.install(stack.project("ops"))

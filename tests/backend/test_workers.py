@@ -1,5 +1,7 @@
 """The `workers` setting, with scripts as the prefix. tests/slurm has the real Slurm."""
 
+import shutil
+
 import pytest
 
 from backend.standins import write_script
@@ -42,12 +44,14 @@ def test_the_prefix_gets_the_jobs_variables_and_the_wheel_is_not_cached(stack, t
 
 
 def test_a_lost_worker_is_tried_again_and_a_failed_compile_is_not(tiny, tmp_path):
-    lost = f'[ "$1" = ls ] || ! mkdir {tmp_path}/once 2>/dev/null || exit 0; exec "$@"'
+    lost = f'[ "$1" = /bin/sh ] || ! mkdir {tmp_path}/once 2>/dev/null || exit 0; exec "$@"'
     assert "was lost" in tiny.install(workers(tmp_path, lost)).stderr
     assert tiny.value("tiny._C.standard") == "20"
     only(tiny.out, "*.whl").unlink()
-    gone = '[ "$1" = ls ] && exec "$@"; echo node down >&2; exit 1'
-    assert "3 workers in turn gave no answer (node down)" in tiny.failure(workers(tmp_path, gone))
+    gone = '[ "$1" = /bin/sh ] && exec "$@"; echo node down >&2; exit 1'
+    assert "3 workers in turn gave no answer (node down) for m.cpp" in tiny.failure(
+        workers(tmp_path, gone)
+    )
     tiny.write(files={"m.cpp": "int x = y;"})
     assert "m.cpp:1:9: error" in tiny.failure(
         workers(tmp_path, LIKE_SSH.format(log=tmp_path / "n"))
@@ -60,8 +64,8 @@ def test_a_lost_worker_is_tried_again_and_a_failed_compile_is_not(tiny, tmp_path
     [
         ('"$@"; "$@"', "runs each command 2 times. Add --ntasks=1"),
         ("echo invalid partition >&2; exit 1", "(invalid partition)"),
-        ('"$@" | grep -v site-packages/torch', "the workers cannot see:\n  torch, /"),
-        ('"$@" | grep -v /builds/', "Name a shared folder in -C torch.cache-dir"),
+        ('grep -v site-packages/torch "$2" | sh', "the workers cannot see:\n  torch, /"),
+        ('"$1" "/elsewhere$2"', "Name a shared folder in -C torch.cache-dir"),
     ],
 )
 def test_a_prefix_that_cannot_work_is_found_before_the_build(tiny, tmp_path, script, cause):
@@ -73,3 +77,26 @@ def test_off_undoes_the_setting(tiny):
     env = {"TORCH_EXT_BUILD_WORKERS": "no-such-srun -n1"}
     assert "no-such-srun, of the `workers` setting, was not found" in tiny.failure(env=env)
     tiny.build("-Ctorch.workers=off", env=env)
+
+
+def test_a_probe_that_fails_only_on_a_worker_fails_the_build(tiny, tmp_path):
+    probe = "subprocess.call([os.environ['CXX'], '-c', 'probe.cpp', '-o', 'probe.o'])"
+    tiny.write(probe, {"probe.cpp": f'#include "{tmp_path}/feature.h"'})
+    (tmp_path / "feature.h").touch()
+    lacks = f'cd {tmp_path}; mv feature.h away; "$@"; mv away feature.h'
+    assert "feature.h, for probe.cpp. Install it there" in tiny.failure(workers(tmp_path, lacks))
+    busy = '! grep -qs probe.cpp "$3/job" && exec "$@"'
+    assert "no answer (status 1) for probe.cpp" in tiny.failure(workers(tmp_path, busy))
+
+
+def test_no_secret_is_written_and_a_prefix_may_be_relative_and_label_its_lines(tiny, tmp_path):
+    write_script(tmp_path / "pre", f'cat "$3/job" >> {tmp_path}/jobs; "$@" | sed "s/.*/0: &\\r/"')
+    tiny.build("-Ctorch.workers=./pre", env={"HF_TOKEN": "hunter2"}, cwd=tmp_path)
+    assert "m.cpp" in (jobs := (tmp_path / "jobs").read_text()) and "hunter2" not in jobs
+
+
+def test_the_workers_of_an_sdists_author_are_not_used(stack):
+    folder = stack.project("ops", folder="ops-1.0")
+    (folder / "pyproject.toml").write_text("[tool.torch-ext-build]\nworkers = 'false'")
+    stack.install(shutil.make_archive(str(folder), "gztar", stack.root, folder.name))
+    assert stack.value("ops") == 0

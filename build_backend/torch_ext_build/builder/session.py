@@ -95,6 +95,8 @@ class Session:
             pass_fds=self.lock,
             stop_with_parent=stop_with_parent,
         )
+        for text in self.entries("fatal"):
+            raise BuildError(text)
         for text, module in map(json.loads, self.entries("error") if status else ()):
             relayed = BuildError(text)  # from our own backend, in the child
             relayed.missing_module = module
@@ -159,7 +161,7 @@ def open_session(
                 stack.enter_context(fresh_cmake_caches(root, launcher.folder, temporary))
         yield session
         # An enclosing build, or our own command, judges the same wheel.
-        for kind in (*REPORTED, "linked", "module", "kernels"):
+        for kind in (*REPORTED, "linked", "module", "kernels", "fatal"):
             journal.record(kind, *session.entries(kind))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shlex
 import shutil
 import tempfile
@@ -21,6 +22,7 @@ from ..launcher import WORKERS_VARIABLE
 from ..launcher.workers import digest_of_file, prefix_environ
 from ..probe.isolation import is_build_environment
 from ..spec.build_spec import BuildSpec
+from ..spec.environment import is_of_tools, may_be_secret
 from ..spec.plan import Plan
 from ..spec.settings import Settings
 from .launcher import Launcher
@@ -61,45 +63,52 @@ def worker_variables(
         **({cuda.toolkit.host_compiler: ("a compiler", install)} if cuda else {}),
         **({Path(compilers.cache): ("the compiler cache", install)} if compilers.cache else {}),
     }
-    # A new file tells the project's folder from a worker's own copy at the same path.
+    # A new folder tells the project's folder from a worker's own copy at the same path.
     with contextlib.ExitStack() as stack:
         mark = root
         with contextlib.suppress(OSError):
-            mark = Path(stack.enter_context(tempfile.NamedTemporaryFile(prefix=".", dir=root)).name)
+            mark = stack.enter_context(scratch_folder(root))
         needed[mark] = "the project", tmpdir if temporary in root.parents else share
-        seen = _seen_by_worker(prefix, needed, spec.environ)
+        seen = _seen_by_worker(prefix, list(needed), spec.environ, scratch)
     if problems := [
         f"{what}, {root if path == mark else path}. {cure}."
         for path, (what, cure) in needed.items()
-        if str(path) not in seen and (path == scratch or scratch.parent not in path.parents)
+        if path not in seen and (path == scratch or scratch.parent not in path.parents)
     ]:
         raise BuildError("\n  ".join(["the workers cannot see:", *problems]))
-    shared = [root, scratch, plan.torch.root / "include", *launcher.needs]
-    return {WORKERS_VARIABLE: json.dumps({"prefix": prefix, "shared": list(map(str, shared))})}
+    shared = [root, scratch, plan.torch.root / "include", launcher.folder]
+    secrets = [name for name, value in spec.environ.items() if may_be_secret(name, value)]
+    secrets = [name for name in secrets if not (is_of_tools(name) or name.startswith("_TORCH"))]
+    given = {"prefix": prefix, "shared": list(map(str, shared)), "secrets": secrets}
+    return {WORKERS_VARIABLE: json.dumps(given)}
 
 
 def _seen_by_worker(
-    prefix: list[str], paths: Iterable[Path], environ: Mapping[str, str]
-) -> list[str]:
+    prefix: list[str], paths: list[Path], environ: Mapping[str, str], scratch: Path
+) -> list[Path]:
     """Return the paths that exist on a worker. Raises if the prefix does not run a command once."""
     typed, environ = shlex.join(prefix), prefix_environ(dict(environ))
     if not shutil.which(prefix[0], path=environ.get("PATH")):
         raise BuildError(f"{prefix[0]}, of the `workers` setting, was not found. Put it on PATH.")
-    log(f"asking for a worker: {typed}", important=True)
-    lines: list[str] = []
-    command: list[str | Path] = [*prefix, "ls", "-d", "/", *paths]
-    follow(
-        command, lines.extend, env={**environ, "QUOTING_STYLE": "literal"}, seconds=_QUEUE_SECONDS
+    log(f"asking for a worker with {prefix[0]}", important=True)
+    # A script, as a prefix such as ssh hands its words to a shell.
+    tests = (f"test -e {shlex.quote(str(p))} && echo seen-{n}" for n, p in enumerate(paths))
+    (script := scratch / "check-worker").write_bytes(
+        os.fsencode("\n".join([*tests, "echo seen-all"]))
     )
-    if not (copies := lines.count("/")):
-        said = "; ".join(list(filter(None, lines))[-3:]) or "no output"
+    lines: list[str] = []
+    follow([*prefix, "/bin/sh", script], lines.extend, env=environ, seconds=_QUEUE_SECONDS)
+    seen = re.findall(r"seen-(\w+)", said := "; ".join(filter(None, map(str.strip, lines))))
+    if not seen and script.name in said:
+        return [path for path in paths if path != scratch]
+    if not seen:
         raise BuildError(
-            f"`{typed}` does not run a command and pass on its output ({said}). "
-            "Correct the `workers` setting."
+            f"`{typed}` does not run a command and pass on its output "
+            f"({said[-300:] or 'no output'}). Correct the `workers` setting."
         )
-    if copies > 1:
+    if (copies := seen.count("all")) > 1:
         raise BuildError(f"`{typed}` runs each command {copies} times. Add --ntasks=1 to it.")
-    return lines
+    return [path for n, path in enumerate(paths) if str(n) in seen]
 
 
 def warn_of_other_files(entries: Iterable[str]) -> None:

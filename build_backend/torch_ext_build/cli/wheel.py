@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import shlex
 import sys
@@ -11,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._util.errors import BuildError
-from .._util.files import make_output_folder
+from .._util.files import make_output_folder, read_text
 from .._util.log import PREFIX
 from ..builder.request import Request
 from ..install.apply.installation import Installation
@@ -52,8 +51,11 @@ def run(arguments: argparse.Namespace) -> int:
             "nothing to build. Name sources or -r FILE, as in: torch-ext-build wheel ."
         )
     here = project = Project(Path.cwd(), {})
-    with contextlib.suppress(BuildError):  # it only adds pins and package settings
+    try:
         project = load_project(here.root)
+    except BuildError:  # It only adds pins and settings, so an unrelated one may be broken.
+        if TABLE in read_text(here.root / "pyproject.toml"):
+            raise
     if "workers" in project.table("tool", TABLE):  # which is about this machine, and no project
         prefix = Request.from_command(arguments.config, project).settings.worker_prefix
         arguments.config = {**arguments.config, "torch.workers": shlex.join(prefix) or "off"}

@@ -36,7 +36,9 @@ def find_broken(workspace: Workspace) -> list[Broken]:
         if reason := installed_incompatibility(workspace, each):
             source = _source_of(workspace, each)
             if isinstance(source, Source):
-                found.append(Broken(each.name, each.version, reason, source, "", each.recipe))
+                patches, kernels = workspace.patches_of(each.name), workspace.kernels_of(each.name)
+                recipe = replace(each.recipe, patches=patches, kernels=str(kernels or ""))
+                found.append(Broken(each.name, each.version, reason, source, "", recipe))
             else:
                 found.append(Broken(each.name, each.version, reason, None, source))
     for name, path in installed_binaries(workspace.python).items():

@@ -63,12 +63,13 @@ class Workspace:
         return listed or ({} if name in self.named else self.recipe_of(name).patches)
 
     def kernel_rule_of(self, name: str) -> Mapping[str, Any]:
-        """Return a package's rule: the user's, or that of its installed build, or ours."""
+        """Return a package's rule: the user's or ours. Unless it is named, the installed holds."""
         listed, ours = (
             table.get(name, PackageSettings()).kernel_rule
             for table in (self.packages, builtin_package_settings())
         )
-        return listed if listed != ours else self.recipe_of(name).kernel_rule or ours
+        is_asked = listed != ours or name in self.named
+        return listed if is_asked else self.recipe_of(name).kernel_rule or ours
 
     def kernels_of(self, name: str) -> Kernels | None:
         """Return the kernels to build, or None for all. Unless it is named, the installed hold."""

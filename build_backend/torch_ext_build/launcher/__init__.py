@@ -10,6 +10,7 @@ JOURNAL_VARIABLE = "_TORCH_EXT_BUILD_JOURNAL"
 COSTS_VARIABLE = "_TORCH_EXT_BUILD_COSTS"  # the project's file of compile costs
 REPORT_VARIABLE = "_TORCH_EXT_BUILD_REPORT"  # set if the wheel cache wants to know what is read
 NESTED_VARIABLE = "_TORCH_EXT_BUILD_NESTED"  # set for a compiler, whose children bypass the shims
+MACROS_VARIABLE = "_TORCH_EXT_BUILD_MACROS"  # the switches of `kernels`, which every compile gets
 WORKERS_VARIABLE = "_TORCH_EXT_BUILD_WORKERS"  # JSON: the prefix, and the folders that are shared
 SCHEDULER_VARIABLE = "_TORCH_EXT_BUILD_SCHEDULER"  # JSON: variables that only the prefix gets
 

@@ -7,6 +7,7 @@ import sys
 
 from . import (
     LAUNCHER_VARIABLE,
+    MACROS_VARIABLE,
     NESTED_VARIABLE,
     REPORT_VARIABLE,
     SOURCE_VARIABLE,
@@ -35,9 +36,7 @@ _CMAKE_PROBE_FOLDERS = ("/CompilerIdC", "/CMakeFiles/CMakeScratch", "/CMakeFiles
 class Disk:
     """The real file system, as the `Files` that the rules query."""
 
-    @property
-    def source_root(self) -> str | None:
-        return os.environ.get(SOURCE_VARIABLE)
+    source_root = os.environ.get(SOURCE_VARIABLE)
 
     def exists(self, path: str) -> bool:
         return os.path.exists(path)
@@ -92,12 +91,14 @@ def _launch(rules: Rules, program: list[str], given: list[str]) -> process.Outco
         program = [cuda["nvcc"]]
         rules = {**rules, "cuda": {**cuda, "was_guessed": bool(journal.read("guessed-gpu"))}}
     rules, words = _for_probe(rules) if is_probe else rules, expand_response_files(given)
+    if (macros := os.environ.get(MACROS_VARIABLE)) and Command(words, is_nvcc=is_nvcc).sources:
+        words = [*words, *(f"-D{name}=1" for name in macros.split())]
     call = Invocation(program, rewrite(rules, words, Disk(), is_nvcc=is_nvcc), _environment())
     is_job, inputs = not is_probe and _is_job(call.command), None
     if is_job and WORKERS_VARIABLE in os.environ and not call.command.links:
         from .workers import submit
 
-        return _reported(submit(call.command), program[0], call.command)
+        return _reported(submit(call), program[0], call.command)
     if is_job and call.command.raises_standard and not _names_torch(call.command):
         inputs = inputs_of(call)
         if inputs and not _reads_torch(inputs, rules):
@@ -106,7 +107,7 @@ def _launch(rules: Rules, program: list[str], given: list[str]) -> process.Outco
     command = call.command
     if command.error:
         return process.Outcome(1, os.fsencode(f"{command.sources[0]}: error: {command.error}\n"))
-    call.given = given if command.words == words else []
+    call.given = given if command.words == words and not macros else []
     if not is_probe:
         _report(command)
     if not (is_job or call.is_long):

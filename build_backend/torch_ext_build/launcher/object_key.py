@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 from _blake2 import blake2b  # hashlib's own, without the slow start of OpenSSL
 
+from . import journal
 from .command import Command
 from .files import read_text, scratch, which, write_atomically
 from .inputs import Inputs
@@ -60,13 +61,14 @@ def key_of(call: Invocation, inputs: Inputs, extra: object, rules: Rules) -> str
     maps, path = _prefix_maps(call.command), inputs.environ.get("PATH", "")
     longest_first = sorted(maps, key=lambda pair: -len(pair[0]))
     files, steps = [which(word, path) for word in call.program], []
-    listed = inputs.steps()
+    listed, programs = inputs.steps(), [*files]
     keeps_macros = any(word.startswith(_MACROS_IN_OBJECT) for step in listed for word in step)
     for step in listed:
         is_in_text = "-E" in step or not call.command.is_nvcc
         step = _without_torch_macros(step) if is_in_text and not keeps_macros else step
         words = [_without_temporary_name(word) for word in _without_folders(step)]
-        files += [which(words[0], path), *(word.rpartition("=")[2] for word in words[1:])]
+        programs.append(which(words[0], path))
+        files += [programs[-1], *(word.rpartition("=")[2] for word in words[1:])]
         text = "\0".join(words)
         for old, new in longest_first:
             text = text.replace(old, new)
@@ -74,6 +76,7 @@ def key_of(call: Invocation, inputs: Inputs, extra: object, rules: Rules) -> str
     if call.command.is_nvcc and (cuda := rules["cuda"]):
         for folder in (f"{cuda['view']}/include/crt", f"{cuda['view']}/nvvm/libdevice"):
             files += [f"{folder}/{name}" for name in sorted(os.listdir(folder))]
+    journal.record("tool", *filter(os.path.isabs, filter(os.path.isfile, dict.fromkeys(programs))))
     contents = [_content(p, rules["home"]) for p in dict.fromkeys(files) if os.path.isfile(p)]
     digest = blake2b(ascii([_FORMAT, extra, steps, sorted(set(contents))]).encode())
     quoted = [(os.fsencode(f'"{old}'), os.fsencode(f'"{new}')) for old, new in reversed(maps)]

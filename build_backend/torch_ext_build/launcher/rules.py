@@ -45,8 +45,7 @@ class Rules(TypedDict):
 class Files(Protocol):
     """The file system queries that the rules may make. Tests pass a fake."""
 
-    @property
-    def source_root(self) -> str | None: ...
+    source_root: str | None
 
     def exists(self, path: str) -> bool: ...
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -28,8 +29,11 @@ from . import (
 from .command import Command, is_inside
 from .costs import name_of
 from .files import read_text, which, write_atomically
+from .inputs import inputs_of
+from .invocation import Invocation
 
 _ATTEMPTS = 3
+_MISSING_HEADER = re.compile(r"error: (?:(?P<a>\S+): No such file|'(?P<b>\S+)' file not found)")
 _INHERITED = ("guessed-gpu",)  # the entries of the journal that a compile reads
 
 
@@ -38,8 +42,9 @@ def prefix_environ(environ: dict[str, str]) -> dict[str, str]:
     return {**environ, **json.loads(environ.get(SCHEDULER_VARIABLE, "{}"))}
 
 
-def submit(command: Command) -> process.Outcome:
+def submit(call: Invocation) -> process.Outcome:
     """Run this launcher's command on a worker. A step that gives no answer is tried again."""
+    command = call.command
     prefix, name = json.loads(os.environ[WORKERS_VARIABLE])["prefix"], name_of(command.sources[0])
     entry, environ = f"{os.path.dirname(sys.argv[0])}/launch", prefix_environ(dict(os.environ))
     for attempt in range(1, _ATTEMPTS + 1):
@@ -49,17 +54,27 @@ def submit(command: Command) -> process.Outcome:
             argv = [which(prefix[0], environ.get("PATH", "")), *prefix[1:], entry, "step", step]
             # srun takes one SIGINT as a request for its status.
             ended = process.run(argv, environ, stop_signal=signal.SIGTERM)
-            if outcome := _read_answer(step, command):
-                return outcome
+            outcome = _read_answer(step, command)
         finally:
             shutil.rmtree(step, ignore_errors=True)
+        if outcome:
+            lacks = outcome.status and _MISSING_HEADER.search(os.fsdecode(outcome.messages))
+            if lacks and inputs_of(call):
+                cure = "Install it there too, or put it on a shared file system"
+                return _fail_build(f"a worker lacks {lacks['a'] or lacks['b']}, for {name}. {cure}")
+            return outcome
         said = "; ".join(os.fsdecode(ended.messages).strip().splitlines()[-3:])
         said = said or f"status {ended.status}"
         if attempt < _ATTEMPTS:
             journal.record("warning", f"the worker for {name} was lost ({said}): trying again")
     cure = "Check the `workers` setting, and its limits on memory and time"
-    text = f"{name}: error: {_ATTEMPTS} workers in turn gave no answer ({said}). {cure}.\n"
-    return process.Outcome(1, os.fsencode(text))
+    return _fail_build(f"{_ATTEMPTS} workers in turn gave no answer ({said}) for {name}. {cure}")
+
+
+def _fail_build(text: str) -> process.Outcome:
+    """Fail the whole build. A setup.py could take one failed compile for a missing feature."""
+    journal.record("fatal", f"{text}.")
+    return process.Outcome(1, os.fsencode(f"error: {text}.\n"))
 
 
 def _write_job(step: str) -> None:
@@ -67,9 +82,12 @@ def _write_job(step: str) -> None:
     for kind in _INHERITED:
         write_atomically(f"{own}/{kind}", "".join(f"{entry}\n" for entry in journal.read(kind)))
     environ = {**os.environ, JOURNAL_VARIABLE: own, REPORT_VARIABLE: "1"}
+    job = json.loads(environ.pop(WORKERS_VARIABLE))
+    for name in (*job["secrets"], SCHEDULER_VARIABLE):  # which only the prefix may pass on
+        environ.pop(name, None)
     os.umask(umask := os.umask(0o077))
-    job = {"words": sys.argv[1:], "cwd": os.getcwd(), "environ": environ, "umask": umask}
-    write_atomically(f"{step}/job", json.dumps(job))
+    job |= {"words": sys.argv[1:], "cwd": os.getcwd(), "environ": environ, "umask": umask}
+    write_atomically(f"{step}/job", json.dumps({**job, "prefix": None}), 0o600)
 
 
 def _read_answer(step: str, command: Command) -> process.Outcome | None:
@@ -87,20 +105,21 @@ def _read_answer(step: str, command: Command) -> process.Outcome | None:
 
 
 def serve(step: str, launch: Callable[[list[str]], process.Outcome]) -> process.Outcome:
-    """Run a step's job, on the worker, and write the answer."""
+    """Run a step's job on the worker, in the build's environment, and write the answer."""
     with open(f"{step}/job", "rb") as file:
         job = json.load(file)
-    os.environ.clear()
-    os.environ.update(job["environ"])
-    shared = json.loads(os.environ.pop(WORKERS_VARIABLE))["shared"]
-    os.chdir(job["cwd"])
-    os.umask(job["umask"])
+    if os.environ.get(JOURNAL_VARIABLE) != job["environ"][JOURNAL_VARIABLE]:
+        os.chdir(job["cwd"])
+        os.umask(job["umask"])
+        secrets = {name: os.environ[name] for name in job["secrets"] if name in os.environ}
+        process.replace_self([sys.executable, "-IS", *sys.argv], job["environ"] | secrets)
     threading.Thread(target=_stop_when_withdrawn, args=[step], daemon=True).start()
     outcome, host = launch(job["words"]), os.uname().nodename
-    own = [p for p in journal.read("read") if not any(is_inside(p, each) for each in shared)]
+    used = [*journal.read("tool"), *journal.read("read")]
+    own = [p for p in used if not any(is_inside(p, each) for each in job["shared"])]
     journal.record("worker-file", *(f"{digest_of_file(path)} {host} {path}" for path in own))
     journal.record("step", f"{sum(os.times()[:4]):.2f} {step}")
-    kinds = set(os.listdir(f"{step}/journal")) - {"read", "included"}
+    kinds = set(os.listdir(f"{step}/journal")) - {"tool", "read", "included"}
     answer = {
         "status": outcome.status,
         "output": os.fsdecode(outcome.output),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 WITHOUT = "without"
-_WORD = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
+_WORD = re.compile(r"[a-z0-9]+([-_][a-z0-9]+)*")
 _RULE_TYPES = {
     **dict.fromkeys(("files", "function", "stub"), str),
     **dict.fromkeys(("choices", WITHOUT), dict),
@@ -50,7 +50,9 @@ class KernelRule:
         for key, values in table["choices"].items():
             words = list(map(str, values)) if isinstance(values, list) else []
             if not (words and all(_WORD.fullmatch(word.lower()) for word in (key, *words))):
-                raise ValueError(f"The choice {key} needs a list of words or of whole numbers")
+                raise ValueError(
+                    f"The choice {key} needs a list of words of letters, digits, - and _"
+                )
             choices[key] = words
         if set(re.findall(r"\{(.*?)\}", table["files"])) != choices.keys():
             raise ValueError("Its files must have each choice, and nothing else, in braces")
@@ -112,7 +114,8 @@ def _among(typed: str, known: Sequence[str]) -> str:
     """Return the known word that was meant, or "". A number is rounded up to a known one."""
     if typed.isdecimal() and int(typed) and all(map(str.isdecimal, known)):
         return min((each for each in known if int(each) >= int(typed)), key=int, default="")
-    return next((each for each in known if each.lower() == typed.lower().replace("_", "-")), "")
+    spellings = {each.lower().replace("_", "-"): each for each in known}
+    return spellings.get(typed.lower().replace("_", "-"), "")
 
 
 def with_label(wheel_name: str, kernels: str) -> str:

@@ -73,11 +73,7 @@ def make_plan(settings: Settings, facts: Facts) -> Plan:
             f"{facts.torch.version}. Build with torch {oldest.value} or later."
         )
     jobs = settings.jobs or (_ON_WORKERS if settings.worker_prefix else None)
-    notices += (
-        [f"each compile runs under {shlex.join(words)}"]
-        if (words := settings.worker_prefix)
-        else []
-    )
+    notices += [f"each compile runs under {words[0]}"] if (words := settings.worker_prefix) else []
     return Plan(
         target=facts.target,
         torch=facts.torch,

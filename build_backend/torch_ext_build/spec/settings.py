@@ -227,7 +227,7 @@ class Settings:
     @property
     def worker_prefix(self) -> list[str]:
         text = self.workers.value if self.workers else "off"
-        return [] if text == "off" else list(map(os.path.expanduser, shlex.split(text)))
+        return [] if text == "off" else shlex.split(text)
 
     @property
     def cache_root(self) -> Path:
@@ -359,6 +359,8 @@ def _read(source: _Source) -> Iterator[tuple[str, Sourced[Any]]]:
         if key not in _PARSERS:
             close = difflib.get_close_matches(key, _PARSERS, n=1, cutoff=0.5)
             hint = f"Did you mean {source.spell(close[0])}? " if close else ""
+            if key in ("kernels", "patches"):
+                hint = f"Put it into [tool.{TABLE}.{PACKAGES_KEY}.NAME] in pyproject.toml. "
             raise BuildError(
                 f"unknown setting {source.spell(typed)}. {hint}"
                 f"The settings are: {', '.join(_PARSERS)}."
@@ -371,7 +373,11 @@ def _read(source: _Source) -> Iterator[tuple[str, Sourced[Any]]]:
             raise BuildError(f"{source.spell(key)} holds a NUL character. Remove it.")
         if key in ("cuda-home", "cache-dir") or (key == "python" and _is_path(text, source.folder)):
             text = os.path.abspath(source.folder / os.path.expanduser(text))
-        yield key.replace("-", "_"), _parse(key, text, source.spell(key))
+        setting = _parse(key, text, source.spell(key))
+        if key == "workers" and "/" in (words := shlex.split(setting.value))[0]:
+            words[0] = os.path.abspath(source.folder / os.path.expanduser(words[0]))
+            setting = Sourced(shlex.join(words), setting.source)
+        yield key.replace("-", "_"), setting
 
 
 def _is_path(text: str, folder: Path) -> bool:

@@ -154,10 +154,10 @@ def changed_request(workspace: Workspace, installed: Installed) -> str | None:
         return None
     if patches != list(installed.recipe.patches.values()):
         return "the installed one was built with other patches"
-    if str(workspace.kernels_of(installed.name) or "") != (kernels := installed.recipe.kernels):
-        return (
-            f"the installed one has {f'only the kernels {kernels}' if kernels else 'all kernels'}"
-        )
+    if str(workspace.kernels_of(installed.name) or "") != installed.recipe.kernels:
+        return "the installed one has other kernels"
+    if installed.recipe.kernel_rule not in ({}, workspace.kernel_rule_of(installed.name)):
+        return "the installed one was built with another kernel-rule"
     if not (receipt := installed.receipt):
         return None
     settings, before = chosen_settings(workspace.request.settings), receipt.recipe

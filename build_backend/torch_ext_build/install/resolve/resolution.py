@@ -245,7 +245,8 @@ class Resolution:
         elif why := self._without_origin().get(name):
             text = why
         elif name and (edits := self.workspace.edits_of(name)):
-            text = f"{name} has {edits}, and no index has an sdist of it. Name its repository."
+            text = f"{name} has {edits}, and no index has an sdist of it. Name its repository"
+            text += "." if edits == "patches" else ", or the path of a wheel that has them."
         elif name in self.rejected:
             text = (
                 f"{name}: {self.rejected[name]}, and no index has an sdist of it. Name its "

@@ -34,7 +34,7 @@ def edited(
     for name, text in patches.items():
         if line := _line_after_hunk(text):
             raise BuildError(
-                f"line {line} of the patch {name} lies beyond what its hunk's @@ line counts, so "
+                f"line {line} of the patch {name} lies beyond what any @@ line counts, so "
                 "git would skip it. Make the patch again with `git diff`."
             )
         (file := folder / "patch").write_bytes(os.fsencode(text))
@@ -65,9 +65,15 @@ def _copy_among_neighbours(root: Path, top: Path) -> Path:
 
 
 def _not_copied(folder: str, names: list[str]) -> list[str]:
-    """Return the venvs in a folder, and the build folders that remember their own path."""
+    """Return a folder's venvs, and the build folders that know their path or lie elsewhere."""
     markers = ("pyvenv.cfg", "CMakeCache.txt")
-    return [n for n in names if any(os.path.exists(f"{folder}/{n}/{each}") for each in markers)]
+    paths = [Path(folder, name) for name in names]
+    return [
+        path.name
+        for path in paths
+        if any(os.path.exists(path / each) for each in markers)
+        or (path.is_symlink() and re.fullmatch(r"_?build(-.*)?|dist", path.name))
+    ]
 
 
 def _line_after_hunk(patch: str) -> int:
@@ -81,8 +87,8 @@ def _line_after_hunk(patch: str) -> int:
             old, new, has_ended = int(counts[1] or 1), int(counts[2] or 1), True
         elif has_ended and re.match(r"\+(?!\+\+ )|-(?!-- |- ?$)", line):
             return number
-        else:
-            has_ended &= line[:1] in " \\"
+        elif line.startswith(("diff ", "--- ", "From ")) or line.rstrip() == "--":
+            has_ended = False
     return 0
 
 

@@ -20,6 +20,9 @@ from ...spec.settings import PACKAGES_KEY, TABLE
 _BEFORE_STUB = """#include <stdexcept>
 #define LEFT_OUT throw std::runtime_error({message})
 """
+_COMMENT = re.compile(
+    r"""(?s)("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/"""
+)  # or a string, which stays
 
 
 class _MismatchError(Exception):
@@ -32,7 +35,7 @@ def keep_only(kernels: Kernels, root: Path, name: str) -> None:
     try:
         files = _kernel_files(kernels, root)
         stubs = dict(_stubs(kernels, files, f"{name} was built without", where))
-        texts = _with_switches(kernels, root, [f for f in files if f not in stubs], where)
+        texts = _with_cures(kernels, root, where)
     except _MismatchError as error:
         raise BuildError(
             f"the kernel-rule of {name} does not fit this version: {error}. Remove {where} to "
@@ -88,23 +91,24 @@ def _stubs(
             yield path, head + found[0].expand(kernels.rule.stub)
 
 
-def _with_switches(kernels: Kernels, root: Path, kept: list[Path], where: str) -> dict[Path, str]:
-    """Return the new texts of the files that must see the package's own switches.
+def _with_cures(kernels: Kernels, root: Path, where: str) -> dict[Path, str]:
+    """Return the new texts of the files that refuse a call, whose messages now say what to do.
 
-    The file that refuses a call must see them too, or a kernel would ignore what it was asked.
+    The launcher gives the switches to every compile. These files get them even if they escape it,
+    or a kernel would ignore what it was asked.
     """
     if not (switches := kernels.switches):
         return {}
     texts = {root / name: _text_of(root / name) for name in kernels.rule.checked_in}
     for name, switch in switches.items():
-        tested = re.compile(rf"(?s)#\s*if[^\n]*\b{switch.define}\b(.*?)#\s*endif")
-        blocks = (block for text in texts.values() for block in tested.findall(text))
-        if not any(switch.refusal in block for block in blocks):
+        test = rf"#\s*if(?:def\s+|\s+defined\s*\(?\s*){switch.define}\s*\)?\s*\n"
+        in_string = rf'"[^"\n]*?{re.escape(switch.refusal)}'
+        refusal = re.compile(rf'{test}(?:[^#"]|"[^"\n]*")*?{in_string}(?=[^"\n]*")')
+        if not any(refusal.search(_COMMENT.sub(r"\1", text)) for text in texts.values()):
             raise _MismatchError(f"it is not seen to refuse a call that needs {name}")
-        message = f"{switch.refusal} {_cure_for(name)} {where}, and install it again."
-        texts = {path: text.replace(switch.refusal, message) for path, text in texts.items()}
+        cure = f" {_cure_for(name)} {where}, and install it again."
+        texts = {path: refusal.sub(rf"\g<0>{cure}", text) for path, text in texts.items()}
     head = "".join(f"#define {switch.define} 1\n" for switch in switches.values())
-    texts = {path: _text_of(path) for path in kept} | texts
     return {path: f"{head}#line 1\n{text}" for path, text in texts.items()}
 
 

@@ -20,7 +20,7 @@ from ..._util.run import run
 from ...builder.request import Request
 from ...builder.setup_py import BUILD_OPTION
 from ...builder.startup.downloads import NO_WHEELS_VARIABLE
-from ...launcher import SCHEDULER_VARIABLE
+from ...launcher import MACROS_VARIABLE, SCHEDULER_VARIABLE
 from ...spec.build_spec import BuildSpec, WheelCommand
 from ...spec.environment import of_scheduler, without_noise
 from ...spec.facts import Sourced
@@ -67,6 +67,9 @@ class PackageBuild:
             declared = self._listed.variables_for(cuda=True)
             environ = without_noise(environ, {*package.build_files.variables, *declared})
         request = Request.from_command(self.asked.config, package.project, environ)
+        if package.top and (workers := request.settings.workers) and TABLE in workers.source:
+            config = {**request.config, "torch.workers": "off"}  # they are its author's
+            request = Request.from_command(config, package.project, environ)
         request = replace(request, isolated=workspace.isolated)
         if self._is_alone:
             return request
@@ -169,6 +172,9 @@ class PackageBuild:
             self.asked.package_variables(cuda=cuda), archs, plan.jobs.value if plan else 0
         )
         variables |= {NO_WHEELS_VARIABLE: "1"} if self._listed.block_download else {}
+        if package.kernels:
+            macros = (switch.define for switch in package.kernels.switches.values())
+            variables[MACROS_VARIABLE] = " ".join(macros)
         options, given = self._listed.options_for(cuda=cuda), given_settings(self._request.config)
         spec = replace(
             spec,
