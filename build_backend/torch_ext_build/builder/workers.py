@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -113,7 +114,8 @@ def _seen_by_worker(
 
 def warn_of_other_files(entries: Iterable[str]) -> None:
     """Name the first file that a worker has compiled with, and that is not the same here."""
+    ours = functools.cache(digest_of_file)
     for digest, host, path in (entry.split(" ", 2) for entry in entries):
-        if digest != digest_of_file(path):
+        if digest != ours(path):
             warn(f"{path} is another file on {host}, so the wheel may differ from one built here")
             return

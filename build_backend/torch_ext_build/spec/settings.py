@@ -90,7 +90,7 @@ def _arch_list(text: str) -> str:
 
 def _command(text: str) -> str:
     try:
-        words = shlex.split(text)
+        words = shlex.split(text.replace("\xa0", " "))  # as copied from a web page
         if len(words) == 1 and not os.path.isfile(words[0]):  # quoted as a whole
             words = shlex.split(words[0])
     except ValueError as error:
