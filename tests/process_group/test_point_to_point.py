@@ -260,14 +260,18 @@ def test_a_timeout_at_the_moment_of_success_neither_loses_nor_doubles(
         pauses = random.Random(0)
         while seen[-1:] != [rounds - 1]:
             time.sleep(0 if is_hurried else pauses.uniform(0, 0.003))
+            if not is_hurried and not seen:
+                rank.hear("timed out")  # So some are sure, however slow the other rank is.
             if not is_hurried and len(seen) % 50 == 0:
-                time.sleep(0.03)  # Some timeouts are sure, however slow the other rank is.
+                time.sleep(0.03)
             try:
                 transfer(values.fill_(len(seen)))
                 seen.append(int(values[-1]))
             except shm_tensor.Timeout:
                 timeouts += 1
                 assert is_hurried and timeouts < 20_000
+                if timeouts == 20:
+                    rank.tell("timed out")
         rank.meet()
         return seen == list(range(rounds)), timeouts
 
