@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-backend test-package test-native test-sanitized test-rdma test-old-abi test-matrix lint \
 	test-cuda-build test-torch-suite test-stack test-real-package test-check test-merge test-released test-differential \
-	test-flash-attn test-slurm test-gpu gpu-kit test-cuda-stand-in test-cuda-mutants build/cuda-stand-in \
+	test-flash-attn test-slurm test-wheelhouse test-gpu gpu-kit test-cuda-stand-in test-cuda-mutants build/cuda-stand-in \
 	lint-python lint-cpp format fuzz bench-copies bench-rdma bench-mpi bench-build dev install guest build/plain build/asan build/tsan
 
 demo:
@@ -73,6 +73,9 @@ test-flash-attn: dev build/cuda-stand-in
 
 test-slurm: dev
 	"$(DEV)/python" -m pytest -rP tests/slurm $(ARGS)
+
+test-wheelhouse: dev
+	"$(DEV)/python" -m pytest -rP tests/wheelhouse $(ARGS)
 
 test-real-package: dev
 	"$(DEV)/python" -m pytest tests/stack/test_small_package.py $(ARGS)
@@ -174,7 +177,7 @@ bench-mpi: install
 
 bench-build: dev
 	$(call fetch_torch,2.14.1)
-	"$(CACHE)/torch-2.14.1/bin/pip" install --quiet build packaging rich setuptools wheel ninja
+	"$(CACHE)/torch-2.14.1/bin/pip" install --quiet build packaging rich tomli-w setuptools wheel ninja
 	"$(CACHE)/torch-2.14.1/bin/python" benchmarks/against_pip.py $(ARGS)
 
 lint: lint-python lint-cpp

@@ -11,7 +11,7 @@ LAYERS = [
     *("_util", "payload", "launcher", "spec", "elf", "probe", "toolkit", "wheel", "builder"),
     *("install", "hooks", "cli"),
 ]
-INSTALL = ["sources", "resolve", "wheels", "apply"]
+INSTALL = ["sources", "resolve", "wheels", "apply", "wheelhouse"]
 SHIPPED = ("payload", "launcher", "builder/startup", "probe/scripts", "_util/lock")
 
 

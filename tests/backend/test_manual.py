@@ -18,7 +18,15 @@ from backend.wheelhouse import link_packages
 from support.manual import manual_block
 from support.programs import needs
 
-COMMANDS_NEEDS = ("build", "pyproject_hooks", "rich", "markdown-it-py", "mdurl", "pygments")
+COMMANDS_NEEDS = (
+    "build",
+    "pyproject_hooks",
+    "rich",
+    "markdown-it-py",
+    "mdurl",
+    "pygments",
+    "tomli-w",
+)
 
 
 @pytest.fixture

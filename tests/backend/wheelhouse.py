@@ -14,6 +14,7 @@ from backend.support import BACKEND, TOOLS, Venv, only, run
 _NEEDED = (
     *("scikit-build-core", "packaging", "pathspec", "setuptools", "wheel", "ninja", "pybind11"),
     *("build", "pyproject_hooks", "pip", "rich", "markdown-it-py", "mdurl", "pygments"),
+    "tomli-w",
 )
 _NEEDED_ON_3_10 = ("tomli", "exceptiongroup", "typing-extensions")
 

@@ -47,7 +47,8 @@ EDITS = [
     Edit(
         "backend/wheelhouse.py",
         r'"ninja", "pybind11"',
-        r'\g<0>, "build", "pyproject_hooks", "pip", "rich", "markdown-it-py", "mdurl", "pygments"',
+        r'\g<0>, "build", "pyproject_hooks", "pip", "rich", "markdown-it-py", "mdurl", "pygments", '
+        '"tomli-w"',
         SET_UP,
         "the offline index needs the backend's new dependencies",
     ),

@@ -17,7 +17,7 @@ _ENTRIES = ("wheels/*/[!.]*", "variables/*", "logs/*", "costs/*", "headers/*", "
 # A running build may be using these, so they are kept for at least a day, its time limit.
 _IN_USE = (
     *("*/*/.torch-ext-build-*", "builds/*", "launchers/*", "compilers/*", "views/*"),
-    "toolkits/*/*",
+    *("toolkits/*/*", "targets/*/*", "wheelhouses/*"),
 )
 
 

@@ -18,6 +18,7 @@ from .errors import BuildError
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _NEARLY_FULL = 4 << 20
+_SEAL = "sizes"
 
 
 @contextlib.contextmanager
@@ -74,6 +75,22 @@ def make_folder_once(folder: Path, fill: Callable[[Path], None]) -> Path:
                 if not folder.is_dir():  # else another process was quicker
                     raise
     return folder
+
+
+def seal(folder: Path) -> None:
+    """Note the sizes of a finished folder's files."""
+    (folder / _SEAL).write_text(_sizes(folder), encoding="ascii")
+
+
+def is_sealed(folder: Path) -> bool:
+    """Whether a folder was finished and still has its files, which a purge may have thinned out."""
+    return read_text(folder / _SEAL) == _sizes(folder)
+
+
+def _sizes(folder: Path) -> str:
+    files = ((top, name) for top, _, names in os.walk(folder) for name in names)
+    kept = (f"{top}/{name}" for top, name in files if name != _SEAL and "__pycache__" not in top)
+    return digest_of(sorted(os.lstat(path).st_size for path in kept))
 
 
 def make_output_folder(folder: Path) -> None:

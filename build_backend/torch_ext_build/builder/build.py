@@ -83,7 +83,7 @@ def build_wheel(
             warn_of_other_files(session.entries("worker-file"))
         journal.record("unknown", *doubts)
         finish(unpacked, spec, plan, session.scratch, earlier)
-        if unpacked.is_changed:
+        if unpacked.is_changed or "SOURCE_DATE_EPOCH" in spec.environ:
             unpacked.pack(wheel)
         with wheel.open("rb") as file:
             os.fsync(file.fileno())

@@ -16,6 +16,7 @@ from .._util.log import log, warn
 from ..probe.compiler import find_compilers
 from ..probe.frontend import Frontend, parent_process, this_process
 from ..probe.gpus import visible_gpus
+from ..probe.interpreter import inspect_interpreter
 from ..probe.isolation import is_isolated
 from ..probe.resources import measure_resources
 from ..probe.target_torch import TorchLocator
@@ -126,6 +127,17 @@ class Request:
         facts = self._facts_without_cuda
         cuda, python = str(facts.torch.cuda), facts.target.interpreter
         return Fetcher(self.settings.cache_root, cuda, python, self.frontend)
+
+    def fetcher_of(self, environ: Mapping[str, str]) -> Fetcher:
+        """Return a fetcher that needs no torch. `environ` has the user's indexes."""
+        python, mode = (
+            inspect_interpreter(Path(sys.executable), environ),
+            self.settings.fetch_toolkit,
+        )
+        forbidden_by = mode.source * (mode.value == "off")
+        return Fetcher(
+            self.settings.cache_root, "", python, self.frontend, forbidden_by=forbidden_by
+        )
 
     def fetch_ccache(self, *, insist: bool = False) -> None:
         """Fetch ccache if there is no compiler cache, and the project is large enough to gain."""

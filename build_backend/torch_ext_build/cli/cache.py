@@ -39,6 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
         counted = {
             "wheels": "*/[!.]*/*.whl",
             "toolkits": "*/[!.]*",
+            "targets": "*/[!.]*",
             "headers": "*/*.gch",
             "logs": "*",
         }

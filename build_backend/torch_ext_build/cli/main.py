@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 from .._util.errors import BuildError, expected_failures
 from .._util.log import NullSink, Sink, log, logging_to
-from . import cache, check, install, merge, plan, repair, run, toolkit, wheel
+from . import cache, check, install, merge, plan, repair, run, toolkit, wheel, wheelhouse
 
 EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
-_WITH_LISTS = ("wheel", "merge", "install", "check")  # of sources or files
+_WITH_LISTS = ("wheel", "wheelhouse", "merge", "install", "check")  # of sources or files
 
 
 def _setting(text: str) -> tuple[str, str]:
@@ -34,7 +34,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (plan, wheel, merge, install, repair, run, check, toolkit, cache):
+    for module in (plan, wheel, wheelhouse, merge, install, repair, run, check, toolkit, cache):
         module.add_parser(commands)
     for command in commands.choices.values():
         command.add_argument(

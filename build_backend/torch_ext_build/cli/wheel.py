@@ -33,6 +33,7 @@ from .stack_options import (
     read_sources,
     use_targets_markers,
 )
+from .targets import add_target_options, choices_of, for_target, use_platform
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -41,6 +42,7 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     parser.add_argument(
         "-o", "--output", type=Path, default=Path("dist"), metavar="DIR", help="default: dist"
     )
+    add_target_options(parser)
     add_build_options(parser)
     parser.set_defaults(run=run)
 
@@ -50,6 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise BuildError(
             "nothing to build. Name sources or -r FILE, as in: torch-ext-build wheel ."
         )
+    if len(choices := choices_of(arguments)) > 1:
+        raise BuildError("`wheel` builds for one target. For several, use `wheelhouse`.")
     here = project = Project(Path.cwd(), {})
     try:
         project = load_project(here.root)
@@ -60,9 +64,13 @@ def run(arguments: argparse.Namespace) -> int:
         prefix = Request.from_command(arguments.config, project).settings.worker_prefix
         arguments.config = {**arguments.config, "torch.workers": shlex.join(prefix) or "off"}
     request = Request.from_command(arguments.config, here)
+    for choice in choices:
+        request = for_target(arguments, choice, request, read_sources(arguments, project, names=()))
     use_targets_markers(request)
     wanted = read_sources(arguments, project, names=())
     with open_workspace(arguments, request, wanted, for_wheel=True) as workspace:
+        if arguments.platform:
+            use_platform(workspace)
         only = wanted.sources[0] if len(wanted.sources) == 1 and not arguments.requirement else None
         if only and only.path and not only.path.name.endswith(".whl"):
             if wanted.index_options or wanted.selection:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from .._util.redact import redact
+from .sources.receipt import Receipt
 
 BUILT, CACHED, PUBLISHED, KEPT, FAILED = "built", "cached", "published", "kept", "failed"
 _INTENTIONS = {BUILT: "build", CACHED: "reuse", PUBLISHED: "download", KEPT: "keep", FAILED: "fail"}
@@ -26,6 +28,10 @@ class Outcome:
     replaces: str = ""  # another version, which is installed
     is_minor: bool = False  # an ordinary dependency
     missing_module: str = ""  # for lack of which its setup.py has failed
+    origin: Mapping[str, Any] = field(default_factory=dict)  # as in direct_url.json
+    seconds: float = 0
+    receipt: Receipt | None = None  # if we have built it
+    states: Mapping[str, str] | None = None  # of the outside files of a build that is cached
 
 
 def table(outcomes: Iterable[Outcome], *, dry_run: bool) -> str:

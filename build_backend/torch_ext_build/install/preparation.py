@@ -46,7 +46,7 @@ def prepare(workspace: Workspace, wanted: Wanted, *, is_repair: bool = False) ->
     for each in () if wanted.lock and wanted.no_deps else wanted.projects:
         wanted.constraints += uv_list(each, "constraint-dependencies", "numpy<2")
     workspace.overrides.cancel(wanted.left_out - workspace.protected.keys())
-    if workspace.installs:
+    if workspace.resolves:
         _add_overridden(workspace, wanted)
 
 
@@ -61,7 +61,12 @@ def _add_lock(workspace: Workspace, wanted: Wanted, request: LockRequest) -> Non
     """Add the lock's packages as sources, apart from torch and what belongs to it."""
     everything = request.roots is not None and not wanted.selection
     lock = read_lock(
-        request.path, workspace.python, wanted.selection, request.member, everything=everything
+        request.path,
+        workspace.python,
+        wanted.selection,
+        request.member,
+        everything=everything,
+        is_portable=bool(workspace.sysroot),
     )
     names = _chosen(lock, request, wanted, workspace.overrides.by_name)
     typed = {source.name for source in wanted.sources if source.url or source.specifier}

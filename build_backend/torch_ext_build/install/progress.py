@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .._util.cache import cache_folder
 from .._util.log import PREFIX, Sink, format_seconds, logging_to
 from .._util.redact import redact
 
@@ -26,8 +27,9 @@ _SECONDS_BETWEEN_LINES = 30
 class Progress(Sink):
     """On a terminal, a line for each package that changes in place. Elsewhere, plain lines."""
 
-    def __init__(self, logs: Path, verbosity: int, *, shows_plans: bool) -> None:
-        self.logs, self.verbosity, self.shows_plans = logs, verbosity, shows_plans
+    def __init__(self, cache_root: Path, verbosity: int, *, shows_plans: bool) -> None:
+        self.logs = cache_folder(cache_root) / "logs"
+        self.verbosity, self.shows_plans = verbosity, shows_plans
         self.rows = _live_rows() if verbosity == 0 and sys.stderr.isatty() else None
 
     @contextlib.contextmanager
@@ -82,6 +84,10 @@ class Task(Sink):
         if not rows:
             progress.message(f"{name}: {doing}", important=False)
 
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._start
+
     def message(self, text: str, *, important: bool) -> None:
         self._write([f"{PREFIX}{text}"])
         if important or self._progress.shows_plans or self._progress.verbosity > 0:
@@ -112,7 +118,7 @@ class Task(Sink):
             self._print(outcome, f". The log is {self.log}" if has_log else "")
 
     def _print(self, state: str, more: str = "") -> None:
-        elapsed = format_seconds(time.monotonic() - self._start)
+        elapsed = format_seconds(self.seconds)
         self._progress.message(f"{self._name}: {state}, {elapsed}{more}", important=False)
 
     def _state(self) -> str:

@@ -22,6 +22,7 @@ from ..spec.facts import Interpreter, Torch
 from ..spec.kernels import Kernels, parse_kernels
 from ..spec.packages import PackageSettings, builtin_package_settings
 from ..spec.variant import identity
+from ..toolkit.sysroot import Sysroot
 from ..wheel.audit.checks import Auditor
 from .progress import Progress
 from .sources.indexes import Routes
@@ -48,7 +49,8 @@ class Workspace:
     scratch: Path
     isolated: bool
     extensions: set[str]  # the packages that are known to be built for torch
-    installs: bool  # false for `wheel`, to which neither dependencies nor earlier builds matter
+    resolves: bool  # false for `wheel`, to which dependencies do not matter
+    installs: bool  # false for `wheelhouse` too, to which the installed builds do not matter
     rebuilds: bool = False  # --rebuild
     # The packages that the user has not asked to change, whose variables are therefore repeated.
     repeated: set[str] = field(default_factory=set)
@@ -56,6 +58,7 @@ class Workspace:
     routes: Routes = field(default_factory=Routes)
     overrides: Overrides = field(default_factory=Overrides)
     preload: str = ""  # the staged libraries that torch will load in place of its present ones
+    sysroot: Sysroot | None = None  # for --platform
 
     def patches_of(self, name: str) -> Mapping[str, str]:
         """Return a package's patches. Unless it is named, those of its installed build hold."""
@@ -171,6 +174,11 @@ class Workspace:
             if is_renamed and "triton/__init__.py" in each.file_names:
                 versions["triton"] = versions[name] = each.version
         return versions
+
+    @property
+    def image_packages(self) -> set[str]:
+        """The installed packages that any machine with this torch has."""
+        return {*self.of_torch, *self.protected} & self.installed.keys()
 
     @property
     def cache(self) -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..launcher.rewrite.gencode import flags_for
 from ..launcher.rewrite.headers import TARGET_VERSION_MACRO
 from ..launcher.rules import CudaRules, Rules
-from .facts import VIEWS_NVCC, Torch, release_of
+from .facts import VIEWS_NVCC, Interpreter, Torch, release_of
 from .plan import Cuda, Plan
 
 
@@ -39,10 +39,14 @@ def arch_flags(cuda: Cuda) -> list[str]:
 
 
 def site_dirs(plan: Plan) -> list[Path]:
+    return sites_of(plan.target.interpreter, plan.torch)
+
+
+def sites_of(python: Interpreter, torch: Torch) -> list[Path]:
     """Return the target's site-packages folders, without the source folders on its path."""
-    folders = plan.target.interpreter.sys_path
+    folders = python.sys_path
     usual = [folder for folder in folders if folder.name in ("site-packages", "dist-packages")]
-    return list(dict.fromkeys([*usual, plan.torch.root.parent]))
+    return list(dict.fromkeys([*usual, torch.root.parent]))
 
 
 def launcher_rules(

@@ -1,10 +1,11 @@
-"""Fetches an nvcc of torch's CUDA version, headers for one, or ccache, into the cache."""
+"""Fetches into the cache what a machine lacks: nvcc, headers, ccache, a Python or a sysroot."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import platform
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from .._util.cache import cache_folder, is_private, own_folder
 from .._util.errors import BuildError
-from .._util.files import digest_of, make_folder_once, mark_used, read_text, scratch_folder
+from .._util.files import is_sealed, make_folder_once, mark_used, scratch_folder, seal
 from .._util.log import log, warn
 from .._util.process import follow
 from ..probe.frontend import Frontend
@@ -21,6 +22,7 @@ from ..probe.installers.pip_config import install_defaults
 from ..spec.facts import Interpreter, release_of
 from .parts import Part
 from .pip_or_uv import install_command
+from .sysroot import OLD_LIBSTDCXX, PACKAGES, Sysroot
 
 _LICENCE = "NVIDIA's licence, the CUDA Toolkit EULA (https://docs.nvidia.com/cuda/eula/)"
 # nvidia-cuda-nvcc alone would take an NVVM that is too new for its ptxas.
@@ -28,7 +30,8 @@ _WHEELS = "cuda-toolkit[nvcc,cccl,cudart,profiler,nvml]"
 _FROM_CONDA = ("cuda-nvcc-impl", "cuda-driver-dev", "cuda-profiler-api", "cuda-nvml-dev")
 _CLIENT = ("py-rattler>=0.30,<0.31", "pyyaml")
 _SECONDS, _CCACHE_SECONDS, _DAY = 3600, 120, 24 * 3600
-_SIZES = "sizes"
+# With these conda's Python would link a module to its own folder, which is in our cache.
+_CONDA_FLAGS = r"(-B |-isystem |-L|-Wl,-rpath(-link)?,){}[\w/]*"
 
 
 def fetched_toolkits(root: Path, torch_cuda: str | None) -> list[Path]:
@@ -50,20 +53,10 @@ def _fetched(root: Path, pattern: str) -> list[Path]:
         os.path.isdir, dict.fromkeys([cache_folder(root), own_folder(root, 0).resolve()])
     )
     folders = map(_toolkits_folder, filter(is_private, caches))
-    found = [path for f in folders for path in sorted(f.glob(pattern)) if _is_whole(path)]
+    found = [path for f in folders for path in sorted(f.glob(pattern)) if is_sealed(path)]
     for path in found:
         mark_used(path)
     return found
-
-
-def _is_whole(folder: Path) -> bool:
-    """Whether a toolkit still has its files, which a purge of old ones may have thinned out."""
-    return read_text(folder / _SIZES) == _sizes(folder)
-
-
-def _sizes(folder: Path) -> str:
-    paths = (Path(top, name) for top, _, names in os.walk(folder) for name in names)
-    return digest_of(sorted(path.lstat().st_size for path in paths if path.name != _SIZES))
 
 
 def _toolkits_folder(cache: Path) -> Path:
@@ -76,10 +69,11 @@ class Fetcher:
 
     root: Path  # of the cache
     cuda: str
-    python: Interpreter
+    interpreter: Interpreter
     frontend: Frontend
     subject: str = ""  # what is fetched, if it is not of CUDA
     seconds: int = _SECONDS  # for each step
+    forbidden_by: str = ""  # the setting, if fetching is off
 
     @property
     def _version(self) -> str:
@@ -142,34 +136,74 @@ class Fetcher:
             with contextlib.suppress(OSError):
                 failed.touch()
 
-    def _from_conda_forge(self, new: Path, folder: Path, scratch: Path, *packages: str) -> None:
-        script = [Path(__file__).with_name("fetch_conda.py"), self._install(scratch, *_CLIENT)]
-        self._call(scratch, self.python.executable, *script, new, folder, scratch, *packages)
+    def python(self, version: str) -> Path:
+        """Fetch a Python with its headers, and return its executable."""
 
-    def _make(self, name: str, download: Callable[[Path, Path, Path], None]) -> None:
+        def download(new: Path, folder: Path, scratch: Path) -> None:
+            fetcher = self._announced(f"Python {version}", folder, "about 70 MB, 300 MB on disk")
+            fetcher._from_conda_forge(new, folder, scratch, f"python {version}.*")
+            for path in new.glob("lib/python*/_sysconfigdata_*.py"):
+                text = path.read_text(encoding="utf-8")
+                flags = re.sub(r"'\n +'", "", text)  # joins the pieces of each string
+                path.unlink()  # a hard link
+                flags = re.sub(_CONDA_FLAGS.format(re.escape(str(folder))), "", flags)
+                path.write_text(flags, encoding="utf-8")
+
+        return self._make(f"python-{version}", download) / "bin/python"
+
+    def sysroot(self) -> Sysroot:
+        """Fetch the compilers and the old system's libraries for --platform."""
+
+        def download(new: Path, folder: Path, scratch: Path) -> None:
+            about = "about 130 MB, 650 MB on disk, under the GPL and the LGPL"
+            fetcher = self._announced("gcc 12 and a sysroot", folder, about)
+            fetcher._from_conda_forge(new, folder, scratch, *PACKAGES)
+            fetcher._from_conda_forge(old := scratch / "old", old, scratch, OLD_LIBSTDCXX)
+            Sysroot(new).assemble(old / "lib/libstdc++.so.6")
+
+        return Sysroot(self._make("sysroot", download))
+
+    def _announced(self, subject: str, folder: Path, about: str) -> Fetcher:
+        if self.forbidden_by:
+            raise BuildError(
+                f"{subject} must be fetched, which {self.forbidden_by} forbids. Run this once "
+                "with -C torch.fetch-toolkit=auto."
+            )
+        log(f"fetching {subject} from conda-forge into {folder}: {about}", important=True)
+        return replace(self, subject=subject)
+
+    def _from_conda_forge(self, new: Path, folder: Path, scratch: Path, *packages: str) -> None:
+        client = (
+            scratch / "site" if (scratch / "site").exists() else self._install(scratch, *_CLIENT)
+        )
+        script = [Path(__file__).with_name("fetch_conda.py"), client]
+        self._call(scratch, self.interpreter.executable, *script, new, folder, scratch, *packages)
+
+    def _make(self, name: str, download: Callable[[Path, Path, Path], None]) -> Path:
         folder = _toolkits_folder(cache_folder(self.root)) / name
 
         def fill(new: Path) -> None:
             with scratch_folder(new.parent) as scratch:
                 download(new, folder, scratch)
-            (new / _SIZES).write_text(_sizes(new), encoding="ascii")
+            seal(new)
 
         try:
-            if folder.exists() and not _is_whole(folder):
+            if folder.exists() and not is_sealed(folder):
                 shutil.rmtree(folder)
-            make_folder_once(folder, fill)
+            mark_used(make_folder_once(folder, fill))
         except OSError as error:
             cure = "Name another folder with -C torch.cache-dir=FOLDER"
             raise BuildError(f"cannot write to {self.root} ({error.strerror}). {cure}") from None
+        return folder
 
     @property
     def _environ(self) -> dict[str, str]:
         # An image's constraints pin its own copies of NVIDIA's wheels, and not ours.
         own = {"PIP_USER": "0", "PIP_REQUIRE_VIRTUALENV": "0", "PIP_CONSTRAINT": os.devnull}
-        return {**self.python.environ, **own}
+        return {**self.interpreter.environ, **own}
 
     def _install(self, scratch: Path, *requirements: str) -> Path:
-        installer = install_command(self.python.executable, self.frontend, self._environ)
+        installer = install_command(self.interpreter.executable, self.frontend, self._environ)
         target = ["--only-binary=:all:", "--target", str(scratch / "site")]
         self._call(scratch, *installer, *target, *requirements)
         return scratch / "site"
@@ -177,7 +211,7 @@ class Fetcher:
     def _call(self, scratch: Path, *command: str | Path) -> None:
         output: list[str] = []
         env = {**self._environ, "TMPDIR": str(scratch)}
-        if proxy := install_defaults(env, self.python.executable.parents[1]).get("--proxy"):
+        if proxy := install_defaults(env, self.interpreter.executable.parents[1]).get("--proxy"):
             env = {"https_proxy": proxy, "http_proxy": proxy, **env}  # for conda-forge
         if follow(command, output.extend, env=env, seconds=self.seconds):
             lines = list(filter(str.strip, output))

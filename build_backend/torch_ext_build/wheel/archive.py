@@ -19,7 +19,7 @@ from email.message import Message
 from pathlib import Path, PurePosixPath
 
 from .._util.errors import BuildError
-from .._util.files import DISK_FULL
+from .._util.files import DISK_FULL, read_text
 
 _INTO_SITE_PACKAGES = re.compile(r"^[^/]+\.data/(purelib|platlib)/")
 _BLOCK = 1 << 20
@@ -104,6 +104,15 @@ class UnpackedWheel:
         files = [(entry, self.root / name) for name, entry in self._entries.items()]
         _pack(wheel, files, str(self.dist_info))
 
+    def pack_for(self, platform: str, wheel: Path) -> Path:
+        """Replace `wheel` with one that has this platform tag, and return its path."""
+        name = f"{self.dist_info}/WHEEL"
+        text = re.sub(r"(?m)^(Tag: .*-)\S+", rf"\g<1>{platform}", read_text(self.root / name))
+        self.write(PurePosixPath(name), text.encode(), like=name)
+        wheel.unlink()
+        self.pack(tagged := wheel.with_name(f"{wheel.name.rpartition('-')[0]}-{platform}.whl"))
+        return tagged
+
 
 class NewWheel:
     """A reproducible wheel: its files are sorted, and all have the same date."""
@@ -156,4 +165,6 @@ def _add(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, path: Path) -> list[o
 def _deflated(entry: zipfile.ZipInfo) -> zipfile.ZipInfo:
     entry = copy.copy(entry)
     entry.compress_type, entry.extra = zipfile.ZIP_DEFLATED, b""
+    # Installers heed only whether a file is a program. The rest is the builder's umask.
+    entry.external_attr = (0o100755 if entry.external_attr >> 16 & 0o111 else 0o100644) << 16
     return entry

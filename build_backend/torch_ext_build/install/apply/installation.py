@@ -74,6 +74,10 @@ class Installation:
         self._checked: set[Candidate] = set()  # published wheels
         self._backups: dict[Candidate, ModuleBackup] = {}  # of editables that are not installed yet
 
+    @property
+    def pip(self) -> Pip:
+        return self._resolution.pip
+
     def __enter__(self) -> Installation:
         return self
 
@@ -209,7 +213,9 @@ class Installation:
         except BuildError as error:
             if dry_run and error.missing_module:  # which a real run may have built by now
                 return candidate.outcome(BUILT, f"its setup.py needs {error.missing_module} first")
-            return replace(candidate.outcome(FAILED, str(error)), log=task.log)
+            return replace(
+                candidate.outcome(FAILED, str(error)), log=task.log, seconds=task.seconds
+            )
         identity = "yet to be built"
         if made.wheel:
             checks.stage(workspace, made.wheel)
@@ -222,7 +228,12 @@ class Installation:
             self._resolution.note_built(candidate.name, identity)
         why = "from the cache" if made.result == CACHED else self._why_built(candidate, made.miss)
         return replace(
-            candidate.outcome(made.result, why + only_with(package.kernels)), wheel=made.wheel
+            candidate.outcome(made.result, why + only_with(package.kernels)),
+            wheel=made.wheel,
+            log=task.log,
+            seconds=task.seconds,
+            receipt=self._receipts[candidate],
+            states=made.states,
         )
 
     def _why_built(self, candidate: Candidate, miss: str) -> str:
@@ -278,7 +289,7 @@ class Installation:
         expected = package.requirements
         package.note_metadata(self._builds.with_undeclared(package, checks.metadata_of(wheel)))
         self._resolution.is_stale |= (
-            self._workspace.installs and not package.requirements <= expected
+            self._workspace.resolves and not package.requirements <= expected
         )
 
     def install(self) -> int:

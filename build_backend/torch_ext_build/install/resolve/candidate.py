@@ -80,7 +80,7 @@ class Candidate:
 
     def outcome(self, result: str, reason: str) -> Outcome:
         source = self.url if self.is_direct else "index"
-        return Outcome(self.name, self.version, result, source, reason)
+        return Outcome(self.name, self.version, result, source, reason, origin=self.origin)
 
 
 def dependency_closure(root: Candidate, candidates: Mapping[str, Candidate]) -> list[str]:

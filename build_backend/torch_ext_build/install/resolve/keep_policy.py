@@ -128,8 +128,11 @@ class KeepPolicy:
         """Return the installed packages to hide from pip, so that it replaces them.
 
         That includes any with a URL to fetch, as pip would keep an installed one of the same
-        version.
+        version. A wheelhouse needs its own wheel of all that does not come with torch.
         """
+        if not (workspace := self.workspace).installs:
+            named = {source.name for source in self.sources if source.url}
+            return workspace.installed.keys() - (workspace.image_packages - named)
         direct = [source for source in (*self.sources, *self.places()) if self.for_pip(source).url]
         return {*self.replaced, *self.fetched, *(self.with_name(s).name for s in direct)}
 

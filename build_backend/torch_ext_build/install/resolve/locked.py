@@ -37,7 +37,7 @@ class LockedPackages:
         bounds = sources_of(requirements_among(limits), [""])
         for source in sources:
             name, locked = source.name, self.lock.packages[source.name]
-            is_there = self.workspace.installs and name in visible and not source.url
+            is_there = self.workspace.resolves and name in visible and not source.url
             if not all(b.accepts(locked.version) for b in bounds if b.name == name):
                 rest.append(source)
             elif is_there and source.accepts(installed[name].version):

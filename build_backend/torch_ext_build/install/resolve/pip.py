@@ -22,6 +22,7 @@ from ..._util.run import run
 from ...probe.installers.pip_config import install_defaults
 from ...probe.tools import require_pip
 from ...spec.facts import Interpreter
+from ...spec.manylinux import OVERRIDE_MODULE
 from ..sources.indexes import Routes
 from ..sources.overrides import Overrides
 from ..sources.package import BARE_URL_FOLDER
@@ -37,7 +38,7 @@ from .scripts.describe_backend import REPLY_FILE, REQUEST_FILE
 _SECONDS = 6 * 3600  # it waits for our answers, and some backends answer only by building
 _SCRIPTS = Path(__file__).with_name("scripts")
 _BACKEND = "_torch_ext_build_describe"
-_VARIABLES = {
+PIP_VARIABLES = {
     "PIP_NO_INPUT": "1",
     "PIP_QUIET": "0",
     "PIP_PROGRESS_BAR": "off",
@@ -79,6 +80,8 @@ class Pip:
         (self._site / "describe.pth").write_text(
             f"import {_BACKEND}; {_BACKEND}.stand_in()\n", encoding="ascii"
         )
+        if workspace.sysroot:
+            (self._site / "_manylinux.py").write_text(OVERRIDE_MODULE, encoding="ascii")
         (self._venv / "pip.conf").symlink_to(workspace.python.executable.parents[1] / "pip.conf")
         for name in {"torch", *(workspace.protected.keys() - workspace.installed.keys())}:
             write_placeholder(self._site, name, workspace.protected[name])
@@ -208,7 +211,7 @@ class Pip:
             if poll:
                 poll()
 
-        environ = {**self._workspace.environ, **_VARIABLES, **variables}
+        environ = {**self._workspace.environ, **PIP_VARIABLES, **variables}
         return follow(command, on_output, env=environ, seconds=_SECONDS, interval=0.02)
 
 

@@ -161,10 +161,10 @@ class Resolution:
             else:
                 barred.append(name)
         constraints += [*versions, *(f"{name}<0" for name in barred if name)]
-        limits = self._policy.torch_constraints() if workspace.installs else {}
-        if not workspace.installs:
+        limits = self._policy.torch_constraints() if workspace.resolves else {}
+        if not workspace.resolves:
             options += ["--ignore-installed"]
-        if self.wanted.no_deps or not workspace.installs:
+        if self.wanted.no_deps or not workspace.resolves:
             options += ["--no-deps"]
 
         def ask(asked: Sequence[Source], **more: Any) -> list[Candidate]:
@@ -180,7 +180,7 @@ class Resolution:
                 candidates, rest = self.locked.split(sources, visible, built, bounds)
             if rest:
                 candidates += resolve_with_hashes(partial(ask, limits=limits), rest, options)
-            changes = {each.name: each.version for each in candidates if workspace.installs}
+            changes = {each.name: each.version for each in candidates if workspace.resolves}
             has_deps = workspace.installs and not self.wanted.no_deps
             extras = self._policy.unmet_extras(candidates) if has_deps else []
             extras = [source for source in extras if source not in sources]
@@ -189,7 +189,7 @@ class Resolution:
                 break
             limits, sources = limits | broken, [*sources, *extras]
         for each in (each for each in candidates if each.name in workspace.protected):
-            if workspace.installs:
+            if workspace.resolves:
                 raise ResolveError(
                     f"{each.url} would replace the target's {each.name} "
                     f"{workspace.protected[each.name]}, which is never changed here. Leave it out.",

@@ -17,6 +17,7 @@ from ..._util.files import read_text, scratch_folder
 from ...probe.interpreter import run_script
 from ...probe.tools import require_package
 from ...spec.facts import Interpreter
+from ...spec.manylinux import OVERRIDE_MODULE
 from ...spec.pyproject import load_toml
 from . import uv_lock
 from .source import Source
@@ -48,13 +49,22 @@ class Lock:
 
 
 def read_lock(
-    path: Path, python: Interpreter, selection: Selection, member: str, *, everything: bool = False
+    path: Path,
+    python: Interpreter,
+    selection: Selection,
+    member: str,
+    *,
+    everything: bool = False,
+    is_portable: bool = False,
 ) -> Lock:
-    """Return what a lock has for the target. `everything` adds all of a uv.lock's extras."""
+    """Return what a lock has for the target. `everything` adds all of a uv.lock's extras.
+
+    With `is_portable`, the target counts as the system that --platform names.
+    """
     require_package("packaging", "26.1")
     from packaging import pylock
 
-    is_uv, (markers, tags) = path.name == "uv.lock", _platform_of(python)
+    is_uv, (markers, tags) = path.name == "uv.lock", _platform_of(python, is_portable=is_portable)
     text = (
         uv_lock.export(path, selection, member, everything=everything) if is_uv else read_text(path)
     )
@@ -111,10 +121,12 @@ def _made_valid(table: dict[str, Any], markers: dict[str, str]) -> dict[str, Any
     return table
 
 
-def _platform_of(python: Interpreter) -> tuple[Any, Sequence[str]]:
+def _platform_of(python: Interpreter, *, is_portable: bool) -> tuple[Any, Sequence[str]]:
     """Return the target's marker variables and wheel tags. It need not have `packaging`."""
     with scratch_folder() as folder:
         (folder / "packaging").symlink_to(Path(packaging.__file__).parent)
+        if is_portable:
+            (folder / "_manylinux.py").write_text(OVERRIDE_MODULE, encoding="ascii")
         environ = {**python.environ, "PYTHONPATH": str(folder)}
         report = run_script(python.executable, _SCRIPT, environ, 60)
     return report["markers"], report["tags"]

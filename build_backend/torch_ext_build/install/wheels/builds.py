@@ -52,7 +52,7 @@ class Builds:
         """Return a package's METADATA, with the requirements that its settings add."""
         static = package.root / "PKG-INFO"
         is_sdist = package.top is not None and static.is_file() and not package.patches
-        if not is_sdist or (self._workspace.installs and not _has_fixed_requirements(static)):
+        if not is_sdist or (self._workspace.resolves and not _has_fixed_requirements(static)):
             try:
                 assumed = self._settings_of(package)
                 package.note_metadata(self.of(package).metadata())

@@ -6,7 +6,7 @@ import json
 import re
 import tempfile
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -36,6 +36,7 @@ from .build_env import BuildEnvironment
 from .cache import Entry, Slot
 from .checks import has_binaries, load_failure
 from .inputs import Inputs
+from .portable import for_platform
 from .recipes import Asked
 
 _IN_STAMP = ("cuda", "archs", "min-arch", "allow-cuda-mismatch", "audit", "fetch-toolkit")
@@ -49,6 +50,7 @@ class WheelResult:
     result: str
     wheel: Path | None  # none if a dry run would build it
     miss: str = ""  # why a cached one would not do, if there was any
+    states: Mapping[str, str] | None = None  # of the outside files, if it is in the cache
 
 
 class PackageBuild:
@@ -110,7 +112,7 @@ class PackageBuild:
         run only looks in the cache.
         """
         workspace, request = self._workspace, self._request
-        may_fetch = (workspace.installs or workspace.isolated) and not dry_run
+        may_fetch = (workspace.resolves or workspace.isolated) and not dry_run
         fetch = may_fetch and self._may_use_cuda and request.settings.fetch_toolkit.value != "off"
 
         def attempt(plan: Plan) -> WheelResult:
@@ -226,20 +228,20 @@ class PackageBuild:
             elif failure := not dry_run and load_failure(workspace, wheel, spec):
                 miss = f"the cached wheel fails here ({failure[0]})"
             else:
-                return WheelResult(CACHED, wheel)
+                return WheelResult(CACHED, wheel, states=inputs.watched())
             if dry_run:
                 return WheelResult(BUILT, None, miss)
             log(f"{package.name}: {miss or 'no wheel is taken from the cache'}")
             wheel, reported = self._build(caller, spec)
             if isinstance(known := inputs.after_build(reported, wheel, began), str):
                 log(f"{wheel.name} is not cached, as {known}")
-            else:
-                slot.add(wheel, known)
-            return WheelResult(BUILT, wheel, miss)
+                return WheelResult(BUILT, wheel, miss)
+            slot.add(wheel, known)
+            return WheelResult(BUILT, wheel, miss, inputs.watched())
 
     def _build(self, caller: BackendCaller, spec: BuildSpec) -> tuple[Path, dict[str, list[str]]]:
         name, plan, only_warns = self._package.name, spec.plan, spec.settings.audit.value == "warn"
-        if plan and self._workspace.installs and not only_warns:
+        if plan and self._workspace.resolves and not only_warns:
             self._require_imports(plan)
         wheel, reported = caller.make_wheel(spec, self._scratch / "wheel")
         # Several known packages compile nothing, and end with status 0.
@@ -254,7 +256,7 @@ class PackageBuild:
             if not only_warns:
                 raise BuildError(problem)
             warn(problem)
-        return wheel, reported
+        return for_platform(self._workspace, wheel), reported
 
     def _require_imports(self, plan: Plan) -> None:
         """Raise before a long build if a dependency that the package settings name cannot load."""

@@ -43,7 +43,7 @@ class Asked:
         self._is_repeat = package.name in workspace.repeated
         self._repeated = dict(earlier.variables) if self._is_repeat else {}
         self._own, options = (
-            workspace.declared_by_user(package.name) if workspace.installs else ({}, [])
+            workspace.declared_by_user(package.name) if workspace.resolves else ({}, [])
         )
         self.config = {
             **{CONFIG_PREFIX + key: value for key, value in earlier.settings.items()},

@@ -1,0 +1,69 @@
+"""The options by which `wheel` and `wheelhouse` name a target and a platform."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from .._util.errors import BuildError
+from .._util.log import warn
+from ..builder.request import Request
+from ..install.progress import Progress
+from ..install.sources.wanted import Wanted
+from ..install.targets import TargetChoice, make_target, without_other_torch
+from ..install.workspace import Workspace
+from ..spec.manylinux import own_tag, parse_platform
+from ..spec.settings import given_settings
+from ..toolkit.sysroot import OVERRULED
+
+
+def add_target_options(parser: argparse.ArgumentParser, more: str = "") -> None:
+    for name, text in (
+        ("--torch", f"build for this torch, which is fetched into the cache{more}"),
+        ("--python-version", f"with --torch, build for this Python{more}"),
+    ):
+        parser.add_argument(name, action="append", default=[], metavar="VERSION", help=text)
+    parser.add_argument("--platform", metavar="TAG", help=f"build portable wheels: {own_tag()}")
+
+
+def choices_of(arguments: argparse.Namespace) -> list[TargetChoice]:
+    """Return each pair of a torch and a Python that is asked for, after checking the options."""
+    if arguments.platform is not None:
+        arguments.platform = parse_platform(arguments.platform)
+    torches, pythons = (
+        [word for text in texts for word in text.replace(",", " ").split() or [text]]
+        for texts in (arguments.torch, arguments.python_version)
+    )
+    if pythons and not torches:
+        raise BuildError("--python-version needs the torch too, as in: --torch 2.8.0")
+    if torches and "python" in given_settings(arguments.config):
+        raise BuildError("--torch and -C torch.python both name the target. Leave one out.")
+    for path in map(Path, (*arguments.requirement, *arguments.constraint) if torches else ()):
+        if path.exists() and not path.is_file():
+            raise BuildError(
+                f"{path} is no plain file, and is read for each target. Save it first."
+            )
+    pairs = (TargetChoice.parse(torch, python) for torch in torches for python in pythons or [None])
+    return list(dict.fromkeys(pairs))
+
+
+def for_target(
+    arguments: argparse.Namespace, choice: TargetChoice, request: Request, wanted: Wanted
+) -> Request:
+    """Return the request for a target that we make. `wanted` has the user's indexes."""
+    request = replace(request, environ=without_other_torch(os.environ))
+    progress = Progress(request.settings.cache_root, arguments.verbosity, shows_plans=False)
+    with progress.shown(), progress.task(f"torch-{choice.torch}", "preparing", is_brief=True):
+        python = make_target(choice, request, wanted)
+    config = {**request.config, "torch.python": str(python)}
+    return Request.from_command(config, request.project, request.environ)
+
+
+def use_platform(workspace: Workspace) -> None:
+    """Make the workspace's builds use the compilers for --platform."""
+    if named := [name for name in OVERRULED if workspace.environ.get(name)]:
+        warn(f"--platform brings its own compilers, so the builds do not get {', '.join(named)}")
+    workspace.sysroot = workspace.request.fetcher_of(workspace.environ).sysroot()
+    workspace.environ = workspace.sysroot.environ(workspace.environ, workspace.cache)

@@ -1,0 +1,97 @@
+"""Proves from a wheel's binaries that it loads on the platform asked for, and only then tags it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from packaging.utils import parse_wheel_filename
+
+from ..._util.errors import BuildError
+from ..._util.files import scratch_folder
+from ..._util.log import warn
+from ...elf.reader import ElfError, SharedObject
+from ...spec.manylinux import SYSTEM_LIBRARY, has_version, is_promised_by, own_tag
+from ...wheel.archive import UnpackedWheel
+from ..workspace import Workspace
+
+_OF_DRIVER = ("libcuda.so.1", "libnvidia-ml.so.1")
+_RUNTIME = re.compile(r"lib(c|m|stdc\+\+)\.so\.6")
+
+
+def is_portable(wheel: Path) -> bool:
+    return any(is_promised_by(tag.platform) for tag in parse_wheel_filename(wheel.name)[3])
+
+
+def for_platform(workspace: Workspace, wheel: Path) -> Path:
+    """Return our own copy of a wheel, tagged for --platform. Raises if it needs more than that."""
+    if not workspace.sysroot or wheel.name.endswith("-any.whl"):
+        return wheel
+    with scratch_folder(workspace.scratch) as scratch:
+        unpacked = UnpackedWheel(wheel, scratch)
+        binaries = dict(_binaries((name, scratch / name) for name in unpacked.names))
+        names = {Path(name).name for name in binaries}
+        problems = [
+            f"{name} {problem}"
+            for name, binary in binaries.items()
+            for problem in _problems(workspace, binary, names)
+        ]
+        text = "\n  ".join([f"{wheel.name} would not load on {own_tag()}:", *problems])
+        if problems and workspace.request.settings.audit.value != "warn":
+            raise BuildError(
+                f"{text}\n  Turn off the part that needs it, or build in the cluster's own image "
+                "without --platform. -C torch.audit=warn keeps the wheel, without the tag."
+            )
+        if problems:
+            warn(text)
+        tag = f"linux_{own_tag().split('_', 3)[3]}" if problems else own_tag()
+        return unpacked.pack_for(tag, wheel)
+
+
+def _binaries(files: Iterable[tuple[str, Path]]) -> Iterator[tuple[str, SharedObject]]:
+    for name, path in files:
+        try:
+            yield name, SharedObject(path)
+        except ElfError:
+            continue
+
+
+def _problems(workspace: Workspace, binary: SharedObject, beside: set[str]) -> Iterator[str]:
+    versions = binary.needed_versions.values()
+    of_system = {each.name for each in versions if SYSTEM_LIBRARY.fullmatch(each.library)}
+    if too_new := sorted(name for name in of_system if not has_version(name)):
+        yield f"needs {', '.join(too_new)}."
+    for library in binary.needed:
+        is_there = SYSTEM_LIBRARY.fullmatch(library) or library in (*_OF_DRIVER, *beside)
+        if not (is_there or _is_of_a_package(workspace, library)):
+            yield f"needs {library}, which is of this machine."
+    # A function that the old libraries lack is linked with no version, and then loads only here.
+    assert workspace.sysroot is not None
+    loose = {symbol for symbol in binary.required if not binary.version_of(symbol)}
+    ours = (path for path in workspace.imported_torch.libraries if _RUNTIME.match(path.name))
+    new = loose & _defined_in(*ours) - _defined_in(*_runtime_in(workspace.sysroot.libraries))
+    if new and (new := new - _defined_in(*(workspace.torch.lib_dir / n for n in binary.needed))):
+        yield f"needs {', '.join(sorted(new)[:3])}, from a newer C or C++ library."
+
+
+def _is_of_a_package(workspace: Workspace, library: str) -> bool:
+    """Whether a library comes with torch, or with a package that has been built or fetched."""
+    listed = (workspace.installed[name].file_names for name in workspace.image_packages)
+    is_listed = any(name.endswith(f"/{library}") for names in listed for name in names)
+    return (
+        is_listed
+        or (workspace.torch.lib_dir / library).exists()
+        or any(workspace.stage.rglob(library))
+    )
+
+
+def _runtime_in(folder: Path) -> Iterator[Path]:
+    return (path for path in folder.glob("lib*.so.*") if SYSTEM_LIBRARY.fullmatch(path.name))
+
+
+@functools.cache
+def _defined_in(*libraries: Path) -> frozenset[str]:
+    found = _binaries((path.name, path) for path in libraries)
+    return frozenset(symbol for _, binary in found for symbol in binary.defined)
