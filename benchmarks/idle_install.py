@@ -1,4 +1,4 @@
-"""Times an `install` of five packages from an index with nothing to do, beside pip's.
+"""Times `install` and `wheelhouse` of five packages from an index with nothing to do, beside pip.
 
 They are small sdists that link torch, installed in a venv that sees this Python's packages.
 """
@@ -58,6 +58,10 @@ def main(folder: Path) -> None:
     ]
     own, pips = map(statistics.median, zip(*rounds, strict=True))
     print(f"median {own:.2f} s, pip {pips:.2f} s, ratio {own / pips:.2f}")
+    words[0], output = "wheelhouse", ["--no-isolation", "-o", str(folder / "house")]
+    ours = [python, "-m", "torch_ext_build", *words, *output]
+    _, *later = (seconds(ours, env) for _ in range(1 + ROUNDS))
+    print(f"wheelhouse: median {statistics.median(later):.2f} s")
 
 
 if __name__ == "__main__":

@@ -12,8 +12,10 @@ import pytest
 from packaging.pylock import Pylock
 
 from backend.stacks import commit, serving, write
+from backend.standins import write_script
 from backend.support import BACKEND, TOOLS, Venv, append, cli, edit, environment, only, run
 from backend.wheelhouse import link_packages, pack_wheel
+from support.manual import manual_block
 from torch_ext_build.install.targets import TargetChoice
 from torch_ext_build.spec.pyproject import load_toml
 
@@ -329,3 +331,25 @@ def test_bad_options_are_refused(words, message, tmp_path):
 @pytest.mark.parametrize("python", ["3.12", "cp312", "python3.12", "3.12.4"])
 def test_versions_are_taken_as_people_type_them(torch, python):
     assert TargetChoice.parse(torch, python) == TargetChoice("2.8.0+cu126", "3.12")
+
+
+def test_the_manuals_commands_work(stack, torches):
+    root = torches.install(site := stack.root / "newer", "2.14.1")
+    pack_wheel([root, only(site, "*.dist-info")], stack.index)
+    stack.pure_wheel("user", "torch")
+    project = '[project]\nname = "app"\nversion = "1"\ndependencies = ["user"]\n'
+    write(
+        stack.root,
+        {"pyproject.toml": project + '[tool.uv]\nno-index = true\nfind-links = ["index"]\n'},
+    )
+    del stack.env["UV_CONFIG_FILE"]
+    venv = image(stack, "2.8.0")
+    write_script(stack.root / "bin/pip", f'exec {venv.python} -m pip "$@"')
+    write_script(
+        stack.root / "bin/torch-ext-build", f'exec {sys.executable} -m torch_ext_build "$@"'
+    )
+    env = {**stack.env, "PATH": f"{stack.root}/bin:{TOOLS}:/bin", "UV_PYTHON_DOWNLOADS": "never"}
+    script = manual_block("wheels.md", "wheelhouse -r") + manual_block("wheels.md", "--no-index")
+    run("sh", "-ec", f"uv lock\n{script}", env=env, cwd=stack.root)
+    assert wheels_in(folder_of(stack, "2.14.1")) == ["user-1.0"]
+    venv.execute("import user")
