@@ -102,3 +102,11 @@ def test_a_toolkit_without_cccl_is_named(tiny, tmp_path):
     run("find", tmp_path / "cuda", "(", "-name", "nv", "-o", "-name", "cccl", ")", "-prune", *RM)
     tiny.write(cuda_extension("k.cu"), {"k.cu": KERNEL})
     assert "lacks the CCCL headers" in tiny.failure(env={"CUDA_HOME": tmp_path / "cuda"})
+
+
+def test_cmake_finds_nvcc_when_cc_names_gcc(tiny):
+    # nvcc then links with the g++ beside its host compiler.
+    setup = "'bdist_wheel' in sys.argv and subprocess.run(['cmake', '-B', 'k'], check=True)"
+    tiny.write(setup, {"CMakeLists.txt": "cmake_minimum_required(VERSION 3.25)\nproject(k CUDA)\n"})
+    log = tiny.build("-v", "-Ctorch.cuda=optional", "-Ctorch.archs=8.0", env={"CC": "gcc"}).text
+    assert "Detecting CUDA compiler ABI info - done" in log

@@ -88,6 +88,8 @@ def install_launcher(
     compilers = {"CC": [*plan.compilers.cc], "CXX": [*plan.compilers.cxx], "CUDAHOSTCXX": host}
     named = {name: f"{name}/{shim_name(words)}" for name, words in compilers.items() if words}
     shims = {path: compilers[name] for name, path in named.items()}
+    if named.get("CUDAHOSTCXX") == "CUDAHOSTCXX/gcc":  # nvcc links with the g++ beside that
+        shims["CUDAHOSTCXX/g++"] = [str(Path(host[0]).with_name("g++"))]
     shims |= {f"bin/{name}": [name] for name in compilers_on_path(environ)}
     files = {
         f"python/{_PACKAGE}/{path.relative_to(_ROOT)}": path.read_bytes()
