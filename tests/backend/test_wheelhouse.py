@@ -13,7 +13,7 @@ from packaging.pylock import Pylock
 
 from backend.stacks import commit, serving, write
 from backend.standins import write_script
-from backend.support import BACKEND, TOOLS, Venv, append, cli, edit, environment, only, run
+from backend.support import BACKEND, TOOLS, Venv, cli, edit, environment, only, run
 from backend.wheelhouse import link_packages, pack_wheel
 from support.manual import manual_block
 from torch_ext_build.install.targets import TargetChoice
@@ -31,6 +31,7 @@ def stack(stack, torches):
         info = only(site, "*.dist-info")
         with (info / "METADATA").open("a") as file:
             file.write("Requires-Dist: pinned==1\nRequires-Dist: loose<3\n")
+            file.write("Provides-Extra: more\nRequires-Dist: tree; extra == 'more'\n")
         pack_wheel([root, info], stack.index)
     link_packages(tools := Venv.create(stack.root / "tools"), "setuptools")
     stack.env["PYTHONPATH"] = f"{BACKEND}:{tools.site}"  # for builds with no isolation
@@ -163,7 +164,9 @@ def test_a_failure_spares_the_rest_and_leaves_no_folder_that_looks_whole(stack):
     bad = next(each for each in target["packages"] if each["name"] == "bad")
     assert target["folder"] is None and bad["seconds"] > 0 and os.path.isfile(bad["log"])
     left = only(stack.root / "house", "*")
-    assert left.name.startswith("incomplete-") and wheels_in(left / "new") == ["good-1.0"]
+    assert left.name.startswith("incomplete-") and wheels_in(left / "incomplete-wheels") == [
+        "good-1.0"
+    ]
     assert not [*left.rglob("requirements.txt"), *left.rglob("pylock.toml")]
     result = house(stack, "good==1.0", torches=("2.7.0", "2.8.0"), status=2)
     assert "torch 2.7.0 for Python" in result.stderr and "--extra-index-url" in result.stderr
@@ -196,7 +199,8 @@ def test_a_run_that_is_killed_resumes(stack):
 def test_the_lock_has_each_commit_patch_and_setting_and_no_secret_or_path(stack):
     revision = commit(repository := stack.project("ops", "private", setup="os.getenv('API_TOKEN')"))
     commit(local := stack.project("local"))
-    append(local / "m.cpp", "")
+    (local / "local/untracked.py").touch()
+    commit(clean := stack.project("clean"))
     (served := stack.root / "served").mkdir()
     wheel = stack.pure_wheel("private")
     wheel.rename(served / wheel.name)
@@ -211,6 +215,7 @@ def test_the_lock_has_each_commit_patch_and_setting_and_no_secret_or_path(stack)
         sources = [
             f"git+{repository.as_uri()}@main",
             local,
+            clean,
             f"http://me:hunter2@{host}/{wheel.name}",
         ]
         env = {"API_TOKEN": "hunter2", "NO_PROXY": "127.0.0.1"}
@@ -220,6 +225,7 @@ def test_the_lock_has_each_commit_patch_and_setting_and_no_secret_or_path(stack)
     assert found["ops"]["variables"]["TINY_VALUE"] == "5"
     assert found["ops"]["settings"]["debug-info"].lower() == "true"
     assert {"API_TOKEN", "OPS_HOME"} <= set(found["ops"]["withheld"])
+    assert len(found["clean"]["commit"]) == 40
     assert found["local"]["commit"].endswith("-dirty")
     for text in ((folder / name).read_text() for name in ("pylock.toml", "requirements.txt")):
         assert "hunter2" not in text and stack.root.parent.name not in text
@@ -353,3 +359,65 @@ def test_the_manuals_commands_work(stack, torches):
     run("sh", "-ec", f"uv lock\n{script}", env=env, cwd=stack.root)
     assert wheels_in(folder_of(stack, "2.14.1")) == ["user-1.0"]
     venv.execute("import user")
+
+
+def test_torch_is_the_one_that_the_project_names_for_that_python(stack, torches):
+    root = torches.install(site := stack.root / "own", abi=0)
+    (index := stack.root / "simple/torch").mkdir(parents=True)
+    pack_wheel([root, only(site, "*.dist-info")], index)
+    (index / "index.html").write_text(f'<a href="{only(index, "*.whl").name}">torch</a>')
+    settings = f"""
+        [[tool.uv.index]]
+        name = "own"
+        url = "{index.parent.as_uri()}"
+        explicit = true
+        [tool.uv.sources]
+        torch = [{{index = "own", marker = "python_version == '3.{sys.version_info.minor}'"}}]
+        """
+    write(stack.root, {"pyproject.toml": settings})
+    house(stack, "torch")
+    run("cmp", only(index, "*.whl"), only(folder_of(stack), "*.whl"))
+    write(stack.root, {"pyproject.toml": '[tool.uv.sources]\ntorch = {path = "own"}'})
+    assert "leave out --torch" in house(stack, "loose==2", status=2).stderr
+    (stack.root / "pyproject.toml").unlink()
+    assert (
+        "is another build than the target's" in house(stack, "torch", torches=(), status=2).stderr
+    )
+
+
+def test_what_torch_needs_follows_constraints_exclusions_and_extras(stack):
+    stack.pure_wheel("loose", version="1"), stack.pure_wheel("tree")
+    write(stack.root, {"c.txt": "loose==1"})
+    house(stack, "torch[more]", "-c", "c.txt", "--no-install-package=pinned")
+    assert wheels_in(folder_of(stack)) == ["loose-1", "torch-2.8.0", "tree-1.0"]
+
+
+def test_what_only_the_builder_has_does_not_count_as_the_images(stack):
+    stack.pure_wheel("nvidia-nvcomp-cu12"), stack.pure_wheel("user", "nvidia-nvcomp-cu12")
+    stack.install("user==1.0")
+    house(stack, "user==1.0", torches=())
+    assert wheels_in(folder_of(stack)) == ["nvidia_nvcomp_cu12-1.0", "user-1.0"]
+    assert "with --no-deps" in house(stack, "user==1.0", "--no-deps", torches=()).stderr
+
+
+@pytest.mark.parametrize("variable", ["PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"])
+def test_pips_own_files_and_a_local_wheels_content_count_as_changes(stack, variable):
+    wheel, limits = stack.pure_wheel("lib", files=["a.py"]), stack.root / "limits.txt"
+    env = {variable: limits, "PIP_UPGRADE_STRATEGY": "only-if-needed"}
+
+    def state(text):
+        limits.write_text(text)
+        return states(house(stack, "lib==1.0", "--json", env=env))["lib"]
+
+    assert [state("a==1"), state("a==1"), state("a==2")] == ["published", "kept", "published"]
+    before = wheel.stat()
+    os.utime(stack.pure_wheel("lib", files=["b.py"]), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert state("a==2") == "published"
+
+
+def test_pips_settings_do_not_shape_a_target_and_one_blocked_folder_stops_no_other(stack):
+    write(stack.root, {f"house/{folder_of(stack, '2.6.0').name}": ""})
+    env = {"PIP_NO_DEPS": "1", "PIP_TARGET": stack.root / "elsewhere"}
+    house(stack, "loose==2", torches=("2.6.0", "2.8.0"), env=env, status=2)
+    assert wheels_in(folder_of(stack)) == ["loose-2"] and not env["PIP_TARGET"].exists()
+    assert only(stack.cache, "*/targets/*/torch-2.8*/lib/*/*/pinned.py")

@@ -13,8 +13,8 @@ import pytest
 
 from backend.projects import module
 from backend.stacks import write
-from backend.standins import StandInTorches
-from backend.support import TOOLS, Venv, cli, only, run, runpath_of, unpack
+from backend.standins import StandInTorches, compile_library
+from backend.support import TOOLS, Venv, cli, edit, only, run, runpath_of, unpack
 from support.megatron_versions import cache_folder
 from torch_ext_build.spec import manylinux
 
@@ -169,3 +169,17 @@ def test_a_python_that_is_missing_comes_from_conda_forge(tmp_path):
     assert not re.search(re.escape(os.fsencode(cache)), only(site, "ops/*.so").read_bytes())
     python = only(cache, f"*/targets/*/torch-2.13.0-{version}-*/bin/python")
     assert run(python, "-c", "import ops._C as m; print(m.minor)", cwd=site).stdout == "14\n"
+
+
+def test_a_binary_among_the_data_counts_and_an_unused_copy_of_a_library_does_not(tmp_path):
+    source, venv = (
+        project(tmp_path, 'int call() asm("ibv_fork_init");', "call();"),
+        target(tmp_path),
+    )
+    code = "#include <stdlib.h>\nint get() { return arc4random(); }"
+    compile_library(source / "ops/stubs/libibverbs.so.1", code)
+    edit(source / "setup.py", "packages=", 'package_data={"ops": ["stubs/*"]}, packages=')
+    text = build(source, venv, env={"LIBRARIES": "ibverbs"}, status=2).stderr
+    assert "needs libibverbs.so.1" in text
+    edit(source / "setup.py", "[ext]", "[]")
+    assert "GLIBC_2.36" in build(source, venv, status=2).stderr

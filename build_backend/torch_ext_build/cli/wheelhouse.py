@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from .._util.cache import cache_folder
-from .._util.errors import BuildError
+from .._util.errors import BuildError, expected_failures
 from .._util.files import make_output_folder
 from .._util.lock import locked
 from .._util.log import log
@@ -85,10 +85,11 @@ def _run_for(arguments: argparse.Namespace, request: Request, made: TargetChoice
     place = record_folder(cache_folder(request.settings.cache_root), result.folder.path)
     with locked(place, partial(log, important=True)):
         try:
-            result.outcomes = _fill(arguments, request, made, result.folder)
+            with expected_failures():
+                result.outcomes = _fill(arguments, request, made, result.folder)
         except BuildError as error:
             result.error = str(error)
-            with contextlib.suppress(BuildError):  # a folder that is not ours
+            with contextlib.suppress(BuildError, OSError):  # what is there is not ours
                 result.folder.withdraw()
     if failures := sum(each.result == FAILED for each in result.outcomes):
         count, rest = f"{failures} of {len(result.outcomes)}", result.folder.new_wheels

@@ -22,10 +22,13 @@ from .._util.process import follow
 from .._util.redact import redact
 from .._util.run import run
 from ..builder.request import Request
+from ..probe.installers.pip_config import install_defaults
 from ..probe.interpreter import inspect_interpreter
 from ..probe.target_torch import OLDEST_TORCH
 from ..probe.tools import require_pip
-from .resolve.pip import PIP_VARIABLES, make_venv, pip_command
+from ..spec.facts import Interpreter
+from ..spec.pyproject import TARGET_VERSION
+from .resolve.pip import make_venv, pip_command, without_pip_settings
 from .resolve.pip_errors import PipOutput
 from .sources.indexes import Routes, index_variables
 from .sources.overrides import Overrides
@@ -34,6 +37,12 @@ from .sources.wanted import Wanted
 
 _OLDEST_PYTHON = 10
 _SECONDS = 3 * 3600
+# Of pip's settings a target gets only these. Others would change what it holds, or where.
+_NETWORK_OPTIONS = (
+    *("index-url", "extra-index-url", "find-links", "no-index", "trusted-host", "proxy", "cert"),
+    *("client-cert", "keyring-provider", "timeout", "default-timeout", "retries"),
+    *("resume-retries", "cache-dir", "no-cache-dir", "use-feature", "use-deprecated"),
+)
 # Prints the real path of a CPython that has its headers, after its version and ABI flags.
 _ASK_PYTHON = (
     "import os, sys, sysconfig as s; os.stat(s.get_path('include') + '/Python.h');"
@@ -102,12 +111,15 @@ def make_target(choice: TargetChoice, request: Request, wanted: Wanted) -> Path:
     project = wanted.projects[0]
     indexes = index_variables(project, Path(sys.prefix), wanted.index_options)
     routes = Routes.of(project, wanted.index_options)
-    for each in reversed(wanted.projects):
-        for name, entry in UvSources(each, wanted.selection).entries():
-            if name == "torch" and "index" in entry:
-                routes.tie(name, str(entry["index"]), each)
     environ = {**request.environ, **indexes}
     python = _find_python(choice.python) or request.fetcher_of(environ).python(choice.python)
+    interpreter = inspect_interpreter(python, environ)
+    TARGET_VERSION.set(interpreter.version)
+    if place := tie_torch(routes, wanted):
+        raise BuildError(
+            f"[tool.uv.sources] takes torch from {place}, and --torch takes it from an index. "
+            "Install that torch, and leave out --torch."
+        )
     key = digest_of(choice, python, redact(ascii([indexes, asdict(routes)])))[:8]
     folder = cache / "targets" / os.uname().machine / f"torch-{choice.torch}-{choice.python}-{key}"
     with locked(folder.with_name(f".{folder.name}"), partial(log, important=True)):
@@ -119,12 +131,23 @@ def make_target(choice: TargetChoice, request: Request, wanted: Wanted) -> Path:
                 important=True,
             )
             try:
-                _fill(folder, python, choice, routes, environ)
+                _fill(folder, interpreter, choice, routes, environ)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
         mark_used(folder)
     return folder / "bin/python"
+
+
+def tie_torch(routes: Routes, wanted: Wanted) -> str:
+    """Follow [tool.uv.sources] to torch's index. Return the place, if it names another kind."""
+    for project in wanted.projects:
+        for name, entry in UvSources(project, wanted.selection).entries():
+            if name == "torch" and "index" in entry:
+                routes.tie(name, str(entry["index"]), project)
+            if name == "torch":
+                return str(entry.get("url") or entry.get("path") or entry.get("git") or "")
+    return ""
 
 
 def _find_python(version: str) -> Path | None:
@@ -136,18 +159,20 @@ def _find_python(version: str) -> Path | None:
 
 
 def _fill(
-    folder: Path, python: Path, choice: TargetChoice, routes: Routes, environ: Mapping[str, str]
+    folder: Path,
+    python: Interpreter,
+    choice: TargetChoice,
+    routes: Routes,
+    environ: Mapping[str, str],
 ) -> None:
     require_pip()
-    # An image's constraints pin its own torch.
-    own = {
-        "PYTHONPATH": "",
-        "PIP_USER": "0",
-        "PIP_CONSTRAINT": os.devnull,
-        "PIP_REQUIRE_HASHES": "0",
+    options = install_defaults(environ, Path(sys.prefix))
+    kept = {name: options[f"--{name}"] for name in _NETWORK_OPTIONS if f"--{name}" in options}
+    environ = {
+        **without_pip_settings(environ),
+        **{f"PIP_{name.upper().replace('-', '_')}": value for name, value in kept.items()},
     }
-    environ = {**environ, **PIP_VARIABLES, **own}
-    make_venv(inspect_interpreter(python, environ), folder)
+    make_venv(python, folder)
     output = PipOutput([], {})
 
     def on_output(lines: list[str]) -> None:

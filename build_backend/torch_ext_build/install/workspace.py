@@ -29,7 +29,7 @@ from .sources.indexes import Routes
 from .sources.installed import Installed, installed_in, needed_by
 from .sources.overrides import Overrides
 from .sources.receipt import Recipe
-from .sources.source import sources_of
+from .sources.source import Source, sources_of
 
 _CUDA_WHEEL = re.compile(r"nvidia-.*-cu\d+")
 # The packages that belong to one build of torch, and that another has no use for.
@@ -141,21 +141,32 @@ class Workspace:
         return installed_in(self.python.sys_path, self.overrides)
 
     @cached_property
-    def _pinned(self) -> set[str]:
-        """What torch pins, by itself or through cuda-toolkit, whatever is overridden."""
+    def needs_of_torch(self) -> list[Source]:
+        """What torch needs, by itself or through others, whatever is overridden."""
         declared = installed_in(self.python.sys_path)
         needed = sources_of(declared["torch"].requirements, [""]) if "torch" in declared else []
-        return {source.name for source in needed_by(declared, needed) if "==" in source.specifier}
+        return needed_by(declared, needed)
+
+    @property
+    def _pinned(self) -> set[str]:
+        return {source.name for source in self.needs_of_torch if "==" in source.specifier}
 
     @cached_property
     def of_torch(self) -> set[str]:
-        """The installed packages that torch pins, and NVIDIA's libraries."""
-        return {
+        """The installed packages that torch pins, and NVIDIA's libraries.
+
+        For a wheelhouse, of the latter only those that any machine with this torch has.
+        """
+        libraries = {
             name
             for name, each in self.installed.items()
             if name.startswith("nvidia-")
             if _CUDA_WHEEL.fullmatch(name) or "\nnvidia/" in "\n" + each.text("RECORD")
-        } | (self._pinned & self.installed.keys())
+        }
+        if self.resolves and not self.installs:
+            declared = libraries & {source.name for source in self.needs_of_torch}
+            libraries = declared or set(filter(OF_TORCH.fullmatch, libraries))  # as in NGC's images
+        return libraries | (self._pinned & self.installed.keys())
 
     @cached_property
     def protected(self) -> dict[str, str]:

@@ -41,7 +41,7 @@ _OF_HANDLERS = (
 )
 _MULTIARCH = f"{platform.machine()}-linux-gnu"
 _HEADER_FOLDERS = ("/usr/local/include", f"/usr/include/{_MULTIARCH}", "/usr/include")
-_LIBRARY_FOLDERS = ("/usr/local/lib", f"/usr/lib/{_MULTIARCH}", "/usr/lib64", "/usr/lib")
+LIBRARY_FOLDERS = ("/usr/local/lib", f"/usr/lib/{_MULTIARCH}", "/usr/lib64", "/usr/lib")
 _COMPILER_VARIABLES = {"CC": "gcc", "CXX": "g++"}
 OVERRULED = (*_COMPILER_VARIABLES, "CUDAHOSTCXX", "NVCC_CCBIN", "LDSHARED", "LDCXXSHARED")
 
@@ -99,7 +99,7 @@ class Sysroot:
         taken = {f"{stem}.{suffix}" for stem in own_libraries for suffix in ("so", "a")}
         libraries = [
             _view(cache, Path(each), pattern, taken)
-            for each in _LIBRARY_FOLDERS
+            for each in LIBRARY_FOLDERS
             for pattern in ("lib*.so", "lib*.a")
         ]
         paths: dict[str, Sequence[Path | None]] = {

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -38,7 +39,7 @@ from .scripts.describe_backend import REPLY_FILE, REQUEST_FILE
 _SECONDS = 6 * 3600  # it waits for our answers, and some backends answer only by building
 _SCRIPTS = Path(__file__).with_name("scripts")
 _BACKEND = "_torch_ext_build_describe"
-PIP_VARIABLES = {
+_VARIABLES = {
     "PIP_NO_INPUT": "1",
     "PIP_QUIET": "0",
     "PIP_PROGRESS_BAR": "off",
@@ -85,6 +86,12 @@ class Pip:
         (self._venv / "pip.conf").symlink_to(workspace.python.executable.parents[1] / "pip.conf")
         for name in {"torch", *(workspace.protected.keys() - workspace.installed.keys())}:
             write_placeholder(self._site, name, workspace.protected[name])
+        if torch := workspace.installed.get("torch"):  # what its extras need is not there yet
+            lines = re.findall(
+                r"(?m)^(?:Provides-Extra:|Requires-Dist:.*extra ==).*\n", torch.text("METADATA")
+            )
+            with next(self._site.glob("torch-*/METADATA")).open("a", encoding="utf-8") as file:
+                file.writelines(lines)
         self._defaults = install_defaults(workspace.environ, self._venv)
         self._share_downloads()
 
@@ -211,7 +218,7 @@ class Pip:
             if poll:
                 poll()
 
-        environ = {**self._workspace.environ, **PIP_VARIABLES, **variables}
+        environ = {**self._workspace.environ, **_VARIABLES, **variables}
         return follow(command, on_output, env=environ, seconds=_SECONDS, interval=0.02)
 
 
@@ -225,6 +232,12 @@ def pip_command(venv: Path, routes: Routes, overrides: Overrides) -> list[str]:
     }
     (venv / "rules.json").write_text(json.dumps(rules), encoding="utf-8")
     return list(map(str, (venv / "bin/python", _SCRIPTS / "run_pip.py", venv / "rules.json")))
+
+
+def without_pip_settings(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return an environment in which pip has its defaults, and sees only its venv's packages."""
+    kept = {name: value for name, value in environ.items() if not name.startswith("PIP_")}
+    return {**kept, **_VARIABLES, "PIP_CONFIG_FILE": os.devnull, "PYTHONPATH": ""}
 
 
 def configured_constraints(workspace: Workspace) -> list[str] | None:

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
-import sys
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from ..._util.errors import BuildError
@@ -17,9 +13,9 @@ from ..._util.log import warn
 from ..._util.run import run
 from ..apply.installation import Installation
 from ..outcome import FAILED, PUBLISHED, Outcome
-from ..resolve.pip import PIP_VARIABLES
-from ..sources.installed import needed_by
-from ..sources.source import Source, sources_of
+from ..resolve.pip import make_venv, pip_command, without_pip_settings, write_placeholder
+from ..sources.indexes import Routes
+from ..sources.overrides import Overrides
 from ..sources.wanted import Wanted
 from ..wheels import checks
 from ..wheels.portable import for_platform, is_portable
@@ -27,6 +23,7 @@ from ..workspace import Workspace
 from .folder import Folder
 from .listings import NO_DEPS, Listed, lock_text, requirements_text
 from .unchanged import LastRun
+from .with_torch import add_needs_of_torch, fetch_torch
 
 _TRIAL_SECONDS = 1800
 
@@ -37,9 +34,10 @@ def collect(workspace: Workspace, wanted: Wanted, folder: Folder) -> list[Outcom
     if not workspace.rebuilds and (kept := last.outcomes()) is not None:
         return kept
     folder.withdraw()
+    add_needs_of_torch(workspace, wanted)
     sources, installation = last.watch_sources(), Installation(workspace, wanted)
     outcomes = installation.prepare()
-    outcomes += _of_torch(workspace, wanted, installation, outcomes)
+    outcomes += fetch_torch(workspace, wanted, installation.pip, {each.name for each in outcomes})
     outcomes = [_delivered(workspace, each, folder.new_wheels) for each in outcomes]
     if any(each.result == FAILED for each in outcomes):
         return outcomes
@@ -50,28 +48,6 @@ def collect(workspace: Workspace, wanted: Wanted, folder: Folder) -> list[Outcom
     outcomes = [replace(o, wheel=o.wheel and folder.path / o.wheel.name) for o in outcomes]
     last.remember(outcomes, sources)
     return outcomes
-
-
-def _of_torch(
-    workspace: Workspace, wanted: Wanted, installation: Installation, others: Sequence[Outcome]
-) -> Iterator[Outcome]:
-    """Fetch torch, or a package that it pins, if the command line names it, with what it needs."""
-    installed, known = workspace.installed, {each.name for each in others}
-    roots = [Source(s.name, s.name) for s in wanted.typed if s.name in installed.keys() - known]
-    roots = [root for root in roots if root.name in workspace.image_packages]
-    if any(root.name == "torch" for root in roots):
-        roots += sources_of(installed["torch"].requirements, [""])
-    names = sorted({s.name for s in needed_by(installed, roots)} & installed.keys() - known)
-    if not names:
-        return
-    with workspace.progress.task("pip", "downloading torch", is_brief=True):
-        files = installation.pip.download([f"{n}==={installed[n].version}" for n in names])
-    for wheel in sorted(files):
-        name, version, *_ = parse_wheel_filename(wheel.name)
-        why = "the target's, as asked for"
-        yield Outcome(
-            name, str(version), PUBLISHED, "index", why, None, wheel, is_minor=name != "torch"
-        )
 
 
 def _delivered(workspace: Workspace, outcome: Outcome, folder: Path) -> Outcome:
@@ -93,25 +69,25 @@ def _delivered(workspace: Workspace, outcome: Outcome, folder: Path) -> Outcome:
 
 
 def _tried(workspace: Workspace, requirements: str, folder: Path) -> str:
-    """Ask pip whether the manual's command would work. Return the list, with a note if need be."""
-    (path := workspace.scratch / "requirements.txt").write_text(requirements, encoding="ascii")
-    environ = {k: v for k, v in workspace.environ.items() if not k.startswith("PIP_")}
-    environ |= {**PIP_VARIABLES, "PIP_CONFIG_FILE": os.devnull}
-    command = [sys.executable, "-m", "pip", "--python", str(workspace.python.executable), "install"]
-    command += [
-        "--dry-run",
-        "--report",
-        os.devnull,
-        "--no-index",
-        "-f",
-        str(folder),
-        "-r",
-        str(path),
-    ]
+    """Ask pip whether the manual's command would work in an image that has only this torch.
+
+    Return the list, with a note if need be.
+    """
+    site = make_venv(workspace.python, venv := workspace.scratch / "image")
+    names = {*workspace.image_packages, *(source.name for source in workspace.needs_of_torch)}
+    for info in (workspace.installed[name].info for name in names & workspace.installed.keys()):
+        (site / info.name).symlink_to(info)
+    for name in workspace.protected.keys() - workspace.installed.keys():
+        write_placeholder(site, name, workspace.protected[name])
+    (path := venv / "requirements.txt").write_text(requirements, encoding="ascii")
+    environ = without_pip_settings(workspace.environ)
+    command = [*pip_command(venv, Routes(), Overrides()), "install", "--dry-run", "--no-index"]
+    command += ["--find-links", folder.absolute().as_uri(), "-r", str(path)]
     if (plain := run(command, env=environ, seconds=_TRIAL_SECONDS)).ok:
         return requirements
     if not (alone := run([*command, "--no-deps"], env=environ, seconds=_TRIAL_SECONDS)).ok:
         raise BuildError(f"pip would not install the wheels: {alone.error_summary}")
     cause = next((line for line in plain.errors.splitlines() if "ERROR: " in line), "")
-    warn(f"install this folder with --no-deps, or from its pylock.toml. Else pip says: {cause}")
+    cause = "a wheel needs another by its URL" if "hashes" in cause.lower() else cause
+    warn(f"install this folder with --no-deps, or from its pylock.toml. Else pip stops: {cause}")
     return NO_DEPS + requirements

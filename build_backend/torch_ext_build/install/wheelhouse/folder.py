@@ -33,7 +33,7 @@ class Folder:
 
     @property
     def new_wheels(self) -> Path:
-        return self.unfinished / "new"
+        return self.unfinished / f"{_INCOMPLETE}wheels"
 
     def withdraw(self) -> None:
         """Take the folder's name and lists away, so that nothing installs from it."""

@@ -94,9 +94,10 @@ def _commit_of(folder: Path) -> str:
     git = ["git", "-C", str(folder)]
     if not run([*git, "ls-files"]).output:
         return ""
-    return run(
-        [*git, "describe", "--always", "--dirty", "--abbrev=64", "--exclude=*"]
-    ).output.strip()
+    commit = run([*git, "rev-parse", "--verify", "--quiet", "HEAD"]).output.strip()
+    left_by_builds = [":!build", ":!*.egg-info/*", ":!*.pyc"]
+    changes = run([*git, "status", "--porcelain", "-uall", "--", ".", *left_by_builds]).output
+    return commit + "-dirty" * bool(commit and changes)
 
 
 def _recipe(receipt: Receipt) -> dict[str, Any]:

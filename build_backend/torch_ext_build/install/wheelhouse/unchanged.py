@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..._util.files import digest_of, file_digest, mark_used, restore_files
 from ...probe.installers.pip_config import install_defaults
 from ...spec.environment import hashed, without_noise
 from ..outcome import BUILT, CACHED, KEPT, Outcome
-from ..resolve.pip import configured_constraints
+from ..sources.requirements_file import read_file
 from ..sources.source import Source
 from ..sources.wanted import Wanted
 from ..wheels.inputs import own_code
@@ -37,6 +38,7 @@ class LastRun:
 
     def __init__(self, workspace: Workspace, wanted: Wanted, folder: Path) -> None:
         self.workspace, self.wanted, self.folder = workspace, wanted, folder
+        self._is_pinned = all(map(_is_pinned, wanted.sources))
         self._asked = ascii(list(self._request()))  # now, since the pipeline adds to it
 
     def outcomes(self) -> list[Outcome] | None:
@@ -83,8 +85,11 @@ class LastRun:
 
     def remember(self, outcomes: Sequence[Outcome], sources: dict[str, str]) -> None:
         """Store the evidence, unless a source can change unseen."""
-        if not (all(map(_is_pinned, self.wanted.sources)) and all(map(self._is_fixed, outcomes))):
+        if not (self._is_pinned and all(map(self._is_fixed, outcomes))):
             return
+        taken = (Source("", url=each.origin.get("url", "")).path for each in outcomes)
+        labels, states = [f"file {path}" for path in taken if path], FileStates(self.workspace)
+        sources = sources | {label: states.of(label) for label in labels}
         named = sorted({name for each in outcomes if each.receipt for name in each.receipt.named})
         wheels = {each.name: each.wheel.name for each in outcomes if each.wheel}
         files = [LOCK, REQUIREMENTS, *wheels.values()]
@@ -123,8 +128,12 @@ class LastRun:
         yield workspace.overrides.rules, wanted.projects, wanted.lock and wanted.lock.packages
         yield wanted.sources, wanted.typed, wanted.constraints, wanted.resolver_options
         yield wanted.no_deps, sorted(wanted.left_out), wanted.selection
-        yield install_defaults(workspace.environ, workspace.python.executable.parents[1])
-        yield configured_constraints(workspace)
+        defaults = install_defaults(workspace.environ, workspace.python.executable.parents[1])
+        yield defaults
+        for option in ("--constraint", "--build-constraint", "--requirement"):
+            for name in defaults.get(option, "").replace(os.devnull, "").split():
+                read_file(listed := Wanted(), name, constraints=option != "--requirement")
+                yield listed.sources, listed.constraints
 
 
 def _is_pinned(source: Source) -> bool:

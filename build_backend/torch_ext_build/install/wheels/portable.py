@@ -14,6 +14,7 @@ from ..._util.files import scratch_folder
 from ..._util.log import warn
 from ...elf.reader import ElfError, SharedObject
 from ...spec.manylinux import SYSTEM_LIBRARY, has_version, is_promised_by, own_tag
+from ...toolkit.sysroot import LIBRARY_FOLDERS
 from ...wheel.archive import UnpackedWheel
 from ..workspace import Workspace
 
@@ -27,7 +28,7 @@ def is_portable(wheel: Path) -> bool:
 
 def for_platform(workspace: Workspace, wheel: Path) -> Path:
     """Return our own copy of a wheel, tagged for --platform. Raises if it needs more than that."""
-    if not workspace.sysroot or wheel.name.endswith("-any.whl"):
+    if not workspace.sysroot:
         return wheel
     with scratch_folder(workspace.scratch) as scratch:
         unpacked = UnpackedWheel(wheel, scratch)
@@ -46,6 +47,8 @@ def for_platform(workspace: Workspace, wheel: Path) -> Path:
             )
         if problems:
             warn(text)
+        if wheel.name.endswith("-any.whl"):
+            return wheel
         tag = f"linux_{own_tag().split('_', 3)[3]}" if problems else own_tag()
         return unpacked.pack_for(tag, wheel)
 
@@ -64,8 +67,8 @@ def _problems(workspace: Workspace, binary: SharedObject, beside: set[str]) -> I
     if too_new := sorted(name for name in of_system if not has_version(name)):
         yield f"needs {', '.join(too_new)}."
     for library in binary.needed:
-        is_there = SYSTEM_LIBRARY.fullmatch(library) or library in (*_OF_DRIVER, *beside)
-        if not (is_there or _is_of_a_package(workspace, library)):
+        is_given = SYSTEM_LIBRARY.fullmatch(library) or library in _OF_DRIVER
+        if not (is_given or _is_shipped(workspace, binary, library, beside)):
             yield f"needs {library}, which is of this machine."
     # A function that the old libraries lack is linked with no version, and then loads only here.
     assert workspace.sysroot is not None
@@ -76,15 +79,25 @@ def _problems(workspace: Workspace, binary: SharedObject, beside: set[str]) -> I
         yield f"needs {', '.join(sorted(new)[:3])}, from a newer C or C++ library."
 
 
-def _is_of_a_package(workspace: Workspace, library: str) -> bool:
-    """Whether a library comes with torch, or with a package that has been built or fetched."""
+def _is_shipped(workspace: Workspace, binary: SharedObject, library: str, beside: set[str]) -> bool:
+    """Whether a binary gets a library from torch, or from its own wheel or another."""
     listed = (workspace.installed[name].file_names for name in workspace.image_packages)
-    is_listed = any(name.endswith(f"/{library}") for names in listed for name in names)
-    return (
-        is_listed
-        or (workspace.torch.lib_dir / library).exists()
-        or any(workspace.stage.rglob(library))
-    )
+    if any(name.endswith(f"/{library}") for names in listed for name in names):
+        return True
+    near = (entry.replace("${ORIGIN}", "$ORIGIN") for entry in binary.runpath if "ORIGIN" in entry)
+    folders = [
+        str(workspace.torch.lib_dir),
+        *(e.replace("$ORIGIN", str(binary.path.parent)) for e in near),
+    ]
+    if any(Path(folder, library).exists() for folder in folders):
+        return True
+    # Python code may load it first. The trial load has shown that, unless this system has it too.
+    system = [
+        *LIBRARY_FOLDERS,
+        *filter(None, workspace.environ.get("LD_LIBRARY_PATH", "").split(":")),
+    ]
+    is_here = any(Path(folder, library).exists() for folder in system)
+    return not is_here and (library in beside or any(workspace.stage.rglob(library)))
 
 
 def _runtime_in(folder: Path) -> Iterator[Path]:
