@@ -35,6 +35,8 @@ MODERN = """
 #include <sstream>
 #include <vector>
 #include <infiniband/verbs.h>
+#include <dlfcn.h>
+void* self = dlopen(nullptr, RTLD_LAZY);  // in an old libdl, which is not linked
 static std::string modern() {
   std::ostringstream text;
   std::string empty, grown(99, 'x');

@@ -18,7 +18,7 @@ from pathlib import Path
 from .._util.errors import BuildError
 from .._util.files import digest_of, restore_files
 from .._util.run import prepend, run
-from ..spec.manylinux import GLIBC
+from ..spec.manylinux import GLIBC, SYSTEM_LIBRARY
 
 _SUBDIR = {"x86_64": "linux-64"}.get(platform.machine(), f"linux-{platform.machine()}")
 # Every nvcc from 12.0 on takes gcc 12.
@@ -54,8 +54,14 @@ class Sysroot:
 
     @property
     def libraries(self) -> Path:
-        """The folder with the old system's libraries."""
+        """The folder in which the linker looks first."""
         return self.root / _TRIPLET / "sysroot/usr/lib64"
+
+    @property
+    def runtime(self) -> list[Path]:
+        """The old system's C and C++ libraries."""
+        paths = (*self.libraries.iterdir(), *(self.libraries.parents[1] / "lib64").iterdir())
+        return sorted(path for path in paths if SYSTEM_LIBRARY.fullmatch(path.name))
 
     @cached_property
     def _gcc_folder(self) -> Path:

@@ -74,7 +74,7 @@ def _problems(workspace: Workspace, binary: SharedObject, beside: set[str]) -> I
     assert workspace.sysroot is not None
     loose = {symbol for symbol in binary.required if not binary.version_of(symbol)}
     ours = (path for path in workspace.imported_torch.libraries if _RUNTIME.match(path.name))
-    new = loose & _defined_in(*ours) - _defined_in(*_runtime_in(workspace.sysroot.libraries))
+    new = loose & _defined_in(*ours) - _defined_in(*workspace.sysroot.runtime)
     if new and (new := new - _defined_in(*(workspace.torch.lib_dir / n for n in binary.needed))):
         yield f"needs {', '.join(sorted(new)[:3])}, from a newer C or C++ library."
 
@@ -98,10 +98,6 @@ def _is_shipped(workspace: Workspace, binary: SharedObject, library: str, beside
     ]
     is_here = any(Path(folder, library).exists() for folder in system)
     return not is_here and (library in beside or any(workspace.stage.rglob(library)))
-
-
-def _runtime_in(folder: Path) -> Iterator[Path]:
-    return (path for path in folder.glob("lib*.so.*") if SYSTEM_LIBRARY.fullmatch(path.name))
 
 
 @functools.cache
