@@ -107,6 +107,12 @@ def test_a_kept_build_folder_is_reused_for_one_torch_and_never_for_another(
     assert venv.execute("import plain_module; print(plain_module.abi)").stdout == "1\n"
 
 
+def test_a_build_folder_outside_the_project_may_have_nothing_to_do(call, venv, torches, tmp_path):
+    torches.install(venv.site)
+    call("build_wheel", config := {"build-dir": str(tmp_path / "kept/{wheel_tag}")})
+    assert "no work to do" in call("build_wheel", config).text
+
+
 def test_an_in_place_build_for_another_torch_is_refused(call, venv, torches):
     torches.install(venv.site, "2.6.0")
     call("build_editable", {"editable.mode": "inplace"})

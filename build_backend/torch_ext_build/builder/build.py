@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from email.message import Message
 from pathlib import Path
@@ -23,6 +24,7 @@ from ..spec.report import describe
 from ..wheel.archive import UnpackedWheel, read_metadata
 from ..wheel.files import SHARED_OBJECT
 from ..wheel.finish import finish
+from .cmake import kept_build_folder
 from .session import Session, open_session
 from .setup_py import clear_build_folder
 from .summary import summarised
@@ -71,7 +73,7 @@ def build_wheel(
         session.outputs = (directory,)
         if not own_cmake:
             session.environ |= clear_build_folder(root, session.scratch, spec.environ)
-        earlier = {path.name for path in project_files(root) if ".so" in path.name}
+        earlier = _binaries_before(spec)
         wheel = partial / backend(session, partial)
         doubts = _warn_of_failed_files(session)
         unpacked = UnpackedWheel(wheel, session.scratch / "site-packages")
@@ -93,6 +95,13 @@ def build_wheel(
         kernels = spec.command and spec.command.kernels
         name = with_label(wheel.name, kernels) if kernels else wheel.name
         return wheel.replace(directory / name), reported
+
+
+def _binaries_before(spec: BuildSpec) -> set[str]:
+    """Return the names of the binaries in the project, and in a build folder that it keeps."""
+    root, kept = spec.project.root, kept_build_folder(spec.project, spec.backend_settings)
+    folders = [root, *([root / re.sub(r"[^/]*\{.*", "", kept)] if kept else [])]
+    return {path.name for each in folders for path in project_files(each) if ".so" in path.name}
 
 
 def _warn_of_failed_files(session: Session) -> list[str]:
