@@ -81,7 +81,7 @@ def test_a_named_interpreter_that_is_none_is_an_error(tmp_path):
 
 def test_an_interpreter_of_another_python_abi_is_refused(tmp_path, monkeypatch):
     report = {"executable": "/x", "abi": "cpython-39-x", "sys_path": [], "torch_dir": "/x/torch"}
-    report |= {"install_dir": "/x", "variables": {}, "loaded": []}
+    report |= {"install_dir": "/x", "variables": {}, "loaded": [], "version": "3.9.0"}
     other = write_script(tmp_path / "bin/python", f"echo 'torch-ext-build:{json.dumps(report)}'")
     config, frontend = {"torch.python": str(other)}, Frontend((), {}, tmp_path)
     request = Request.load(config, load_project(tmp_path), frontend, {})

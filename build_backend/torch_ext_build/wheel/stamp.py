@@ -18,6 +18,8 @@ from ..spec.variant import Variant
 from .merged import Manifest, ManifestError, manifest_of
 
 STAMP_FORMAT = 1
+# What reading a damaged stamp may raise.
+DAMAGED = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 _OPTIONAL = ("patches", "kernels")
 _PIP_INSTALL = "pip install --no-cache-dir --force-reinstall --no-deps"
 
@@ -68,7 +70,7 @@ def kernels_of(binary: Path) -> str:
     places = [binary.parent, binary.with_name(binary.name.partition(".")[0])]
     records = (folder for top in binary.parents for folder in top.glob("*.dist-info"))
     for path in (place / STAMP_NAME for place in itertools.chain(places, records)):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        with contextlib.suppress(*DAMAGED):
             if binary.name in (stamp := json.loads(path.read_bytes()))["binaries"]:
                 return kernels_in(stamp)
     return ""

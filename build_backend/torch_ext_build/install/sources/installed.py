@@ -21,6 +21,7 @@ from ..._util.files import digest_of
 from ...payload.guard import STAMP_NAME
 from ...wheel.files import SHARED_OBJECT, folder_binaries, is_binary
 from ...wheel.merged import Manifest, ManifestError, manifest_of
+from ...wheel.stamp import DAMAGED
 from .overrides import Overrides
 from .receipt import RECEIPT_NAME, Receipt, Recipe
 from .source import Source, sources_of
@@ -94,7 +95,7 @@ class Installed:
     def wheel_command(self) -> dict[str, Any]:
         """The `torch-ext-build wheel` arguments in its stamp, if that command made it."""
         for name in (name for name in self.file_names if os.path.basename(name) == STAMP_NAME):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            with contextlib.suppress(*DAMAGED):
                 return dict(json.loads((self.info.parent / name).read_bytes())["wheel_command"])
         for manifest in set(filter(None, map(manifest_of, self.binaries.values()))):
             with contextlib.suppress(ManifestError, LookupError, TypeError):
