@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from backend.standins import write_script
 from backend.support import BACKEND, TOOLS, Venv, cli, edit, environment, only, run
 from backend.wheelhouse import link_packages, pack_wheel
 from support.manual import manual_block
+from support.programs import needs
 from torch_ext_build.install.targets import TargetChoice
 from torch_ext_build.spec.pyproject import load_toml
 
@@ -421,3 +423,12 @@ def test_pips_settings_do_not_shape_a_target_and_one_blocked_folder_stops_no_oth
     house(stack, "loose==2", torches=("2.6.0", "2.8.0"), env=env, status=2)
     assert wheels_in(folder_of(stack)) == ["loose-2"] and not env["PIP_TARGET"].exists()
     assert only(stack.cache, "*/targets/*/torch-2.8*/lib/*/*/pinned.py")
+
+
+@needs("ccache")
+def test_a_second_torch_compiles_only_the_files_that_include_it(stack):
+    setup = "open('plain.cpp', 'w').write('int plain;'); ext.sources.append('plain.cpp')"
+    stack.sdist("ops", setup=setup)
+    env = {"CCACHE_DIR": stack.root / "ccache"}
+    log = house(stack, "ops==1.0", torches=("2.6.0", "2.8.0"), env=env).stderr
+    assert re.findall(r"(\d) of 2 files from ccache", log) == ["0", "1"]

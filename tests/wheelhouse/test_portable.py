@@ -185,3 +185,10 @@ def test_a_binary_among_the_data_counts_and_an_unused_copy_of_a_library_does_not
     assert "needs libibverbs.so.1" in text
     edit(source / "setup.py", "[ext]", "[]")
     assert "GLIBC_2.36" in build(source, venv, status=2).stderr
+
+
+def test_torchs_source_follows_the_markers_of_each_python(tmp_path):
+    source = """torch = [{path = "own", marker = "python_version == '3.14'"}]"""
+    write(tmp_path, {"pyproject.toml": f"[tool.uv.sources]\n{source}"})
+    words = ["wheelhouse", "a==1", "--torch=2.13.0", "--python-version=3.14", "-o", tmp_path]
+    assert "takes torch from own" in cli(*words, env=CACHE, cwd=tmp_path, status=2).stderr
