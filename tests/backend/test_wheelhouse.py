@@ -1,94 +1,37 @@
-"""`wheelhouse`, and targets that are made from an index of stand-in torches."""
+"""The folders of `wheelhouse`: what they hold, and when they are made again."""
 
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
 import time
 
 import pytest
-from packaging.pylock import Pylock
 
+from backend.houses import (
+    UV,
+    folder_of,
+    house,
+    image,
+    install,
+    records,
+    states,
+    wheels_in,
+    with_torches,
+)
 from backend.stacks import commit, serving, write
 from backend.standins import write_script
-from backend.support import BACKEND, TOOLS, Venv, cli, edit, environment, only, run
-from backend.wheelhouse import link_packages, pack_wheel
+from backend.support import TOOLS, cli, edit, environment, only, run
+from backend.wheelhouse import pack_wheel
 from support.manual import manual_block
 from support.programs import needs
-from torch_ext_build.install.targets import TargetChoice
-from torch_ext_build.spec.pyproject import load_toml
-
-SUFFIX = f"cp3{sys.version_info.minor}-linux_{os.uname().machine}"
-UV = shutil.which("uv", path=TOOLS)
 
 
 @pytest.fixture
 def stack(stack, torches):
-    """A stack whose index has two torches. Each pins `pinned`, and needs `loose` below 3."""
-    for version, abi in (("2.6.0", 0), ("2.8.0", 1)):
-        root = torches.install(site := stack.root / f"torch-{version}", version, abi=abi)
-        info = only(site, "*.dist-info")
-        with (info / "METADATA").open("a") as file:
-            file.write("Requires-Dist: pinned==1\nRequires-Dist: loose<3\n")
-            file.write("Provides-Extra: more\nRequires-Dist: tree; extra == 'more'\n")
-        pack_wheel([root, info], stack.index)
-    link_packages(tools := Venv.create(stack.root / "tools"), "setuptools")
-    stack.env["PYTHONPATH"] = f"{BACKEND}:{tools.site}"  # for builds with no isolation
-    for name, version in (("pinned", "1"), ("pinned", "2"), ("loose", "2"), ("loose", "3")):
-        stack.pure_wheel(name, version=version)
-    return stack
-
-
-def house(stack, *words, torches=("2.8.0",), env=None, output="house", **how):
-    options = [f"--torch={version}" for version in torches] or [stack.target.setting]
-    options += [] if how.pop("isolated", False) else ["--no-isolation"]
-    variables = {**stack.env, **(env or {})}
-    result = cli("wheelhouse", *words, *options, "-o", output, env=variables, cwd=stack.root, **how)
-    assert "Traceback" not in result.text
-    return result
-
-
-def folder_of(stack, torch="2.8.0", output="house"):
-    return stack.root / output / f"torch{torch}-{SUFFIX}"
-
-
-def wheels_in(folder):
-    return sorted("-".join(path.name.split("-")[:2]) for path in folder.glob("*.whl"))
-
-
-def states(result):
-    [target] = json.loads(result.stdout)["targets"]
-    return {each["name"]: each["state"] for each in target["packages"]}
-
-
-def records(folder):
-    lock = load_toml((folder / "pylock.toml").read_text(), folder)
-    return {p.name: p.tool["torch-ext-build"] for p in Pylock.from_dict(lock).packages}
-
-
-def image(stack, torch, name="image"):
-    link_packages(venv := Venv.create(stack.root / name), "pip")
-    venv.pip("install", f"torch=={torch}", env=stack.env)
-    return venv
-
-
-def install(venv, folder, *more, tool="pip", listing="requirements.txt"):
-    """Install as the manual says, with no index and no compiler."""
-    env = {
-        "PATH": "/nowhere",
-        "PIP_CONFIG_FILE": os.devnull,
-        "UV_NO_CONFIG": "1",
-        "UV_NO_CACHE": "1",
-    }
-    words = ["install", "--no-index", "--find-links", folder, "-r", folder / listing, *more]
-    if tool == "pip":
-        return venv.pip(*words, env=env)
-    return run(
-        UV, "pip", *words, "--python", venv.python, env=env | {"UV_PYTHON_DOWNLOADS": "never"}
-    )
+    return with_torches(stack, torches)
 
 
 def test_each_torch_gets_a_folder_that_pip_and_uv_install_offline(stack):
@@ -249,26 +192,6 @@ def test_two_machines_give_the_same_bytes(stack):
     run("diff", "-r", stack.root / "house", stack.root / "b")
 
 
-def test_the_current_environment_is_the_target_and_stays_as_it_is(stack):
-    stack.pure_wheel("lib"), stack.sdist("ops", "lib", "torch")
-    stack.install("ops==1.0")
-    before = run("ls", "-lR", stack.target.site / "ops").stdout, stack.versions()
-    house(stack, "ops==1.0", torches=())
-    assert wheels_in(folder_of(stack)) == ["lib-1.0", "ops-1.0"]
-    assert (run("ls", "-lR", stack.target.site / "ops").stdout, stack.versions()) == before
-
-
-def test_torch_is_added_only_when_the_command_line_names_it(stack):
-    stack.pure_wheel("user", "torch")
-    write(stack.root, {"stack.txt": "torch\nuser\n"})
-    house(stack, "-r", "stack.txt")
-    assert wheels_in(folder_of(stack)) == ["user-1.0"]
-    house(stack, "-r", "stack.txt", "torch")
-    link_packages(empty := Venv.create(stack.root / "empty"), "pip")
-    install(empty, folder_of(stack))
-    empty.execute("import torch, pinned, loose, user")
-
-
 def test_a_lock_is_followed_and_an_override_says_how_to_install(stack):
     project = '[project]\nname = "app"\nversion = "1"\nrequires-python = ">=3.10"\n'
     project += 'dependencies = ["user"]\n[tool.uv]\nno-index = true\nfind-links = ["index"]\n'
@@ -295,50 +218,10 @@ def test_a_lock_is_followed_and_an_override_says_how_to_install(stack):
     }
 
 
-def test_wheel_makes_its_target_and_an_images_own_torch_does_not_get_in(stack):
-    project, other = stack.project("ops"), stack.root / "torch-2.8.0"
-    env = {
-        **stack.env,
-        "PYTHONPATH": f"{stack.env['PYTHONPATH']}:{other}",
-        "LD_LIBRARY_PATH": other / "torch/lib",
-    }
-    words = ["wheel", project, "--torch", "2.6.0", "--no-isolation"]
-    wheel = stack.root / cli(*words, env=env, cwd=stack.root).stdout.strip()
-    (venv := image(stack, "2.6.0")).pip("install", wheel, env=stack.env)
-    venv.execute("import ops._C")
-    only(stack.cache, "*/targets/*/torch-*/lib/*/*/torch/include/ATen/ATen.h").unlink()
-    assert "fetching torch" in cli(*words, env=env, cwd=stack.root).stderr
-
-
 def test_a_folder_that_is_not_ours_is_left_alone(stack):
     write(folder_of(stack), {"requirements.txt": "mine"})
     assert "is not replaced" in house(stack, "loose==2", status=2).stderr
     assert (folder_of(stack) / "requirements.txt").read_text() == "mine"
-
-
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        (["--torch=2.1"], 'quote it: "2.10"'),
-        (["--torch=latest"], "name one version"),
-        (["--torch="], "name one version"),
-        (["--torch=2.8", "--python-version=3.1"], 'quote it: "3.10"'),
-        (["--python-version=3.12"], "needs the torch too"),
-        (["--torch=2.8", "-Ctorch.python=python3"], "both name the target"),
-        (["--torch=2.8", "--python-version=3.99", "-Ctorch.fetch-toolkit=off"], "forbids"),
-        (["--torch=2.8", "-r", "/dev/stdin"], "no plain file"),
-        (["--platform=manylinux2014_x86_64"], "This machine builds manylinux_2_28_"),
-        (["--platform=manylinux_2_28_s390x"], "For another CPU"),
-    ],
-)
-def test_bad_options_are_refused(words, message, tmp_path):
-    assert message in cli("wheelhouse", "a==1", "-o", tmp_path, *words, status=2).stderr
-
-
-@pytest.mark.parametrize("torch", ["2.8.0+cu126", "v2.8.0+CU126", "torch==2.8.0+cu126"])
-@pytest.mark.parametrize("python", ["3.12", "cp312", "python3.12", "3.12.4"])
-def test_versions_are_taken_as_people_type_them(torch, python):
-    assert TargetChoice.parse(torch, python) == TargetChoice("2.8.0+cu126", "3.12")
 
 
 def test_the_manuals_commands_work(stack, torches):
@@ -363,45 +246,6 @@ def test_the_manuals_commands_work(stack, torches):
     venv.execute("import user")
 
 
-def test_torch_is_the_one_that_the_project_names_for_that_python(stack, torches):
-    root = torches.install(site := stack.root / "own", abi=0)
-    (index := stack.root / "simple/torch").mkdir(parents=True)
-    pack_wheel([root, only(site, "*.dist-info")], index)
-    (index / "index.html").write_text(f'<a href="{only(index, "*.whl").name}">torch</a>')
-    settings = f"""
-        [[tool.uv.index]]
-        name = "own"
-        url = "{index.parent.as_uri()}"
-        explicit = true
-        [tool.uv.sources]
-        torch = [{{index = "own", marker = "python_version == '3.{sys.version_info.minor}'"}}]
-        """
-    write(stack.root, {"pyproject.toml": settings})
-    house(stack, "torch")
-    run("cmp", only(index, "*.whl"), only(folder_of(stack), "*.whl"))
-    write(stack.root, {"pyproject.toml": '[tool.uv.sources]\ntorch = {path = "own"}'})
-    assert "leave out --torch" in house(stack, "loose==2", status=2).stderr
-    (stack.root / "pyproject.toml").unlink()
-    assert (
-        "is another build than the target's" in house(stack, "torch", torches=(), status=2).stderr
-    )
-
-
-def test_what_torch_needs_follows_constraints_exclusions_and_extras(stack):
-    stack.pure_wheel("loose", version="1"), stack.pure_wheel("tree")
-    write(stack.root, {"c.txt": "loose==1"})
-    house(stack, "torch[more]", "-c", "c.txt", "--no-install-package=pinned")
-    assert wheels_in(folder_of(stack)) == ["loose-1", "torch-2.8.0", "tree-1.0"]
-
-
-def test_what_only_the_builder_has_does_not_count_as_the_images(stack):
-    stack.pure_wheel("nvidia-nvcomp-cu12"), stack.pure_wheel("user", "nvidia-nvcomp-cu12")
-    stack.install("user==1.0")
-    house(stack, "user==1.0", torches=())
-    assert wheels_in(folder_of(stack)) == ["nvidia_nvcomp_cu12-1.0", "user-1.0"]
-    assert "with --no-deps" in house(stack, "user==1.0", "--no-deps", torches=()).stderr
-
-
 @pytest.mark.parametrize("variable", ["PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"])
 def test_pips_own_files_and_a_local_wheels_content_count_as_changes(stack, variable):
     wheel, limits = stack.pure_wheel("lib", files=["a.py"]), stack.root / "limits.txt"
@@ -415,14 +259,6 @@ def test_pips_own_files_and_a_local_wheels_content_count_as_changes(stack, varia
     before = wheel.stat()
     os.utime(stack.pure_wheel("lib", files=["b.py"]), ns=(before.st_atime_ns, before.st_mtime_ns))
     assert state("a==2") == "published"
-
-
-def test_pips_settings_do_not_shape_a_target_and_one_blocked_folder_stops_no_other(stack):
-    write(stack.root, {f"house/{folder_of(stack, '2.6.0').name}": ""})
-    env = {"PIP_NO_DEPS": "1", "PIP_TARGET": stack.root / "elsewhere"}
-    house(stack, "loose==2", torches=("2.6.0", "2.8.0"), env=env, status=2)
-    assert wheels_in(folder_of(stack)) == ["loose-2"] and not env["PIP_TARGET"].exists()
-    assert only(stack.cache, "*/targets/*/torch-2.8*/lib/*/*/pinned.py")
 
 
 @needs("ccache")

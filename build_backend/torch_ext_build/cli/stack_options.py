@@ -162,12 +162,17 @@ def _names(texts: Sequence[str]) -> list[str]:
 
 @contextlib.contextmanager
 def open_workspace(
-    arguments: argparse.Namespace, request: Request, wanted: Wanted, *, for_wheel: bool = False
+    arguments: argparse.Namespace,
+    request: Request,
+    wanted: Wanted,
+    *,
+    for_wheel: bool = False,
+    installs: bool = True,
 ) -> Iterator[Workspace]:
     """Yield a command's workspace.
 
     For `install` and `repair`, the request's settings hold for every package. With `for_wheel`,
-    each project's own settings do.
+    each project's own settings do. `wheelhouse` is as `install`, but without `installs`.
     """
     config = dict(request.config)
     if not for_wheel:
@@ -188,5 +193,5 @@ def open_workspace(
             extensions={name for name in packages if packages[name].is_extension},
             rebuilds=getattr(arguments, "rebuild", False),
             resolves=not for_wheel,
-            installs=not for_wheel,
+            installs=installs and not for_wheel,
         )

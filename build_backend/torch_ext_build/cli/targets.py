@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,7 +52,7 @@ def for_target(
     arguments: argparse.Namespace, choice: TargetChoice, request: Request, wanted: Wanted
 ) -> Request:
     """Return the request for a target that we make. `wanted` has the user's indexes."""
-    request = replace(request, environ=without_other_torch(os.environ))
+    request = replace(request, environ=without_other_torch(request.environ))
     progress = Progress(request.settings.cache_root, arguments.verbosity, shows_plans=False)
     with progress.shown(), progress.task(f"torch-{choice.torch}", "preparing", is_brief=True):
         python = make_target(choice, request, wanted)

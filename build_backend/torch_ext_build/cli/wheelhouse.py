@@ -121,8 +121,7 @@ def _fill(
     use_targets_markers(request)
     wanted = read_stack(arguments, project, "torch")
     wanted.sources = [replace(source, editable=False) for source in wanted.sources]
-    with open_workspace(arguments, request, wanted) as workspace:
-        workspace.installs = False
+    with open_workspace(arguments, request, wanted, installs=False) as workspace:
         if arguments.platform:
             use_platform(workspace)
         prepare(workspace, wanted)

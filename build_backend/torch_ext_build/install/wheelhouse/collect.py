@@ -46,7 +46,7 @@ def collect(workspace: Workspace, wanted: Wanted, folder: Folder) -> list[Outcom
     requirements = _tried(workspace, requirements_text(wheels), folder.new_wheels)
     folder.publish(requirements, lock_text(workspace, wheels))
     outcomes = [replace(o, wheel=o.wheel and folder.path / o.wheel.name) for o in outcomes]
-    last.remember(outcomes, sources)
+    last.remember(outcomes, wheels, sources)
     return outcomes
 
 

@@ -24,6 +24,7 @@ from ..wheels.inputs import own_code
 from ..wheels.states import FileStates
 from ..workspace import Workspace
 from .folder import LOCK, REQUIREMENTS
+from .listings import Listed
 
 _FORMAT = 1
 
@@ -83,7 +84,9 @@ class LastRun:
         labels = [f"files in {path.expanduser().absolute()}" for path in paths if path]
         return {label: states.of(label) for label in labels}
 
-    def remember(self, outcomes: Sequence[Outcome], sources: dict[str, str]) -> None:
+    def remember(
+        self, outcomes: Sequence[Outcome], listed: Sequence[Listed], sources: dict[str, str]
+    ) -> None:
         """Store the evidence, unless a source can change unseen."""
         if not (self._is_pinned and all(map(self._is_fixed, outcomes))):
             return
@@ -92,12 +95,12 @@ class LastRun:
         sources = sources | {label: states.of(label) for label in labels}
         named = sorted({name for each in outcomes if each.receipt for name in each.receipt.named})
         wheels = {each.name: each.wheel.name for each in outcomes if each.wheel}
-        files = [LOCK, REQUIREMENTS, *wheels.values()]
+        lists = {name: file_digest(self.folder / name) for name in (LOCK, REQUIREMENTS)}
         record = {
             "named": named,
             "request": self._digest(named),
             "states": sources | {k: v for each in outcomes for k, v in (each.states or {}).items()},
-            "files": {name: file_digest(self.folder / name) for name in files},
+            "files": lists | {each.file: each.sha256 for each in listed},
             "packages": [
                 (o.name, o.version, o.source, wheels[o.name], o.is_minor) for o in outcomes
             ],

@@ -124,12 +124,12 @@ class Inputs:
                     f"{'file' if path.is_file() else kind} {self.states.portable(str(path))}"
                 ]
                 labels += self._under_prefix(path.parent if path.name == "bin" else path)
-        for name in (*databases, *self._plan.compilers.cc[:1], *self._plan.compilers.cxx[:1]):
+        for name in (*self._plan.compilers.cc[:1], *self._plan.compilers.cxx[:1]):
             self.states.of(f"folder {os.path.abspath(name)}")  # for `watched`
         cpu = re.findall(r"(?m)^(?:flags|Features).*", read_text(Path("/proc/cpuinfo")))[:1]
         return {
             "CPU": [platform.machine(), cpu],
-            "system packages": [listing_of(Path(path)) for path in databases],
+            "system packages": [self.states.of(f"folder {os.path.abspath(p)}") for p in databases],
             "modules outside any package": list(self._loose_modules()),
             **{label: self.states.of(label) for label in labels},
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import platform
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -49,7 +50,7 @@ def for_platform(workspace: Workspace, wheel: Path) -> Path:
             warn(text)
         if wheel.name.endswith("-any.whl"):
             return wheel
-        tag = f"linux_{own_tag().split('_', 3)[3]}" if problems else own_tag()
+        tag = f"linux_{platform.machine()}" if problems else own_tag()
         return unpacked.pack_for(tag, wheel)
 
 
