@@ -5,6 +5,7 @@ import tarfile
 
 import pytest
 
+from backend.houses import install, records
 from backend.projects import module
 from backend.stacks import rows, write
 from backend.support import cli, edit, only
@@ -207,3 +208,12 @@ def test_an_unknown_word_lists_the_known_ones(typed):
 def test_a_bad_rule_is_refused(change):
     with pytest.raises(ValueError, match=r"^[A-Za-z]"):
         KernelRule.parse({**FLASH_ATTN, **change})
+
+
+def test_plain_pip_installs_a_part_from_a_wheelhouse(stack, source):
+    choose(stack, "size=64")
+    folder = stack.root / stack.command("wheelhouse", "ops==1.0", "-o", "house").stdout.strip()
+    assert "kernels.size.64" in only(folder, "*.whl").name
+    assert records(folder)["ops"]["kernels"] == "size=64"
+    install(stack.target, folder)
+    assert usable(stack) == ["bf16_64", "fp16_64"]

@@ -268,3 +268,8 @@ def test_a_second_torch_compiles_only_the_files_that_include_it(stack):
     env = {"CCACHE_DIR": stack.root / "ccache"}
     log = house(stack, "ops==1.0", torches=("2.6.0", "2.8.0"), env=env).stderr
     assert re.findall(r"(\d) of 2 files from ccache", log) == ["0", "1"]
+
+
+@pytest.mark.parametrize("command", [["wheelhouse", "-o", "house"], ["wheel"], ["install"]])
+def test_requirements_on_standard_input_are_not_taken_for_none(stack, command):
+    assert "standard input" in stack.command(*command, "-r", "/dev/stdin", status=2).stderr

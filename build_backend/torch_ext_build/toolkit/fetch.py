@@ -140,7 +140,7 @@ class Fetcher:
         """Fetch a Python with its headers, and return its executable."""
 
         def download(new: Path, folder: Path, scratch: Path) -> None:
-            fetcher = self._announced(f"Python {version}", folder, "about 70 MB, 300 MB on disk")
+            fetcher = self._announced(f"Python {version}", folder, "about 50 MB, 190 MB on disk")
             fetcher._from_conda_forge(new, folder, scratch, f"python {version}.*")
             for path in new.glob("lib/python*/_sysconfigdata_*.py"):
                 text = path.read_text(encoding="utf-8")
