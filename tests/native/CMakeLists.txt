@@ -55,6 +55,12 @@ foreach(source IN LISTS programs)
   target_link_libraries(${name} PRIVATE shm_tensor_core)
 endforeach()
 
+# Relacy replaces operator new, and switches stacks with longjmp.
+add_executable(check_rings EXCLUDE_FROM_ALL ../memory_model/check_rings.cpp)
+target_include_directories(check_rings PRIVATE ../../csrc)
+target_compile_features(check_rings PRIVATE cxx_std_17)
+target_compile_options(check_rings PRIVATE -O1 -fno-sized-deallocation -U_FORTIFY_SOURCE)
+
 if(FUZZ)
   target_compile_options(shm_tensor_core PRIVATE -fsanitize=fuzzer-no-link)
   add_executable(fuzz_wire fuzz_wire.cpp)
