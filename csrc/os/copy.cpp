@@ -4,6 +4,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include "os/neon.h"
 #endif
 
 namespace shm_tensor {
@@ -35,6 +37,26 @@ __attribute__((target("avx2"))) std::size_t stream_lines(std::byte* to, const st
 
 }  // namespace
 
+#elif defined(__aarch64__)
+
+Simd best_simd() { return Simd::kNeon; }
+
+namespace {
+
+std::size_t stream_lines(std::byte* to, const std::byte* from, std::size_t size) {
+  const std::size_t bulk = size / 64 * 64;
+  for (std::size_t at = 0; at < bulk; at += 64) {
+    const auto* line = reinterpret_cast<const std::uint8_t*>(from + at);
+    const uint8x16_t parts[] = {vld1q_u8(line), vld1q_u8(line + 16), vld1q_u8(line + 32),
+                                vld1q_u8(line + 48)};
+    stream_pair(to + at, parts[0], parts[1]);
+    stream_pair(to + at + 32, parts[2], parts[3]);
+  }
+  return bulk;
+}
+
+}  // namespace
+
 #else
 
 Simd best_simd() { return Simd::kNone; }
@@ -44,7 +66,7 @@ Simd best_simd() { return Simd::kNone; }
 void copy_bytes(std::byte* to, const std::byte* from, std::size_t size,
                 [[maybe_unused]] Stores stores) {
   std::size_t done = 0;
-#if defined(__x86_64__)
+#if defined(__x86_64__) || defined(__aarch64__)
   if (stores == Stores::kPastCache && best_simd() != Simd::kNone)
     done = stream_lines(to, from, size);
 #endif

@@ -5,8 +5,13 @@
 
 namespace shm_tensor {
 
-// The vector instructions to use. They are chosen at run time, so one wheel suits every processor.
+// The vector instructions to use, from the narrowest. They are chosen at run time, so one wheel
+// suits every processor of its kind. Grace's SVE is no wider than NEON.
+#if defined(__aarch64__)
+enum class Simd : std::uint8_t { kNone, kNeon };
+#else
 enum class Simd : std::uint8_t { kNone, kAvx2, kAvx512 };
+#endif
 Simd best_simd();
 
 // Whether a copy uses ordinary stores or non-temporal ones, which bypass the cache.

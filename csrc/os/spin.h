@@ -10,7 +10,7 @@ inline void cpu_relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
-  asm volatile("yield");
+  asm volatile("isb");  // On Neoverse cores `yield` takes no time.
 #endif
 }
 

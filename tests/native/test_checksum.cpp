@@ -22,8 +22,9 @@ TEST_CASE("every vector width, any split and the GPU's code give one sum, and an
       const std::byte* const data = padded.data() + misalignment;
       const Bytes expected(data, data + size);
 
-      for (const Simd simd : {Simd::kNone, Simd::kAvx2, Simd::kAvx512}) {
-        if (simd > best_simd()) continue;
+      for (int width = 0; width <= static_cast<int>(best_simd()); ++width) {
+        const auto simd = static_cast<Simd>(width);
+        CHECK(checksum(nullptr, data, size, 0, Stores::kCached, simd) == sum_of(expected));
         Bytes copy(size);
         const std::size_t split = size / 24 * 8;
         CHECK(checksum(copy.data(), data, split, 0, Stores::kCached, simd) +

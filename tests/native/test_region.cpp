@@ -28,7 +28,7 @@ TEST_CASE("a second mapping may begin inside a page, as a pool does where pages 
 
 TEST_CASE("a region is reserved at once, or as far as it is asked to be") {
   CHECK(bytes_reserved(*Region::create(8 * kMiB)) == 8 * kMiB);
-  const auto region = Region::create(8 * kMiB + 4096, Reservation::kOnDemand);
+  const auto region = Region::create(8 * kMiB + ::sysconf(_SC_PAGESIZE), Reservation::kOnDemand);
   CHECK(bytes_reserved(*region) == 0);
   region->reserve(region->data() + kMiB - 1, 2);
   CHECK(bytes_reserved(*region) == 2 * kMiB);
