@@ -195,7 +195,7 @@ def test_a_package_can_do_without_some_of_its_binaries(link, venv, tmp_path):
     link(tmp_path / "w/p/ops_torch29.so", code=CODE.replace("helper", "torch_newer"))
     link(tmp_path / "w/p/_C.cpython-39-x86_64-linux-gnu.so", code='extern "C" void PyInit__C() {}')
     text = cli("check", venv.setting, wheel_of(tmp_path / "w")).stdout
-    assert "a build of it for another torch does" in text and "its package loads without it" in text
+    assert "another build of it does" in text and "its package loads without it" in text
 
 
 @pytest.mark.parametrize(

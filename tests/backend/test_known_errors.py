@@ -15,6 +15,7 @@ from torch_ext_build.spec.pyproject import parse_toml
 TABLE = parse_toml((BACKEND / "torch_ext_build/spec/known_errors.toml").read_text())["error"]
 FIELDS = {name: "F" for entry in TABLE for name in re.findall(r"{(\w+)}", entry["cure"])}
 FIELDS = {name: "F" for name in FIELDS if name not in ("module", "folder", "major", "minor")}
+FIELDS = {name: "F" for name in FIELDS if name not in ("flag", "value")}
 OLD = """
 #include <THC/THC.h>
 #include <ATen/Dispatch.h>
@@ -54,6 +55,12 @@ def test_what_torch_has_removed_is_given_back_and_the_summary_says_so(real_torch
         ("m.c:2:10: fatal error: nvml.h: No such file or directory", "cuda", "To fetch it"),
         ("m.c:2:10: fatal error: cudnn.h: No such file or directory", "cuda", "NVIDIA's wheel"),
         ("m.c:2:10: fatal error: zlib.h: No such file", "is_checked_out", "development package"),
+        ("g++: error: unrecognized command-line option '-mavx2'", "arm", "-mavx2 is for x86"),
+        ("g++: error: unrecognized command-line option '-mavx2'", "", ""),
+        ("cc1plus: error: unknown value 'haswell' for '-march'", "arm", "-march=haswell is not"),
+        ("cc1plus: error: unknown value 'armv9.9-a' for '-march'", "arm", ""),
+        ("m.c:1:10: fatal error: immintrin.h: No such file", "arm is_checked_out", "x86 only"),
+        ("ld: libe.so: error adding symbols: file in wrong format", "", "another CPU"),
         ("m.cpp:1:1: error: expected ';'", "cuda cuda13 kernels cxx20 is_checked_out", ""),
     ],
 )

@@ -47,7 +47,7 @@ def test_wheel_makes_its_target_and_an_images_own_torch_does_not_get_in(stack):
     wheel = stack.root / cli(*words, env=env, cwd=stack.root).stdout.strip()
     (venv := image(stack, "2.6.0")).pip("install", wheel, env=stack.env)
     venv.execute("import ops._C")
-    only(stack.cache, "*/targets/*/torch-*/lib/*/*/torch/include/ATen/ATen.h").unlink()
+    only(stack.cache, "*/targets/torch-*/lib/*/*/torch/include/ATen/ATen.h").unlink()
     assert "fetching torch" in cli(*words, env=env, cwd=stack.root).stderr
 
 
@@ -120,4 +120,4 @@ def test_pips_settings_do_not_shape_a_target_and_one_blocked_folder_stops_no_oth
     env = {"PIP_NO_DEPS": "1", "PIP_TARGET": stack.root / "elsewhere"}
     house(stack, "loose==2", torches=("2.6.0", "2.8.0"), env=env, status=2)
     assert wheels_in(folder_of(stack)) == ["loose-2"] and not env["PIP_TARGET"].exists()
-    assert only(stack.cache, "*/targets/*/torch-2.8*/lib/*/*/pinned.py")
+    assert only(stack.cache, "*/targets/torch-2.8*/lib/*/*/pinned.py")

@@ -112,7 +112,7 @@ def fetching(tiny, torches, wheelhouse, tmp_path):
 
 
 def has_fetched(tiny):
-    return any(tiny.env["TORCH_EXT_BUILD_CACHE_DIR"].glob("v2-*/toolkits/*/*"))
+    return any(tiny.env["TORCH_EXT_BUILD_CACHE_DIR"].glob("v2-*/toolkits/*"))
 
 
 def test_a_toolkit_is_fetched_once_and_only_for_a_build_that_fails_without_it(fetching):

@@ -55,7 +55,7 @@ def test_each_torch_gets_a_folder_that_pip_and_uv_install_offline(stack):
     error = venv.execute("import ops._C", status=1).stderr
     assert "2.6.0" in error and "2.8.0" in error and "undefined symbol" not in error
     assert "targets    2 (" in cli("cache", "info", env=stack.env).stdout
-    for target in stack.cache.glob("*/targets/*/torch-2.6*"):
+    for target in stack.cache.glob("*/targets/torch-2.6*"):
         os.utime(target, (0, 0))
     cli("cache", "prune", env=stack.env)
     assert "targets    1 (" in cli("cache", "info", env=stack.env).stdout

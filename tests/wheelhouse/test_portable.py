@@ -98,7 +98,7 @@ def test_modern_code_runs_on_the_old_libstdcxx_and_auditwheel_agrees(tmp_path, a
     site = unpack(wheel, tmp_path / "site")
     assert f"-{TAG}\n" in only(site, "*/WHEEL").read_text()
     assert all(entry.startswith("$ORIGIN") for entry in runpath_of(only(site, "ops/*.so")))
-    old = only(CACHE["TORCH_EXT_BUILD_CACHE_DIR"], "*/toolkits/*/sysroot/*/sysroot/usr/lib64")
+    old = only(CACHE["TORCH_EXT_BUILD_CACHE_DIR"], "*/toolkits/sysroot/*/sysroot/usr/lib64")
     for preload in ("", old / "libstdc++.so.6"):
         env = {"PYTHONPATH": site, "LD_PRELOAD": preload, "LD_BIND_NOW": "1"}
         assert venv.execute("import ops._C as m; print(m.text)", env=env).stdout == "1 1.5 4b\n"
@@ -136,7 +136,7 @@ def test_a_published_wheel_must_fit_the_platform_too(tmp_path):
 
 def test_the_static_part_of_libstdcxx_is_complete_and_has_no_handler_of_its_own(tmp_path):
     build(project(tmp_path, "", ""), target(tmp_path))
-    root = only(CACHE["TORCH_EXT_BUILD_CACHE_DIR"], "*/toolkits/*/sysroot")
+    root = only(CACHE["TORCH_EXT_BUILD_CACHE_DIR"], "*/toolkits/sysroot")
     whole = "-Wl,--whole-archive,-lstdc++new,--no-whole-archive,-z,defs"
     run(root / "plain/g++", "-shared", whole, "-pthread", "-o", tmp_path / "all.so")
     exported = run("nm", "-DC", "--defined-only", tmp_path / "all.so").stdout
@@ -169,7 +169,7 @@ def test_a_python_that_is_missing_comes_from_conda_forge(tmp_path):
     wheel = Path(cli(*words, "-o", tmp_path, env=CACHE).stdout.strip())
     cache, site = CACHE["TORCH_EXT_BUILD_CACHE_DIR"], unpack(wheel, tmp_path / "site")
     assert not re.search(re.escape(os.fsencode(cache)), only(site, "ops/*.so").read_bytes())
-    python = only(cache, f"*/targets/*/torch-2.13.0-{version}-*/bin/python")
+    python = only(cache, f"*/targets/torch-2.13.0-{version}-*/bin/python")
     assert run(python, "-c", "import ops._C as m; print(m.minor)", cwd=site).stdout == "14\n"
 
 

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import hmac
 import os
+import platform
 import re
 import shutil
 import tempfile
@@ -26,8 +27,11 @@ def user_cache_dir() -> Path:
 
 
 def own_folder(root: Path, user: int | None = None) -> Path:
-    """Return a user's folder in the cache. Each has one, as a writer can put code into wheels."""
-    return root / f"v{CACHE_FORMAT}-{os.geteuid() if user is None else user}"
+    """Return a user's folder in the cache. Each has one, as a writer can put code into wheels.
+
+    Each CPU has one too, as a cluster's x86 and Arm nodes may share a home.
+    """
+    return root / f"v{CACHE_FORMAT}-{os.geteuid() if user is None else user}-{platform.machine()}"
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -43,7 +44,8 @@ def run(
     except subprocess.TimeoutExpired:
         return CommandResult(False, "", f"no answer within {seconds:g} s")
     except OSError as error:
-        return CommandResult(False, "", error.strerror or str(error))
+        cause = ", as for a program of another CPU" * (error.errno == errno.ENOEXEC)
+        return CommandResult(False, "", f"{error.strerror or error}{cause}")
     errors = os.fsdecode(done.stderr) or f"exit status {done.returncode}"
     return CommandResult(done.returncode == 0, os.fsdecode(done.stdout), errors)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 import re
 import shutil
 from collections.abc import Sequence
@@ -88,6 +89,7 @@ def _fields(error: str, root: Path, files: BuildFiles, plan: Plan | None) -> dic
         "twins": next(twins, ""),
         "broken_torch": plan and plan.torch.is_broken and plan.torch.root,
         "lost_header": plan and _lost_header(error, plan),
+        "arm": platform.machine() == "aarch64",
         "cxx20": plan and plan.torch.cxx_standard >= 20,
         "stable_abi": plan and plan.stable_abi and plan.stable_abi.source,
         "cuda": cuda and cuda.toolkit.version,

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -95,7 +96,7 @@ def _seen_by_worker(
     # A script, as a prefix such as ssh hands its words to a shell.
     tests = (f"test -e {shlex.quote(str(p))} && echo seen-{n}" for n, p in enumerate(paths))
     (script := scratch / "check-worker").write_bytes(
-        os.fsencode("\n".join([*tests, "echo seen-all"]))
+        os.fsencode("\n".join([*tests, "echo seen-all cpu=$(uname -m)"]))
     )
     lines: list[str] = []
     follow([*prefix, "/bin/sh", script], lines.extend, env=environ, seconds=_QUEUE_SECONDS)
@@ -109,6 +110,11 @@ def _seen_by_worker(
         )
     if (copies := seen.count("all")) > 1:
         raise BuildError(f"`{typed}` runs each command {copies} times. Add --ntasks=1 to it.")
+    if others := set(re.findall(r"seen-all cpu=(\w+)", said)) - {platform.machine()}:
+        raise BuildError(
+            f"the workers are {others.pop()}, and this is {platform.machine()}. Start the build on "
+            "a machine of their kind, or name other workers."
+        )
     return [path for n, path in enumerate(paths) if str(n) in seen]
 
 

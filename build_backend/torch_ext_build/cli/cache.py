@@ -38,8 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{'folder':<11}{cache.parent}\n{'format':<11}{CACHE_FORMAT}")
         counted = {
             "wheels": "*/[!.]*/*.whl",
-            "toolkits": "*/[!.]*",
-            "targets": "*/[!.]*",
+            "toolkits": "[!.]*",
+            "targets": "[!.]*",
             "headers": "*/*.gch",
             "logs": "*",
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import platform
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ..install.progress import Progress
 from ..install.sources.wanted import Wanted
 from ..install.targets import TargetChoice, make_target, without_other_torch
 from ..install.workspace import Workspace
+from ..probe.torch import read_torch
 from ..spec.manylinux import own_tag, parse_platform
 from ..spec.settings import given_settings
 from ..toolkit.sysroot import OVERRULED
@@ -56,6 +58,16 @@ def for_target(
     progress = Progress(request.settings.cache_root, arguments.verbosity, shows_plans=False)
     with progress.shown(), progress.task(f"torch-{choice.torch}", "preparing", is_brief=True):
         python = make_target(choice, request, wanted)
+    # PyPI's torch for Arm had no CUDA up to 2.9, and a build for it would leave the kernels out.
+    expects_cuda = request.settings.archs or platform.machine() == "aarch64"
+    if expects_cuda and request.settings.cuda.value != "off" and "+" not in choice.torch:
+        torch = read_torch(next(python.parents[1].glob("lib/*/site-packages/torch")))
+        if not (torch.cuda or torch.hip):
+            raise BuildError(
+                f"the torch {torch.version} that your indexes have for {platform.machine()} has no "
+                f"CUDA. Name a CUDA build, as in --torch {choice.torch}+cu129, and its index with "
+                "--extra-index-url. To build for the CPU alone, pass -C torch.cuda=off."
+            )
     config = {**request.config, "torch.python": str(python)}
     return Request.from_command(config, request.project, request.environ)
 

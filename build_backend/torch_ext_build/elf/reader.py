@@ -11,8 +11,9 @@ import errno
 import mmap
 import os
 import struct
+import sys
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +30,7 @@ _SHT_STRTAB, _SHT_DYNSYM = 3, 11
 _STB_LOCAL, _STB_GLOBAL = 0, 1
 _VER_FLG_WEAK, _VERSION_INDEX = 2, 0x7FFF
 _SYMBOL = struct.Struct("<IBxH16x")  # name, binding and type, section
+_MACHINES = {21: "ppc64le", 62: "x86_64", 183: "aarch64", 243: "riscv64", 258: "loongarch64"}
 _MOST_TAGS = 10_000
 _DAMAGED = "a truncated or damaged ELF file"
 
@@ -47,6 +49,7 @@ class _Segment(NamedTuple):
     offset: int
     address: int
     size: int
+    alignment: int
 
 
 class _Section(NamedTuple):
@@ -81,9 +84,10 @@ class SharedObject:
                         f"{'not a 64-bit little-endian ELF' if start else 'an empty'} file"
                     )
                 self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            self.machine, table, size, count = self._unpack("<H12xQ14xHH", 0x12)
+            machine, table, size, count = self._unpack("<H12xQ14xHH", 0x12)
+            self.machine: str = _MACHINES.get(machine, f"machine {machine}")
             starts = (table + index * size for index in range(count))
-            self._segments = [_Segment(*self._unpack("<I4xQQ8xQ", start)) for start in starts]
+            self._segments = [_Segment(*self._unpack("<I4xQQ8xQ8xQ", start)) for start in starts]
             self.dynamic_offset, self.tags = self._dynamic_table()
             self._values = dict(self.tags)
             self.strings_offset = self._table(_DT_STRTAB)
@@ -95,6 +99,11 @@ class SharedObject:
             self.has_rpath = DT_RUNPATH not in self._values  # DT_RPATH, which its libraries inherit
             paths = self._texts(DT_RPATH if self.has_rpath else DT_RUNPATH)
         self.runpath = [entry for text in paths for entry in text.split(":") if entry]
+
+    @property
+    def largest_page(self) -> int:
+        """The largest page size under which it can be loaded."""
+        return min((each.alignment for each in self._segments if each.kind == _PT_LOAD), default=0)
 
     def verify(self) -> None:
         """Parse the lazily read parts now, and raise ElfError if any is damaged."""
@@ -270,3 +279,9 @@ class SharedObject:
         chain = buckets + 4 * (count + last - first)
         ends = (self._unpack("<I", chain + 4 * step)[0] & 1 for step in range(_MOST_TAGS))
         return last + 1 + next((step for step, is_end in enumerate(ends) if is_end), 0)
+
+
+@cache
+def own_machine() -> str:
+    """Return the CPU that this Python is for."""
+    return SharedObject(Path(sys.executable)).machine

@@ -121,7 +121,7 @@ def make_target(choice: TargetChoice, request: Request, wanted: Wanted) -> Path:
             "Install that torch, and leave out --torch."
         )
     key = digest_of(choice, python, redact(ascii([indexes, asdict(routes)])))[:8]
-    folder = cache / "targets" / os.uname().machine / f"torch-{choice.torch}-{choice.python}-{key}"
+    folder = cache / "targets" / f"torch-{choice.torch}-{choice.python}-{key}"
     with locked(folder.with_name(f".{folder.name}"), partial(log, important=True)):
         if not is_sealed(folder):
             shutil.rmtree(folder, ignore_errors=True)

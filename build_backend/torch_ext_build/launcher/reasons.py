@@ -7,7 +7,8 @@ import re
 TOOL_ERROR = re.compile(
     r"\S.*?(: (fatal |catastrophic )?error(?: #[\w-]+)?:|: undefined reference to|: cannot find -l"
     r"|: ERROR:|: (command )?not found$|Killed signal|died due to signal|: multiple definition of"
-    r"|: relocation (truncated|overflow)|: (Fatal error|Error): )"
+    r"|: relocation (truncated|overflow)|: (Fatal error|Error): "
+    r"|: file in wrong format| is incompatible with \w+ output)"
     r"|(nvcc|ptxas|nvlink)\b.*\b(fatal|error) *:|ninja: error|CMake Error|ERROR: |Killed$"
     r"|.*(No space left on device|Disk quota exceeded)"
 )

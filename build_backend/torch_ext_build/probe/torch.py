@@ -9,7 +9,7 @@ from typing import Any
 
 from .._util.errors import BuildError
 from .._util.files import read_text
-from ..elf.reader import ElfError, SharedObject
+from ..elf.reader import ElfError, SharedObject, own_machine
 from ..elf.symbols import PYBIND11_ID_PREFIX
 from ..spec.archs import archs_in
 from ..spec.facts import Interpreter, Torch, release_of
@@ -54,6 +54,11 @@ def read_torch(root: Path, origin: str = "read from its files") -> Torch:
         bindings = SharedObject(root / "lib/libtorch_python.so")
     except ElfError as error:
         raise _damaged(root, f"its libraries cannot be read ({error})") from None
+    if bindings.machine != own_machine():
+        raise BuildError(
+            f"the torch in {root} is for {bindings.machine}, and this is {own_machine()}. Run this "
+            "on such a machine, or make a venv for this one."
+        )
     if not checks or "__version__" not in values:
         raise _damaged(root, "its files do not give its version and ABI")
     pybind11 = _PYBIND11_ID.fullmatch(bindings.text_starting(PYBIND11_ID_PREFIX) or "")

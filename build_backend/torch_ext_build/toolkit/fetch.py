@@ -52,15 +52,11 @@ def _fetched(root: Path, pattern: str) -> list[Path]:
     caches = filter(
         os.path.isdir, dict.fromkeys([cache_folder(root), own_folder(root, 0).resolve()])
     )
-    folders = map(_toolkits_folder, filter(is_private, caches))
+    folders = (cache / "toolkits" for cache in filter(is_private, caches))
     found = [path for f in folders for path in sorted(f.glob(pattern)) if is_sealed(path)]
     for path in found:
         mark_used(path)
     return found
-
-
-def _toolkits_folder(cache: Path) -> Path:
-    return cache / "toolkits" / platform.machine()
 
 
 @dataclass(frozen=True)
@@ -98,7 +94,9 @@ class Fetcher:
             )
             # Accept an older minor version if the channel lacks torch's own.
             version = f"cuda-version >={major},<={self._version}"
-            self._from_conda_forge(new, folder, scratch, version, *_FROM_CONDA)
+            # For Arm the channel also has builds for Jetson, whose variant is tegra.
+            variant = ["arm-variant * sbsa"] * (platform.machine() == "aarch64")
+            self._from_conda_forge(new, folder, scratch, version, *variant, *_FROM_CONDA)
 
         self._make(self._version, from_conda_forge if major < 13 else from_pypi)
 
@@ -118,7 +116,7 @@ class Fetcher:
 
     def ccache(self, *, insist: bool) -> None:
         """Fetch ccache, or say why not. After a failure it rests for a day, unless `insist`."""
-        failed = _toolkits_folder(cache_folder(self.root)) / "ccache-failed"
+        failed = cache_folder(self.root) / "toolkits/ccache-failed"
         if not insist and failed.exists() and failed.stat().st_mtime > time.time() - _DAY:
             return
 
@@ -180,7 +178,7 @@ class Fetcher:
         self._call(scratch, self.interpreter.executable, *script, new, folder, scratch, *packages)
 
     def _make(self, name: str, download: Callable[[Path, Path, Path], None]) -> Path:
-        folder = _toolkits_folder(cache_folder(self.root)) / name
+        folder = cache_folder(self.root) / "toolkits" / name
 
         def fill(new: Path) -> None:
             with scratch_folder(new.parent) as scratch:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import posixpath
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,14 +11,15 @@ from pathlib import Path
 from ..._util.errors import BuildError, MissingCudaError
 from ..._util.log import log
 from ...elf.contents import Binaries, module_name
-from ...elf.reader import SharedObject
+from ...elf.reader import own_machine
 from ...spec.flags import site_dirs
 from ...spec.plan import Plan
 from ...spec.settings import Settings
 from .checks import Auditor, runpath_findings, unstable_findings
 from .findings import Finding, Verdict
 from .load import load_findings
-from .policy import for_build
+from .platform_checks import machine_findings, page_findings
+from .policy import for_build, generic_name
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,17 @@ class BuildAudit:
             found[name] = runpath_findings(binaries.objects[name])
         for name, binary in binaries.objects.items() if self.plan.stable_abi else ():
             found[name] += unstable_findings(binary)
+        native = {
+            generic_name(n) for n, b in binaries.objects.items() if b.machine == own_machine()
+        }
+        for name, binary in binaries.objects.items():
+            found[name] += page_findings(binary)
+            for finding in machine_findings(binary):
+                # A package may vendor a library for one CPU, or a module for each of several.
+                is_needed = binaries.is_module(name) or binaries.uses_torch(name)
+                found[name] = [
+                    replace(finding, fatal=is_needed and generic_name(name) not in native)
+                ]
         if all(verdict.fits for verdict in self._verdicts(found)):
             if borrow_site:
                 self._link_site_packages(root, binaries)
@@ -103,10 +114,9 @@ class BuildAudit:
         self, root: Path, binaries: Binaries, is_loaded_by_path: Callable[[str], bool]
     ) -> dict[str, Finding]:
         """Trial-load each module, and each library that uses torch and that nothing links."""
-        machine = SharedObject(Path(sys.executable)).machine
         entries: dict[str, str | None] = {}
         for name, binary in binaries.objects.items():
-            if binary.machine != machine or binaries.is_dependency(name):
+            if binary.machine != own_machine() or binaries.is_dependency(name):
                 continue
             # A module's suffix with the wrong PyInit_ function: import it, to show the error.
             misnamed = binaries.init_functions(name) and re.search(r"\.(cpython-|abi3)", name)

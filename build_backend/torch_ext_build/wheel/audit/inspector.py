@@ -24,6 +24,7 @@ from .platform_checks import (
     gpu_findings,
     init_findings,
     machine_findings,
+    page_findings,
     suffix_findings,
     tag_findings,
 )
@@ -104,9 +105,10 @@ class Inspector:
     ) -> tuple[Verdict, list[Finding]]:
         """Return the verdict with the platform checks added, and separately the link findings."""
         binary = SharedObject(path)
-        if other_machine := tuple(machine_findings(binary, self._links.linker.program)):
+        if other_machine := tuple(machine_findings(binary)):
             return replace(verdict, findings=other_machine), []
         findings = [*suffix_findings(verdict.name, binary, self._python), *verdict.findings]
+        findings += page_findings(binary)
         if (misnamed := list(init_findings(verdict.name, binary))) and not package.loads_libraries:
             findings += misnamed
         has_failed = any(finding.fatal for finding in findings)

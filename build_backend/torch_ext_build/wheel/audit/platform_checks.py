@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import re
 from collections.abc import Iterator, Sequence
 
@@ -10,18 +11,28 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion
 
 from ...elf.contents import module_name
-from ...elf.reader import SharedObject
+from ...elf.reader import SharedObject, own_machine
 from ...spec.archs import Arch, format_archs, unsupported_gpus
 from ...spec.facts import Interpreter
 from .findings import Finding
 
-_MACHINES = {21: "ppc64le", 62: "x86_64", 183: "aarch64", 243: "riscv64", 258: "loongarch64"}
+_GRACE_PAGE = 64 << 10
 
 
-def machine_findings(binary: SharedObject, program: SharedObject) -> Iterator[Finding]:
-    if binary.machine != program.machine:
-        own, ours = (_MACHINES.get(b.machine, f"machine {b.machine}") for b in (binary, program))
-        yield Finding("machine", f"it is for {own}, and this is {ours}. Build it on {ours}.")
+def machine_findings(binary: SharedObject) -> Iterator[Finding]:
+    if binary.machine != (ours := own_machine()):
+        message = f"it is for {binary.machine}, and this is {ours}. Build it on {ours}."
+        yield Finding("machine", message)
+
+
+def page_findings(binary: SharedObject) -> Iterator[Finding]:
+    """Yield a finding for an Arm binary that Grace cannot load, whatever the pages here."""
+    if binary.machine == "aarch64" and binary.largest_page < _GRACE_PAGE:
+        message = (
+            f"it is linked for pages of {binary.largest_page >> 10} KiB, and Grace has 64 KiB. "
+            "Link it with -Wl,-z,max-page-size=65536."
+        )
+        yield Finding("machine", message, fatal=binary.largest_page < mmap.PAGESIZE)
 
 
 def suffix_findings(name: str, binary: SharedObject, python: Interpreter) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from .providers import MEDIA
 
 # As in libaddon_torch28-cuda.so.
 FOR_ONE_TORCH, _VARIES = re.compile(r"torch[-_]?\d"), re.compile(r"\d+|cpu|cuda|rocm|xpu")
+_MACHINE = re.compile(r"x86[-_]64|amd64|aarch64|arm64|sbsa|p(ower)?pc64le")
 
 
 def for_build(verdict: Verdict, settings: Settings) -> Verdict:
@@ -35,19 +36,20 @@ def for_check(verdicts: Sequence[Verdict], owner_of: Callable[[str], str]) -> li
 
 
 def generic_name(name: str) -> str:
-    """Return a binary's name without the parts that vary among its builds for several torches."""
+    """Return a binary's name without the parts that vary among its builds for torches or CPUs."""
+    name = _MACHINE.sub("", name)
     return _VARIES.sub("", name) if FOR_ONE_TORCH.search(name) else name
 
 
 def _downgrade_if_unused(
     verdict: Verdict, has_alternative: bool, fitting: Sequence[str], owner_of: Callable[[str], str]
 ) -> Verdict:
-    """Downgrade a failure if a build for another torch fits, or if the binary is optional."""
+    """Downgrade a failure if another build of the binary fits, or if the binary is optional."""
     fatal = [finding for finding in verdict.findings if finding.fatal]
     if not fatal:
         return verdict
     if has_alternative:
-        why = "a build of it for another torch does"
+        why = "another build of it does"
     elif all(map(_is_optional, fatal)) and owner_of(verdict.name) in map(owner_of, fitting):
         why = "the rest of its package loads without it"
     else:
