@@ -3,7 +3,7 @@ PYTHON ?= python3
 CACHE := $(or $(SHM_TENSOR_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shm-tensor)
 DEV := $(CACHE)/dev/bin
 INSTALLED := build/venv/bin
-CPP_FILES = $(shell find csrc tests/native tests/cuda_stand_in tests/rdma benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+CPP_FILES = $(shell find csrc tests/native tests/memory_model tests/cuda_stand_in tests/rdma benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 CMAKE = PATH="$(DEV):$$PATH" cmake
 # Older sanitizer runtimes cannot cope with the address randomisation of newer kernels.
 SANITIZED := setarch -R
@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-backend test-package test-native test-sanitized test-rdma test-old-abi test-matrix lint \
 	test-cuda-build test-torch-suite test-stack test-real-package test-check test-merge test-released test-differential \
-	test-flash-attn test-slurm test-wheelhouse test-gpu gpu-kit test-cuda-stand-in test-cuda-mutants build/cuda-stand-in \
+	test-arm test-flash-attn test-slurm test-wheelhouse test-gpu gpu-kit test-cuda-stand-in test-cuda-mutants build/cuda-stand-in \
 	lint-python lint-cpp format fuzz bench-copies bench-rdma bench-mpi bench-build dev install guest build/plain build/asan build/tsan
 
 demo:
@@ -76,6 +76,9 @@ test-slurm: dev
 
 test-wheelhouse: dev
 	"$(DEV)/python" -m pytest -rP tests/wheelhouse $(ARGS)
+
+test-arm: dev
+	"$(DEV)/python" -m pytest tests/arm $(ARGS)
 
 test-real-package: dev
 	"$(DEV)/python" -m pytest tests/stack/test_small_package.py $(ARGS)
@@ -143,6 +146,7 @@ build/plain build/asan build/tsan: dev
 
 test-native: build/plain build/asan build/tsan
 	build/plain/native_tests
+	$(CMAKE) --build build/plain --target check_rings && build/plain/check_rings
 	$(SANITIZED) build/asan/native_tests
 	$(SANITIZED) build/tsan/native_tests
 	$(MAKE) fuzz FUZZ_SECONDS=5
