@@ -1,4 +1,6 @@
+import importlib.metadata
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -8,7 +10,7 @@ import torch
 
 import shm_tensor
 from shm_tensor._native.stamp import read_stamp
-from shm_tensor.cli import main, ranks
+from shm_tensor.cli import _parser, main, ranks
 from shm_tensor.cli.doctor import environment, transfers
 from support.commands import python, torchrun
 from support.gpu import needs_gpu
@@ -174,3 +176,30 @@ def test_a_package_with_a_like_name_is_not_taken_for_the_command(tmp_path):
     (package / "__init__.py").write_text("from shm_tensor import connect\n")
     (package / "__main__.py").write_text("print('ran')\n")
     assert python("-m", package.name, cwd=tmp_path).stdout == "ran\n"
+
+
+def test_doctor_blames_a_missing_triton_and_not_megatrons_version(tmp_path):
+    module = tmp_path / "megatron/core/__init__.py"
+    module.parent.mkdir(parents=True)
+    module.write_text("import sys; sys.modules['triton'] = None; import triton")
+    trial = python("-m", "shm_tensor.cli.doctor.checkpoint_trial", PYTHONPATH=str(tmp_path))
+    assert json.loads(trial.stdout)["remedy"] == "Install the package that provides triton"
+
+
+def test_the_version_is_the_distributions(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == f"shm-tensor {importlib.metadata.version('shm-tensor')}\n"
+
+
+@pytest.mark.parametrize(
+    "command", ["", "info", "selftest", "bench", "doctor", "check-export", "explain"]
+)
+def test_each_help_has_examples_that_parse_and_names_the_settings(command, capsys):
+    with pytest.raises(SystemExit):
+        main([*command.split(), "--help"])
+    text = capsys.readouterr().out
+    examples = re.findall(r"(?m)^  shm-tensor (?!.*--help)(.*)", text)
+    assert examples and "SHM_TENSOR_TIMEOUT" in text
+    for example in examples:
+        assert _parser().parse_args(example.split()).command.startswith(command)

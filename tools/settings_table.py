@@ -1,4 +1,4 @@
-"""Writes the table in docs/settings.md from the declarations in spec/settings.py."""
+"""Writes the table in docs/reference.md from the declarations in spec/settings.py."""
 
 from __future__ import annotations
 
@@ -10,26 +10,20 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "build_backend"))
 
-from torch_ext_build.spec.facts import Sourced  # noqa: E402
 from torch_ext_build.spec.settings import DECLARATIONS  # noqa: E402
 
 HEADER = "| Key | Meaning | Default |\n|---|---|---|\n"
 
 
 def table() -> str:
-    rows = []
-    for key, declared in DECLARATIONS.items():
-        if isinstance(declared.default, Sourced):
-            default = f"`{str(declared.default.value).lower()}`"
-        else:
-            default = declared.metadata["unset"]
-        rows.append(f"| `{key}` | {declared.metadata['meaning']} | {default} |\n")
+    row = "| `{0}` | {meaning} | {default} |\n"
+    rows = (row.format(key, **declared.metadata) for key, declared in DECLARATIONS.items())
     return HEADER + "".join(rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("page", type=Path, nargs="?", default=ROOT / "docs/settings.md")
+    parser.add_argument("page", type=Path, nargs="?", default=ROOT / "docs/reference.md")
     parser.add_argument("--check", action="store_true", help="only fail if the table is stale")
     arguments = parser.parse_args()
     old = arguments.page.read_text(encoding="utf-8")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from .hooks import Build, Hooks
-from .probe.tools import require_package
 from .spec import ConfigSettings
 
 __all__ = [
@@ -20,6 +19,8 @@ __all__ = [
 
 def _start(config_settings: ConfigSettings | None) -> Build:
     # Imported late, so that a missing dependency gives a message and not a traceback.
+    from .probe.tools import require_package
+
     require_package("scikit-build-core", "1.1")
     from .hooks.cmake import CMakeBuild
 

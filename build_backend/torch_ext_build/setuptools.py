@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 
 from .hooks import Build, Hooks
-from .probe.tools import require_package
 from .spec import ConfigSettings
 
 __all__ = [
@@ -22,6 +21,8 @@ __all__ = [
 
 def _start(config_settings: ConfigSettings | None) -> Build:
     # Imported late, so that a missing dependency gives a message and not a traceback.
+    from .probe.tools import require_package
+
     require_package("packaging", "23.2")
     if sys.version_info < (3, 11):
         require_package("tomli", "1.2.2")

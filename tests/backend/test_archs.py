@@ -46,7 +46,7 @@ def test_names_are_kept_for_the_plan_to_expand():
     ]
 
 
-@pytest.mark.parametrize("word", ["8", "12", "9.0b", "9.0.1", "8.0+", "gfx90a", "H100", "$(id)"])
+@pytest.mark.parametrize("word", ["8", "12", "9.0b", "9.0.1", "8.0+", "gfx90a", "H1000", "$(id)"])
 def test_an_entry_that_is_no_architecture_is_named(word):
     with pytest.raises(ValueError, match="is not a GPU architecture") as error:
         parse_arch_list(f"8.0 {word}")

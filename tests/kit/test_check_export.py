@@ -457,3 +457,14 @@ def test_a_header_nested_too_deeply_for_python_is_refused(refusal, source):
 
 def test_a_home_folder_of_no_user_is_refused(refusal, source):
     assert "cannot read ~no-such-user/export: No such" in refusal(source, "~no-such-user/export")
+
+
+def test_lost_shards_take_a_few_lines(tmp_path, capsys):
+    names = [f"model.layers.{n}.{part}.weight" for n in range(300) for part in ("up", "down")]
+    tensors = {name: torch.ones(1) for name in [EMBEDDING, *names]}
+    source, export = (sharded(tmp_path / name, tensors) for name in ("source", "export"))
+    (export / SECOND).unlink()
+    assert main(["check-export", str(source), str(export)]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 6 and SECOND in lines[0] and "600 missing" in lines[-1]
+    assert sum("(and 299 like it)" in line for line in lines) == 4

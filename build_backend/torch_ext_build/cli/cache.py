@@ -11,18 +11,6 @@ from .._util.errors import BuildError
 from ..builder.request import Request
 
 
-def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser("cache", help="show or prune the cache")
-    parser.add_argument("action", choices=("dir", "info", "prune"))
-    parser.add_argument(
-        "--days",
-        type=int,
-        metavar="N",
-        help=f"prune what has not been used for N days (default: {USUAL_DAYS}; 0 for all)",
-    )
-    parser.set_defaults(run=run)
-
-
 def run(arguments: argparse.Namespace) -> int:
     cache = own_folder(
         Request.from_command(arguments.config, Path.cwd()).settings.cache_root

@@ -21,14 +21,6 @@ from ..wheel.audit.inspector import Inspector
 EXIT_DOES_NOT_FIT = 1
 
 
-def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser("check", help="say whether binaries fit this torch, and why not")
-    parser.add_argument("paths", type=Path, nargs="*", metavar="PATH", help="wheel, .so or folder")
-    parser.add_argument("--installed", action="store_true", help="check the whole environment")
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.set_defaults(run=run)
-
-
 def run(arguments: argparse.Namespace) -> int:
     request = Request.from_command(arguments.config, Path.cwd())
     if not (arguments.paths or arguments.installed):

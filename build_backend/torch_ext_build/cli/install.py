@@ -14,23 +14,10 @@ from ..install.outcome import FAILED, table
 from ..install.preparation import prepare
 from ..spec.pyproject import Project
 from .stack_options import (
-    add_build_options,
-    add_sources,
     open_workspace,
     read_stack,
     use_targets_markers,
 )
-
-
-def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser("install", help="build and install packages, keeping this torch")
-    add_sources(parser)
-    parser.add_argument(
-        "-e", "--editable", action="append", default=[], metavar="FOLDER", help="install in place"
-    )
-    parser.add_argument("--dry-run", action="store_true", help="only show what would be done")
-    add_build_options(parser)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:

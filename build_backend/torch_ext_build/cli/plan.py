@@ -4,20 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
-from pathlib import Path
 
 from .._util.errors import BuildError
 from ..builder.request import Request
 from ..spec.report import as_json, describe
-
-
-def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser("plan", help="show each decision and its reason; build nothing")
-    parser.add_argument(
-        "folder", type=Path, nargs="?", default=Path(), metavar="FOLDER", help="default: this one"
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:

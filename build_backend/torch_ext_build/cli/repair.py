@@ -20,15 +20,7 @@ from ..install.repair import Broken, earlier_overrides, find_broken
 from ..install.sources.wanted import Wanted
 from ..spec.pyproject import Project
 from .check import EXIT_DOES_NOT_FIT
-from .stack_options import add_build_options, open_workspace, use_targets_markers
-
-
-def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser("repair", help="rebuild what no longer fits this torch")
-    parser.add_argument("--dry-run", action="store_true", help="only list what does not fit")
-    parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
-    add_build_options(parser)
-    parser.set_defaults(run=run)
+from .stack_options import open_workspace, use_targets_markers
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -32,16 +32,6 @@ _SCRIPTS_PYTHON = re.compile(
 )
 
 
-def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser(
-        "run",
-        help="run a command under the plan: a script that compiles at run time, make or pip",
-        usage="%(prog)s [-h] [-C KEY=VALUE] -- COMMAND [ARGUMENT ...]",
-    )
-    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    parser.set_defaults(run=run)
-
-
 def run(arguments: argparse.Namespace) -> int:
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     if not words or not words[0]:

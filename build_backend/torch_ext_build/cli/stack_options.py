@@ -1,4 +1,4 @@
-"""What the commands that build share: their options and their workspace."""
+"""What the commands that build share: their sources and their workspace."""
 
 from __future__ import annotations
 
@@ -28,49 +28,7 @@ from ..probe.installers.files import as_url
 from ..spec.packages import load_package_settings
 from ..spec.pyproject import TARGET_VERSION, Project
 from ..spec.settings import CONFIG_PREFIX, chosen_settings
-
-_INDEX_OPTIONS = (
-    ("-i", "--index-url"),
-    ("--extra-index-url",),
-    ("-f", "--find-links"),
-    ("--trusted-host",),
-)
-
-
-def add_sources(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "sources", nargs="*", metavar="SOURCE", help="a folder, an sdist, name==version or a URL"
-    )
-    for names, metavar, text in (
-        (("-r", "--requirement"), "FILE", "requirements, pyproject.toml, uv.lock or pylock.toml"),
-        (("-c", "--constraint"), "FILE", "a constraints file"),
-        (("--extra",), "NAME", "an extra of the lock or the project"),
-        (("--group",), "NAME", "a dependency group of the lock or the project"),
-        (("--no-install-package",), "NAME", "a package to leave out"),
-        *((names, "URL", "as for pip") for names in _INDEX_OPTIONS),
-    ):
-        parser.add_argument(*names, action="append", default=[], metavar=metavar, help=text)
-    for name in ("--no-deps", "--no-index", "--pre", "--no-cache-dir"):
-        parser.add_argument(name, action="store_true", help="as for pip")
-    parser.add_argument(
-        "--rebuild", action="store_true", help="build the sources even if installed or cached"
-    )
-
-
-def add_build_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--override",
-        action="append",
-        default=[],
-        metavar="REQUIREMENT",
-        help="replaces every requirement on that package, torch's own too",
-    )
-    parser.add_argument(
-        "--no-isolation",
-        "--no-build-isolation",
-        action="store_true",
-        help="use the build tools that the target has",
-    )
+from .parser import INDEX_OPTIONS
 
 
 def use_targets_markers(request: Request) -> None:
@@ -90,7 +48,7 @@ def read_sources(arguments: argparse.Namespace, project: Project, names: Collect
         no_deps=arguments.no_deps,
     )
     wanted.typed = list(wanted.sources)
-    for option in (names[-1] for names in _INDEX_OPTIONS):
+    for option in (names[-1] for names in INDEX_OPTIONS):
         for value in getattr(arguments, option[2:].replace("-", "_")):
             is_place = option == "--find-links"
             wanted.index_options.append((option, as_url(value, Path()) if is_place else value))

@@ -15,18 +15,9 @@ from ..install.sources.wanted import Wanted
 from ..install.targets import TargetChoice, make_target, without_other_torch
 from ..install.workspace import Workspace
 from ..probe.torch import read_torch
-from ..spec.manylinux import own_tag, parse_platform
+from ..spec.manylinux import parse_platform
 from ..spec.settings import given_settings
 from ..toolkit.sysroot import OVERRULED
-
-
-def add_target_options(parser: argparse.ArgumentParser, more: str = "") -> None:
-    for name, text in (
-        ("--torch", f"build for this torch, which is fetched into the cache{more}"),
-        ("--python-version", f"with --torch, build for this Python{more}"),
-    ):
-        parser.add_argument(name, action="append", default=[], metavar="VERSION", help=text)
-    parser.add_argument("--platform", metavar="TAG", help=f"build portable wheels: {own_tag()}")
 
 
 def choices_of(arguments: argparse.Namespace) -> list[TargetChoice]:

@@ -14,16 +14,6 @@ from ..spec.facts import Sourced
 from ..spec.planning import fetch_command
 
 
-def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser("toolkit", help="print a CUDA_HOME that fits this torch")
-    parser.add_argument(
-        "--fetch",
-        action="store_true",
-        help="first fetch an nvcc of torch's CUDA version, missing headers, and ccache",
-    )
-    parser.set_defaults(run=run)
-
-
 def run(arguments: argparse.Namespace) -> int:
     request = Request.from_command(arguments.config, Path.cwd())
     cache = require_persistent_cache(request.settings.cache_root, "the toolkit")

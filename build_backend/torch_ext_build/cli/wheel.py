@@ -27,24 +27,11 @@ from ..install.workspace import Workspace
 from ..spec.pyproject import Project, load_project
 from ..spec.settings import TABLE
 from .stack_options import (
-    add_build_options,
-    add_sources,
     open_workspace,
     read_sources,
     use_targets_markers,
 )
-from .targets import add_target_options, choices_of, for_target, use_platform
-
-
-def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser("wheel", help="build wheels of unmodified projects")
-    add_sources(parser)
-    parser.add_argument(
-        "-o", "--output", type=Path, default=Path("dist"), metavar="DIR", help="default: dist"
-    )
-    add_target_options(parser)
-    add_build_options(parser)
-    parser.set_defaults(run=run)
+from .targets import choices_of, for_target, use_platform
 
 
 def run(arguments: argparse.Namespace) -> int:

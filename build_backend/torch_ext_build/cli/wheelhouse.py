@@ -29,13 +29,11 @@ from ..install.wheelhouse.unchanged import record_folder
 from ..probe.torch import installed_version
 from ..spec.pyproject import Project
 from .stack_options import (
-    add_build_options,
-    add_sources,
     open_workspace,
     read_stack,
     use_targets_markers,
 )
-from .targets import add_target_options, choices_of, for_target, use_platform
+from .targets import choices_of, for_target, use_platform
 
 _JSON_FORMAT = 1
 _FIRST_ZIP_DATE = "315532800"  # 1980
@@ -47,18 +45,6 @@ class _Result:
     folder: Folder
     outcomes: list[Outcome] = field(default_factory=list)
     error: str = ""
-
-
-def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser("wheelhouse", help="build a stack's wheels for each target")
-    add_sources(parser)
-    parser.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="DIR", help="gets a folder per target"
-    )
-    add_target_options(parser, "; may repeat")
-    parser.add_argument("--json", action="store_true", help="print each package's state and log")
-    add_build_options(parser)
-    parser.set_defaults(run=run, editable=[])
 
 
 def run(arguments: argparse.Namespace) -> int:

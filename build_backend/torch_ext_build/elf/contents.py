@@ -37,6 +37,12 @@ class Binaries:
                 binary = SharedObject(path)
                 binary.verify()
                 self.objects[name] = binary
+        self._by_file: dict[str, list[SharedObject]] = {}
+        self.users: dict[str, list[str]] = {}  # the binaries that link each file name
+        for name, binary in self.objects.items():
+            self._by_file.setdefault(binary.path.name, []).append(binary)
+            for needed in binary.needed:
+                self.users.setdefault(needed, []).append(name)
 
     def uses_torch(self, name: str) -> bool:
         """Whether a binary, or a library of the same build that it links, needs torch."""
@@ -58,7 +64,7 @@ class Binaries:
 
     def is_dependency(self, name: str) -> bool:
         """Whether another of these binaries links it."""
-        return any(PurePosixPath(name).name in other.needed for other in self.objects.values())
+        return PurePosixPath(name).name in self.users
 
     def init_functions(self, name: str) -> set[str]:
         return {s for s in self.objects[name].defined if s.startswith("PyInit_")}
@@ -91,9 +97,11 @@ class Binaries:
     def _with_dependencies(self, names: Iterable[str]) -> list[SharedObject]:
         """Return these binaries, and all of the same build that they link."""
         found = [self.objects[name] for name in names]
+        seen = set(found)
         for binary in found:  # grows as it goes
-            needed = (other for other in self.objects.values() if other.path.name in binary.needed)
-            found += [other for other in needed if other not in found]
+            needed = (each for file in binary.needed for each in self._by_file.get(file, ()))
+            found += (new := [other for other in needed if other not in seen])
+            seen.update(new)
         return found
 
 

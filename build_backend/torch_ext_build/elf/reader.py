@@ -10,6 +10,7 @@ import contextlib
 import errno
 import mmap
 import os
+import re
 import struct
 import sys
 from collections.abc import Iterator, Mapping
@@ -173,8 +174,11 @@ class SharedObject:
         end = min(self._strings_end, len(self._data))
         return self._data.find(os.fsencode(symbol) + b"\0", self.strings_offset, end) >= 0
 
-    def holds(self, data: bytes) -> bool:
-        return self._data.find(data) >= 0
+    def library_names(self) -> Iterator[str]:
+        """Yield the file name in each C string that may be a shared object's path."""
+        for found in re.finditer(rb"\.so(\.\d+)*(?=\0)", self._data):
+            text = self._data[max(found.start() - 256, 0) : found.end()]
+            yield os.fsdecode(text.rpartition(b"\0")[2].rpartition(b"/")[2])
 
     def text_starting(self, prefix: bytes) -> str | None:
         """Return the first C string in the file that starts with `prefix`."""

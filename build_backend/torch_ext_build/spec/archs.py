@@ -64,6 +64,18 @@ GENERATIONS = {
     "blackwell+tegra": "11.0",
     "rubin": "10.7+PTX",
 }
+_GPUS = {
+    "7.0": "v100",
+    "7.5": "t4",
+    "8.0": "a30 a100 a800",
+    "8.6": "a10 a10g a40",
+    "8.9": "l4 l20 l40 l40s",
+    "9.0": "h20 h100 h200 h800 gh200",
+    "10.0": "b100 b200 gb200",
+    "10.3": "b300 gb300",
+    "12.1": "gb10",
+}
+_OF_GPU = {name: arch for arch, names in _GPUS.items() for name in names.split()}
 _KEYWORDS = ("native", "all", "all-major")
 _ALIASES = {"auto": "native", "lovelace": "ada"}
 
@@ -103,10 +115,10 @@ def _parse_entry(word: str) -> Arch | Group:
     if name in GENERATIONS or name in _KEYWORDS:
         return Group(name, word.lower().endswith("+ptx"))
     try:
-        return parse_arch(word)
+        return parse_arch(word.lower().replace(name, _OF_GPU[name]) if name in _OF_GPU else word)
     except ValueError as error:
         names = ", ".join([*_KEYWORDS, *(g.title() for g in GENERATIONS if "+" not in g)])
-        raise ValueError(f"{error}, or use a name: {names}") from None
+        raise ValueError(f"{error}, or use a name: H100 and the like, {names}") from None
 
 
 def generation(name: str) -> list[Arch]:

@@ -98,128 +98,63 @@ def _command(text: str) -> str:
     return "off" if " ".join(words).lower() in (*_NO, "none", "") else shlex.join(words)
 
 
-def _declare(parse: Callable[[str], object], meaning: str, unset: str = "None") -> dict[str, Any]:
-    """Return a setting's metadata. `unset` describes what happens when it has no default value."""
-    return {"parse": parse, "meaning": meaning, "unset": unset}
+def _declare(
+    parse: Callable[[str], object], meaning: str, default: Sourced[Any] | str = "None"
+) -> Any:
+    """Return a setting's field. A default that is text says what happens when it is unset."""
+    shown = default if isinstance(default, str) else f"`{str(default.value).lower()}`"
+    metadata = {"parse": parse, "meaning": meaning, "default": shown}
+    return field(default=None if isinstance(default, str) else default, metadata=metadata)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Every setting. tools/settings_table.py writes docs/settings.md from these declarations."""
+    """Every setting. The command `settings` and the manual's table show these declarations."""
 
-    python: Sourced[str] | None = field(
-        default=None,
-        metadata=_declare(
-            str,
-            "The interpreter or venv whose torch to build for",
-            unset="[Discovered](building.md#which-torch-is-used)",
-        ),
+    python: Sourced[str] | None = _declare(str, "The Python or venv to build for", "Discovered")
+    cuda: Sourced[Mode] = _declare(
+        _cuda_mode,
+        "`on` demands CUDA code, and `off` builds none. `auto` demands it if torch has CUDA and "
+        "the project has `.cu` files. `optional` builds it if it can",
+        _AUTO,
     )
-    cuda: Sourced[Mode] = field(
-        default=_AUTO,
-        metadata=_declare(
-            _cuda_mode, "`auto`, `on`, `off` or `optional`: [whether to compile CUDA code](#cuda)"
-        ),
+    cuda_home: Sourced[str] | None = _declare(str, "The folder of `bin/nvcc`", "Discovered")
+    archs: Sourced[str] | None = _declare(
+        _arch_list,
+        "The GPUs to compile for, in place of a project's own: `9.0`, `sm_90`, `9.0a`, `10.0f`, "
+        "`9.0+PTX`, `H100`, `Hopper`, `native`, `all` or `all-major`",
+        "`TORCH_CUDA_ARCH_LIST`, else the visible GPUs, else torch's",
     )
-    cuda_home: Sourced[str] | None = field(
-        default=None,
-        metadata=_declare(
-            str,
-            "The toolkit's root, which holds `bin/nvcc`",
-            unset="[Discovered](toolkits.md#which-toolkit-is-used)",
-        ),
+    min_arch: Sourced[Arch] | None = _declare(
+        parse_arch, "The oldest GPU that the code supports. Any newer may replace the project's own"
     )
-    archs: Sourced[str] | None = field(
-        default=None,
-        metadata=_declare(
-            _arch_list,
-            "The [GPU architectures](#architectures) to compile for. It overrides a project's own",
-            unset="`TORCH_CUDA_ARCH_LIST`; else the visible GPUs; else torch's list, cut to what "
-            "nvcc supports",
-        ),
+    allow_cuda_mismatch: Sourced[bool] = _declare(
+        _boolean, "Accept another CUDA major than torch's, and link its runtime statically", _FALSE
     )
-    min_arch: Sourced[Arch] | None = field(
-        default=None,
-        metadata=_declare(
-            parse_arch,
-            "The lowest architecture that the code supports. Lower ones are dropped with a notice, "
-            "and the others may replace the project's own",
-        ),
+    jobs: Sourced[int] | None = _declare(
+        _job_count,
+        "The most compiles at a time. Fewer run if memory is short",
+        "`MAX_JOBS`, else `CMAKE_BUILD_PARALLEL_LEVEL`, else the cores; with `workers`, 32",
     )
-    allow_cuda_mismatch: Sourced[bool] = field(
-        default=_FALSE,
-        metadata=_declare(
-            _boolean,
-            "Accept a toolkit of another CUDA major than torch's, and link its runtime "
-            "statically. With `cuda=on` it also accepts a CPU torch",
-        ),
+    workers: Sourced[str] | None = _declare(
+        _command, "A command prefix under which each compile runs, or `off`"
     )
-    jobs: Sourced[int] | None = field(
-        default=None,
-        metadata=_declare(
-            _job_count,
-            "The most compiles at a time. [Fewer run](build-cost.md#memory) if memory is short",
-            unset="`MAX_JOBS` or `CMAKE_BUILD_PARALLEL_LEVEL`; else the usable cores, but at most "
-            "one for each GiB of free memory (2 GiB with ROCm); with `workers`, 32",
-        ),
+    fetch_toolkit: Sourced[Mode] = _declare(
+        _mode, "Download a missing nvcc and ccache: `on`, `off`, or `auto` when it is needed", _AUTO
     )
-    workers: Sourced[str] | None = field(
-        default=None,
-        metadata=_declare(
-            _command,
-            "A command prefix, such as `srun --ntasks=1`, [under which each compile runs]"
-            "(build-cost.md#workers). `off` undoes one from another source",
-        ),
+    audit: Sourced[str] = _declare(
+        _audit_mode, "With `warn`, a build that fails its checks still gives its wheel", _ERROR
     )
-    fetch_toolkit: Sourced[Mode] = field(
-        default=_AUTO,
-        metadata=_declare(
-            _mode,
-            "`auto`, `on` or `off`: [when nvcc and ccache are downloaded](toolkits.md#fetching)",
-        ),
+    guard: Sourced[bool] = _declare(_boolean, "Add the import check to the wheel", _TRUE)
+    cache_dir: Sourced[str] | None = _declare(
+        str, "The cache's folder", "`torch-ext-build` in `XDG_CACHE_HOME` or `~/.cache`"
     )
-    audit: Sourced[str] = field(
-        default=_ERROR,
-        metadata=_declare(
-            _audit_mode,
-            "`error` or `warn`. With `warn`, a build that fails [the audit](audit.md) still gives "
-            "its wheel",
-        ),
+    debug_info: Sourced[bool] = _declare(_boolean, "Compile host code with `-g`", _FALSE)
+    precompile_headers: Sourced[bool] = _declare(
+        _boolean, "Precompile torch's headers if four files begin with them", _TRUE
     )
-    guard: Sourced[bool] = field(
-        default=_TRUE,
-        metadata=_declare(
-            _boolean,
-            "Add [the import check](backend.md#the-guard-and-the-stamp) to a project that does "
-            "not import it itself",
-        ),
-    )
-    cache_dir: Sourced[str] | None = field(
-        default=None,
-        metadata=_declare(
-            str,
-            "The folder of [the cache](install.md#the-cache)",
-            unset="`torch-ext-build` in `XDG_CACHE_HOME` or `~/.cache`",
-        ),
-    )
-    debug_info: Sourced[bool] = field(
-        default=_FALSE, metadata=_declare(_boolean, "Compile host code with `-g`")
-    )
-    precompile_headers: Sourced[bool] = field(
-        default=_TRUE,
-        metadata=_declare(
-            _boolean,
-            "[Precompile torch's headers](build-cost.md#precompiled-headers) when enough files "
-            "share them",
-        ),
-    )
-    stable_abi: Sourced[str] | None = field(
-        default=None,
-        metadata=_declare(
-            _torch_release,
-            "The oldest torch to support, 2.9 or later, for code on [torch's stable ABI]"
-            '(wheels.md#the-stable-abi). Quote it in a file: `"2.10"`',
-        ),
+    stable_abi: Sourced[str] | None = _declare(
+        _torch_release, "The oldest torch, from 2.9, for code on torch's stable ABI"
     )
     # True for the archs setting. TORCH_CUDA_ARCH_LIST yields to a project's flags, as in torch.
     archs_override_project: bool = False

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from .._native.stamp import read_stamp
 from .._settings import TRANSPORTS, parse_size
@@ -14,6 +15,32 @@ from .output import print_error
 from .variables import bad_variables
 
 _NEED_THE_EXTENSION = ("info", "selftest", "bench")
+_EXAMPLES = {
+    "info": ("", "--json"),
+    "selftest": ("--device cuda", "--transport rdma"),
+    "bench": ("--quick", "--device cuda --sizes 1MiB,64MiB"),
+    "doctor": ("", "--json"),
+    "check-export": ("original/ exported/",),
+    "explain": ("traces", "traces --ask"),
+}
+_SETTINGS = """settings, as variables of a job:
+  SHM_TENSOR_TRANSPORT=auto|shm|rdma|distributed   SHM_TENSOR_TIMEOUT=10min
+  SHM_TENSOR_POOL_BYTES=256MiB   SHM_TENSOR_BACKLOG_BYTES=4GiB   SHM_TENSOR_VERIFY=1
+  SHM_TENSOR_TRACE_DIR=FOLDER    SHM_TENSOR_LOG=info"""
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        import importlib.metadata  # which is slow
+
+        found = importlib.metadata.distributions(name="shm-tensor")
+        print("shm-tensor", next((each.version for each in found), "(not installed)"))
+        parser.exit()
+
+
+def _epilog(*examples: str) -> str:
+    lines = "".join(f"  shm-tensor {example}".rstrip() + "\n" for example in examples)
+    return f"examples:\n{lines}\n{_SETTINGS}"
 
 
 def _sizes(text: str) -> list[int]:
@@ -28,11 +55,23 @@ def _sizes(text: str) -> list[int]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="shm-tensor", description="Check and time shm-tensor.")
+    parser = argparse.ArgumentParser(
+        prog="shm-tensor",
+        description="Check and time shm-tensor, and find the cause of a hang.",
+        epilog=_epilog("selftest", "doctor", "explain --help"),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary)
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=_epilog(*(f"{name} {words}" for words in _EXAMPLES[name])),
+            formatter_class=parser.formatter_class,
+        )
 
     info = add("info", "show what this build was made for")
     selftest = add("selftest", "start two ranks, send all kinds of tensors and check every byte")

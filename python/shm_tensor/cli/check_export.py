@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections import Counter
 from dataclasses import asdict
 from itertools import groupby
@@ -12,7 +13,7 @@ from ..errors import ShmTensorError
 from .output import print_line
 
 _FAILURES_LAST = ("note", "warning", "failure")
-_NOTES_SHOWN_PER_KIND = 3
+_SHOWN = {"note": 3, "warning": 10, "failure": 10}  # lines for each kind
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -52,12 +53,20 @@ def _read_source(location: str) -> Checkpoint:
 
 
 def _print_findings(findings: list[Finding]) -> None:
-    for label, group in groupby(findings, lambda finding: f"{finding.level:8}{finding.kind:11}"):
-        lines = [f"{finding.name}: {finding.detail}" for finding in group]
-        if label.startswith("note") and (more := len(lines[_NOTES_SHOWN_PER_KIND:])):
-            lines[-more:] = [f"and {more} more, which --json lists"]
+    """Prints a line for the findings of a kind whose names differ only in their numbers."""
+    for (level, kind), of_kind in groupby(findings, lambda finding: (finding.level, finding.kind)):
+        groups: dict[str, list[Finding]] = {}
+        for finding in of_kind:
+            groups.setdefault(re.sub(r"\d+", "*", finding.name), []).append(finding)
+        listed = list(groups.values())
+        lines = [
+            f"{first.name}: {first.detail}" + f" (and {len(rest)} like it)" * bool(rest)
+            for first, *rest in listed[: _SHOWN[level]]
+        ]
+        if more := sum(map(len, listed[_SHOWN[level] :])):
+            lines.append(f"and {more} more, which --json lists")
         for line in lines:
-            print_line(label + line)
+            print_line(f"{level:8}{kind:11}{line}")
 
 
 def _verdict(failures: Counter[str], source: Checkpoint, export: Checkpoint) -> str:

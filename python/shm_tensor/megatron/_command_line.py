@@ -21,9 +21,7 @@ def parse(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     parsed = parser.parse_args(arguments)
     command = parsed.command[1:] if parsed.command[:1] == ["--"] else parsed.command
     if not command or not os.path.isfile(command[0]):
-        problem = f"there is no script {command[0]!r}" if command else "name the script to run"
-        # The status has been 1 since the first release, where `parser.error` gives 2.
-        parser.exit(1, f"{parser.format_usage()}{parser.prog}: error: {problem}\n")
+        parser.error(f"there is no script {command[0]!r}" if command else "name the script to run")
     script, *rest = command
     variables = {
         f"SHM_TENSOR_{name.upper()}": str(value)
@@ -38,7 +36,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="shm_tensor.megatron",
         usage="torchrun [TORCHRUN OPTIONS] -m shm_tensor.megatron [OPTIONS] SCRIPT [ARGS...]",
         description="Runs an unedited Megatron script with its pipeline on shm-tensor.",
-        epilog="Each option sets the variable of its name, such as SHM_TENSOR_POOL_BYTES.",
+        epilog="Each option sets the variable of its name, such as SHM_TENSOR_POOL_BYTES. Example: "
+        "torchrun --nproc-per-node 8 -m shm_tensor.megatron --timeout 10min pretrain_gpt.py ...",
         allow_abbrev=False,
     )
     for name, (metavar, _, text) in _OPTIONS.items():

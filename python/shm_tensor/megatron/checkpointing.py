@@ -46,14 +46,20 @@ def _strategy_module(name: str) -> Any:
     try:
         return importlib.import_module(f"{_STRATEGIES}.{name}")
     except ImportError as error:
-        absent = error.name if isinstance(error, ModuleNotFoundError) else None
-        remedy = {
-            "megatron": "Install megatron-core, or put Megatron-LM on PYTHONPATH",
-            "psutil": "Run: pip install psutil",
-            "pkg_resources": 'Run: pip install "setuptools<70"',
-        }.get(absent or "", "Install what it needs, or a newer megatron-core")
         cause = f"cannot import megatron-core's checkpoint code ({error})"
-        raise ShmTensorError(cause, remedy) from error
+        raise ShmTensorError(cause, remedy_for(error)) from error
+
+
+def remedy_for(error: Exception) -> str:
+    """Returns the remedy for an error of Megatron's: a missing package, or else its version."""
+    absent = error.name if isinstance(error, ModuleNotFoundError) else None
+    if not absent or "." in absent:
+        return "Install a megatron-core that is newer than this torch"
+    return {
+        "megatron": "Install megatron-core, or put Megatron-LM on PYTHONPATH",
+        "pkg_resources": 'Run: pip install "setuptools<70"',
+        "psutil": "Run: pip install psutil",
+    }.get(absent, f"Install the package that provides {absent}")
 
 
 def _plans_objects_twice(planner_class: Any) -> bool:

@@ -60,24 +60,18 @@ def check_mergeable(build: Build, varying: set[str], *, by_path: bool) -> None:
     """
     binaries = binaries_of(build)
     others = Binaries({n: path for n, path in build.files.items() if n not in binaries.objects})
-    programs = {name: program.needed for name, program in others.objects.items()}
+    openers, dependents = _openers(binaries), _dependents(binaries)
     for name in sorted(varying.intersection(build.files)):
         file, why = posixpath.basename(name), None
-        openers = (
-            other
-            for other, binary in binaries.objects.items()
-            if other != name and file not in map(posixpath.basename, binary.needed)
-            if file not in (posixpath.basename(other), binary.soname) and _mentions(binary, file)
-        )
         if name.startswith(DATA):
             why = "it is installed outside site-packages"
         elif name not in binaries.objects:
             why = "it is a binary in one build and not in another"
-        elif program := next((p for p, needed in programs.items() if file in needed), None):
+        elif program := next(iter(others.users.get(file, ())), None):
             why = f"the program {program} links it, and only Python's loading is redirected"
-        elif opener := next(openers, None):
+        elif opener := openers.get(file):
             why = f"{opener} may open it by name, and only Python's own loading is redirected"
-        elif not (by_path or binaries.is_module(name) or _dependents(binaries, name)):
+        elif not (by_path or binaries.is_module(name) or name in dependents):
             why = "it is no module, no binary finds it by a RUNPATH, and no Python file loads one"
         if why:
             raise BuildError(f"cannot serve {name} of {build.wheel}: {why}.")
@@ -98,10 +92,10 @@ def store(build: Build, varying: set[str], number: int, folder: Path) -> dict[st
 
     Their DT_NEEDED entries are changed to name each other's copies.
     """
-    binaries, copies = binaries_of(build), {}
+    dependents, copies = _dependents(binaries_of(build)), {}
     renames: dict[str, dict[str, str]] = {name: {} for name in sorted(varying & build.files.keys())}
     for library in renames:
-        for user, needed in _dependents(binaries, library):
+        for user, needed in dependents.get(library, ()):
             renames[user][needed] = with_file_of(needed, stored_name(library, number))
     for name, names in renames.items():
         (copy := folder / stored_name(name, number)).parent.mkdir(parents=True, exist_ok=True)
@@ -114,29 +108,34 @@ def store(build: Build, varying: set[str], number: int, folder: Path) -> dict[st
     return copies
 
 
-def is_linked(build: Build, name: str) -> bool:
-    """Whether a binary is there only for others to link."""
+def linked_in(build: Build) -> set[str]:
+    """Return the binaries that are there only for others to link."""
     binaries = binaries_of(build)
-    return bool(_dependents(binaries, name)) and not binaries.is_module(name)
+    return {name for name in _dependents(binaries) if not binaries.is_module(name)}
 
 
-def _mentions(binary: SharedObject, file: str) -> bool:
-    """Whether a binary holds this file name as a C string, and so may dlopen it."""
-    return any(binary.holds(start + file.encode() + b"\0") for start in (b"\0", b"/"))
+def _openers(binaries: Binaries) -> dict[str, str]:
+    """Return, for a file name, a binary that holds it as a C string and so may dlopen it."""
+    return {
+        file: name
+        for name, binary in binaries.objects.items()
+        for file in {*binary.library_names()}
+        - {*map(posixpath.basename, (name, *binary.needed)), binary.soname}
+    }
 
 
-def _dependents(binaries: Binaries, library: str) -> list[tuple[str, str]]:
-    """Return the binaries that link this very file, each with its DT_NEEDED entry for it.
+def _dependents(binaries: Binaries) -> dict[str, list[tuple[str, str]]]:
+    """Return for each library the binaries that link that very file, with their DT_NEEDED for it.
 
     A binary that relies on the library being loaded already is left out, and keeps its SONAME.
     """
-    return [
-        (user, needed)
-        for user, binary in binaries.objects.items()
-        for needed in binary.needed
-        if posixpath.basename(needed) == posixpath.basename(library)
-        if library in _search_paths(binaries, user, needed)
-    ]
+    found: dict[str, list[tuple[str, str]]] = {}
+    files = set(map(posixpath.basename, binaries.objects))
+    for user, binary in binaries.objects.items():
+        for needed in (each for each in binary.needed if posixpath.basename(each) in files):
+            for library in binaries.objects.keys() & _search_paths(binaries, user, needed):
+                found.setdefault(library, []).append((user, needed))
+    return found
 
 
 def _search_paths(binaries: Binaries, user: str, needed: str) -> Iterator[str]:
@@ -145,8 +144,9 @@ def _search_paths(binaries: Binaries, user: str, needed: str) -> Iterator[str]:
     paths = [(user, needed if "/" in needed else f"{e}/{needed}") for e in own.runpath or [""]]
     loaders = [user] if own.has_rpath else []
     for loaded in loaders:  # grows as it goes: a DT_RPATH also serves the libraries below
-        for name, binary in binaries.objects.items():
-            if posixpath.basename(loaded) in binary.needed and name not in loaders:
+        for name in binaries.users.get(posixpath.basename(loaded), ()):
+            if name not in loaders:
+                binary = binaries.objects[name]
                 loaders.append(name)
                 paths += [(name, f"{e}/{needed}") for e in binary.runpath if binary.has_rpath]
     for origin, path in paths:

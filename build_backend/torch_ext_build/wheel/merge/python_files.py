@@ -40,6 +40,11 @@ class PythonFiles:
         """The files that open binaries by their paths."""
         return [name for name, text in self._sources.items() if any(w in text for w in _OPENERS)]
 
+    @cached_property
+    def _has_compiled_init(self) -> bool:
+        files = (posixpath.basename(name) for build in self.builds for name in build.files)
+        return any(re.fullmatch(r"__init__\..*so", file) for file in files)
+
     def check_mergeable(self, partial: Iterable[str]) -> None:
         """Raise BuildError for Python code that placeholders would break.
 
@@ -65,8 +70,7 @@ class PythonFiles:
 
     def needs_startup_hook(self, binary: str) -> bool:
         """Whether a binary can be reached before any of the wheel's own Python code has run."""
-        files = (posixpath.basename(name) for build in self.builds for name in build.files)
-        if any(re.fullmatch(r"__init__\..*so", file) for file in files):
+        if self._has_compiled_init:
             return True  # Python prefers it to the __init__.py that would run the loader
         has_shim = f"{binary.partition('.')[0]}/__init__.py" in self.shims
         # A binary outside this wheel's packages is opened by some other distribution.

@@ -77,7 +77,12 @@ class _Merger:
         builds, python, varying = self._builds, self._python, self._varying
         having = {name: [build for build in builds if name in build.files] for name in varying}
         partial = {name for name in varying if len(having[name]) < len(builds)}
-        linked = {name for name in varying if binaries.is_linked(having[name][0], name)}
+        linked = {
+            name
+            for build in builds
+            for name in binaries.linked_in(build) & varying
+            if having[name][0] is build
+        }
         binaries.check_module_names(varying)
         for build in builds:
             binaries.check_mergeable(build, varying, by_path=bool(python.openers))

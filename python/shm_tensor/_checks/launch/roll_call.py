@@ -73,9 +73,6 @@ class RollCall:
         if not self._has_signed_in:
             cast(Any, store).append(self.key, f"{self.rank} ")  # torch's stubs lack this method.
             self._has_signed_in = True
-            # Without these keys a rank of 0.1.0 would time out before the protocols are compared.
-            cast(Any, store).append(f"shm_tensor/roll_call/{self.size}/names", f"{self.rank} ")
-            store.add(f"shm_tensor/roll_call/{self.size}/n", 1)
 
     def _watch(self) -> None:
         first_report = next_report = min(_FIRST_REPORT_SECONDS, self.limit / 4)

@@ -12,10 +12,8 @@ import torch
 import torch.distributed as dist
 
 from ...errors import ShmTensorError
-from ...megatron.checkpointing import patch_checkpointing
+from ...megatron.checkpointing import patch_checkpointing, remedy_for
 from .findings import Finding, failure, ok, warning
-
-_REMEDY = "Install a megatron-core that is newer than this torch"
 
 
 def try_checkpoint() -> None:
@@ -38,7 +36,7 @@ def try_checkpoint() -> None:
     finally:
         dist.destroy_process_group()
     if not torch.equal(loaded["weight"], weight) or loaded["extra"] != extra:
-        raise ShmTensorError(f"a checkpoint came back changed, as {loaded}", _REMEDY)
+        raise ValueError(f"a checkpoint came back changed, as {loaded}")
 
 
 def _without_need_of_a_gpu() -> contextlib.AbstractContextManager[object]:
@@ -69,7 +67,7 @@ def _examine() -> Finding:
     except ShmTensorError as error:
         return failure("checkpoint", error.cause, error.remedy)
     except Exception as error:
-        return failure("checkpoint", f"{error!r:.400}", _REMEDY)
+        return failure("checkpoint", f"{error!r:.400}", remedy_for(error))
 
 
 if __name__ == "__main__":
