@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-backend test-package test-native test-sanitized test-rdma test-old-abi test-matrix lint \
 	test-cuda-build test-torch-suite test-stack test-real-package test-check test-merge test-released test-differential \
 	test-arm test-flash-attn test-slurm test-wheelhouse test-gpu gpu-kit test-cuda-stand-in test-cuda-mutants build/cuda-stand-in \
-	lint-python lint-cpp format fuzz bench-copies bench-rdma bench-mpi bench-build dev install guest build/plain build/asan build/tsan
+	lint-python lint-cpp format fuzz bench-copies bench-rdma bench bench-transfers bench-commands bench-build dev install guest build/plain build/asan build/tsan
 
 demo:
 	PYTHON="$(PYTHON)" examples/demo.sh "$(CACHE)/demo"
@@ -172,12 +172,17 @@ bench-rdma: guest build/plain
 
 # mpi4py alone is taken from that environment, and finds its own Open MPI. TCP is left out.
 MPI := $(CACHE)/openmpi
-bench-mpi: install
+bench-transfers: install
 	test -x "$(MPI)/bin/mpirun" || micromamba create -y -q -p "$(MPI)" -c conda-forge openmpi mpi4py \
 		python=$$($(INSTALLED)/python -c 'import sysconfig; print(sysconfig.get_python_version())')
 	mkdir -p build/mpi && ln -sfn "$$($(call site,$(MPI)))/mpi4py" build/mpi/
 	PYTHONPATH=build/mpi "$(MPI)/bin/mpirun" --allow-run-as-root -n 2 --bind-to none \
-		--mca pml ob1 --mca btl self,sm $(INSTALLED)/python benchmarks/beside_mpi.py $(ARGS)
+		--mca pml ob1 --mca btl self,sm $(INSTALLED)/python benchmarks/transfers.py $(ARGS)
+
+bench-commands: install
+	PATH="$(DEV):$$PATH" $(INSTALLED)/python benchmarks/commands.py $(ARGS)
+
+bench: bench-transfers bench-commands
 
 bench-build: dev
 	$(call fetch_torch,2.14.1)

@@ -60,7 +60,7 @@ class Project:
 
 PROJECTS = {
     "one-file": Project(files=1),
-    "six-files": Project(files=6),
+    "eight-files": Project(files=8),
     "causal-conv1d": Project(requirement="causal-conv1d==1.7.0", archs="8.0"),
     "transformer-engine-torch": Project(requirement="transformer-engine-torch==2.12.0"),
 }
