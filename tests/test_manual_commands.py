@@ -71,37 +71,37 @@ def offline_pip_with_megatron():
 
 
 def test_the_megatron_example_trains_through_the_launcher_and_logs_its_hop(shell):
-    script = manual_block("training.md", "examples/megatron_gpt/train.py")
+    script = manual_block("tensors.md", "examples/megatron_gpt/train.py")
     result = shell(script, **offline_pip_with_megatron())
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
     assert len(losses) == 5 and losses[-1] < losses[0] / 4
     (line,) = re.findall("shm_tensor: (?!.*CUDA).*", result.stderr)
     assert line == "shm_tensor: pipeline hop 0 <-> 1 uses shm"
-    assert f"`{line}`" in PAGES["training.md"].read_text()
+    assert f"`{line}`" in PAGES["tensors.md"].read_text()
 
 
 def test_explain_reads_the_megatron_examples_records(shell, clone):
-    script = manual_block("explain.md", "SHM_TENSOR_TRACE_DIR=traces")
+    script = manual_block("hangs.md", "SHM_TENSOR_TRACE_DIR=traces")
     healthy = "Nothing is stuck in the records of 2 ranks. The slowest is stage"
     assert healthy in shell(script, PYTHONPATH=str(megatron_path(NEWEST))).stdout
     records = [file.read_text() for file in clone.glob("traces/rank-*")]
     assert ["backward microbatch 1" in text for text in records] == [True, True]
     assert (clone / "traces/timeline.json").is_file()
 
-    assert healthy in shell(manual_block("explain.md", "PYTHONPATH=python")).stdout
+    assert healthy in shell(manual_block("hangs.md", "PYTHONPATH=python")).stdout
     # tests/explain asks ranks that are still running.
-    asked = shell(manual_block("explain.md", "--ask")).stdout
+    asked = shell(manual_block("hangs.md", "--ask")).stdout
     assert healthy in asked and "No running rank answered" in asked
 
 
 def test_the_selftest_runs_under_torchrun(shell):
-    output = shell(manual_block("channel.md", "-m shm_tensor selftest")).stdout
+    output = shell(manual_block("tensors.md", "-m shm_tensor selftest")).stdout
     assert output.count("ok  ") == 10 and output.count("selftest passed") == 2
 
 
 def test_check_export_prints_what_the_page_shows(shell):
-    output = shell(manual_block("checks.md", "shm-tensor check-export")).stdout
-    assert output in blocks("checks.md", "text")
+    output = shell(manual_block("tensors.md", "shm-tensor check-export")).stdout
+    assert output in blocks("tensors.md", "text")
 
 
 def test_the_targets_and_scripts_that_give_the_figures_and_the_support_table_exist():

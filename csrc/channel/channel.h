@@ -18,6 +18,10 @@ namespace shm_tensor {
 //
 // A thread that is in a call does the work itself, so a busy channel needs no other thread and no
 // system call. A progress thread sleeps on the transport, and works when no caller does.
+//
+// One mutex guards it, and is held for about one chunk at a time. The progress thread never waits
+// for the GIL, which destroying a tensor can need, so tensors are set aside for another thread.
+// Nothing waits for a GPU under the mutex, or without a deadline.
 class Channel : public std::enable_shared_from_this<Channel> {
  public:
   // Called with the first bytes of a staged GPU tensor, while the rest is still arriving.

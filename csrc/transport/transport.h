@@ -53,6 +53,10 @@ enum class Interest : std::uint32_t {
 // our outbox appear at the same offset in the peer's inbox. It knows nothing of messages.
 //
 // One thread at a time calls it, except that sleep() and wake() may overlap any call.
+//
+// A new one also needs a connect function that uses control.h and ends with probe(), a binding in
+// python/connecting.cpp, an attempt in _connect/handshake.py, and a new kProtocolVersion.
+// tests/native/test_conformance.cpp and test_faults.cpp say what it must do.
 class Transport {
  public:
   Transport() = default;

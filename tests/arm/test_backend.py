@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 from arm.system import CPU_TORCH, CUDA_TORCH, command, copy_of, on_arm
-from backend.projects import Tiny, cuda_extension, module
+from backend.projects import CMAKE, Tiny, cuda_extension, module
 from backend.stacks import write
 from backend.standins import compile_library
 from backend.support import cli, edit, only, run, runpath_of
@@ -128,6 +128,13 @@ def build(tiny, **how):
 def test_what_is_for_x86_only_is_named(tiny, flag, cause):
     tiny.write(f"options['ext_modules'] = [extension(extra_compile_args=['{flag}'])]")
     assert cause in build(tiny, is_cross=False, status=2).rpartition("build: error: ")[2]
+
+
+def test_a_flag_for_x86_is_named_under_cmake_too(tiny):
+    pyproject = '[build-system]\nrequires = []\nbuild-backend = "torch_ext_build"\n'
+    pyproject += '[project]\nname = "tiny"\nversion = "1"\n'
+    tiny.write(None, {"pyproject.toml": pyproject, "CMakeLists.txt": CMAKE})
+    assert "-mavx2 is for x86 only" in build(tiny, env={"CXXFLAGS": "-mavx2"}, status=2)
 
 
 def test_a_module_for_x86_is_refused(tiny):

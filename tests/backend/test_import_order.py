@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import sys
 
 from backend.support import BACKEND, run
@@ -12,6 +13,13 @@ LAYERS = [
     *("install", "hooks", "cli"),
 ]
 INSTALL = ["sources", "resolve", "wheels", "apply", "wheelhouse"]
+# What a file may import by its name, once it has made sure of it. Any other may import torch so.
+AT_RUN_TIME = {
+    "fetch_conda": ("rattler", "yaml"),
+    "tools": ("pybind11",),
+    "sitecustomize": ("_torch_ext_build",),
+    "setuptools_patches": ("distutils",),
+}
 SHIPPED = ("payload", "launcher", "builder/startup", "probe/scripts", "_util/lock")
 
 
@@ -22,11 +30,18 @@ def imports():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from ((source, ("", alias.name.split(".")[0])) for alias in node.names)
+            elif found := re.match(r"(importlib\.)?import_module\('(\w+)", as_call(node)):
+                if found[2] not in AT_RUN_TIME.get(source[-1], ("torch",)):
+                    yield source, ("", found[2])
             elif isinstance(node, ast.ImportFrom):
                 base = source[: -node.level] if node.level else ("",)
                 module = (*base, *filter(None, (node.module or "").split(".")))
                 for alias in node.names:
                     yield source, file_of(module, alias.name) if node.level else module
+
+
+def as_call(node):
+    return ast.unparse(node) if isinstance(node, ast.Call) else ""
 
 
 def file_of(module, name):

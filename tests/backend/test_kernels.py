@@ -14,7 +14,7 @@ from support.programs import needs
 from torch_ext_build.spec.kernels import KernelRule, parse_kernels
 from torch_ext_build.spec.packages import builtin_package_settings
 
-RULE = manual_block("build-cost.md", "kernel-rule")
+RULE = manual_block("reference.md", "kernel-rule")
 FLASH_ATTN = builtin_package_settings()["flash-attn"].kernel_rule
 KERNELS = [f"{dtype}_{size}" for dtype in ("bf16", "fp16") for size in (64, 128)]
 KERNEL = """

@@ -98,8 +98,8 @@ def test_a_vendored_backend_serves_a_setup_py_project(tiny, index):
 
 
 def test_the_three_places_for_a_setting(shell):
-    write(shell.cwd, {"pyproject.toml": manual_block("settings.md", "[tool.torch-ext-build]")})
-    output = shell.run(manual_block("settings.md", "torch.jobs") + "torch-ext-build plan").stdout
+    write(shell.cwd, {"pyproject.toml": manual_block("reference.md", "[tool.torch-ext-build]")})
+    output = shell.run(manual_block("reference.md", "torch.jobs") + "torch-ext-build plan").stdout
     assert re.findall(r"(?m)^  jobs +(.*)", output) == [
         "4 (-C torch.jobs)",
         "4 (TORCH_EXT_BUILD_JOBS)",
@@ -129,14 +129,14 @@ def test_package_settings_and_check(shell, stack):
     project = stack.project("our-ops", setup="assert os.environ['OPS_FORCE' + '_BUILD'] == '1'")
     write(project, {"PKG-INFO": "Metadata-Version: 2.1\nName: our-ops\nVersion: 1.0\n"})
     shell.run("torch-ext-build wheel src/our-ops --no-isolation -o dist; pip install dist/*.whl")
-    output = shell.run(manual_block("audit.md", "check --installed")).stdout
+    output = shell.run(manual_block("install.md", "check --installed")).stdout
     assert output.count("1 of 1 binaries fit") == 2
 
 
 @needs("ccache")
 @needs("redis-server")
 def test_a_build_shares_its_objects_through_redis(shell, stack, tmp_path):
-    text = manual_block("build-cost.md", "redis-server")
+    text = manual_block("wheels.md", "redis-server")
     port = int(re.search(r"--port (\d+)", text)[1])
     try:
         socket.create_server(("127.0.0.1", port)).close()
@@ -147,3 +147,12 @@ def test_a_build_shares_its_objects_through_redis(shell, stack, tmp_path):
     another_machine = 'rm -r build dist "$CCACHE_DIR"; torch-ext-build wheel . --no-isolation'
     log = shell.run(text + another_machine).stderr
     assert re.findall(r"(\d) of 1 file from ccache", log) == ["0", "1"]
+
+
+def test_megatronapps_two_folders_are_installed_in_place(shell, stack):
+    """Small projects stand in for them."""
+    (shell.cwd / "megatron").mkdir()
+    for name in (names := ("shm_tensor_new_rdma", "shm_tensor_new_rdma_pre_alloc")):
+        stack.project(name).rename(shell.cwd / "megatron" / name)
+    shell.run(manual_block("megatronapp.md", "install -e"))
+    assert [stack.value(name) for name in names] == [0, 0]

@@ -35,9 +35,28 @@ def test_a_module_for_another_cpu_is_refused(tiny):
     )
 
 
-def test_a_vendored_library_for_another_cpu_is_a_warning(tiny):
-    make_foreign(compile_library(tiny.write(AS_DATA).root / "tiny/libextra.so", "int x;"))
-    assert "warning: machine: it is for ppc64le" in tiny.install().stderr
+def test_a_library_for_another_cpu_is_refused_unless_its_path_says_so(tiny):
+    path = make_foreign(compile_library(tiny.write(AS_DATA).root / "tiny/libextra.so", "int x;"))
+    assert "after removing what another machine has left" in tiny.failure()
+    assert "it is for ppc64le" in cli("check", path, tiny.target.setting, status=1).stdout
+    tiny.install("-Ctorch.audit=warn")
+    for what in (only(tiny.out, "*.whl"), "--installed"):
+        assert "libextra.so" in cli("check", what, tiny.target.setting, status=1).stdout
+    path.rename(path.with_name("libextra_ppc64le.so"))
+    assert "warning: machine: it is for ppc64le" in tiny.build().stderr
+
+
+def test_a_library_that_the_linker_has_passed_over_is_named(tiny):
+    make_foreign(compile_library(tiny.root / "lib/libextra.so", "int x;"))
+    tiny.write("options['ext_modules'] = [extension(extra_link_args=['-Llib', '-lextra'])]")
+    assert "lib/libextra.so" in (message := tiny.failure()) and "for another CPU" in message
+
+
+def test_a_flag_that_fails_cmakes_test_of_the_compiler_is_named(project, venv, torches, offline):
+    torches.install(venv.site)
+    env = {**offline, "CXXFLAGS": "-mfor-another-cpu"}
+    log = cli("wheel", project, "-o", project, venv.setting, env=env, status=2).stderr
+    assert "-mfor-another-cpu" in log.rpartition("torch-ext-build: error: ")[2]
 
 
 def test_a_module_that_another_machine_has_left_beside_ours_is_harmless(tiny):
@@ -46,7 +65,7 @@ def test_a_module_that_another_machine_has_left_beside_ours_is_harmless(tiny):
     left.write_bytes(tiny.binary.read_bytes())
     make_foreign(left)
     assert "warning: machine" in tiny.build().stderr
-    assert "unused" in cli("check", only(tiny.out, "*.whl"), tiny.target.setting).stdout
+    assert "warning: machine" in cli("check", only(tiny.out, "*.whl"), tiny.target.setting).stdout
 
 
 @pytest.mark.parametrize("command", [["plan"], ["check", "--installed"]])

@@ -97,7 +97,7 @@ def test_the_manuals_table_is_up_to_date():
 
 
 def test_a_stale_table_is_reported_with_its_cure_and_then_rewritten(tmp_path):
-    page, current = tmp_path / "settings.md", (ROOT / "docs/settings.md").read_text()
+    page, current = tmp_path / "reference.md", (ROOT / "docs/reference.md").read_text()
     page.write_text(current)
     edit(page, "| `guard` |", "| `guards` |")
     script = (sys.executable, ROOT / "tools/settings_table.py", page)

@@ -15,7 +15,7 @@ from support.manual import manual_block
 
 SECONDS = 12 * 3600
 pytestmark = pytest.mark.timeout(SECONDS)
-SETTING = manual_block("build-cost.md", "packages.flash-attn]")
+SETTING = manual_block("install.md", "packages.flash-attn]")
 ON_STAND_IN = {
     "LD_PRELOAD": ROOT / "build/cuda-stand-in/libcuda.so.1",
     "PYTHONPATH": ROOT / "tests/cuda_stand_in",

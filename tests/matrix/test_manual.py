@@ -35,17 +35,17 @@ def test_building_shm_tensor_and_rebuilding_it_for_another_torch(row, new_shell)
     shell = new_shell(CPU_TORCH, command=False)
     venv = shell.venv
     row("The manual: `pip install .`, rebuilds by pip and uv, and an editable install", venv)
-    assert CPU_TORCH in shell.run(manual_block("building.md", "shm-tensor info")).stdout
+    assert CPU_TORCH in shell.run(manual_block("tensors.md", "shm-tensor info")).stdout
     shell.env["TORCH_EXT_BUILD_CUDA"] = "off"
     for torch, rebuild in (
-        ("2.8.0", manual_block("building.md", "--force-reinstall")),
-        (CPU_TORCH, manual_block("building.md", "uv pip install")),
+        ("2.8.0", manual_block("tensors.md", "--force-reinstall")),
+        (CPU_TORCH, "uv pip install --no-cache --reinstall --no-deps ."),
     ):
         (venv.site / "borrowed.pth").write_text(f"{with_torch(torch).site}\n")
         assert "was built for torch" in venv.execute("import shm_tensor", status=1).stderr
         shell.run(rebuild)
         venv.execute("import shm_tensor")
-    shell.run(manual_block("building.md", "--no-build-isolation"))
+    shell.run("pip install scikit-build-core cmake ninja; pip install --no-build-isolation -e .")
     assert str(shell.cwd) in venv.execute("import shm_tensor as s; print(s.__file__)").stdout
     shell.run("shm-tensor selftest")
 
@@ -53,7 +53,7 @@ def test_building_shm_tensor_and_rebuilding_it_for_another_torch(row, new_shell)
 def test_building_shm_tensor_with_cuda(row, new_shell, cuda_13):
     shell = new_shell(CUDA_13_TORCH, command=False, **cuda_13)
     row("The manual: `pip install .` with `cuda=on` and two architectures", shell.venv)
-    shell.run(manual_block("building.md", "torch.cuda=on"))
+    shell.run(manual_block("tensors.md", "torch.cuda=on"))
     module = only(shell.venv.site, "shm_tensor/_C*.so")
     assert gpu_code_in(module) == {"sm_80", "sm_90", "compute_90"}
 
@@ -79,7 +79,7 @@ def test_a_run_time_compile(row, new_shell):
 def test_a_toolkit_for_other_tools(row, new_shell, torch, cuda):
     shell = new_shell(torch)
     row("The manual: `toolkit --fetch`", shell.venv)
-    text = manual_block("toolkits.md", "toolkit --fetch") + '"$CUDA_HOME/bin/nvcc" --version'
+    text = manual_block("backend.md", "toolkit --fetch") + '"$CUDA_HOME/bin/nvcc" --version'
     assert f"release {cuda}" in shell.run(text).stdout
 
 

@@ -18,7 +18,7 @@ from matrix.binaries import gpu_code_in
 from matrix.environments import CUDA_13_TORCH, with_torch
 from support.manual import manual_block
 
-SRUN = re.search(r'WORKERS="(.*)"', manual_block("build-cost.md", "_WORKERS="))[1]
+SRUN = re.search(r'WORKERS="(.*)"', manual_block("install.md", "_WORKERS="))[1]
 PARTS = {f"part{n}.cpp": f"int part{n}() {{ return {n}; }}" for n in range(7)}
 SETUP = f"""
 from torch.utils.cpp_extension import BuildExtension

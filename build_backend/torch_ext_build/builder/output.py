@@ -39,7 +39,7 @@ class BuildOutput:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._traceback: list[str] | None = None
-        self._cmake_lines = 0
+        self._cmake_error: list[str] = []  # the lines of the one that is being read
         self._tool_errors: list[str] = []
         self._failed_job: list[str] | None = None  # the output of the first job that ninja saw fail
         self._is_in_failed_job = False
@@ -90,11 +90,16 @@ class BuildOutput:
         """Collect a line that is part of an error from a compiler, CMake, ninja or setuptools."""
         if line and not line.startswith(_BETWEEN_TRACEBACKS):
             self._last_lines.append(line)
-        if self._cmake_lines and line[:1] in ("", " "):
-            self._cmake_lines -= 1
-            self._tool_errors[-1] += f" {' '.join(line.split())}".rstrip()
+        if self._cmake_error and line[:1] in ("", " "):
+            # A failed test of a compiler has that tool's own error far down.
+            self._cmake_error.append(text := " ".join(line.split()))
+            if len(self._cmake_error) <= _LONGEST_ERROR + 1:
+                self._tool_errors[-1] += f" {text}".rstrip()
+            elif TOOL_ERROR.match(text) and not SECONDARY_ERROR.search(text):
+                self._tool_errors[-1] += f" {text}"
+                self._cmake_error = []
             return
-        self._cmake_lines = _LONGEST_ERROR if line.startswith("CMake Error") else 0
+        self._cmake_error = [line] if line.startswith("CMake Error") else []
         self._is_in_failed_job &= not re.match(r"ninja: |\[\d+/\d+\] ", line)
         if line.startswith("FAILED: ") and self._failed_job is None:
             self._failed_job, self._is_in_failed_job = [], True
@@ -106,7 +111,8 @@ class BuildOutput:
             if self._exception and line:
                 self._exception.more_lines.append(line)
             if TOOL_ERROR.match(line) and not SECONDARY_ERROR.search(line):
-                self._tool_errors.append(line)
+                before = (each for each in self._last_lines if not TOOL_ERROR.match(each))
+                self._tool_errors.append(line if self._cmake_error else reason_in([*before, line]))
 
     def _project_frame(self, traceback: list[str]) -> str:
         """Return a traceback's last frame in the project's own code, as text to append."""

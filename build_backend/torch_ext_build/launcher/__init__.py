@@ -1,6 +1,11 @@
 """The launcher, through which every compile, device link and link of a build passes.
 
 It starts once for each command, so it avoids slow imports such as re, contextlib and typing.
+
+A compiler reaches it through a shim: one that CC or CXX names, one at the front of PATH, one that
+builder/startup puts in the place of setup.py's own choice, or the view's bin/nvcc. CMake's
+launcher variables catch the rest. Notices go to the journal, because CMake and meson parse a
+compiler's output.
 """
 
 # The variables through which a build reaches its launcher.

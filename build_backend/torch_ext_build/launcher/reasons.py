@@ -25,4 +25,7 @@ def reason_in(lines: list[str]) -> str:
     own = [line.strip() for line in lines if line.strip() and not SECONDARY_ERROR.search(line)]
     errors = (line for line in own if TOOL_ERROR.match(line))
     likely = (line for line in own if _LIKELY.search(line) and "warning" not in line.lower())
-    return next(errors, None) or next(likely, None) or "".join(own[-1:])
+    reason = next(errors, None) or next(likely, None) or "".join(own[-1:])
+    # Before ld says that it cannot find a library, it may say why it has passed over one.
+    library = "".join(re.findall(r"cannot find (-l[^\s:]+)", reason))
+    return next((line for line in own if library and line.endswith(f"for {library}")), reason)

@@ -27,7 +27,7 @@ class Switch:
 
 @dataclass(frozen=True)
 class KernelRule:
-    """A package's `kernel-rule`, whose keys docs/build-cost.md explains."""
+    """A package's `kernel-rule`, whose keys docs/reference.md explains."""
 
     files: str
     choices: Mapping[str, Sequence[str]]

@@ -27,7 +27,7 @@ from .settings import PACKAGES_KEY, TABLE
 
 @dataclass(frozen=True)
 class PackageSettings:
-    """One package's entry. Each field is a key of the table, which docs/install.md explains."""
+    """One package's entry. Each field is a key of the table, which docs/reference.md explains."""
 
     variables: Mapping[str, str] = field(default_factory=dict)
     cuda_variables: Mapping[str, str] = field(default_factory=dict)

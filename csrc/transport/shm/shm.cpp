@@ -13,6 +13,10 @@ namespace {
 
 // A transport between two processes on one host. Each maps the other's outbox as its inbox, so only
 // frames have to be moved.
+//
+// A message is copied twice, on both cores at once. process_vm_readv would copy once, but is slower
+// (`make bench-copies`) and needs the right to trace the peer. And a stopped sender that wrote into
+// the receiver's tensor could do so after the receive had timed out.
 class ShmTransport final : public Transport {
  public:
   ShmTransport(Socket socket, std::size_t pool_bytes, bool is_lower, Reservation when,

@@ -1,4 +1,9 @@
-"""Interprets each installer's command: where it installs, and which torch it leaves there."""
+"""Interprets each installer's command: where it installs, and which torch it leaves there.
+
+A hook is not told where its wheel will go, so its parent's command line is read. A new installer
+needs a subclass of `Installer`, a row in `installer_for`, and its build folder's name in
+isolation.py. One that can change torch also overrides `pins`, as pdm.py does.
+"""
 
 from __future__ import annotations
 

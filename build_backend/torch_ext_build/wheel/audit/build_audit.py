@@ -18,8 +18,8 @@ from ...spec.settings import Settings
 from .checks import Auditor, runpath_findings, unstable_findings
 from .findings import Finding, Verdict
 from .load import load_findings
-from .platform_checks import machine_findings, page_findings
-from .policy import for_build, generic_name
+from .platform_checks import machine_findings
+from .policy import for_build
 
 
 @dataclass(frozen=True)
@@ -65,17 +65,9 @@ class BuildAudit:
             found[name] = runpath_findings(binaries.objects[name])
         for name, binary in binaries.objects.items() if self.plan.stable_abi else ():
             found[name] += unstable_findings(binary)
-        native = {
-            generic_name(n) for n, b in binaries.objects.items() if b.machine == own_machine()
-        }
-        for name, binary in binaries.objects.items():
-            found[name] += page_findings(binary)
-            for finding in machine_findings(binary):
-                # A package may vendor a library for one CPU, or a module for each of several.
-                is_needed = binaries.is_module(name) or binaries.uses_torch(name)
-                found[name] = [
-                    replace(finding, fatal=is_needed and generic_name(name) not in native)
-                ]
+        for name, finding in machine_findings(files).items():
+            is_native = name in binaries.objects and binaries.objects[name].machine == own_machine()
+            found[name] = [*(found[name] if is_native else ()), finding]
         if all(verdict.fits for verdict in self._verdicts(found)):
             if borrow_site:
                 self._link_site_packages(root, binaries)

@@ -13,7 +13,7 @@ _DETAILS_SHOWN = 5
 class Finding:
     """One problem with a binary. A finding that is not fatal is a warning."""
 
-    cause: str  # docs/audit.md lists them
+    cause: str  # docs/reference.md lists them
     message: str
     details: tuple[str, ...] = ()  # demangled symbols, libraries, or RUNPATH entries
     fatal: bool = True

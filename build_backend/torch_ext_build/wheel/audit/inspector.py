@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...elf.contents import archs_of
-from ...elf.reader import ElfError, SharedObject
+from ...elf.reader import ElfError, SharedObject, own_machine
 from ...spec.archs import Arch
 from ...spec.facts import Interpreter, Torch
 from ..archive import read_metadata
@@ -24,7 +24,6 @@ from .platform_checks import (
     gpu_findings,
     init_findings,
     machine_findings,
-    page_findings,
     suffix_findings,
     tag_findings,
 )
@@ -54,7 +53,9 @@ class Inspector:
         return self._audit({str(path): path}, neighbours=list(path.parent.glob("*.so*")))
 
     def installed(self) -> list[Verdict]:
-        verdicts = self._audit(installed_binaries(self._python, with_damaged=True))
+        verdicts = self._audit(
+            installed_binaries(self._python, with_damaged=True), is_installed=True
+        )
         return policy.for_check(verdicts, self._owner_of)
 
     def _audit(
@@ -63,6 +64,8 @@ class Inspector:
         package: Package | None = None,
         tag_problems: Sequence[Finding] = (),
         neighbours: Sequence[Path] = (),
+        *,
+        is_installed: bool = False,
     ) -> list[Verdict]:
         """Return the verdicts for the files that use torch, directly or through a library.
 
@@ -87,6 +90,13 @@ class Inspector:
                 verdicts[name] = (
                     verdict if not verdict.fits else Verdict(name, (unreadable(error),))
                 )
+        # In a whole environment, other packages' binaries are not ours to judge.
+        judged = {
+            n: p for n, p in files.items() if not is_installed or packages[n].root in with_torch
+        }
+        for name, finding in machine_findings(judged).items():
+            verdict = verdicts.get(name, Verdict(name, ()))
+            verdicts[name] = replace(verdict, findings=(*verdict.findings, finding))
         results = []
         for name in (name for name in files if name in verdicts):
             is_loaded_by_other = files[name].resolve() in self._links.loaded_by_others
@@ -105,10 +115,9 @@ class Inspector:
     ) -> tuple[Verdict, list[Finding]]:
         """Return the verdict with the platform checks added, and separately the link findings."""
         binary = SharedObject(path)
-        if other_machine := tuple(machine_findings(binary)):
-            return replace(verdict, findings=other_machine), []
+        if binary.machine != own_machine():
+            return replace(verdict, findings=()), []
         findings = [*suffix_findings(verdict.name, binary, self._python), *verdict.findings]
-        findings += page_findings(binary)
         if (misnamed := list(init_findings(verdict.name, binary))) and not package.loads_libraries:
             findings += misnamed
         has_failed = any(finding.fatal for finding in findings)

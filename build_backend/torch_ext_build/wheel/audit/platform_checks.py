@@ -2,37 +2,56 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from packaging import tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion
 
 from ...elf.contents import module_name
-from ...elf.reader import SharedObject, own_machine
+from ...elf.reader import ElfError, SharedObject, own_machine
+from ...elf.symbols import TORCH_LIBRARY
 from ...spec.archs import Arch, format_archs, unsupported_gpus
 from ...spec.facts import Interpreter
 from .findings import Finding
 
 _GRACE_PAGE = 64 << 10
+_MACHINE = re.compile(r"x86[-_]64|x64|amd64|aarch64|arm64|sbsa|p(ower)?pc64(le)?|riscv64|s390x")
 
 
-def machine_findings(binary: SharedObject) -> Iterator[Finding]:
-    if binary.machine != (ours := own_machine()):
-        message = f"it is for {binary.machine}, and this is {ours}. Build it on {ours}."
-        yield Finding("machine", message)
+def machine_findings(files: Mapping[str, Path]) -> dict[str, Finding]:
+    """Return a finding for each binary that is for another CPU, or that Grace cannot load.
+
+    A package may carry files for several CPUs, which it must then tell apart by their paths.
+    """
+    found, native, needed = {}, set(), {}
+    for name, path in files.items():
+        with contextlib.suppress(ElfError):  # which the audit reports
+            if (binary := SharedObject(path)).machine == own_machine():
+                native.add(_MACHINE.sub("", name))
+                if binary.machine == "aarch64" and binary.largest_page < _GRACE_PAGE:
+                    found[name] = _page_finding(binary.largest_page)
+                continue
+            is_module = any(symbol.startswith("PyInit_") for symbol in binary.defined)
+            needed[name] = is_module or any(map(TORCH_LIBRARY.fullmatch, binary.needed))
+            message = f"it is for {binary.machine}, and this is {own_machine()}."
+            cure = f"Build it on {own_machine()}, after removing what another machine has left."
+            found[name] = Finding("machine", f"{message} {cure}")
+    for name, is_needed in needed.items():
+        if _MACHINE.search(name) and (_MACHINE.sub("", name) in native or not is_needed):
+            found[name] = replace(found[name], fatal=False)
+    return found
 
 
-def page_findings(binary: SharedObject) -> Iterator[Finding]:
-    """Yield a finding for an Arm binary that Grace cannot load, whatever the pages here."""
-    if binary.machine == "aarch64" and binary.largest_page < _GRACE_PAGE:
-        message = (
-            f"it is linked for pages of {binary.largest_page >> 10} KiB, and Grace has 64 KiB. "
-            "Link it with -Wl,-z,max-page-size=65536."
-        )
-        yield Finding("machine", message, fatal=binary.largest_page < mmap.PAGESIZE)
+def _page_finding(page: int) -> Finding:
+    message = f"it is linked for pages of {page >> 10} KiB, and Grace has 64 KiB."
+    cure = "Link it with -Wl,-z,max-page-size=65536."
+    return Finding("machine", f"{message} {cure}", fatal=page < mmap.PAGESIZE)
 
 
 def suffix_findings(name: str, binary: SharedObject, python: Interpreter) -> Iterator[Finding]:

@@ -12,7 +12,6 @@ from .providers import MEDIA
 
 # As in libaddon_torch28-cuda.so.
 FOR_ONE_TORCH, _VARIES = re.compile(r"torch[-_]?\d"), re.compile(r"\d+|cpu|cuda|rocm|xpu")
-_MACHINE = re.compile(r"x86[-_]64|amd64|aarch64|arm64|sbsa|p(ower)?pc64le")
 
 
 def for_build(verdict: Verdict, settings: Settings) -> Verdict:
@@ -36,8 +35,7 @@ def for_check(verdicts: Sequence[Verdict], owner_of: Callable[[str], str]) -> li
 
 
 def generic_name(name: str) -> str:
-    """Return a binary's name without the parts that vary among its builds for torches or CPUs."""
-    name = _MACHINE.sub("", name)
+    """Return a binary's name without the parts that vary among its builds for several torches."""
     return _VARIES.sub("", name) if FOR_ONE_TORCH.search(name) else name
 
 
