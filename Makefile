@@ -14,7 +14,7 @@ unexport MAKEFLAGS
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-backend test-package test-native test-sanitized test-rdma test-old-abi test-matrix lint \
-	test-cuda-build test-torch-suite test-stack test-real-package test-check test-merge test-released test-differential \
+	test-cuda-build test-torch-suite test-stack test-real-package test-check test-merge test-slow test-differential \
 	test-arm test-flash-attn test-slurm test-wheelhouse test-gpu gpu-kit test-cuda-stand-in test-cuda-mutants build/cuda-stand-in \
 	lint-python lint-cpp format fuzz bench-copies bench-rdma bench bench-transfers bench-commands bench-build dev install guest build/plain build/asan build/tsan
 
@@ -45,9 +45,6 @@ test-package: install
 
 test-backend: dev
 	"$(DEV)/python" -m pytest tests/backend -n 2 --dist loadfile $(ARGS)
-
-test-released: install
-	$(INSTALLED)/python -m pytest tests/released $(ARGS)
 
 test-differential: dev
 	HISTORY_SEEDS=20 HISTORY_STEPS=50 "$(DEV)/python" -m pytest -n 2 -rP \
