@@ -36,6 +36,7 @@ class Bench:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        (folder / "index").mkdir()
         self.reset()
 
     def reset(self) -> None:
@@ -49,7 +50,7 @@ class Bench:
         (site / "base.pth").write_text("\n".join([*sites, str(BACKEND)]))
 
     def seconds(self, *words: Word, **variables: str) -> float:
-        env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(self.folder), "UV_OFFLINE": "1"}
+        env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": f"{self.folder}/index", "UV_OFFLINE": "1"}
         env |= {"XDG_CACHE_HOME": f"{self.folder}/cache", "VIRTUAL_ENV": f"{self.folder}/venv"}
         began = time.perf_counter()
         done = subprocess.run(
@@ -148,7 +149,7 @@ def builds(bench: Bench, is_large: bool) -> Iterator[Row]:
 
 
 def stacks(bench: Bench, is_large: bool) -> Iterator[Row]:
-    names = made_up.sdists(bench.folder, count := 30 if is_large else 1)
+    names = made_up.sdists(bench.folder / "index", count := 30 if is_large else 1)
     size, wanted = f"{count} package{'s' * is_large}", [PLAIN, *names]
     bench.reset()
     pips = bench.seconds(*PIP, "install", *wanted)

@@ -60,7 +60,7 @@ def sdists(folder: Path, count: int) -> list[str]:
     """Write so many sdists into a folder, and return their requirements."""
     names = [f"ops{number}" for number in range(count)]
     for name in names:
-        root = project(folder / f"sources/{name}-1", 1, name=name)
+        root = project(folder.with_name("sources") / f"{name}-1", 1, name=name)
         shutil.make_archive(str(folder / root.name), "gztar", root.parent, root.name)
     return [f"{name}==1" for name in names]
 

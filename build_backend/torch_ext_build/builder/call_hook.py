@@ -4,6 +4,7 @@ The hooks cannot use pyproject_hooks: without isolation it would be one more man
 """
 
 import functools
+import gc
 import importlib
 import json
 import sys
@@ -17,3 +18,4 @@ if __name__ == "__main__":
     result = call(*json.loads(arguments))  # type: ignore[operator]
     with open(result_path, "w", encoding="utf-8") as file:
         json.dump(result, file)
+    gc.freeze()  # so that Python ends without going through torch's objects

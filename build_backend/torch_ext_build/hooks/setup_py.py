@@ -12,6 +12,7 @@ from ..builder.request import Request
 from ..builder.session import Session, open_session
 from ..builder.setup_py import BACKEND, OLDEST_SETUPTOOLS, build_tools, heeded_settings
 from ..probe.tools import is_satisfied, require_package, require_python_headers
+from ..probe.torch import probe_torch, read_torch
 from ..spec import ConfigSettings
 from ..spec.facts import Sourced
 from ..spec.plan import Plan
@@ -71,7 +72,7 @@ def _call_metadata_hook(request: Request, hook: str, *arguments: object) -> Any:
             return session.call_hook(BACKEND, hook, *arguments)
 
     try:
-        request.locator.locate_torch()
+        target, root = request.locator.locate_torch()
     except BuildError as no_torch:
         try:
             return call(None)
@@ -79,4 +80,9 @@ def _call_metadata_hook(request: Request, hook: str, *arguments: object) -> Any:
             if error.missing_module != "torch":
                 raise
             raise BuildError(f"setup.py imports torch, but {no_torch}") from None
-    return request.with_plan(call, compiles=False)
+    try:  # torch's files tell enough for this, and setup.py will import it anyway
+        return replace(request, known_torch=read_torch(root)).with_plan(call, compiles=False)
+    except BuildError:
+        if not (torch := probe_torch(target.interpreter, root)).is_broken:
+            raise
+    return replace(request, known_torch=torch).with_plan(call, compiles=False)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import gc
 import json
 import os
 from importlib.machinery import EXTENSION_SUFFIXES
 
 from . import downloads, imports, packages, setuptools_patches, torch_patches
 from .options import STARTUP_VARIABLE, Options
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 @functools.cache  # a build inside a build reaches here twice, and the inner one's options count
@@ -29,6 +32,9 @@ def start() -> None:
             "torch.utils.cpp_extension", lambda module: _under_run(module, options)
         )
         return
+    # Collecting torch's objects is a fifth of a short setup.py's time: at its import, and at exit.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    imports.after_import("torch", lambda _: gc.freeze())
     if downloads.NO_WHEELS_VARIABLE in os.environ:
         imports.after_import("urllib.request", downloads.refuse_wheels)
     imports.expose_target(options["sys_path"], options["torch_parent"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 from pathlib import Path
@@ -11,6 +12,7 @@ from ..._util.files import digest_of, file_digest
 from ...spec.flags import sites_of
 from ..workspace import Workspace
 
+_LARGE = 1 << 20
 _MOST_FILES = 100_000  # under one header folder; with more, the wheel is never reused
 # In a label, these stand for the target's site-packages and for its venv.
 _SITE, _VENV = "<site-packages>", "<venv>"
@@ -79,9 +81,19 @@ class FileStates:
 
 def content_of(path: Path) -> str:
     try:
-        return file_digest(path) if path.is_file() else "no file"
+        if not path.is_file():
+            return "no file"
+        status = path.stat()
+        mark = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+        return _digest_once(path, mark) if status.st_size > _LARGE else file_digest(path)
     except OSError as error:
         return str(error.strerror)
+
+
+@functools.cache
+def _digest_once(path: Path, mark: object) -> str:
+    """Return a file's digest. Each package of a stack links the same gigabytes of torch's."""
+    return file_digest(path)
 
 
 def listing_of(path: Path, *, is_deep: bool = False) -> str:

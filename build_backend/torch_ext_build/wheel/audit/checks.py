@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from ...elf.reader import ElfError, SharedObject
@@ -68,11 +68,6 @@ class Auditor:
         message = f"its wheel has no build for torch {self._torch.version}."
         return Finding(cause, message, tuple(rejections(manifest.variants, torch)), remedy=_REBUILD)
 
-    @cached_property
-    def _exports(self) -> set[str]:
-        paths = self._torch.lib_dir.glob("*.so")
-        return _defined_in(path for path in paths if TORCH_LIBRARY.fullmatch(path.name))
-
     def _verdict(
         self, name: str, binary: SharedObject, others: Iterable[tuple[str, Path]]
     ) -> Verdict | None:
@@ -82,7 +77,7 @@ class Auditor:
         libraries = list(filter(TORCH_LIBRARY.fullmatch, binary.needed))
         if not (wanted or libraries):
             return None
-        missing = wanted - self._exports
+        missing = wanted - _exports_in(self._torch.lib_dir)
         if missing:
             # Extensions put operators of their own into torch's namespaces.
             missing -= _defined_in({path for file, path in others if file in binary.needed})
@@ -209,6 +204,11 @@ def unstable_findings(binary: SharedObject) -> list[Finding]:
         "Use torch/csrc/stable in place of these, or drop the stable-abi setting."
     )
     return [Finding("stable-abi", message, tuple(names))] if names else []
+
+
+@lru_cache(maxsize=1)
+def _exports_in(lib_dir: Path) -> set[str]:
+    return _defined_in(path for path in lib_dir.glob("*.so") if TORCH_LIBRARY.fullmatch(path.name))
 
 
 def _defined_in(paths: Iterable[Path]) -> set[str]:
