@@ -1,9 +1,11 @@
 """shm-tensor and causal-conv1d, built on Arm and run on a kernel with pages of 64 KiB."""
 
+import re
 import shutil
 
 from arm.system import RIG, command, in_guest, on_arm, variables
-from backend.support import ROOT, only
+from backend.support import ROOT, only, run
+from support.megatron_versions import installed
 
 OUT = ROOT / "build/arm"
 IMPORTS = """
@@ -21,11 +23,22 @@ def test_the_core_passes_its_tests(venv):
     assert "Status: SUCCESS" in in_guest(folder / "native_tests").stdout
 
 
-def test_both_wheels_are_built_installed_and_imported(venv):
+def quick_toolkit(folder):
+    """Return Arm's toolkit with x86's device compilers, which take 25 minutes less."""
+    run("cp", "--archive", "--link", only(RIG, "cache/*-aarch64/toolkits/13.0"), folder)
+    version = re.search(r"V(13[\d.]+)", on_arm(folder / "bin/nvcc", "--version").stdout)[1]
+    for package, program in (("nvidia-nvvm", "nvvm/bin/cicc"), ("nvidia-cuda-nvcc", "bin/ptxas")):
+        (folder / program).unlink()
+        shutil.copy(installed(f"{package}=={version}") / "nvidia/cu13" / program, folder / program)
+    return folder
+
+
+def test_both_wheels_are_built_installed_and_imported(venv, work):
     shutil.rmtree(OUT, ignore_errors=True)
     strict = "-Ccmake.define.SHM_TENSOR_WERROR=ON"
     command(venv, "wheel", ROOT, "-o", OUT, "-Ctorch.archs=9.0", "-Ctorch.cuda=on", strict)
-    command(venv, "wheel", "causal-conv1d==1.7.0", "-o", OUT, "-Ctorch.archs=9.0")
+    quick = f"-Ctorch.cuda-home={quick_toolkit(work / 'toolkit')}"
+    command(venv, "wheel", "causal-conv1d==1.7.0", "-o", OUT, "-Ctorch.archs=9.0", quick)
     wheels = [only(OUT, f"{name}-*-linux_aarch64.whl") for name in ("causal_conv1d", "shm_tensor")]
     report = command(venv, "check", *wheels).stdout
     assert report.count("GPU code for 9.0") == 2 and "warning: machine" not in report
