@@ -15,8 +15,8 @@ print(platform.machine(), mmap.PAGESIZE, torch.__version__, forward.__name__)
 """
 
 
-def test_the_core_passes_its_tests(venv):
-    env, folder = variables(venv), RIG / "native"
+def test_the_core_passes_its_tests(venv, work):
+    env, folder = variables(venv), work / "native"
     options = ["-GNinja", "-DCMAKE_CXX_FLAGS=-O2", "-DSHM_TENSOR_RDMA=ON"]
     on_arm("cmake", "-S", ROOT / "tests/native", "-B", folder, *options, env=env)
     on_arm("cmake", "--build", folder, "--target", "native_tests", env=env)
