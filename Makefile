@@ -8,6 +8,8 @@ CMAKE = PATH="$(DEV):$$PATH" cmake
 # Older sanitizer runtimes cannot cope with the address randomisation of newer kernels.
 SANITIZED := setarch -R
 FUZZ_SECONDS ?= 600
+MARKS ?= not slow
+JOBS ?= 2
 # Ninja cannot use an older make's job server, and complains.
 unexport MAKEFLAGS
 # The tests start thousands of Pythons, and without bytecode each would compile its imports again.
@@ -41,10 +43,13 @@ install: dev
 test: test-package test-backend
 
 test-package: install
-	$(INSTALLED)/python -m pytest --ignore tests/backend $(ARGS)
+	$(INSTALLED)/python -m pytest --ignore tests/backend -m '$(MARKS)' $(ARGS)
 
 test-backend: dev
-	"$(DEV)/python" -m pytest tests/backend -n 2 --dist loadfile $(ARGS)
+	"$(DEV)/python" -m pytest tests/backend -n $(JOBS) --dist worksteal -m '$(MARKS)' $(ARGS)
+
+test-slow:
+	$(MAKE) test MARKS=slow
 
 test-differential: dev
 	HISTORY_SEEDS=20 HISTORY_STEPS=50 "$(DEV)/python" -m pytest -n 2 -rP \

@@ -91,6 +91,7 @@ def test_nvcc_counts_once_for_each_architecture_that_it_compiles_at_a_time(optio
     assert threads_of(Command([*option.split(), *flags, "-c", "k.cu"], is_nvcc=True)) == expected
 
 
+@pytest.mark.slow
 def test_a_build_finishes_under_a_limit_at_which_pips_is_killed(tiny, cache):
     tiny.write(IN_PARALLEL, modules(450))
     with memory_limit(800 * MIB) as group:
@@ -102,6 +103,7 @@ def test_a_build_finishes_under_a_limit_at_which_pips_is_killed(tiny, cache):
     tiny.target.execute("from tiny import a, b, c, d")
 
 
+@pytest.mark.slow
 def test_files_that_have_outgrown_their_record_are_run_again_and_the_build_finishes(tiny, cache):
     tiny.write(IN_PARALLEL, modules(0)).build(env=cache)
     with memory_limit(800 * MIB) as group:
@@ -109,6 +111,7 @@ def test_files_that_have_outgrown_their_record_are_run_again_and_the_build_finis
     tiny.target.execute("from tiny import a, b, c, d")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("was_built", [False, True])
 def test_a_file_that_does_not_fit_alone_is_named_with_its_need(tiny, cache, was_built):
     tiny.write("", {"m.cpp": module(declarations=taking(900))})
@@ -144,6 +147,7 @@ def test_a_compile_error_is_no_lack_of_memory_though_the_kernel_kills_another(
     assert "a plain mistake" in message and "memory" not in message
 
 
+@pytest.mark.slow
 def test_files_that_are_known_to_be_small_run_side_by_side_under_a_limit(tiny, cache, tmp_path):
     # Once the folder is there, each compile waits until all four have begun.
     meeting = f"""case "$*" in *" -c "*) if [ -d {tmp_path}/met ]; then touch {tmp_path}/met/$$
@@ -158,6 +162,7 @@ def test_files_that_are_known_to_be_small_run_side_by_side_under_a_limit(tiny, c
     assert len(list((tmp_path / "met").iterdir())) == 4
 
 
+@pytest.mark.slow
 def test_a_build_ends_with_its_cost_and_lists_the_costliest_files_if_asked(tiny, cache):
     body = "options['ext_modules'] = [extension(sources=['m.cpp', 'sub/big.cpp'])]"
     tiny.write(body, {"sub/big.cpp": taking(900)})

@@ -108,6 +108,7 @@ def test_a_setup_py_that_imports_pkg_resources_gets_a_setuptools_that_has_it(tin
     assert "<82" in tiny.failure(isolated=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "files", "expected"),
     [
@@ -168,6 +169,7 @@ def test_a_mistake_in_a_folder_named_cuda_is_not_blamed_on_cuda(tiny):
     assert "CUDA is off" not in tiny.write(body, {"cuda/cuda_ops.cpp": "int a = b;"}).failure()
 
 
+@pytest.mark.slow
 def test_the_guards_advice_rebuilds_an_sdist_that_pip_cannot_build(tiny, torches, tmp_path):
     body = "options.update(packages=[], ext_modules=[extension('top')])"
     with tarfile.open(tmp_path / "tiny-1.0.tar.gz", "w:gz") as sdist:

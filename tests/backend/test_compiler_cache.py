@@ -70,6 +70,7 @@ def binary_of(project):
     return project.binary.read_bytes()
 
 
+@pytest.mark.slow
 def test_an_sdist_hits_in_another_venv_and_gives_the_same_wheel(tiny, twin, tmp_path):
     with tarfile.open(sdist := tmp_path / "tiny-1.0.tar.gz", "w:gz") as archive:
         archive.add(tiny.root, "tiny-1.0")
@@ -88,6 +89,7 @@ def test_debug_information_hits_too_and_names_no_other_builders_folder(tiny, twi
     assert bytes(tmp_path) not in binary_of(twin)
 
 
+@pytest.mark.slow
 def test_a_cmake_project_hits_under_isolation_with_its_generated_source(tiny, twin):
     for project, expected in ((tiny, "0 of 2"), (twin, "2 of 2")):
         (project.write(None, FILES | WITH_CMAKE).root / "setup.py").unlink()
@@ -107,6 +109,7 @@ def test_whatever_decides_an_object_makes_a_miss(tiny, twin, torches):
     assert hits(twin.build(env={"CXXFLAGS": "-O1"})) == "0 of 2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("directives", "new", "value"),
     [
@@ -158,6 +161,7 @@ def test_two_checkouts_get_their_own_system_headers(tiny, twin):
         assert project.value("tiny._C.value") == str(value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", ["CPATH", "CXXFLAGS"])
 def test_a_new_header_in_any_kind_of_search_path_makes_a_miss(tiny, tmp_path, variable):
     (tiny.root / "include/value.h").unlink()
@@ -186,6 +190,7 @@ def test_another_compiler_behind_one_script_makes_a_miss(tiny, tmp_path):
         assert hits(tiny.install(env={"CXX": wrapper, "REAL": compiler})) == "0 of 2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("directive", [".incbin", ".INCBIN", ".include"])
 def test_an_embedded_file_is_never_stale(tiny, directive):
     embedding = rf'asm(".data\ndata: {directive} \"data.txt\"\n.text"); extern "C" char data[];'
@@ -211,6 +216,7 @@ def test_a_hit_with_more_warnings_than_a_pipe_holds_ends(tiny):
         assert hits(tiny.build(seconds=120)) == expected
 
 
+@pytest.mark.slow
 @needs("redis-server")
 def test_two_machines_share_through_redis_and_outlive_it(tiny, twin, tmp_path):
     def build(project, local):
@@ -239,6 +245,7 @@ def test_two_machines_share_through_a_folder(tiny, twin, tmp_path):
     assert hits(twin.install(env={**env, "CCACHE_DIR": tmp_path / "second"})) == "2 of 2"
 
 
+@pytest.mark.slow
 @needs("distccd")
 def test_distcc_compiles_the_misses_elsewhere_or_else_here(tiny, twin, tmp_path):
     with distccd(tmp_path) as (_, port):
@@ -252,6 +259,7 @@ def test_distcc_compiles_the_misses_elsewhere_or_else_here(tiny, twin, tmp_path)
     assert twin.value("tiny._C.value") == "2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",
     [
@@ -274,6 +282,7 @@ def test_a_compile_that_fails_only_under_sccache_is_done_without_it(tiny, tmp_pa
     assert tiny.value("tiny._C.value") == "1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ccache", [{}, {"CCACHE_DISABLE": "1"}], ids=["ccache", "none"])
 def test_a_kept_cmake_folder_compiles_only_what_was_edited(tiny, ccache):
     (tiny.write(None, FILES | WITH_CMAKE).root / "setup.py").unlink()
@@ -291,6 +300,7 @@ def test_a_kept_cmake_folder_compiles_only_what_was_edited(tiny, ccache):
     assert tiny.value("tiny._C.value") == "2"
 
 
+@pytest.mark.slow
 def test_a_file_with_the_same_text_is_not_compiled_again_for_another_torch(tiny, torches):
     tiny.build()
     root = torches.install(tiny.target.site, "2.9.0", abi=0, standard=20)
@@ -303,6 +313,7 @@ def test_a_file_with_the_same_text_is_not_compiled_again_for_another_torch(tiny,
     assert hits(tiny.build(env={"CXXFLAGS": "-g3", "CFLAGS": "-g3"})) == "0 of 2"
 
 
+@pytest.mark.slow
 def test_a_ccache_that_cannot_be_fetched_costs_one_warning(stack, tmp_path):
     env = {"PATH": without_program(stack.env["PATH"], "ccache", tmp_path / "bin")}
     folder = write(stack.project("ops"), {f"part{n}.c": "" for n in range(3)})

@@ -65,6 +65,7 @@ def test_pip_finds_a_torch_in_the_user_site(venv, torches, project, offline, tmp
     assert venv.stamp("plain_module")["torch"]["version"] == "2.5.1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("also", "expected"), [([], "2.9.0"), (["torch==2.7.0"], "2.7.0")])
 def test_a_venv_without_torch_gets_a_build_for_the_torch_that_pip_installs(
     venv, decoy, project, index_with_torch, also, expected
@@ -82,6 +83,7 @@ def test_an_install_that_would_replace_torch_stops_before_compiling(
     assert f"First run: {venv.python} -m pip install torch==2.9.0" in log.text
 
 
+@pytest.mark.slow
 def test_build_makes_an_sdist_and_from_it_a_wheel_for_its_own_venv(
     venv, decoy, torches, project, offline, tmp_path
 ):

@@ -54,6 +54,7 @@ def test_a_dry_run_says_what_and_why_and_changes_nothing(stack):
     assert stack.builds() == [] and stack.versions() == {"torch": "2.8.0"}
 
 
+@pytest.mark.slow
 def test_one_failure_hides_no_other_and_a_second_run_does_what_is_left(stack):
     good, bad = stack.sdist("good"), stack.project("bad")
     append(bad / "m.cpp", "int broken = undeclared;")
@@ -115,6 +116,7 @@ def test_an_older_release_that_accepts_this_torch_is_taken(stack):
     assert stack.versions()["ops"] == "1.0"
 
 
+@pytest.mark.slow
 def test_a_published_wheel_is_taken_only_if_it_fits(stack, torches):
     stack.sdist("ops")
     stack.command("wheel", "src/ops-1.0", "-o", stack.index, env={"TINY_VALUE": "7"})
@@ -129,6 +131,7 @@ def test_a_published_wheel_is_taken_only_if_it_fits(stack, torches):
     assert "no index has an sdist" in stack.install("ops==1.0", status=2).stdout
 
 
+@pytest.mark.slow
 def test_a_repository_comes_with_its_submodules_and_history(stack):
     inner = write(stack.root / "inner", {"value.h": "#undef VALUE\n#define VALUE 5"})
     commit(inner)
@@ -190,6 +193,7 @@ def test_a_name_that_is_someone_elses_is_never_run(stack):
     assert not (stack.root / "ran").exists() and stack.versions() == {"torch": "2.8.0"}
 
 
+@pytest.mark.slow
 def test_credentials_reach_no_output_log_stamp_or_cache(stack):
     served = stack.root / "served"
     (served / "simple/base").mkdir(parents=True)
@@ -216,6 +220,7 @@ def test_credentials_reach_no_output_log_stamp_or_cache(stack):
     assert not [path for path in kept if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_an_editable_stays_in_its_folder(stack):
     project = stack.project("ops")
     write(stack.root, {"r.txt": "-e src/ops ; os_name == 'posix'\npip ; os_name == 'nt'"})
@@ -242,6 +247,7 @@ def test_wheel_takes_several_sources_and_installs_nothing(stack):
     assert "base==VERSION" in stack.command("wheel", "base", status=2).stderr
 
 
+@pytest.mark.slow
 def test_output_is_quiet_plain_or_verbose(stack):
     project = stack.project("ops")
     assert stack.install(project, "-q").text == ""
@@ -285,6 +291,7 @@ def test_a_pip_that_is_set_to_install_elsewhere_is_refused_before_a_build(stack)
     assert "install elsewhere (--target=" in result.stderr and stack.builds() == []
 
 
+@pytest.mark.slow
 def test_what_was_built_with_a_package_follows_it(stack):
     base = stack.project("base")
     stack.install(base, top := stack.sdist("top", "base"))
@@ -295,6 +302,7 @@ def test_what_was_built_with_a_package_follows_it(stack):
     assert stack.builds() == ["base", "top"]
 
 
+@pytest.mark.slow
 def test_another_commit_of_the_same_version_replaces_the_installed_one(stack):
     first = commit(repository := stack.project("ops"))
     edit(repository / "m.cpp", ", VALUE)", ", 2)")

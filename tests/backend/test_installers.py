@@ -82,6 +82,7 @@ def refusal(app, line, **env):
     return text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [
@@ -96,6 +97,7 @@ def test_a_command_that_would_replace_torch_stops(with_torch, line):
     assert "torch==2.9.0" in refusal(with_torch("2.7.0"), line)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("torch", "line"),
     [

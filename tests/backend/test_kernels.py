@@ -87,6 +87,7 @@ def test_a_kernel_that_is_left_out_raises_and_adding_it_compiles_only_that(stack
     assert usable(stack) == ["bf16_64", "bf16_128"]
 
 
+@pytest.mark.slow
 def test_a_part_is_never_taken_for_the_whole_and_repair_repeats_it(stack, source, torches):
     for kernels, result, count in (
         ("size=64", "built", 2),
@@ -108,6 +109,7 @@ def test_a_part_is_never_taken_for_the_whole_and_repair_repeats_it(stack, source
     assert usable(stack) == KERNELS
 
 
+@pytest.mark.slow
 def test_a_wheel_says_what_it_has_and_stands_in_for_no_other(stack, source):
     choose(stack, "size=64")
     before = {path: path.read_bytes() for path in source.rglob("*.cpp")}
@@ -126,6 +128,7 @@ def test_a_wheel_says_what_it_has_and_stands_in_for_no_other(stack, source):
     assert "with only the kernels size=64" in stack.install(part).stdout
 
 
+@pytest.mark.slow
 def test_a_switch_reaches_the_check_too_and_is_refused_without_one(stack, source):
     choose(stack, "without=bias")
     stack.install(source)
@@ -146,6 +149,7 @@ def test_a_switch_reaches_every_source_and_a_linked_build_folder_stays_clean(sta
     assert not list(source.glob("build/*"))
 
 
+@pytest.mark.slow
 def test_a_changed_rule_rebuilds_and_settings_that_cannot_be_read_stop_wheel(stack, source):
     choose(stack, "size=64")
     stack.install("ops")

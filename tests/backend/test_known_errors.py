@@ -27,6 +27,7 @@ int width(const at::Tensor& x) {
 """
 
 
+@pytest.mark.slow
 def test_what_torch_has_removed_is_given_back_and_the_summary_says_so(real_torch, tmp_path):
     value = 'PyModule_AddIntConstant(module, "width", width(at::empty({1}, at::kDouble)));'
     setup = """

@@ -29,6 +29,7 @@ CMAKE_CALL = (
 GXX = shutil.which("g++")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [
@@ -52,6 +53,7 @@ def test_a_custom_build_ext_follows_the_plan_and_is_stamped(tiny, call):
     assert tiny.target.stamp("tiny")["torch"]["cxx11_abi"] is False
 
 
+@pytest.mark.slow
 def test_a_folder_that_cmake_has_used_builds_again_for_another_torch(tiny, torches, tmp_path):
     call = CMAKE_CALL.replace("@MORE@", "'-DCMAKE_BUILD_TYPE=Release'")
     cached = CMAKE.replace(

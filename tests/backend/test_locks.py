@@ -70,12 +70,14 @@ def test_a_lock_gives_its_versions_and_commits_for_the_extras_and_groups(locked)
     assert "`slow` is not defined" in locked.install("-r", "uv.lock", "--extra=slow", status=2).text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sources", [[], ["ops"]])
 def test_the_projects_lock_is_used_unasked(locked, sources):
     locked.install(*sources)
     assert own(locked) == {"ops": "1.0", "helper": "1.0"}
 
 
+@pytest.mark.slow
 def test_it_also_holds_for_what_another_source_needs(locked):
     mine = locked.project("mine", "lib", "new")
     locked.pure_wheel("new")
@@ -113,6 +115,7 @@ def pylock(stack, *files, **hashes):
     return "-r", "pylock.toml"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lib", "ops"])
 def test_a_file_with_another_hash_is_refused_before_any_of_it_runs(stack, name):
     files = stack.pure_wheel("lib"), stack.sdist("ops", setup="open(os.environ['RAN'], 'w')")
@@ -144,6 +147,7 @@ def test_without_a_lock_extras_and_groups_come_from_the_project(stack):
     assert own(stack).keys() == {"user", "tool", "helper"}
 
 
+@pytest.mark.slow
 def test_a_typed_name_extra_or_folder_is_never_lost_beside_a_lock(locked):
     message = locked.install("-r", "uv.lock", "ops", status=2).stderr
     assert "has ops only for another platform, extra or group" in message
@@ -155,6 +159,7 @@ def test_a_typed_name_extra_or_folder_is_never_lost_beside_a_lock(locked):
     assert own(locked)["lib"] == "1.0" and locked.origin("lib") is None
 
 
+@pytest.mark.slow
 def test_a_local_label_or_another_hash_is_no_match_for_the_lock(stack):
     stack.target.pip(
         "install", "--no-index", "-f", stack.pure_wheel("lib", version="1.0+cpu").parent, "lib"
@@ -169,6 +174,7 @@ def test_a_local_label_or_another_hash_is_no_match_for_the_lock(stack):
             assert (stack.target.site / file).exists()
 
 
+@pytest.mark.slow
 def test_a_member_of_a_workspace_follows_its_roots_lock(stack):
     first = commit(repository := stack.project("ops"))
     root = '[tool.uv]\nno-index = true\nfind-links = ["index"]\nworkspace.members = ["m*"]\n'

@@ -58,6 +58,7 @@ def shell(stack):
     return made
 
 
+@pytest.mark.slow
 def test_the_command_builds_the_cmake_example_with_no_wheelhouse(real_torch, clone, index):
     shell = Shell(real_torch, clone, index)
     output = shell.run(manual_block("backend.md", "pip install ./build_backend")).stdout
@@ -68,6 +69,7 @@ def test_the_command_builds_the_cmake_example_with_no_wheelhouse(real_torch, clo
     assert "1 of 1 binaries fit" in shell.run("torch-ext-build check dist/*.whl").stdout
 
 
+@pytest.mark.slow
 def test_pip_builds_the_cmake_project_from_the_wheelhouse(real_torch, clone, index):
     shell, project = Shell(real_torch, clone, index), clone / "examples/cmake_extension"
     refusal = shell.run("pip install ./examples/cmake_extension", status=1).stderr
@@ -79,6 +81,7 @@ def test_pip_builds_the_cmake_project_from_the_wheelhouse(real_torch, clone, ind
     real_torch.execute(USE_SCALED_ADD)
 
 
+@pytest.mark.slow
 def test_pip_builds_a_setup_py_project_with_only_the_manuals_pyproject(tiny):
     tiny.write(files={"pyproject.toml": manual_block("backend.md", "torch_ext_build.setuptools")})
     tiny.target.pip("install", tiny.root, env=tiny.env)
@@ -115,6 +118,7 @@ def test_the_stable_abi_setting(shell, torches):
     assert json.loads(shell.run("torch-ext-build plan --json").stdout)["stable_abi"] == "2.10"
 
 
+@pytest.mark.slow
 def test_install_and_repair(shell, stack, torches):
     stack.sdist("causal-conv1d", setup="assert os.environ['CAUSAL_CONV1D_FORCE_BUILD'] == 'TRUE'")
     shell.run(manual_block("install.md", "causal-conv1d --dry-run"))
@@ -149,6 +153,7 @@ def test_a_build_shares_its_objects_through_redis(shell, stack, tmp_path):
     assert re.findall(r"(\d) of 1 file from ccache", log) == ["0", "1"]
 
 
+@pytest.mark.slow
 def test_megatronapps_two_folders_are_installed_in_place(shell, stack):
     """Small projects stand in for them."""
     (shell.cwd / "megatron").mkdir()

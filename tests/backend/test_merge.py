@@ -160,6 +160,7 @@ def test_input_that_is_no_stamped_wheel_is_refused(merging, wheels, stack, tmp_p
     assert wheels[0].read_bytes() == before
 
 
+@pytest.mark.slow
 def test_install_takes_a_merged_wheel_and_repair_rebuilds_only_when_no_build_fits(merging, stack):
     sdist, built = stack.sdist("ops"), []
     for version in ("2.4.0", "2.8.0"):

@@ -46,6 +46,7 @@ def merging(tiny, torches):
     return Merging(tiny, torches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [(), ("-Ctorch.guard=false",)], ids=["guarded", "unguarded"])
 def test_a_top_level_module(merging, options):
     merging.tiny.write("options['ext_modules'] = [extension('top')]", {"m.cpp": telling("top")})
@@ -74,6 +75,7 @@ def test_a_package_whose_init_is_compiled(merging):
     merging.assert_serves_both("import torch, tiny._C as m; print(m.torch)")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path",
     [
@@ -89,6 +91,7 @@ def test_a_library_that_is_looked_up_and_opened(merging, path):
     merging.assert_serves_both("import tiny; print(tiny.torch)")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lookup", ["find_spec", "glob"])
 def test_a_library_that_only_some_builds_have(merging, lookup):
     setup = """
@@ -108,6 +111,7 @@ def test_a_library_that_only_some_builds_have(merging, lookup):
         merging.assert_serves_both("import tiny; print(tiny.torch)")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("soname", "rpath", "init"),
     [

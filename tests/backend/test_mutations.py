@@ -46,6 +46,7 @@ def mutated(data, chance):
     return data[: chance.randrange(len(data))] if chance.random() < 0.05 else data
 
 
+@pytest.mark.slow
 def test_check_survives_mutated_binaries_and_libraries(binary, venv, tmp_path):
     chance, good = random.Random(1), binary.read_bytes()
     flags = [venv.site / "torch/lib/libc10.so", binary, "-Wl,-rpath,$ORIGIN"]
@@ -63,6 +64,7 @@ def test_check_survives_mutated_binaries_and_libraries(binary, venv, tmp_path):
         assert outcome in result.stdout
 
 
+@pytest.mark.slow
 def test_merge_survives_mutated_binaries(binary, tmp_path):
     torch = {"version": "2.8.0", "git_version": None, "cxx11_abi": True, "cuda": None}
     stamp = {"torch": torch, "cuda": {"enabled": False, "archs": []}, "binaries": {}}

@@ -30,6 +30,7 @@ def test_an_older_release_is_taken_if_that_keeps_a_requirement_met(with_loader):
     assert [version_in(stack, name) for name in ("dtypes", "arrays")] == ["1.0", "1.0"]
 
 
+@pytest.mark.slow
 def test_breaking_a_requirement_is_refused_until_its_owner_changes_too(with_loader):
     stack = with_loader
     message = stack.install("arrays==2", status=2).stderr
@@ -38,6 +39,7 @@ def test_breaking_a_requirement_is_refused_until_its_owner_changes_too(with_load
     assert version_in(stack, "arrays") == "2"
 
 
+@pytest.mark.slow
 def test_an_upgrade_of_a_dependency_is_listed(stack):
     stack.target.pip("install", stack.pure_wheel("arrays"))
     stack.pure_wheel("arrays", version="2"), stack.pure_wheel("dtypes", "arrays>=2")
@@ -55,6 +57,7 @@ def test_a_wheel_never_overwrites_or_hides_anothers_module(stack, file):
     assert version_in(stack, "ops") == "1.0" and stack.builds() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["-e"]])
 def test_nor_does_a_build(stack, options):
     stack.target.pip("install", stack.pure_wheel("a", files=["ops/__init__.py"]))
@@ -75,6 +78,7 @@ def test_equal_and_stray_files_may_be_shared(stack):
     assert rows(stack.install("b>=0", "c>=0")) == {"b": "reused", "c": "reused"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("old", "new"), ["ab", "ba"])
 def test_a_file_may_move_between_packages(stack, old, new):
     stack.target.pip("install", stack.pure_wheel(old, files=["ops.py"]))
@@ -83,6 +87,7 @@ def test_a_file_may_move_between_packages(stack, old, new):
     assert version_in(stack, "ops") == "2"
 
 
+@pytest.mark.slow
 def test_a_triton_of_another_name_counts_as_triton(stack):
     files = ["triton/__init__.py"]
     stack.target.pip("install", stack.pure_wheel("pytorch-triton", version="3.3+git1", files=files))
@@ -129,6 +134,7 @@ def interrupt(stack, at, how="kill"):
     new.unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("at", "how", "command"),
     [
@@ -165,6 +171,7 @@ def with_file(wheel, name, text):
     return wheel
 
 
+@pytest.mark.slow
 def test_a_wheel_that_pip_cannot_install_stops_no_later_command(stack):
     with_file(
         stack.pure_wheel("bad"), "bad-1.0.dist-info/entry_points.txt", "[console_scripts]\nx=y"
@@ -220,6 +227,7 @@ def test_a_shared_file_outlasts_the_upgrade_of_one_owner(stack):
     assert version_in(stack, "common") == "1.0"
 
 
+@pytest.mark.slow
 def test_a_command_that_fails_leaves_an_editables_modules_as_they_were(stack):
     stack.install("-e", ops := stack.project("ops"), env={"TINY_VALUE": "1"})
     bad = stack.project("bad", "ops", setup="'bdist_wheel' in sys.argv and sys.exit('no')")

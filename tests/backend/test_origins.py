@@ -67,6 +67,7 @@ def test_what_its_index_lacks_is_refused_but_only_if_it_is_needed(stack):
     assert "ops" not in stack.versions()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("installer", ["pip", "install"])
 @pytest.mark.parametrize("command", [["repair", "--yes"], ["install", "user>=0"]])
 def test_a_strangers_package_never_replaces_one_that_does_not_fit(
@@ -100,6 +101,7 @@ def test_a_wheels_file_name_may_have_a_label_that_its_metadata_lacks(stack):
     assert stack.versions()["ops"] == "1.0"
 
 
+@pytest.mark.slow
 def test_a_tied_wheel_that_does_not_fit_gives_way_to_its_sdist(stack, torches):
     wheel = stack.root / stack.command("wheel", sdist := stack.sdist("ops")).stdout.strip()
     tie(stack, move_to_private(stack, sdist, wheel).as_uri())
@@ -108,6 +110,7 @@ def test_a_tied_wheel_that_does_not_fit_gives_way_to_its_sdist(stack, torches):
     assert rows(stack.install("-r", "pyproject.toml")) == {"ops": "kept"}
 
 
+@pytest.mark.slow
 def test_repair_obeys_a_tie(stack, torches):
     stack.install(stack.project("top"))
     stack.project("top", "ops")
@@ -143,6 +146,7 @@ def test_a_tie_holds_for_a_build_requirement(stack):
     assert rows(stack.install(top, isolated=True)) == {"top": "built"}
 
 
+@pytest.mark.slow
 def test_the_first_of_uvs_indexes_that_has_a_name_supplies_it(stack):
     stack.pure_wheel("ops", version="9"), stack.pure_wheel("lib")
     public = move_to_private(stack, *stack.index.iterdir()).rename(stack.root / "public")

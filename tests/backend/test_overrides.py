@@ -24,6 +24,7 @@ def test_an_override_replaces_or_cancels_what_wheels_and_sources_require(stack):
     assert "nothing to install" in stack.install("old>=0", "ops>=0").stderr
 
 
+@pytest.mark.slow
 def test_repair_repeats_a_builds_overrides(stack, torches):
     stack.install(stack.project("ops", "absent"), "--override", "absent; os_name == 'never'")
     torches.install(stack.target.site, "2.9.0", abi=1)
@@ -65,6 +66,7 @@ def version_in_torch(venv):
     return int(venv.execute("import torch; print(torch.call())").stdout)
 
 
+@pytest.mark.slow
 def test_a_package_is_loaded_with_the_library_that_overrides_torchs(pinned):
     library_wheel(pinned, 2, ["cublasOld", "cublasNew"])
     ops = pinned.project("ops", setup="ext.extra_compile_args = ['-DVALUE=cublasNew()']")
@@ -76,6 +78,7 @@ def test_a_package_is_loaded_with_the_library_that_overrides_torchs(pinned):
     assert pinned.target.execute("import torch, ops._C as m; print(m.value)").stdout == "2\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("functions", "name", "cause"),
     [

@@ -20,6 +20,7 @@ def make_patch(stack, value, name="a.patch", encode=str.encode):
     )
 
 
+@pytest.mark.slow
 def test_a_patch_counts_in_the_cache_and_the_receipt_and_repair_applies_it_again(stack, torches):
     stack.sdist("ops")
     stack.install("ops==1.0")
@@ -33,6 +34,7 @@ def test_a_patch_counts_in_the_cache_and_the_receipt_and_repair_applies_it_again
     assert "this build has not" in stack.install("ops==1.0").stderr and stack.value("ops") == 0
 
 
+@pytest.mark.slow
 def test_a_published_wheel_never_stands_in_for_a_patched_build(stack):
     stack.command("wheel", stack.sdist("ops"), "-o", stack.index)
     make_patch(stack, 5)

@@ -15,6 +15,7 @@ def test_sources_may_stand_on_both_sides_of_an_option(stack):
     assert "--dry-walk" in stack.install(first, "--dry-walk", second, status=2).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["variable", "pip.conf"])
 def test_build_constraints_replace_the_others_for_build_requirements(stack, place):
     stack.pure_wheel("tool"), stack.pure_wheel("tool", version="2.0")

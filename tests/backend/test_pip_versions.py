@@ -30,6 +30,7 @@ def python(request, tmp_path):
     return venv.python
 
 
+@pytest.mark.slow
 def test_a_dependency_with_an_in_tree_backend_is_built(stack, python):
     write(stack.root / "src/base-1.0", IN_TREE_BACKEND)
     stack.sdist("base")
@@ -54,6 +55,7 @@ def test_a_failure_names_its_package_and_its_cause(stack, python):
     assert "no index has absent, which user needs" in table
 
 
+@pytest.mark.slow
 def test_files_routes_and_overrides_work(stack, python):
     private = stack.root / "private"
     private.mkdir()

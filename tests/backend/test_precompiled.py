@@ -49,6 +49,7 @@ def rebuild(tiny, *options, **how):
     return tiny.install(*options, **how)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["g++", pytest.param("clang++", marks=needs("clang++"))])
 @pytest.mark.parametrize("debug", ["false", "true"])
 def test_one_header_serves_each_copy_and_the_wheels_are_identical(tiny, tmp_path, compiler, debug):
@@ -75,6 +76,7 @@ def test_there_is_none_for_a_few_files_or_against_the_setting(tiny, tmp_path):
     assert not list(tmp_path.glob("cache/v2-*/headers/*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "mode", "expected"),
     [
@@ -97,6 +99,7 @@ def test_a_source_uses_it_only_if_that_cannot_change_its_meaning(tiny, first, mo
     assert tiny.value("tiny._C.mode") == str(mode)
 
 
+@pytest.mark.slow
 def test_a_projects_copy_of_a_header_that_torch_includes_is_noticed(tiny):
     include = tiny.target.site / "torch/include"
     (include / "mode.h").write_text("")
@@ -109,6 +112,7 @@ def test_a_projects_copy_of_a_header_that_torch_includes_is_noticed(tiny):
     assert tiny.value("tiny._C.mode") == "2"
 
 
+@pytest.mark.slow
 def test_a_changed_torch_header_or_a_damaged_file_is_precompiled_again(tiny, tmp_path):
     write(tiny).build()
     header = tiny.target.site / "torch/include/ATen/ATen.h"
@@ -125,6 +129,7 @@ def test_an_error_in_a_source_is_its_own_message(tiny):
     assert re.search(r"part2.cpp:4:\d+: error: .missing. was not declared", tiny.failure())
 
 
+@pytest.mark.slow
 @needs("ccache")
 def test_ccache_hits_without_making_the_header_and_still_sees_what_it_holds(tiny, tmp_path):
     tiny.env = {name: value for name, value in tiny.env.items() if name != "CCACHE_DISABLE"}

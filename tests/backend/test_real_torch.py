@@ -3,6 +3,8 @@
 import shutil
 import tarfile
 
+import pytest
+
 from backend.support import (
     BACKEND,
     EXAMPLES,
@@ -20,6 +22,7 @@ from backend.wheelhouse import link_packages
 CPU = {"TORCH_EXT_BUILD_CUDA": "off"}
 
 
+@pytest.mark.slow
 def test_a_store_crosses_the_binding(real_torch, tmp_path):
     source = PACKAGES / "store_binding"
     cli("wheel", source, "-o", tmp_path, "--no-isolation", real_torch.setting, env=CPU)
@@ -35,6 +38,7 @@ def test_pip_installs_the_setuptools_example_under_isolation_and_editable(
     real_torch.execute(USE_CLIPPED)
 
 
+@pytest.mark.slow
 def test_an_unmodified_sdist_has_its_flags_corrected(real_torch, tmp_path):
     with tarfile.open(tmp_path / "careless-1.0.tar.gz", "w:gz") as sdist:
         sdist.add(PACKAGES / "careless_setup", "careless-1.0")
@@ -80,6 +84,7 @@ def test_a_source_that_is_no_project_gets_a_message(tmp_path):
     assert "is not a readable sdist" in cli("wheel", tmp_path / "text.tar.gz", status=2).stderr
 
 
+@pytest.mark.slow
 def test_the_stable_example_runs_and_torchs_other_headers_are_refused(real_torch, tmp_path):
     source = copy_project(EXAMPLES / "stable_extension", tmp_path / "source")
     command = ("wheel", source, "-o", tmp_path, "--no-isolation", real_torch.setting)

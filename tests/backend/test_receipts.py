@@ -3,6 +3,8 @@
 import hashlib
 import json
 
+import pytest
+
 from backend.stacks import rows, write
 from backend.support import only
 
@@ -25,6 +27,7 @@ def test_no_undeclared_value_is_stored_nor_a_hash_of_it(stack):
     assert receipt_of(stack) == first
 
 
+@pytest.mark.slow
 def test_repair_stops_for_a_variable_whose_value_it_lacks(stack, torches):
     stack.install(stack.project("ops"), env={"TINY_VALUE": "3"})
     torches.install(stack.target.site, "2.9.0", abi=1)
@@ -36,6 +39,7 @@ def test_repair_stops_for_a_variable_whose_value_it_lacks(stack, torches):
     assert stack.value("ops") == 0
 
 
+@pytest.mark.slow
 def test_repair_repeats_a_declared_variable_from_any_folder(stack, torches):
     table = "[tool.torch-ext-build.packages.ops]\nvariables = { TINY_VALUE = 4 }"
     write(stack.root, {"pyproject.toml": table})
@@ -45,6 +49,7 @@ def test_repair_repeats_a_declared_variable_from_any_folder(stack, torches):
     assert stack.value("ops") == 4
 
 
+@pytest.mark.slow
 def test_an_installed_sdist_stays_until_something_else_is_asked_of_it(stack):
     stack.sdist("ops")
     stack.install("ops==1.0", env={"TINY_VALUE": "1"})
@@ -55,6 +60,7 @@ def test_an_installed_sdist_stays_until_something_else_is_asked_of_it(stack):
     assert stack.value("ops") == 2
 
 
+@pytest.mark.slow
 def test_a_published_wheel_never_stands_in_for_what_only_a_build_gives(stack):
     stack.sdist("ops")
     stack.command("wheel", "src/ops-1.0", "-o", stack.index, env={"TINY_VALUE": "7"})

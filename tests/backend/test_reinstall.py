@@ -7,6 +7,7 @@ import pytest
 from backend.stacks import commit, rows, write
 
 
+@pytest.mark.slow
 def test_a_setting_at_its_default_is_no_change(stack):
     project = stack.sdist("ops")
     stack.install(project)
@@ -18,6 +19,7 @@ def test_a_setting_at_its_default_is_no_change(stack):
     assert "built from another source" in stack.install(project, "--dry-run").stdout
 
 
+@pytest.mark.slow
 def test_a_default_that_overrides_the_projects_own_setting_is_a_change(stack):
     table = "[tool.torch-ext-build]\nguard = false"
     write(stack.root, {"src/ops-1.0/pyproject.toml": table})
@@ -31,6 +33,7 @@ def test_requiring_cuda_twice_keeps_a_package_that_has_no_cuda_code(stack):
     assert rows(stack.install(project, "-Ctorch.cuda=on")) == {"ops": "kept"}
 
 
+@pytest.mark.slow
 def test_a_rebuild_keeps_the_installed_version_where_it_can(stack, torches):
     write(stack.root, {"pyproject.toml": "[tool.torch-ext-build.packages.ops]"})
     stack.sdist("ops", "base", "pinned"), stack.sdist("base"), stack.sdist("pinned", "torch<2.9")
@@ -42,6 +45,7 @@ def test_a_rebuild_keeps_the_installed_version_where_it_can(stack, torches):
     assert stack.versions() == {"ops": "1.0", "base": "1.0", "pinned": "2.0", "torch": "2.9.0"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["sdist", "wheel"])
 @pytest.mark.parametrize("failure", ["fetching", "setup.py", "requirement"])
 def test_an_index_never_stands_in_for_a_source_that_has_failed(stack, failure, form):

@@ -4,6 +4,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from backend.stacks import commit, rows, write
 from backend.standins import compile_library
 from backend.support import BACKEND, append, cli, edit, environment, only
@@ -53,6 +55,7 @@ def test_each_package_is_rebuilt_from_its_source_with_its_settings(stack, torche
     cli("check", "--installed", stack.target.setting)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_rebuilt_is_named_and_stays(stack, torches):
     stack.sdist("pinned", "torch<2.9")
     good, bad, gone = map(stack.project, ("good", "bad", "gone"))

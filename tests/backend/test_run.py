@@ -110,6 +110,7 @@ def test_after_a_kill_the_next_run_waits_for_the_orphaned_compiler_and_builds_ag
     assert job.compiles() == ["start", "end"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_folder", [False, True])
 def test_a_module_is_not_reused_for_another_build_of_torch(job, own_folder):
     # A torch of links, to which the test can add a library. Its path and version stay.

@@ -103,6 +103,7 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
         read_file(Wanted(), "r.txt")
 
 
+@pytest.mark.slow
 def test_hashes_are_checked(stack):
     wheel, sdist = stack.pure_wheel("plain"), stack.sdist("ops", "plain", "torch")
     one, two = (hashlib.sha256(path.read_bytes()).hexdigest() for path in (wheel, sdist))
@@ -196,6 +197,7 @@ def test_a_bad_package_setting_gets_its_cure(text, cure):
     assert cure in str(error.value) and "packages.Apex" in str(error.value)
 
 
+@pytest.mark.slow
 def test_package_settings_make_a_package_compile_and_one_that_does_not_is_an_error(stack):
     shy = """
         if os.getenv("OPS_FORCE_BUILD") != "TRUE" and "bdist_wheel" in sys.argv:
@@ -263,6 +265,7 @@ def test_an_images_constraint_is_named_with_its_file(stack):
     assert "from image.txt, by PIP_CONSTRAINT" in message
 
 
+@pytest.mark.slow
 def test_run_gives_a_package_its_settings(stack):
     needs = "'bdist_wheel' in sys.argv and sys.argv.remove('--ext')"
     table = (

@@ -23,6 +23,7 @@ OWN_TARGET = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "options", "oldest", "macro"),
     [

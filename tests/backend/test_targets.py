@@ -16,6 +16,7 @@ def stack(stack, torches):
     return with_torches(stack, torches)
 
 
+@pytest.mark.slow
 def test_the_current_environment_is_the_target_and_stays_as_it_is(stack):
     stack.pure_wheel("lib"), stack.sdist("ops", "lib", "torch")
     stack.install("ops==1.0")
@@ -25,6 +26,7 @@ def test_the_current_environment_is_the_target_and_stays_as_it_is(stack):
     assert (run("ls", "-lR", stack.target.site / "ops").stdout, stack.versions()) == before
 
 
+@pytest.mark.slow
 def test_torch_is_added_only_when_the_command_line_names_it(stack):
     stack.pure_wheel("user", "torch")
     write(stack.root, {"stack.txt": "torch\nuser\n"})
@@ -107,6 +109,7 @@ def test_what_torch_needs_follows_constraints_exclusions_and_extras(stack):
     assert wheels_in(folder_of(stack)) == ["loose-1", "torch-2.8.0", "tree-1.0"]
 
 
+@pytest.mark.slow
 def test_what_only_the_builder_has_does_not_count_as_the_images(stack):
     stack.pure_wheel("nvidia-nvcomp-cu12"), stack.pure_wheel("user", "nvidia-nvcomp-cu12")
     stack.install("user==1.0")

@@ -139,6 +139,7 @@ def test_without_isolation_or_leave_nothing_is_fetched_and_the_command_is_given(
     assert json.loads(plan)["cuda"]["view"] == view
 
 
+@pytest.mark.slow
 def test_the_command_fetches_torchs_exact_minor_beside_another(fetching, torches, tmp_path):
     torches.install(fetching.target.site, cuda="13.9")
     env = {**fetching.env, "CUDA_HOME": "", "PATH": write_toolkit(tmp_path / "older") / "bin"}

@@ -33,6 +33,7 @@ def forecast(stack, *options, **env):
     return stack.install("ops==1.0", "--dry-run", *options, env=env).stdout
 
 
+@pytest.mark.slow
 def test_a_variable_is_hashed_or_the_build_does_not_get_it(stack):
     # No scan of this file can tell which variables it reads.
     setup = """
@@ -90,6 +91,7 @@ def test_rebuild_drops_the_wheel_that_it_replaces(stack):
     assert result_of(stack, "ops==1.0") == "reused" and stack.value("ops") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["link", "response file", "linker script", "prefix", "bypass"])
 def test_an_outside_input_counts_however_it_is_reached(stack, way):
     sdk = stack.root / "sdk"
@@ -115,6 +117,7 @@ def test_an_outside_input_counts_however_it_is_reached(stack, way):
     assert result_of(stack, "ops==1.0", env=env) == ("built" if way == "bypass" else "reused")
 
 
+@pytest.mark.slow
 def test_a_wheel_serves_another_venv_unless_that_has_another_header(stack, torches, tmp_path):
     setup = """
         ext.include_dirs.append(sys.prefix + "/include")
@@ -129,6 +132,7 @@ def test_a_wheel_serves_another_venv_unless_that_has_another_header(stack, torch
         assert result_of(stack, "ops==1.0") == expected and stack.value("ops") == value
 
 
+@pytest.mark.slow
 def test_a_folder_always_goes_to_its_build_system(stack):
     setup = "ext.define_macros = [('VALUE', subprocess.getoutput('sh build/scripts/value'))]"
     project = stack.project("ops", setup=setup)
@@ -165,6 +169,7 @@ def test_no_object_of_an_earlier_build_is_left_for_a_tool_that_goes_by_dates(sta
         assert stack.value("ops") == value
 
 
+@pytest.mark.slow
 def test_an_outside_header_that_changes_during_the_build_keeps_the_wheel_out(stack):
     header = write(stack.root, {"value.h": "#undef VALUE\n#define VALUE 1\n"}) / "value.h"
     setup = f"""
@@ -198,6 +203,7 @@ def test_two_commands_build_once_and_a_killed_one_leaves_nothing_in_the_way(stac
     assert stack.builds() == ["ops"] and stack.value("ops") == 0
 
 
+@pytest.mark.slow
 def test_a_damaged_entry_or_an_unusable_cache_costs_only_a_build(stack):
     stack.sdist("ops")
     stack.install("ops==1.0")
@@ -209,6 +215,7 @@ def test_a_damaged_entry_or_an_unusable_cache_costs_only_a_build(stack):
     assert result_of(stack, "ops==1.0", "-Ctorch.cache-dir=/proc/none") == "built"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["emptied", "purged"])
 def test_a_cache_whose_files_are_lost_costs_only_a_build(stack, harm):
     stack.sdist("ops")
@@ -239,6 +246,7 @@ def test_a_cache_with_a_space_in_its_path_hits(stack):
     assert [result_of(stack, "ops==1.0") for _ in range(2)] == ["built", "reused"]
 
 
+@pytest.mark.slow
 def test_the_cache_command_shows_and_prunes(stack):
     def cache(*words):
         return cli("cache", *words, env=stack.env).stdout
@@ -256,6 +264,7 @@ def test_the_cache_command_shows_and_prunes(stack):
     assert not list(stack.cache.glob("v2-*/wheels/*")) and stack.value("ops") == 0
 
 
+@pytest.mark.slow
 def test_a_project_on_our_own_backend_reports_its_outside_files(stack):
     header = stack.root / "value.h"
     backend = '[build-system]\nrequires = []\nbuild-backend = "torch_ext_build.setuptools"'

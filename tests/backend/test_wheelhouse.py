@@ -61,6 +61,7 @@ def test_each_torch_gets_a_folder_that_pip_and_uv_install_offline(stack):
     assert "targets    1 (" in cli("cache", "info", env=stack.env).stdout
 
 
+@pytest.mark.slow
 def test_a_second_run_does_only_what_has_changed(stack):
     header = (
         write(stack.root / "include", {"value.h": "#undef VALUE\n#define VALUE 1\n"}) / "value.h"
@@ -89,6 +90,7 @@ def test_a_second_run_does_only_what_has_changed(stack):
     assert venv.execute("import ops._C as m; print(m.value)").stdout == "7\n"
 
 
+@pytest.mark.slow
 def test_a_folder_a_branch_and_an_open_version_are_never_taken_as_unchanged(stack):
     commit(repository := stack.project("ops"))
     stack.pure_wheel("lib")
@@ -100,6 +102,7 @@ def test_a_folder_a_branch_and_an_open_version_are_never_taken_as_unchanged(stac
     assert [states(house(stack, pinned, "--json"))["ops"] for _ in range(2)] == ["built", "kept"]
 
 
+@pytest.mark.slow
 def test_a_failure_spares_the_rest_and_leaves_no_folder_that_looks_whole(stack):
     stack.sdist("good"), stack.sdist("bad", setup="ext.sources.append('absent.cpp')")
     house(stack, "good==1.0")
@@ -121,6 +124,7 @@ def test_a_failure_spares_the_rest_and_leaves_no_folder_that_looks_whole(stack):
     ]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_resumes(stack):
     sign = stack.root / "waiting"
     wait = f"if 'bdist_wheel' in sys.argv and not os.path.exists({str(sign)!r}):\n"
@@ -141,6 +145,7 @@ def test_a_run_that_is_killed_resumes(stack):
     assert os.listdir(stack.root / "house") == [folder_of(stack).name]
 
 
+@pytest.mark.slow
 def test_the_lock_has_each_commit_patch_and_setting_and_no_secret_or_path(stack):
     revision = commit(repository := stack.project("ops", "private", setup="os.getenv('API_TOKEN')"))
     commit(local := stack.project("local"))
@@ -176,6 +181,7 @@ def test_the_lock_has_each_commit_patch_and_setting_and_no_secret_or_path(stack)
         assert "hunter2" not in text and stack.root.parent.name not in text
 
 
+@pytest.mark.slow
 def test_two_machines_give_the_same_bytes(stack):
     stack.sdist("ops", "lib"), stack.sdist("lib", setup="options.pop('ext_modules')")
     house(stack, "ops==1.0")
@@ -240,12 +246,14 @@ def test_the_manuals_commands_work(stack, torches):
         stack.root / "bin/torch-ext-build", f'exec {sys.executable} -m torch_ext_build "$@"'
     )
     env = {**stack.env, "PATH": f"{stack.root}/bin:{TOOLS}:/bin", "UV_PYTHON_DOWNLOADS": "never"}
+    env["TORCH_EXT_BUILD_CUDA"] = "off"  # these torches have none
     script = manual_block("wheels.md", "wheelhouse -r") + manual_block("wheels.md", "--no-index")
     run("sh", "-ec", f"uv lock\n{script}", env=env, cwd=stack.root)
     assert wheels_in(folder_of(stack, "2.14.1")) == ["user-1.0"]
     venv.execute("import user")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", ["PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"])
 def test_pips_own_files_and_a_local_wheels_content_count_as_changes(stack, variable):
     wheel, limits = stack.pure_wheel("lib", files=["a.py"]), stack.root / "limits.txt"
@@ -261,6 +269,7 @@ def test_pips_own_files_and_a_local_wheels_content_count_as_changes(stack, varia
     assert state("a==2") == "published"
 
 
+@pytest.mark.slow
 @needs("ccache")
 def test_a_second_torch_compiles_only_the_files_that_include_it(stack):
     setup = "open('plain.cpp', 'w').write('int plain;'); ext.sources.append('plain.cpp')"

@@ -33,6 +33,7 @@ def test_the_wheel_equals_a_local_one_and_shares_its_objects(tiny, tmp_path):
     assert only(tiny.out, "*.whl").read_bytes() == remote
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["install", "wheel"])
 def test_the_prefix_gets_the_jobs_variables_and_the_wheel_is_not_cached(stack, tmp_path, command):
     stack.sdist("ops", setup="assert 'slurm_job_id'.upper() not in os.environ")
