@@ -45,6 +45,7 @@ def test_selftest_fails_with_the_reason_when_the_transport_cannot_work():
     assert "never falls back" in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_bench_reports_every_way_at_every_size(device):
     options = ["--quick", "--json", "--sizes", "100, 4 KiB", "--device", device]
@@ -73,6 +74,7 @@ def test_a_bad_size_is_named(capsys):
     assert "'lots' is not a size" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_doctor_names_each_problem_with_a_remedy():
     launch = {"RANK": "3", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
     extra = {"NCCL_IB_DISABLE": "1", "PYTHONPATH": str(megatron_path("0.12.3"))}

@@ -28,6 +28,7 @@ def test_a_skip_is_a_failure_unless_it_is_for_a_second_gpu(reason, problem, tmp_
     assert script["run_step"](step, 60, os.environ)[0] == problem
 
 
+@pytest.mark.slow
 def test_a_step_that_hangs_is_stopped():
     problem, output = script["execute"](["sh", "-c", "echo here; sleep 500"], 1, os.environ)
     assert (problem, output) == ("stopped after 1 s", "here\n")

@@ -80,6 +80,7 @@ def test_the_megatron_example_trains_through_the_launcher_and_logs_its_hop(shell
     assert f"`{line}`" in PAGES["tensors.md"].read_text()
 
 
+@pytest.mark.slow
 def test_explain_reads_the_megatron_examples_records(shell, clone):
     script = manual_block("hangs.md", "SHM_TENSOR_TRACE_DIR=traces")
     healthy = "Nothing is stuck in the records of 2 ranks. The slowest is stage"

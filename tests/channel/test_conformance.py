@@ -110,6 +110,7 @@ def test_random_layouts_arrive_in_randomly_laid_out_destinations(on_ranks, devic
     on_ranks(body, world=1)
 
 
+@pytest.mark.slow
 def test_a_tensor_over_2_gib_arrives():
     def body(rank):
         count = (1 << 28) + 3
@@ -277,6 +278,7 @@ def test_held_tensors_never_stall_the_sender_and_outlive_the_channel(on_ranks, d
     on_ranks(body)
 
 
+@pytest.mark.slow
 def test_past_the_backlog_a_send_times_out_says_why_and_can_be_repeated(on_ranks):
     def body(rank):
         with rank.connect(backlog_bytes=8 * MIB, timeout=3) as channel:

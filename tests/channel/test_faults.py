@@ -145,6 +145,7 @@ def test_a_restarted_peer_can_connect_again(on_ranks):
     assert on_ranks(body, world=3, may_die=[1]) == [None, KILLED, 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("across_hosts", [False, True])
 def test_a_job_that_restarts_on_the_same_store_ignores_what_its_killed_ranks_left(
     tmp_path, across_hosts

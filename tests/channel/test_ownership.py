@@ -139,6 +139,7 @@ def test_a_pending_send_delivers_the_bytes_that_it_was_given(in_one_process, mov
     in_one_process(body, backlog_bytes=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strided", [False, True])
 @pytest.mark.parametrize("move", MOVES)
 def test_a_pending_receive_fills_the_storage_where_it_now_is(in_one_process, move, strided):
@@ -227,6 +228,7 @@ def pools():
     return Path("/proc/self/maps").read_text().count("memfd:shm_tensor")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["shm", "distributed"])
 def test_a_close_in_mid_message_frees_the_pool(transport):
     def body(_):
@@ -274,6 +276,7 @@ def test_a_tensor_that_is_kept_does_not_keep_a_killed_peers_pool():
     run_ranks(body, may_die=[1])
 
 
+@pytest.mark.slow
 def test_a_timeout_behind_a_full_backlog_names_the_backlog(in_one_process):
     def body(sender, receiver):
         for _ in range(6):

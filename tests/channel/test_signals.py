@@ -54,6 +54,7 @@ def is_message(tensor, index):
     return torch.equal(tensor, message(index))
 
 
+@pytest.mark.slow
 @at_any_instant
 @pytest.mark.parametrize("call", ["recv", "recv into out", "irecv", "try_recv"])
 def test_an_interrupted_receive_has_taken_nothing(exchange, call):

@@ -60,12 +60,14 @@ def two_node_torchrun(hosts, *arguments):
     return outputs[0]
 
 
+@pytest.mark.slow
 def test_auto_falls_back_to_distributed_and_says_why(hosts):
     output = two_node_torchrun(hosts, "selftest")
     assert "selftest passed" in output
     assert "transport: <distributed (not shm: " in output and "another host" in output
 
 
+@pytest.mark.slow
 def test_bench_runs_between_nodes(hosts):
     report = json.loads(two_node_torchrun(hosts, "bench", "--quick", "--json", "--sizes=4KiB"))
     assert report["transport"] == "distributed" and report["rows"][0]["one_way_us"]["recv"] > 0

@@ -176,6 +176,7 @@ def like(value):
     return st.none() | st.integers(0, 3) | near
 
 
+@pytest.mark.slow
 @settings(max_examples=400, deadline=None, derandomize=True, database=None)
 @given(st.data())
 def test_no_damage_gives_a_traceback_or_a_broken_timeline(data):

@@ -18,6 +18,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_stage_that_evaluates_while_the_other_trains_is_named(folder):
     report = explain(folder / "one_stage_evaluates")
     assert not report["ok"]

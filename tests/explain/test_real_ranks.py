@@ -220,6 +220,7 @@ def test_a_healthy_run_names_its_slowest_stage_and_has_an_arrow_for_each_message
         assert start["args"]["bytes"] == 128 and f"(rank {start['args']['peer']})" in end["track"]
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_cause_outlasts_the_launchers_clean_up(folder):
     result = torchrun(3, Path(__file__).with_name("stuck_job.py"), check=False)
     assert result.returncode != 0 and "Timeout" in result.stderr

@@ -17,6 +17,7 @@ def job(version, folder, *steps):
     return run_together(command, ranks(1, PYTHONPATH=megatron_path(version)))
 
 
+@pytest.mark.slow
 def test_the_trial_fails_as_a_real_save_would_until_it_is_patched():
     script = (
         f"try:\n    {TRIAL}\nexcept RuntimeError as error:\n    print('unpatched:', error)\n"
@@ -28,6 +29,7 @@ def test_the_trial_fails_as_a_real_save_would_until_it_is_patched():
     assert_all_say(outcomes, "unpatched: Worker failure: _write_item() missing 1 required")
 
 
+@pytest.mark.slow
 def test_every_way_to_save_is_cured_and_a_newer_megatron_loads_the_result(tmp_path):
     ways = ("sync", "forked", "spawned")
     assert_all_say(job("0.12.3", tmp_path, "patch", *ways), "1 changes: ['FileSystemWriterAsync")

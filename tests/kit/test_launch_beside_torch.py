@@ -195,6 +195,7 @@ ACCEPTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ACCEPTED)
 def test_what_torch_accepts_is_accepted(launch, name):
     environments, body, warning = ACCEPTED[name]
@@ -227,6 +228,7 @@ def test_a_rank_whose_call_has_returned_is_not_called_missing(launch):
     assert second == Outcome(0, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("present", "reporter", "missing"), [((0, 2), 0, 1), ((1, 2), 2, 0), ((0, 1, 2), None, None)]
 )
@@ -275,6 +277,7 @@ JOINED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_checked", [False, True])
 @pytest.mark.parametrize("name", JOINED)
 def test_a_second_torchrun_may_join_late(launch, under_torchrun, name, is_checked, monkeypatch):

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 
+import pytest
 from kit.processes import HERE, assert_all_say, loopback, ranks, run_together, torchrun
 
 JOB = HERE / "launch_job.py"
@@ -13,6 +14,7 @@ def job(way, environments, **keywords):
     return run_together([sys.executable, JOB, way, json.dumps(keywords)], environments)
 
 
+@pytest.mark.slow
 def test_a_wrong_world_size_under_torchrun_is_named_at_once_and_at_the_timeout():
     outcome = torchrun(JOB, "hooked", json.dumps({"world_size": 8, "timeout": 2}))
     cause = "the argument world_size=8 contradicts WORLD_SIZE=2"
@@ -40,6 +42,7 @@ def test_open_mpis_variables_alone_form_a_group_through_a_file(tmp_path):
     assert_all_say(job("hooked", tasks, init_method=f"file://{tmp_path}/store"), "of 2 summed 3")
 
 
+@pytest.mark.slow
 def test_ranks_that_never_start_are_named_on_those_that_did():
     first, second = job("checked", ranks(5, present=(0, 2)), timeout=8)
     assert_all_say([first, second], "missing ranks 1, 3-4 in a world of 5", succeed=False)

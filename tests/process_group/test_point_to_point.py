@@ -79,6 +79,7 @@ def test_a_receive_from_any_source_is_posted_before_its_wait(beside_gloo):
     assert beside_gloo(body, timeout=10) == [None, (True, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("early", ["send", "receive", "receive from any"])
 def test_an_operation_may_be_posted_longer_than_the_timeout_before_its_peers(beside_gloo, early):
     def body(rank):
@@ -239,6 +240,7 @@ def test_another_dtype_or_size_is_refused_and_the_message_stays(transport, sourc
     run_ranks(body)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hurried", ["send", "receive", "receive from any"])
 def test_a_timeout_at_the_moment_of_success_neither_loses_nor_doubles(
     transport, hurried, monkeypatch

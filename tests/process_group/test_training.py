@@ -61,6 +61,7 @@ def keep_works_for_gloo():
         mock.patch.object(dist, "batch_isend_irecv", keeping).start()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_each_pipelining_schedule(beside_gloo, name):
     def body(rank):

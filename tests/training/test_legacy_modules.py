@@ -77,6 +77,7 @@ def test_the_functions_and_their_arguments_are_exactly_the_originals(module):
     assert found == SIGNATURES[module]
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize(("stages", "chunks"), [(2, 1), (2, 3), (4, 1), (4, 2)])
 def test_slots_follow_the_rules_through_training_and_evaluation(module, stages, chunks):
@@ -89,6 +90,7 @@ def test_slots_follow_the_rules_through_training_and_evaluation(module, stages, 
     run_ranks(body, stages)
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("stages", [2, 4])
 def test_a_polling_schedule_gives_an_unsplit_models_gradients_in_every_step(module, stages):

@@ -11,6 +11,7 @@ from support.megatron_app import Caller, both
 from support.ranks import run_ranks
 
 
+@pytest.mark.slow
 @both
 def test_polling_ends_at_the_timeout_but_not_while_tensors_come(module, monkeypatch):
     monkeypatch.setenv("SHM_TENSOR_TIMEOUT", "2")

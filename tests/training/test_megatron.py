@@ -15,6 +15,7 @@ EXAMPLE = ROOT / "examples" / "megatron_gpt"
 MICROBATCHES = 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["0.12.3", NEWEST, LATEST])
 def test_every_schedule_gives_the_loss_and_gradients_of_one_unsplit_model(version, tmp_path):
     path = os.pathsep.join(map(str, [megatron_path(version), EXAMPLE, ROOT / "tests"]))
@@ -52,6 +53,7 @@ PRETRAIN = """
 """
 
 
+@pytest.mark.slow
 def test_megatrons_training_loop_saves_and_resumes_with_the_losses_that_gloo_gives(tmp_path):
     def pretrain(*launcher, more=()):
         result = torchrun(

@@ -37,6 +37,7 @@ def pools_mapped():
     return Path("/proc/self/maps").read_text().count("memfd:")
 
 
+@pytest.mark.slow
 @each_end
 @each_backend
 @pytest.mark.parametrize("transport", ["shm", "distributed"])
@@ -110,6 +111,7 @@ def test_the_hop_of_another_pipeline_group_stays_open():
     assert run_ranks(body, 3) == [1, 0, 1]
 
 
+@pytest.mark.slow
 @each_backend
 def test_a_hop_waits_as_long_as_the_world_would(backend):
     def body(rank):
@@ -123,6 +125,7 @@ def test_a_hop_waits_as_long_as_the_world_would(backend):
     run_ranks(body, seconds=30)
 
 
+@pytest.mark.slow
 @each_backend
 @pytest.mark.parametrize("is_world", [False, True])
 def test_a_hop_follows_its_groups_new_timeout_unless_one_was_set(backend, is_world):

@@ -127,6 +127,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("methods", ["fork", "forkserver", "spawn spawn"])
 def test_ranks_that_the_script_starts_are_patched_and_checked(tmp_path, methods):
     result = launch(stand_in(tmp_path), SPAWNER, ["--verify"], methods.split(), seconds=60)
@@ -151,6 +152,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_spawned_rank_saves_with_a_megatron_that_needs_the_checkpoint_patch(tmp_path):
     path = f"{megatron_path('0.12.3')}:{ROOT / 'tests' / 'kit'}"
     result = launch(tmp_path, SAVER, after=[tmp_path / "saved"], PYTHONPATH=path)
