@@ -23,6 +23,7 @@ _PLAIN_CMAKE = """find_package(Python REQUIRED COMPONENTS Interpreter Developmen
 execute_process(COMMAND ${Python_EXECUTABLE} -c "import torch; print(torch.__path__[0], end='')"
   OUTPUT_VARIABLE torch)
 find_package(Torch REQUIRED HINTS ${torch})
+get_target_property(CMAKE_CXX_STANDARD torch CXX_STANDARD)
 Python_add_library(_C MODULE WITH_SOABI ${sources})
 target_link_libraries(_C PRIVATE torch)
 install(TARGETS _C DESTINATION ops)

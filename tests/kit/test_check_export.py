@@ -304,7 +304,7 @@ def test_an_index_without_metadata_fails_only_in_the_export(check, source, expor
 
 
 def test_only_three_notes_of_a_kind_are_printed(tmp_path, export, capsys):
-    buffers = {f"{layer}.inv_freq": torch.ones(2) for layer in range(5)}
+    buffers = {f"{layer}.inv_freq": torch.ones(2) for layer in "abcde"}
     source = single(tmp_path / "a", weights() | buffers)
     assert main(["check-export", str(source), str(single(export, weights()))]) == 0
     *shown, rest, _verdict = capsys.readouterr().out.splitlines()
