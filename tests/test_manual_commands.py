@@ -111,7 +111,7 @@ def test_the_targets_and_scripts_that_give_the_figures_and_the_support_table_exi
     commands = [shlex.split(text) for text in re.findall(r"`([^`]*\bmake [^`]+)`", figures)]
     targets = {words[words.index("make") + 1] for words in commands}
     targets |= set(re.findall(r"`(?:make )?(test-[a-z-]+|fuzz)`", support))
-    assert {"bench-mpi", "test-stack"} <= targets
+    assert {"bench-transfers", "test-stack"} <= targets
     assert targets <= set(re.findall(r"(?m)^([a-z-]+):", (ROOT / "Makefile").read_text()))
     scripts = re.findall(r"benchmarks/\w+\.py", figures)
     assert scripts and [name for name in scripts if not (ROOT / name).is_file()] == []

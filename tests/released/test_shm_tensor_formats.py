@@ -38,6 +38,8 @@ def test_a_rank_of_an_earlier_protocol_is_refused_by_name_and_told_ours():
 @pytest.mark.slow
 @pytest.mark.parametrize("program", sorted(SAMPLES.glob("manual-of-*/*.py")), ids=lambda p: p.stem)
 def test_a_program_from_an_earlier_manual_runs(program, tmp_path):
-    (script := tmp_path / "program.py").write_text(f"{program.read_text()}\nprint('finished')\n")
+    # Without the end of the group, plain gloo at times aborts the exit.
+    ending = "import torch; torch.distributed.destroy_process_group(); print('finished')"
+    (script := tmp_path / "program.py").write_text(f"{program.read_text()}\n{ending}\n")
     result = torchrun(2, script, cwd=tmp_path, PYTHONPATH=str(megatron_path(NEWEST)))
     assert result.stdout.count("finished") == 2
