@@ -47,3 +47,19 @@ def test_gpus_are_named_by_an_option_or_a_setting(words, archs):
 
 def test_the_setting_without_its_prefix_gets_its_spelling():
     assert "Did you mean -C torch.archs?" in cli("plan", "-Carchs=H100", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "cure"),
+    [
+        (["plan", "--archs", ""], "--archs is empty"),
+        (["plan", "--archs", "8.0", "9.0"], "--archs 8.0,9.0"),
+        (["install", "--archs", "H100", "A100", "ops==1"], "--archs H100,A100"),
+    ],
+)
+def test_a_list_of_gpus_that_the_shell_has_broken_is_refused(words, cure):
+    assert cure in cli(*words, status=2).stderr
+
+
+def test_the_oldest_gpu_may_be_named_too():
+    cli("plan", "-Ctorch.min-arch=A100")

@@ -468,3 +468,11 @@ def test_lost_shards_take_a_few_lines(tmp_path, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 6 and SECOND in lines[0] and "600 missing" in lines[-1]
     assert sum("(and 299 like it)" in line for line in lines) == 4
+
+
+def test_findings_that_differ_keep_their_own_lines(tmp_path, export, capsys):
+    lost = {"l.2.fc1": torch.ones(2), "l.2.fc2": torch.ones(2), "l.3.fc2": torch.ones(3)}
+    source = single(tmp_path / "a", weights() | lost)
+    assert main(["check-export", str(source), str(single(export, weights()))]) == 1
+    text = capsys.readouterr().out
+    assert all(name in text for name in lost)

@@ -84,7 +84,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         own = argparse.Namespace(command=arguments.command, verbosity=arguments.verbosity)
         arguments = commands.choices[arguments.command].parse_intermixed_args(words[start:], own)
     elif rest:
-        parser.parse_args(words)
+        commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(rest)}")
+    if arguments.archs and (problem := _problem_with_archs(arguments)):
+        commands.choices[arguments.command].error(problem)
     values: dict[str, list[str]] = {}
     for key, value in arguments.config_settings:
         values.setdefault(key, []).append(value)
@@ -92,6 +94,16 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         values["torch.archs"] = [" ".join([*values.get("torch.archs", ()), *arguments.archs])]
     arguments.config = {key: found if found[1:] else found[0] for key, found in values.items()}
     return arguments
+
+
+def _problem_with_archs(arguments: argparse.Namespace) -> str:
+    from ..spec.archs import named_archs
+
+    if not all(map(str.strip, arguments.archs)):  # as from a variable that is unset
+        return "--archs is empty. Name your GPUs, as in --archs H100"
+    items = [*getattr(arguments, "sources", ()), str(getattr(arguments, "folder", ""))]
+    strays = [item for item in items if named_archs(item) and not Path(item).exists()]
+    return f"join the GPUs with commas: --archs {','.join(arguments.archs + strays)}" * bool(strays)
 
 
 def _epilog(examples: Sequence[str]) -> str:

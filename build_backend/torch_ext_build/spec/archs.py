@@ -91,7 +91,8 @@ _SEPARATORS = re.compile(r"""[\s,;:|/\\=\[\](){}"'`\u2018\u2019\u201c\u201d]+"""
 
 
 def parse_arch(text: str) -> Arch:
-    match = _ARCH.fullmatch(text.lower())
+    name, plus, ptx_word = text.lower().partition("+")
+    match = _ARCH.fullmatch(_OF_GPU.get(name, name) + plus + ptx_word)
     # Without its dot, "12" would read as 1.2, though 12.0 was meant.
     if match is None or int(match["major"]) < 3:
         raise ValueError(f"{text!r} is not a GPU architecture. Write one as 8.0, 90 or sm_90a")
@@ -115,10 +116,10 @@ def _parse_entry(word: str) -> Arch | Group:
     if name in GENERATIONS or name in _KEYWORDS:
         return Group(name, word.lower().endswith("+ptx"))
     try:
-        return parse_arch(word.lower().replace(name, _OF_GPU[name]) if name in _OF_GPU else word)
+        return parse_arch(word)
     except ValueError as error:
         names = ", ".join([*_KEYWORDS, *(g.title() for g in GENERATIONS if "+" not in g)])
-        raise ValueError(f"{error}, or use a name: H100 and the like, {names}") from None
+        raise ValueError(f"{error}, or use a name: {names}, {', '.join(_OF_GPU).upper()}") from None
 
 
 def generation(name: str) -> list[Arch]:

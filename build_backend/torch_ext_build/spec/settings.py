@@ -118,7 +118,9 @@ class Settings:
         "the project has `.cu` files. `optional` builds it if it can",
         _AUTO,
     )
-    cuda_home: Sourced[str] | None = _declare(str, "The folder of `bin/nvcc`", "Discovered")
+    cuda_home: Sourced[str] | None = _declare(
+        str, "The toolkit's root, which holds `bin/nvcc`", "Discovered"
+    )
     archs: Sourced[str] | None = _declare(
         _arch_list,
         "The GPUs to compile for, in place of a project's own: `9.0`, `sm_90`, `9.0a`, `10.0f`, "

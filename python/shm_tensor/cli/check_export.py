@@ -53,11 +53,13 @@ def _read_source(location: str) -> Checkpoint:
 
 
 def _print_findings(findings: list[Finding]) -> None:
-    """Prints a line for the findings of a kind whose names differ only in their numbers."""
+    """Prints a line for the findings of a kind that differ only in a layer's number."""
     for (level, kind), of_kind in groupby(findings, lambda finding: (finding.level, finding.kind)):
-        groups: dict[str, list[Finding]] = {}
+        groups: dict[tuple[str, str], list[Finding]] = {}
         for finding in of_kind:
-            groups.setdefault(re.sub(r"\d+", "*", finding.name), []).append(finding)
+            name = re.sub(r"(?<![^.])\d+(?![^.])", "*", finding.name)
+            detail = "" if kind == "dangling" else finding.detail  # which names its shard
+            groups.setdefault((name, detail), []).append(finding)
         listed = list(groups.values())
         lines = [
             f"{first.name}: {first.detail}" + f" (and {len(rest)} like it)" * bool(rest)
