@@ -16,15 +16,15 @@ _DAY = 24 * 3600
 _ENTRIES = ("wheels/*/[!.]*", "variables/*", "logs/*", "costs/*", "headers/*", "tools/*")
 # A running build may be using these, so they are kept for at least a day, its time limit.
 _IN_USE = (
-    *(
-        "*/.torch-ext-build-*",
-        "*/*/.torch-ext-build-*",
-        "builds/*",
-        "launchers/*",
-        "compilers/*",
-        "views/*",
-    ),
-    *("toolkits/[!.]*", "targets/[!.]*", "wheelhouses/*"),
+    "*/.torch-ext-build-*",
+    "*/*/.torch-ext-build-*",
+    "builds/*",
+    "launchers/*",
+    "compilers/*",
+    "views/*",
+    "toolkits/[!.]*",
+    "targets/[!.]*",
+    "wheelhouses/*",
 )
 
 

@@ -13,11 +13,7 @@ from ..install.apply.installation import Installation, finish_interrupted
 from ..install.outcome import FAILED, table
 from ..install.preparation import prepare
 from ..spec.pyproject import Project
-from .stack_options import (
-    open_workspace,
-    read_stack,
-    use_targets_markers,
-)
+from .stack_options import open_workspace, read_stack, use_targets_markers
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -26,11 +26,7 @@ from ..install.wheels.package_build import PackageBuild
 from ..install.workspace import Workspace
 from ..spec.pyproject import Project, load_project
 from ..spec.settings import TABLE
-from .stack_options import (
-    open_workspace,
-    read_sources,
-    use_targets_markers,
-)
+from .stack_options import open_workspace, read_sources, use_targets_markers
 from .targets import choices_of, for_target, use_platform
 
 

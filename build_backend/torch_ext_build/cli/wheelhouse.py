@@ -28,11 +28,7 @@ from ..install.wheelhouse.folder import Folder
 from ..install.wheelhouse.unchanged import record_folder
 from ..probe.torch import installed_version
 from ..spec.pyproject import Project
-from .stack_options import (
-    open_workspace,
-    read_stack,
-    use_targets_markers,
-)
+from .stack_options import open_workspace, read_stack, use_targets_markers
 from .targets import choices_of, for_target, use_platform
 
 _JSON_FORMAT = 1
