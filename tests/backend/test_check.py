@@ -3,6 +3,7 @@
 import errno
 import json
 import mmap
+import re
 import shutil
 import sys
 import zipfile
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from backend.standins import compile_library
-from backend.support import cli
+from backend.support import cli, only
 from torch_ext_build._util.errors import BuildError
 from torch_ext_build.elf.reader import SharedObject
 
@@ -173,3 +174,13 @@ def test_a_library_that_cannot_be_mapped_is_not_taken_for_one_without_symbols(mo
     monkeypatch.setattr(mmap, "mmap", refuse)
     with pytest.raises(BuildError, match="ulimit -v"):
         SharedObject(Path(sys.executable))
+
+
+def test_a_wheel_for_another_python_fails_though_it_uses_no_torch(tiny):
+    plain = {"m.cpp": 'extern "C" void* PyInit__C() { return nullptr; }'}
+    tiny.write("options['ext_modules'] = [Extension('tiny._C', ['m.cpp'])]", plain)
+    tiny.build("-Ctorch.audit=warn")
+    wheel = only(tiny.out, "*.whl")
+    cli("check", wheel, tiny.target.setting)
+    other = wheel.rename(wheel.with_name(re.sub(r"cp3\d+", "cp39", wheel.name)))
+    assert "tagged cp39-cp39-" in cli("check", other, tiny.target.setting, status=1).stdout

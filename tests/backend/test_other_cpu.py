@@ -1,6 +1,7 @@
 """Nothing that is for another CPU is built with, packed or reused. tests/arm has the real Arm."""
 
 import os
+import platform
 import struct
 
 import pytest
@@ -44,6 +45,14 @@ def test_a_library_for_another_cpu_is_refused_unless_its_path_says_so(tiny):
         assert "libextra.so" in cli("check", what, tiny.target.setting, status=1).stdout
     path.rename(path.with_name("libextra_ppc64le.so"))
     assert "warning: machine: it is for ppc64le" in tiny.build().stderr
+
+
+def test_a_library_for_another_cpu_excuses_no_module_of_its_package(tiny):
+    tiny.write().install()
+    folder = tiny.binary.parent
+    tiny.binary.rename(folder / f"_C.cpython-39-{platform.machine()}-linux-gnu.so")
+    make_foreign(compile_library(folder / "libextra_ppc64le.so", "int x;"))
+    assert "FAIL" in cli("check", folder, tiny.target.setting, status=1).stdout
 
 
 def test_a_library_that_the_linker_has_passed_over_is_named(tiny):

@@ -43,6 +43,8 @@ class Inspector:
             package = Package(self._torch, root, is_wheel=True, not_installed=absent)
             tag_problems = list(tag_findings(wheel.name, self._python))
             verdicts = self._audit(folder_binaries(root, with_damaged=True), package, tag_problems)
+        if tag_problems and not verdicts:
+            return [Verdict("its tags", tuple(tag_problems))]
         return policy.for_check(verdicts, lambda _: "")
 
     def folder(self, folder: Path) -> list[Verdict]:

@@ -26,7 +26,9 @@ def for_check(verdicts: Sequence[Verdict], owner_of: Callable[[str], str]) -> li
 
     `owner_of` returns the package of a binary.
     """
-    fitting = [verdict.name for verdict in verdicts if verdict.fits]
+    # A file for another CPU may be excused, but it does not load.
+    native = (v for v in verdicts if all(finding.cause != "machine" for finding in v.findings))
+    fitting = [verdict.name for verdict in native if verdict.fits]
     served = set(map(generic_name, fitting))
     return [
         _downgrade_if_unused(verdict, generic_name(verdict.name) in served, fitting, owner_of)
