@@ -92,6 +92,19 @@ def test_a_module_may_rely_on_its_package_or_on_a_dependency_yet_to_be_installed
     assert "cannot be tried before helper-library is installed" in tiny.build().stderr
 
 
+def test_a_module_may_need_a_library_that_appears_during_its_build(tiny, tmp_path):
+    built = compile_library(tmp_path / "built/libhelper.so", "int helper() { return 1; }").parent
+    # ld.so never looks again into a folder that was missing when the process started.
+    late = f"""
+if "bdist_wheel" in sys.argv:
+    import shutil, time
+    time.sleep(1)
+    shutil.copytree({str(built)!r}, {str(tmp_path / "late")!r})
+"""
+    tiny.write(linking(built) + late, {"m.cpp": NEEDS_HELPER})
+    assert "passed" in tiny.build(env={"LD_LIBRARY_PATH": tmp_path / "late"}).stderr
+
+
 def test_a_downloaded_wheel_is_refused_and_the_cure_is_to_compile(tiny, torches, tmp_path):
     ready = tmp_path / "tiny-1.0-py3-none-any.whl"
     tiny.write().build()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE
 
 
 @dataclass(frozen=True)
@@ -32,22 +34,36 @@ def run(
     A command that is missing, fails or times out gives a result that is not `ok`, and raises
     nothing.
     """
+    with started(command, env) as finish:
+        return finish(b"", seconds)
+
+
+@contextlib.contextmanager
+def started(
+    command: Sequence[str | Path], env: Mapping[str, str] | None
+) -> Iterator[Callable[[bytes, float], CommandResult]]:
+    """Start a command, and yield a function that gives it its input and some seconds to end."""
     try:
-        done = subprocess.run(
-            command,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=seconds,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        return CommandResult(False, "", f"no answer within {seconds:g} s")
+        process = subprocess.Popen(command, env=env, stdin=PIPE, stdout=PIPE, stderr=PIPE)
     except OSError as error:
         cause = ", as for a program of another CPU" * (error.errno == errno.ENOEXEC)
-        return CommandResult(False, "", f"{error.strerror or error}{cause}")
-    errors = os.fsdecode(done.stderr) or f"exit status {done.returncode}"
-    return CommandResult(done.returncode == 0, os.fsdecode(done.stdout), errors)
+        failure = CommandResult(False, "", f"{error.strerror or error}{cause}")
+        yield lambda *_: failure
+        return
+
+    def finish(data: bytes, seconds: float) -> CommandResult:
+        try:
+            output, errors = map(os.fsdecode, process.communicate(data, seconds))
+        except subprocess.TimeoutExpired:
+            return CommandResult(False, "", f"no answer within {seconds:g} s")
+        status = process.returncode
+        return CommandResult(status == 0, output, errors or f"exit status {status}")
+
+    with process:
+        try:
+            yield finish
+        finally:
+            process.kill()
 
 
 def prepend(entry: str | Path, path: str | None) -> str:

@@ -22,6 +22,7 @@ from ..spec.project_files import project_files
 from ..spec.pyproject import torch_requirements_among
 from ..spec.report import describe
 from ..wheel.archive import UnpackedWheel, read_metadata
+from ..wheel.audit.load import early_loader
 from ..wheel.files import SHARED_OBJECT
 from ..wheel.finish import finish
 from .cmake import kept_build_folder
@@ -69,6 +70,7 @@ def build_wheel(
             spec, compiling=True, own_cmake=own_cmake, writes_in_project=writes_in_project
         ) as session,
         summarised(session, plan.compilers.cache),
+        early_loader(plan.target.interpreter) as loader,
     ):
         session.outputs = (directory,)
         if not own_cmake:
@@ -84,7 +86,7 @@ def build_wheel(
             doubts.append("it was compiled on workers, whose systems are not known")
             warn_of_other_files(session.entries("worker-file"))
         journal.record("unknown", *doubts)
-        finish(unpacked, spec, plan, session.scratch, earlier)
+        finish(unpacked, spec, plan, session.scratch, earlier, loader)
         if unpacked.is_changed or "SOURCE_DATE_EPOCH" in spec.environ:
             unpacked.pack(wheel)
         with wheel.open("rb") as file:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .._util.errors import BuildError
-from .._util.run import run
+from .._util.run import CommandResult, run
 from ..spec.facts import Interpreter
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -19,7 +19,10 @@ def run_script(
     python: Path, script: Path, environ: Mapping[str, str], seconds: float, *arguments: str | Path
 ) -> dict[str, Any]:
     """Run a script in `python`, and return the JSON report that it prints."""
-    result = run([python, script, *arguments], env=environ, seconds=seconds)
+    return report_in(run([python, script, *arguments], env=environ, seconds=seconds))
+
+
+def report_in(result: CommandResult) -> dict[str, Any]:
     if not result.ok:
         raise BuildError(result.error_summary)
     for line in reversed(result.output.splitlines()):

@@ -13,6 +13,7 @@ from ..spec.plan import Plan
 from ..spec.project_files import BuildFiles
 from .archive import UnpackedWheel
 from .audit.build_audit import BuildAudit
+from .audit.load import Loader
 from .files import folder_binaries
 from .guards import GuardWriter, guard_editable, stamp_in_place
 from .runpath import Relocator
@@ -21,7 +22,12 @@ from .stamp import stamp_text
 
 
 def finish(
-    unpacked: UnpackedWheel, spec: BuildSpec, plan: Plan, scratch: Path, earlier: Collection[str]
+    unpacked: UnpackedWheel,
+    spec: BuildSpec,
+    plan: Plan,
+    scratch: Path,
+    earlier: Collection[str],
+    loader: Loader | None,
 ) -> None:
     """Relocate, stamp, guard, audit and trial-load a built wheel's files. Raises BuildError.
 
@@ -38,7 +44,7 @@ def finish(
         root, files = _built_in_place(project.root, journal_folder)
     binaries, build_files = Binaries(files), BuildFiles(project.root)
     requirements = unpacked.metadata.get_all("Requires-Dist", [])
-    audit = BuildAudit(spec.settings, plan, requirements, bool(build_files.kernels))
+    audit = BuildAudit(spec.settings, plan, requirements, bool(build_files.kernels), loader)
     shortfalls = Shortfalls(spec, plan, binaries, journal_folder)
     shortfalls.refuse_prebuilt(earlier)
 

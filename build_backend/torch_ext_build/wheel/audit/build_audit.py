@@ -17,7 +17,7 @@ from ...spec.plan import Plan
 from ...spec.settings import Settings
 from .checks import Auditor, runpath_findings, unstable_findings
 from .findings import Finding, Verdict
-from .load import load_findings
+from .load import Loader, load_findings
 from .platform_checks import machine_findings
 from .policy import for_build
 
@@ -28,6 +28,7 @@ class BuildAudit:
     plan: Plan
     requirements: Sequence[str]  # of the project
     has_kernels: bool = False  # whether the project has .cu files
+    loader: Loader | None = None  # one that was started early
 
     def audit(
         self,
@@ -121,7 +122,9 @@ class BuildAudit:
         packages = {path.parent.name for path in root.glob("*/__init__.py")}
         # A binary may lie in another distribution's package, as TransformerEngine's does.
         packages |= {name.partition("/")[0] for name in entries if "/" in name}
-        return load_findings(root, entries, sorted(packages), self.requirements, self.plan)
+        return load_findings(
+            root, entries, sorted(packages), self.requirements, self.plan, self.loader
+        )
 
     def _error(self, verdicts: Sequence[Verdict], text: str) -> BuildError:
         """Return the exception for a failed audit: a MissingCudaError if a toolkit would help."""

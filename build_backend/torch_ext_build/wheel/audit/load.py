@@ -5,16 +5,21 @@ from __future__ import annotations
 import importlib.metadata
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 
 from ..._util.errors import BuildError
 from ..._util.files import scratch_folder
 from ..._util.log import warn
+from ..._util.run import started
 from ...elf.symbols import demangle
-from ...probe.interpreter import run_script
+from ...launcher.memory import GIB
+from ...probe.interpreter import report_in
+from ...probe.resources import measure_resources
 from ...spec.facts import Interpreter
 from ...spec.known_errors import cure_for
 from ...spec.plan import Plan
@@ -27,6 +32,33 @@ _SECONDS_FOR_TORCH = 300  # a first import from a network file system can take m
 _SECONDS_FOR_BINARY = 120
 _MISSING_LIBRARY = r"(\S+): cannot open shared object file"
 _NEEDS_GPU = r"libcuda\.so|libnvidia-ml\.so|NVIDIA driver|CUDA driver|CUDA error|No \w+ GPUs"
+_AMPLE_MEMORY = 8 * GIB
+# A process with torch in it. It takes one job of trial_load.py, and returns the report.
+Loader = Callable[[Mapping[str, Any]], dict[str, Any]]
+
+
+def early_loader(python: Interpreter) -> AbstractContextManager[Loader | None]:
+    """Import torch for the trial load beside a build, if a core and memory can be spared."""
+    resources = measure_resources()
+    has_room = resources.cores > 1 and resources.memory >= _AMPLE_MEMORY
+    return _loader(python) if has_room else nullcontext()
+
+
+@contextmanager
+def _loader(python: Interpreter) -> Iterator[Loader]:
+    with (
+        scratch_folder() as scratch,
+        started([python.executable, _SCRIPT], {**python.environ, "TMPDIR": str(scratch)}) as finish,
+    ):
+
+        def load(job: Mapping[str, Any]) -> dict[str, Any]:
+            seconds = _SECONDS_FOR_TORCH + 2 * _SECONDS_FOR_BINARY * len(job["binaries"])
+            try:
+                return report_in(finish(json.dumps(job).encode(), seconds))
+            except BuildError as error:
+                return {"skipped": f"the target's Python failed ({error})"}
+
+        yield load
 
 
 def load_findings(
@@ -35,6 +67,7 @@ def load_findings(
     packages: Sequence[str],
     requirements: Iterable[str],
     plan: Plan,
+    early: Loader | None,
 ) -> dict[str, Finding]:
     """Load the binaries under `root` in the target's Python, and return the failures by name.
 
@@ -49,14 +82,11 @@ def load_findings(
         "driver_stub": str(stub) if stub and stub.exists() else None,
         "seconds": _SECONDS_FOR_BINARY,
     }
-    seconds = _SECONDS_FOR_TORCH + 2 * _SECONDS_FOR_BINARY * len(binaries)
-    with scratch_folder() as scratch:
-        (scratch / "job.json").write_text(json.dumps(job), encoding="utf-8")
-        environ = {**python.environ, "TMPDIR": str(scratch)}
-        try:
-            report = run_script(python.executable, _SCRIPT, environ, seconds, scratch / "job.json")
-        except BuildError as error:
-            report = {"skipped": f"the target's Python failed ({error})"}
+    report = early(job) if early else {}
+    # Only a new process can refuse a wheel: an early one may miss what the build has made.
+    if report != {"failures": {}}:
+        with _loader(python) as load:
+            report = load(job)
     if "skipped" in report:
         warn(f"no module was loaded as a test, because {report['skipped']}")
         return {}

@@ -69,12 +69,16 @@ def failure_of(load: Callable[[], None], seconds: int) -> str | None:
     return (text or f"it exited with status {status}") if status else None
 
 
-def try_all(job: dict[str, Any]) -> dict[str, Any]:
-    """Load each binary alone and, if that fails, after its packages. Return the report."""
+def try_all() -> dict[str, Any]:
+    """Load each binary alone and, if that fails, after its packages. Return the report.
+
+    The job comes on standard input, and may come long after torch has been imported.
+    """
     try:
         importlib.import_module("torch")
     except Exception as error:
         return {"skipped": f"torch cannot be imported ({error})"}
+    job = json.load(sys.stdin)
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -99,6 +103,5 @@ def try_all(job: dict[str, Any]) -> dict[str, Any]:
 if __name__ == "__main__":
     del sys.path[0]  # this folder
     gc.disable()  # it would take a tenth of torch's import
-    with open(sys.argv[1], encoding="utf-8") as file:
-        print("\ntorch-ext-build:" + json.dumps(try_all(json.load(file))), flush=True)
+    print("\ntorch-ext-build:" + json.dumps(try_all()), flush=True)
     os._exit(0)  # torch's teardown only costs time
