@@ -63,7 +63,6 @@ def test_wheel_makes_its_target_and_an_images_own_torch_does_not_get_in(stack):
         (["--python-version=3.12"], "needs the torch too"),
         (["--torch=2.8", "-Ctorch.python=python3"], "both name the target"),
         (["--torch=2.8", "--python-version=3.99", "-Ctorch.fetch-toolkit=off"], "forbids"),
-        (["--torch=2.8", "-r", "/dev/stdin"], "no plain file"),
         (["--platform=manylinux2014_x86_64"], "This machine builds manylinux_2_28_"),
         (["--platform=manylinux_2_28_s390x"], "For another CPU"),
     ],

@@ -280,5 +280,16 @@ def test_a_second_torch_compiles_only_the_files_that_include_it(stack):
 
 
 @pytest.mark.parametrize("command", [["wheelhouse", "-o", "house"], ["wheel"], ["install"]])
-def test_requirements_on_standard_input_are_not_taken_for_none(stack, command):
-    assert "standard input" in stack.command(*command, "-r", "/dev/stdin", status=2).stderr
+def test_an_empty_pipe_is_not_taken_for_no_requirements(stack, command):
+    assert "gave nothing" in stack.command(*command, "-r", "/dev/stdin", status=2).stderr
+
+
+def test_pipes_serve_every_target(stack):
+    for name, version in (("a", "1"), ("a", "2"), ("b", "1"), ("c", "1")):
+        stack.pure_wheel(name, version=version)
+    script = """mkfifo named; echo c > named &
+        echo a | "$@" -r /dev/stdin -r <(echo b) -r named -c <(echo 'a<2')"""
+    words = ["-m", "torch_ext_build", "wheelhouse", "--torch=2.6.0", "--torch=2.8.0", "-o", "house"]
+    run("bash", "-c", script, "bash", sys.executable, *words, env=stack.env, cwd=stack.root)
+    for torch in ("2.6.0", "2.8.0"):
+        assert wheels_in(folder_of(stack, torch)) == ["a-1", "b-1", "c-1"]

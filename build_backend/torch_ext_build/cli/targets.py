@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import platform
 from dataclasses import replace
-from pathlib import Path
 
 from .._util.errors import BuildError
 from .._util.log import warn
@@ -32,11 +31,6 @@ def choices_of(arguments: argparse.Namespace) -> list[TargetChoice]:
         raise BuildError("--python-version needs the torch too, as in: --torch 2.8.0")
     if torches and "python" in given_settings(arguments.config):
         raise BuildError("--torch and -C torch.python both name the target. Leave one out.")
-    for path in map(Path, (*arguments.requirement, *arguments.constraint) if torches else ()):
-        if path.exists() and not path.is_file():
-            raise BuildError(
-                f"{path} is no plain file, and is read for each target. Save it first."
-            )
     pairs = (TargetChoice.parse(torch, python) for torch in torches for python in pythons or [None])
     return list(dict.fromkeys(pairs))
 

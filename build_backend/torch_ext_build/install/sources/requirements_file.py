@@ -39,8 +39,6 @@ def read_file(wanted: Wanted, name: str, *, constraints: bool = False) -> None:
     path = local_path(name, Path())
     if not re.match("https?://", name):
         name = str(path)
-        if re.fullmatch(r"/dev/stdin|/(dev|proc/self)/fd/0", name):  # pip's reader would get none
-            raise BuildError(f"{name}: standard input is not read. Save it, and name the file.")
         if not path.exists():
             raise BuildError(f"cannot read {path}: No such file or directory.")
     if path.suffix in (".toml", ".lock"):
