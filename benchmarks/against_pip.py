@@ -110,7 +110,9 @@ class Bench:
         }
         # pip gets the same toolkit, in the layout that torch expects.
         toolkit = [*OURS, "toolkit", f"-Ctorch.cache-dir={folder / 'pip-toolkit'}"]
+        began = time.monotonic()
         view = subprocess.check_output(toolkit, env=self.environ, text=True, timeout=600)
+        self.toolkit_seconds = time.monotonic() - began
         self.pips = {**self.environ, "CUDA_HOME": view.strip(), "CCACHE_DISABLE": "1"}
 
     def sdist(self, name: str) -> Path:
@@ -209,7 +211,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench((arguments.keep or Path(scratch)).resolve())
         pips = {name: bench.pip(name) for name in names}
-        print(f"torch {importlib.metadata.version('torch')}\n")
+        print(f"torch {importlib.metadata.version('torch')}")
+        print(f"`toolkit`: {bench.toolkit_seconds:.1f} s\n")
         print("| Project | Build | CPU s | Wall s | Peak GiB | Ratio | Exported symbols |")
         print("|---" * 7 + "|")
         for name, pip in pips.items():

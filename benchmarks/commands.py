@@ -1,12 +1,13 @@
 """Times each command and each build hook, on a small and a large input, beside its peer.
 
-Run it with `make bench-commands`. Every build is cold, unless its row says otherwise, and has no
-build isolation. A time is wall seconds: one run, or the median of five if it is short.
+Run it with `make bench-commands`. Every build is cold and has no build isolation, unless its row
+says otherwise. A time is wall seconds: one run, or the median of five if it is short.
 """
 
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
 import json
 import os
 import shutil
@@ -49,13 +50,13 @@ class Bench:
         site = next(self.folder.glob("venv/lib/*/site-packages"))
         (site / "base.pth").write_text("\n".join([*sites, str(BACKEND)]))
 
-    def seconds(self, *words: Word, **variables: str) -> float:
+    def seconds(self, *words: Word) -> float:
         env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": f"{self.folder}/index", "UV_OFFLINE": "1"}
         env |= {"XDG_CACHE_HOME": f"{self.folder}/cache", "VIRTUAL_ENV": f"{self.folder}/venv"}
         began = time.perf_counter()
         done = subprocess.run(
             [self.folder / "venv/bin/python", *words],
-            env={**os.environ, **env, "UV_PYTHON_DOWNLOADS": "never", **variables},
+            env={**os.environ, **env, "UV_PYTHON_DOWNLOADS": "never"},
             cwd=self.folder,
             capture_output=True,
             text=True,
@@ -72,13 +73,13 @@ class Bench:
         return statistics.median([first, *(self.seconds(*words) for _ in range(more))])
 
     def build(
-        self, files: int, backend: str, *words: Word, is_cold: bool = True, **variables: str
+        self, files: int, backend: str, *words: Word, is_cold: bool = True, requires: str = ""
     ) -> float:
         """Time a command whose last argument is a new project."""
         if is_cold:
             self.reset()
         return self.seconds(
-            *words, made_up.project(self.folder / "ops", files, backend), **variables
+            *words, made_up.project(self.folder / "ops", files, backend, requires=requires)
         )
 
 
@@ -95,6 +96,7 @@ def quick(bench: Bench, is_large: bool) -> Iterator[Row]:
             "pip",
             bench.repeated(*PIP, "cache", "info"),
         )
+        yield "`settings`", "", bench.repeated(*OURS, "settings"), "", None
         for name in ("info", "selftest", "doctor"):
             yield f"`shm-tensor {name}`", "", bench.repeated(*SHM_TENSOR, name), "", None
     tensors, ranks = (100_000, 1024) if is_large else (300, 16)
@@ -136,6 +138,7 @@ def builds(bench: Bench, is_large: bool) -> Iterator[Row]:
     )
     for label, words in (
         ("`pip install -e`", [*PIP, "install", PLAIN, "--no-deps", "-e"]),
+        ("`uv pip install`", [*UV, "pip", "install", PLAIN, "--no-deps"]),
         ("`uv build`", [*UV, "build", PLAIN, "--wheel", "-o", "out"]),
         ("`uv build --sdist`", [*UV, "build", PLAIN, "--sdist", "-o", "out"]),
     ):
@@ -148,6 +151,20 @@ def builds(bench: Bench, is_large: bool) -> Iterator[Row]:
     yield "CMake hooks, `pip wheel`", size, own, "scikit-build-core", theirs
 
 
+def isolated(bench: Bench, is_large: bool) -> Iterator[Row]:
+    """Build with isolation, from a local index. The peer must install torch for its build."""
+    torch = f"torch=={importlib.metadata.version('torch')}"
+    fetch = [sys.executable, *PIP, "wheel", "-w", bench.folder / "index"]
+    subprocess.run([*fetch, torch, "setuptools", "wheel", "ninja", BACKEND], check=True)
+    files, plain = 80 if is_large else 1, "setuptools.build_meta"
+    size, pip_wheel = f"{files} file{'s' * is_large}", [*PIP, "wheel", "--no-deps", "-w", "out"]
+    pips = bench.build(files, plain, *pip_wheel, requires=f"setuptools ninja {torch}")
+    own = bench.build(files, plain, *OURS, "wheel", "-o", "out")
+    yield "`wheel`, isolated", size, own, "pip", pips
+    own = bench.build(files, "torch_ext_build.setuptools", *pip_wheel, requires="torch-ext-build")
+    yield "setup.py hooks, `pip wheel`, isolated", size, own, "setuptools", pips
+
+
 def stacks(bench: Bench, is_large: bool) -> Iterator[Row]:
     names = made_up.sdists(bench.folder / "index", count := 30 if is_large else 1)
     size, wanted = f"{count} package{'s' * is_large}", [PLAIN, *names]
@@ -155,6 +172,10 @@ def stacks(bench: Bench, is_large: bool) -> Iterator[Row]:
     pips = bench.seconds(*PIP, "install", *wanted)
     bench.reset()
     yield "`install`", size, bench.seconds(*OURS, "install", *wanted), "pip", pips
+    for module in bench.folder.glob("venv/lib/*/site-packages/ops*/_C.*"):
+        module.unlink()
+    shutil.rmtree(bench.folder / "cache")
+    yield "`repair`", size, bench.seconds(*OURS, "repair", PLAIN, "--yes"), "pip", pips
     own, pips = (bench.repeated(*tool, "install", *wanted) for tool in (OURS, PIP))
     yield "`install`, nothing to do", size, own, "pip", pips
     yield "`repair`, nothing to do", size, bench.repeated(*OURS, "repair"), "", None
@@ -194,7 +215,7 @@ def with_copies(wheel: Path, count: int, other: int) -> Path:
 
 
 def main() -> None:
-    groups = {group.__name__: group for group in (quick, builds, stacks, wheels)}
+    groups = {group.__name__: group for group in (quick, builds, isolated, stacks, wheels)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=groups)
     parser.add_argument("--size", action="append", choices=("small", "large"))

@@ -38,7 +38,11 @@ PyMODINIT_FUNC PyInit__C() { return PyModule_Create(&definition); }
 
 
 def project(
-    root: Path, files: int, backend: str = "setuptools.build_meta", name: str = "ops"
+    root: Path,
+    files: int,
+    backend: str = "setuptools.build_meta",
+    name: str = "ops",
+    requires: str = "",
 ) -> Path:
     """Write a project afresh. Its files compile quickly, so each tool's own cost shows."""
     shutil.rmtree(root, ignore_errors=True)
@@ -46,7 +50,8 @@ def project(
     texts = {f"{n}.cpp": _SOURCE.replace("@NAME@", f"{name}_{n}") for n in range(files)}
     texts["0.cpp"] += _MODULE
     texts[f"{name}/__init__.py"] = ""
-    texts["pyproject.toml"] = f'[build-system]\nrequires = []\nbuild-backend = "{backend}"\n'
+    needs = json.dumps(requires.split())
+    texts["pyproject.toml"] = f'[build-system]\nrequires = {needs}\nbuild-backend = "{backend}"\n'
     if "setuptools" in backend:
         texts["setup.py"] = _SETUP.replace("@NAME@", name)
     else:
