@@ -154,7 +154,7 @@ def builds(bench: Bench, is_large: bool) -> Iterator[Row]:
 def isolated(bench: Bench, is_large: bool) -> Iterator[Row]:
     """Build with isolation, from a local index. The peer must install torch for its build."""
     torch = f"torch=={importlib.metadata.version('torch')}"
-    fetch = [sys.executable, *PIP, "wheel", "-w", bench.folder / "index"]
+    fetch = [sys.executable, *PIP, "wheel", "-w", f"{bench.folder}/index"]
     subprocess.run([*fetch, torch, "setuptools", "wheel", "ninja", BACKEND], check=True)
     files, plain = 80 if is_large else 1, "setuptools.build_meta"
     size, pip_wheel = f"{files} file{'s' * is_large}", [*PIP, "wheel", "--no-deps", "-w", "out"]
