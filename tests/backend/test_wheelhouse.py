@@ -284,11 +284,16 @@ def test_an_empty_pipe_is_not_taken_for_no_requirements(stack, command):
     assert "gave nothing" in stack.command(*command, "-r", "/dev/stdin", status=2).stderr
 
 
+def test_an_endless_file_is_refused(stack):
+    assert "too large" in stack.command("install", "-r", "/dev/zero", status=2).stderr
+
+
 def test_pipes_serve_every_target(stack):
     for name, version in (("a", "1"), ("a", "2"), ("b", "1"), ("c", "1")):
         stack.pure_wheel(name, version=version)
-    script = """mkfifo named; echo c > named &
-        echo a | "$@" -r /dev/stdin -r <(echo b) -r named -c <(echo 'a<2')"""
+    write(stack.root, {"outer.txt": "-r /dev/stdin", "folder/beside.txt": "c"})
+    script = """mkfifo folder/named; echo '-r beside.txt' > folder/named &
+        echo a | "$@" -r outer.txt -r <(echo b) -r folder/named -c <(echo 'a<2')"""
     words = ["-m", "torch_ext_build", "wheelhouse", "--torch=2.6.0", "--torch=2.8.0", "-o", "house"]
     run("bash", "-c", script, "bash", sys.executable, *words, env=stack.env, cwd=stack.root)
     for torch in ("2.6.0", "2.8.0"):

@@ -27,24 +27,35 @@ class CommandResult:
 
 
 def run(
-    command: Sequence[str | Path], *, env: Mapping[str, str] | None = None, seconds: float = 60
+    command: Sequence[str | Path],
+    *,
+    env: Mapping[str, str] | None = None,
+    seconds: float = 60,
+    inherit: bool = False,
 ) -> CommandResult:
     """Run a command and capture its output.
 
     A command that is missing, fails or times out gives a result that is not `ok`, and raises
-    nothing.
+    nothing. With `inherit`, it gets the standard input and the descriptors that we were given.
     """
-    with started(command, env) as finish:
+    with started(command, env, inherit=inherit) as finish:
         return finish(b"", seconds)
 
 
 @contextlib.contextmanager
 def started(
-    command: Sequence[str | Path], env: Mapping[str, str] | None
+    command: Sequence[str | Path], env: Mapping[str, str] | None, *, inherit: bool = False
 ) -> Iterator[Callable[[bytes, float], CommandResult]]:
     """Start a command, and yield a function that gives it its input and some seconds to end."""
     try:
-        process = subprocess.Popen(command, env=env, stdin=PIPE, stdout=PIPE, stderr=PIPE)
+        process = subprocess.Popen(
+            command,
+            env=env,
+            stdin=None if inherit else PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
+            close_fds=not inherit,
+        )
     except OSError as error:
         cause = ", as for a program of another CPU" * (error.errno == errno.ENOEXEC)
         failure = CommandResult(False, "", f"{error.strerror or error}{cause}")

@@ -16,10 +16,10 @@ SCRIPTS = Path(__file__).with_name("scripts")
 
 
 def run_script(
-    python: Path, script: Path, environ: Mapping[str, str], seconds: float, *arguments: str | Path
+    python: Path, script: Path, environ: Mapping[str, str], seconds: float
 ) -> dict[str, Any]:
     """Run a script in `python`, and return the JSON report that it prints."""
-    return report_in(run([python, script, *arguments], env=environ, seconds=seconds))
+    return report_in(run([python, script], env=environ, seconds=seconds))
 
 
 def report_in(result: CommandResult) -> dict[str, Any]:

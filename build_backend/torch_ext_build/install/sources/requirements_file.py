@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import shlex
@@ -12,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from ..._util.errors import BuildError
+from ..._util.run import run
 from ...probe.installers.files import as_url, local_path
 from ...probe.installers.requirements import LINE_GRAMMAR
-from ...probe.interpreter import run_script
+from ...probe.interpreter import report_in
 from ...probe.tools import require_pip
 from ...spec.pyproject import load_project
 from .source import editable_source, parse_source
@@ -46,15 +48,25 @@ def read_file(wanted: Wanted, name: str, *, constraints: bool = False) -> None:
             raise BuildError(f"{name} must be a file on this machine, and be given with -r.")
         _read_project_file(wanted, path)
         return
-    require_pip()
-    report = run_script(Path(sys.executable), _SCRIPT, os.environ, _SECONDS, name, str(constraints))
-    if "error" in report:
-        raise BuildError(f"pip cannot read {name}: {report['error']}")
-    for line in report["lines"]:
+    lines = _lines_of(name, constraints)
+    if not (lines or constraints or name == os.devnull) and path.exists() and not path.is_file():
+        raise BuildError(f"{name} gave nothing. Check the command that feeds it.")
+    for line in lines:
         try:
             _add_line(wanted, line)
         except BuildError as error:
             raise BuildError(f"{line['file']}, line {line['number']}: {error}") from None
+
+
+@functools.cache  # a pipe can be read only once, and there may be several targets
+def _lines_of(name: str, constraints: bool) -> list[dict[str, Any]]:
+    require_pip()
+    command = [sys.executable, str(_SCRIPT), name, str(constraints)]
+    result = run(command, seconds=_SECONDS, inherit=True)
+    report: dict[str, Any] = report_in(result) if result.ok else {"error": result.error_summary}
+    if "error" in report:
+        raise BuildError(f"pip cannot read {name}: {report['error']}")
+    return list(report["lines"])
 
 
 def _read_project_file(wanted: Wanted, path: Path) -> None:

@@ -2,10 +2,12 @@
 
 import importlib
 import json
+import resource
 import sys
 from typing import Any
 
 _KEPT = ("index_url", "extra_index_urls", "find_links", "trusted_hosts", "no_index")
+_MOST_MEMORY = 1 << 30
 
 
 class LateSession:
@@ -43,8 +45,12 @@ def read(name: str, *, constraint: bool) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
+    if resource.getrlimit(resource.RLIMIT_DATA)[1] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
     try:
         report: dict[str, Any] = {"lines": read(sys.argv[1], constraint=sys.argv[2] == "True")}
+    except MemoryError:
+        report = {"error": "it is too large, or has no end."}
     except Exception as error:
         report = {"error": " ".join(str(error).split())}
     print("\ntorch-ext-build:" + json.dumps(report))
