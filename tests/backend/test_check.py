@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from backend.standins import compile_library
-from backend.support import cli, only
+from backend.support import cli, only, unpack
 from torch_ext_build._util.errors import BuildError
 from torch_ext_build.elf.reader import SharedObject
 
@@ -182,5 +182,11 @@ def test_a_wheel_for_another_python_fails_though_it_uses_no_torch(tiny):
     tiny.build("-Ctorch.audit=warn")
     wheel = only(tiny.out, "*.whl")
     cli("check", wheel, tiny.target.setting)
+    unpack(wheel, folder := tiny.out / "files")
+    module = only(folder, "tiny/*.so")
+    shutil.copy(module, module.with_name(re.sub(r"-3\d+", "-39", module.name)))
+    cli("check", folder, tiny.target.setting)
+    module.unlink()
+    assert "a module for cpython-39" in cli("check", folder, tiny.target.setting, status=1).stdout
     other = wheel.rename(wheel.with_name(re.sub(r"cp3\d+", "cp39", wheel.name)))
     assert "tagged cp39-cp39-" in cli("check", other, tiny.target.setting, status=1).stdout

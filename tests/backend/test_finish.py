@@ -92,6 +92,19 @@ def test_a_module_may_rely_on_its_package_or_on_a_dependency_yet_to_be_installed
     assert "cannot be tried before helper-library is installed" in tiny.build().stderr
 
 
+def test_a_module_that_ends_its_process_with_status_0_has_not_loaded(tiny):
+    message = tiny.write(files={"m.cpp": module(statements="exit(0);")}).failure()
+    assert "exited with status 0" in message
+
+
+def test_the_build_does_not_wait_for_what_a_module_starts(tiny, tmp_path):
+    waits = f"timeout 20 sh -c 'until [ -e {tmp_path}/go ]; do sleep 0.1; done'"
+    start = f'system("({waits} || touch {tmp_path}/waited) &");'
+    tiny.write(files={"m.cpp": module(statements=start)}).build()
+    (tmp_path / "go").touch()
+    assert not (tmp_path / "waited").exists()
+
+
 def test_a_module_may_need_a_library_that_appears_during_its_build(tiny, tmp_path):
     built = compile_library(tmp_path / "built/libhelper.so", "int helper() { return 1; }").parent
     # ld.so never looks again into a folder that was missing when the process started.

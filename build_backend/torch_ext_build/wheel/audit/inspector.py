@@ -24,6 +24,7 @@ from .platform_checks import (
     gpu_findings,
     init_findings,
     machine_findings,
+    other_python_findings,
     suffix_findings,
     tag_findings,
 )
@@ -99,6 +100,10 @@ class Inspector:
         for name, finding in machine_findings(judged).items():
             verdict = verdicts.get(name, Verdict(name, ()))
             verdicts[name] = replace(verdict, findings=(*verdict.findings, finding))
+        others = {} if is_installed else {n: p for n, p in files.items() if n not in verdicts}
+        for name, finding in other_python_findings(others, files, self._python).items():
+            verdicts[name] = Verdict(name, (finding,))
+
         results = []
         for name in (name for name in files if name in verdicts):
             is_loaded_by_other = files[name].resolve() in self._links.loaded_by_others

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -63,6 +63,20 @@ def suffix_findings(name: str, binary: SharedObject, python: Interpreter) -> Ite
     if found and found[2] != python.abi and f"PyInit_{found[1]}" in binary.defined:
         message = f"it is a module for {found[2]}, and the target is {python.abi}."
         yield Finding("python", f"{message} Rebuild it with the target's Python.")
+
+
+def other_python_findings(
+    files: Mapping[str, Path], names: Collection[str], python: Interpreter
+) -> dict[str, Finding]:
+    """Return a finding for each module for another Python, unless `names` has one for this one."""
+    found = {}
+    for name, path in files.items():
+        stem, suffixes = name.partition(".cpython-")[0], (f".{python.abi}.so", ".abi3.so", ".so")
+        if not any(stem + suffix in names for suffix in suffixes):
+            with contextlib.suppress(ElfError):
+                for finding in suffix_findings(name, SharedObject(path), python):
+                    found[name] = finding
+    return found
 
 
 def init_findings(name: str, binary: SharedObject) -> Iterator[Finding]:

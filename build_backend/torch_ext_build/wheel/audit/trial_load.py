@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any
 
 _BESIDES = "Besides, importing"
+_LOADED = 117  # a status that no module would exit with by itself, as it might with 0
 
 
 def load_alone(path: str, module: str | None) -> None:
@@ -53,9 +54,10 @@ def failure_of(load: Callable[[], None], seconds: int) -> str | None:
         if not (child := os.fork()):
             signal.alarm(seconds)
             os.dup2(report.fileno(), 2)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # what a module starts would hold our pipe
             try:
                 load()
-                os._exit(0)
+                os._exit(_LOADED)
             except BaseException as error:
                 os.write(2, os.fsencode(f"\0{type(error).__name__}: {error}"))
                 os._exit(1)
@@ -66,7 +68,7 @@ def failure_of(load: Callable[[], None], seconds: int) -> str | None:
         return f"it did not finish loading within {seconds} s"
     if status < 0:
         return f"it crashed ({signal.strsignal(-status)}). {text}".strip()
-    return (text or f"it exited with status {status}") if status else None
+    return None if status == _LOADED else text or f"it exited with status {status}"
 
 
 def try_all() -> dict[str, Any]:
