@@ -12,7 +12,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 COPY = ROOT / "build/mutants"
 
-# For each: the file under csrc, the text that is removed, and what takes its place.
+# For each: the file under csrc, the text that is removed, and what takes its place. A wait that
+# stands in two places has these three twice.
 MUTANTS = {
     "wait for the sender's write": (
         "device/peer_pool.cpp", "imports_->written[ticket.slot].make_wait(stream);", ""),
@@ -49,7 +50,8 @@ MUTANTS = {
     "close: keep what is unconfirmed": (
         "device/device_closing.cpp", "!lifeline_->peer_hung_up()", "false"),
     "close: let copies end before their import": (
-        "device/peer_pool.cpp", "return all_reached(*read);", "return read != nullptr;"),
+        "device/peer_pool.cpp", "return all_reached(*read);", "return read != nullptr;",
+        "device/device_closing.cpp", "if (peers_ && !peers_->is_read()) return false;", ""),
     "close: allocate nothing afterwards": (
         "device/device_link.cpp", "Ipc::kFailed || is_ending() ||", "Ipc::kFailed ||"),
     "close: free a dead peer's waiters": (
@@ -106,17 +108,18 @@ def main():
     }
     shutil.rmtree(COPY, ignore_errors=True)
     shutil.copytree(ROOT, COPY, ignore=shutil.ignore_patterns("build", ".*", "__pycache__"))
-    if not all(passes() for passes in {check_for(file) for file, _, _ in chosen.values()}):
+    if not all(passes() for passes in {check_for(file) for file, *_ in chosen.values()}):
         sys.exit("the tests fail with nothing removed")
     survivors = 0
-    for name, (file, removed, replacement) in chosen.items():
-        path = COPY / "csrc" / file
-        whole = path.read_text()
-        if whole.count(removed) != 1:
-            sys.exit(f"{file} does not hold this once: {removed}")
-        path.write_text(whole.replace(removed, replacement))
-        survived = check_for(file)()
-        path.write_text(whole)
+    for name, edits in chosen.items():
+        wholes = {file: (COPY / "csrc" / file).read_text() for file in edits[::3]}
+        for file, removed, replacement in zip(edits[::3], edits[1::3], edits[2::3], strict=True):
+            if wholes[file].count(removed) != 1:
+                sys.exit(f"{file} does not hold this once: {removed}")
+            (COPY / "csrc" / file).write_text(wholes[file].replace(removed, replacement))
+        survived = check_for(edits[0])()
+        for file, whole in wholes.items():
+            (COPY / "csrc" / file).write_text(whole)
         survivors += survived
         print(f"{'SURVIVED' if survived else 'caught  '} {name}", flush=True)
     return int(survivors > 0)
