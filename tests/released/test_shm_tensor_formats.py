@@ -35,6 +35,20 @@ def test_a_rank_of_an_earlier_protocol_is_refused_by_name_and_told_ours():
     assert store.check([echo]) and json.loads(store.get(echo))["version"] > 3
 
 
+def test_a_rank_of_protocol_1_is_let_through_to_that_refusal(tmp_path):
+    """Its init_distributed first waits until these two keys show every rank."""
+    (script := tmp_path / "program.py").write_text(
+        "import shm_tensor, torch.distributed as dist\n"
+        "shm_tensor.init_distributed('gloo'); dist.barrier()\n"
+        "store = dist.distributed_c10d._get_default_store()\n"
+        "while hasattr(store, 'underlying_store'): store = store.underlying_store\n"
+        "assert store.add('shm_tensor/roll_call/2/n', 0) == 2\n"
+        "assert sorted(store.get('shm_tensor/roll_call/2/names').split()) == [b'0', b'1']\n"
+        "dist.destroy_process_group(); print('finished')\n"
+    )
+    assert torchrun(2, script, cwd=tmp_path).stdout.count("finished") == 2
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("program", sorted(SAMPLES.glob("manual-of-*/*.py")), ids=lambda p: p.stem)
 def test_a_program_from_an_earlier_manual_runs(program, tmp_path):

@@ -73,6 +73,10 @@ class RollCall:
         if not self._has_signed_in:
             cast(Any, store).append(self.key, f"{self.rank} ")  # torch's stubs lack this method.
             self._has_signed_in = True
+            # A rank of protocol 1 waits for every rank under these keys. Without them both sides
+            # would time out, and never reach the handshake that names the two protocols.
+            cast(Any, store).append(f"shm_tensor/roll_call/{self.size}/names", f"{self.rank} ")
+            store.add(f"shm_tensor/roll_call/{self.size}/n", 1)
 
     def _watch(self) -> None:
         first_report = next_report = min(_FIRST_REPORT_SECONDS, self.limit / 4)
