@@ -45,7 +45,7 @@ def test_plain_pip_builds_a_project_that_names_the_backend(row, users_venv, clon
     shell(manual_block("README.md", "--no-build-isolation ./examples"))
     users_venv.execute(USE_CLIPPED)
     project = clone / "examples/plain_project"
-    table = manual_block("README.md", "[build-system]").replace("URL", clone.as_uri())
+    table = manual_block("README.md", "[build-system]").replace("URL", f"file://localhost{clone}")
     (project / "pyproject.toml").write_text(table)
     users_venv.pip("install", project)
     users_venv.execute(USE_RUNNING_MEAN)
