@@ -39,9 +39,9 @@ def test_a_rank_of_protocol_1_is_let_through_to_that_refusal(tmp_path):
     """Its init_distributed first waits until these two keys show every rank."""
     (script := tmp_path / "program.py").write_text(
         "import shm_tensor, torch.distributed as dist\n"
+        "from shm_tensor._checks.launch.stores import innermost\n"
         "shm_tensor.init_distributed('gloo'); dist.barrier()\n"
-        "store = dist.distributed_c10d._get_default_store()\n"
-        "while hasattr(store, 'underlying_store'): store = store.underlying_store\n"
+        "store = innermost(dist.distributed_c10d._get_default_store())\n"
         "assert store.add('shm_tensor/roll_call/2/n', 0) == 2\n"
         "assert sorted(store.get('shm_tensor/roll_call/2/names').split()) == [b'0', b'1']\n"
         "dist.destroy_process_group(); print('finished')\n"
